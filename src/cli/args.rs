@@ -1,0 +1,158 @@
+//! The flags, and the settings that they stand for.
+
+use std::{num::NonZeroUsize, path::PathBuf, thread::available_parallelism};
+
+use clap::{
+    CommandFactory, Parser,
+    builder::{BoolishValueParser, RangedU64ValueParser},
+    error::{ContextKind, ContextValue},
+};
+use vllm_inferencer::{DEFAULT_MODEL, Device, EngineOptions, Kernels, ModelLoader};
+
+use super::{Mode, Prompt, say, terminal};
+use crate::server::ServerOptions;
+
+/// Runs a language model. With a Prompt it prints the continuation; without one it serves
+/// POST /generate and GET /health.
+#[derive(Parser)]
+#[command(version, args_override_self = true)]
+pub struct Args {
+    /// The text to continue, taken verbatim
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, group = "source")]
+    prompt: Option<String>,
+
+    /// Read the Prompt from a file, or from stdin with -
+    #[arg(long, value_name = "PATH", group = "source")]
+    prompt_file: Option<PathBuf>,
+
+    /// How many Tokens to generate at most [default: 50]
+    #[arg(long, value_name = "N", requires = "source", allow_negative_numbers = true)]
+    pub max_tokens: Option<usize>,
+
+    /// Print the /generate response instead of the text
+    #[arg(long, requires = "source")]
+    pub json: bool,
+
+    /// Like --json, with the log-probability of each generated Token
+    #[arg(long, requires = "source")]
+    pub logprobs: bool,
+
+    /// Fetch and verify the Model, print its folder and exit
+    #[arg(long, conflicts_with = "source")]
+    download_only: bool,
+
+    #[command(flatten, next_help_heading = "Model")]
+    model: ModelArgs,
+
+    #[command(flatten, next_help_heading = "Engine")]
+    engine: EngineArgs,
+
+    #[command(flatten, next_help_heading = "Server")]
+    pub server: ServerOptions,
+}
+
+#[derive(clap::Args)]
+struct ModelArgs {
+    /// A Hub id or a folder
+    #[arg(long, env = "INFERENCER_MODEL", value_name = "ID_OR_FOLDER", default_value = DEFAULT_MODEL)]
+    model: String,
+
+    /// A branch, tag or commit on the Hub [default: a pinned commit for GPT-2, otherwise main]
+    #[arg(long, env = "INFERENCER_REVISION", value_name = "REV")]
+    revision: Option<String>,
+
+    /// Use only cached files, as HF_HUB_OFFLINE=1 does
+    #[arg(long, env = "INFERENCER_OFFLINE", value_parser = BoolishValueParser::new())]
+    offline: bool,
+
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, env = "INFERENCER_DEVICE", default_value = "auto")]
+    device: Device,
+
+    /// tuned or reference [default: tuned on the CPU, reference on CUDA]
+    #[arg(long, env = "INFERENCER_KERNELS")]
+    kernels: Option<Kernels>,
+
+    /// CPU threads [default: the cores that this process may use]
+    #[arg(long, env = "INFERENCER_THREADS", value_name = "N", value_parser = count(1024))]
+    threads: Option<usize>,
+}
+
+#[derive(clap::Args)]
+struct EngineArgs {
+    /// The largest Max Tokens that a request may ask for
+    #[arg(long, env = "INFERENCER_MAX_TOKENS_LIMIT", value_name = "N", value_parser = count(1 << 24))]
+    #[arg(default_value_t = EngineOptions::default().max_tokens_limit)]
+    max_tokens_limit: usize,
+
+    /// Compute the whole sequence again for each Token
+    #[arg(long, env = "INFERENCER_NO_KV_CACHE", value_parser = BoolishValueParser::new())]
+    no_kv_cache: bool,
+}
+
+fn count(most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most)
+}
+
+impl Args {
+    /// Parses the command line and the environment, or exits with a usage error.
+    pub fn read() -> Self {
+        Self::try_parse().unwrap_or_else(|error| {
+            let _ = error.print();
+            if let Some(variable) = variable_at_fault(&error) {
+                say(format_args!("That value comes from {variable}: correct or unset it."));
+            }
+            std::process::exit(error.exit_code())
+        })
+    }
+
+    pub fn mode(&self) -> Mode<'_> {
+        match (&self.prompt, &self.prompt_file) {
+            (Some(text), _) => Mode::Generate(Prompt::Text(text)),
+            (_, Some(path)) => Mode::Generate(Prompt::File(path)),
+            _ if self.download_only => Mode::Download,
+            _ => Mode::Serve,
+        }
+    }
+
+    pub fn threads(&self) -> NonZeroUsize {
+        let chosen = self.model.threads.and_then(NonZeroUsize::new);
+        chosen.or(available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN)
+    }
+
+    pub fn loader(&self) -> ModelLoader {
+        let ModelArgs { model, revision, offline, device, kernels, threads: _ } = &self.model;
+        let mut loader = ModelLoader::new(model)
+            .offline(*offline)
+            .device(*device)
+            .threads(self.threads())
+            .on_progress(terminal::download_bar());
+        if let Some(revision) = revision {
+            loader = loader.revision(revision);
+        }
+        if let Some(kernels) = kernels {
+            loader = loader.kernels(*kernels);
+        }
+        loader
+    }
+
+    pub fn engine_options(&self) -> EngineOptions {
+        let mut options = EngineOptions::default();
+        options.max_tokens_limit = self.engine.max_tokens_limit;
+        options.kv_cache = !self.engine.no_kv_cache;
+        options
+    }
+}
+
+/// The environment variable that holds the value clap refused. Its message names only the flag.
+fn variable_at_fault(error: &clap::Error) -> Option<String> {
+    let (Some(ContextValue::String(flag)), Some(ContextValue::String(value))) =
+        (error.get(ContextKind::InvalidArg), error.get(ContextKind::InvalidValue))
+    else {
+        return None;
+    };
+    let long = flag.trim_start_matches('-').split(' ').next();
+    let command = Args::command();
+    let variable = command.get_arguments().find(|arg| arg.get_long() == long)?.get_env()?;
+    (std::env::var_os(variable)? == value.as_str()).then(|| variable.display().to_string())
+}

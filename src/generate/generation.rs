@@ -1,0 +1,98 @@
+//! What a caller gets back.
+
+use futures::{StreamExt, channel::mpsc, executor::block_on};
+use serde::Serialize;
+
+use crate::error::Result;
+
+/// A finished Generation: the body of a `POST /generate` response.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Response {
+    /// The Prompt followed by the completion.
+    pub text: String,
+    /// The length of `token_ids`.
+    pub tokens_generated: usize,
+    /// Milliseconds from the request's arrival to its last Token.
+    pub time_ms: u64,
+    /// The generated text alone.
+    pub completion: String,
+    /// The generated Tokens, without an end-of-text Token.
+    pub token_ids: Vec<u32>,
+    /// The Prompt's length in Tokens.
+    pub prompt_tokens: usize,
+    /// Why it ended.
+    pub finish_reason: FinishReason,
+    /// The natural logarithm of each generated Token's probability, if that was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logprobs: Option<Vec<f32>>,
+}
+
+/// Why a Generation ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// It reached Max Tokens or the end of the context.
+    Length,
+    /// The Model chose an end-of-text Token.
+    Stop,
+}
+
+/// One step of a [`Generation`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// More of the completion, never empty. The pieces add up to [`Response::completion`].
+    Text(String),
+    /// The last event.
+    Done(Response),
+}
+
+/// A request that is waiting or running. Dropping it cancels the request.
+///
+/// Its events end with [`Event::Done`] or an error. Iterate to block for them, or await
+/// [`next_event`](Self::next_event).
+#[must_use = "dropping a Generation cancels it"]
+pub struct Generation {
+    /// `None` after the last event.
+    events: Option<mpsc::UnboundedReceiver<Result<Event>>>,
+}
+
+/// The engine thread's end of a [`Generation`]. Max Tokens bounds what it can hold, so a slow
+/// reader never makes the engine wait.
+pub(super) type EventSender = mpsc::UnboundedSender<Result<Event>>;
+
+impl Generation {
+    pub(super) fn channel() -> (EventSender, Self) {
+        let (sender, events) = mpsc::unbounded();
+        (sender, Self { events: Some(events) })
+    }
+
+    /// The next event, or `None` after the last.
+    pub async fn next_event(&mut self) -> Option<Result<Event>> {
+        let event = self.events.as_mut()?.next().await.unwrap_or_else(|| Err(super::stopped()));
+        if matches!(event, Ok(Event::Done(_)) | Err(_)) {
+            self.events = None;
+        }
+        Some(event)
+    }
+
+    /// Waits for the end, skipping the text that comes before it.
+    pub async fn response(mut self) -> Result<Response> {
+        while let Some(event) = self.next_event().await {
+            if let Event::Done(response) = event? {
+                return Ok(response);
+            }
+        }
+        Err(crate::InferenceError::GenerationError("its last event was already taken".into()))
+    }
+}
+
+impl Iterator for Generation {
+    type Item = Result<Event>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        block_on(self.next_event())
+    }
+}

@@ -1,0 +1,131 @@
+//! One running request: its Tokens, its KV Cache, and what it has told its caller.
+
+use super::{
+    Event, FinishReason, Generation, Response, generation::EventSender, request::Checked,
+    text::TextStream,
+};
+use crate::{
+    error::{InferenceError, Result},
+    model::{KvCache, Model, Output, Span, Want},
+    ops,
+};
+
+/// A request on its way to the engine thread.
+pub(super) struct Job {
+    request: Checked,
+    events: EventSender,
+}
+
+impl Job {
+    pub fn new(request: Checked) -> (Self, Generation) {
+        let (events, generation) = Generation::channel();
+        (Self { request, events }, generation)
+    }
+}
+
+pub(super) struct Sequence {
+    request: Checked,
+    events: EventSender,
+    pub cache: KvCache,
+    /// The Prompt, then what has been generated.
+    tokens: Vec<u32>,
+    logprobs: Vec<f32>,
+    text: TextStream,
+    completion: String,
+}
+
+impl Sequence {
+    pub fn new(Job { request, events }: Job, model: &Model) -> Self {
+        Self {
+            events,
+            cache: KvCache::default(),
+            tokens: request.prompt_ids.clone(),
+            logprobs: Vec::new(),
+            text: TextStream::after(&model.tokenizer, &request.prompt_ids),
+            completion: String::new(),
+            request,
+        }
+    }
+
+    /// False once it has ended or its caller has gone.
+    pub fn is_wanted(&self) -> bool {
+        !self.events.is_closed()
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    fn generated(&self) -> &[u32] {
+        &self.tokens[self.request.prompt_ids.len()..]
+    }
+
+    /// All that is not cached, asking for the next Token.
+    pub fn span(&self) -> Span<'_> {
+        let start = self.cache.len();
+        let want = if self.request.logprobs { Want::Logits } else { Want::Argmax };
+        Span { tokens: &self.tokens[start..], cache: &self.cache, start, outputs: 1, want }
+    }
+
+    /// Takes the Model's output for the last known position, and ends the Generation if it is time.
+    pub fn advance(&mut self, output: Output, model: &Model) -> Result<()> {
+        let token = match &output {
+            Output::Argmax(token) => *token,
+            Output::Logits(logits) => ops::argmax(logits),
+        };
+        let token = token.ok_or_else(|| {
+            InferenceError::GenerationError(format!(
+                "the logits at position {} are NaN or infinite, so the weights are damaged: copy \
+                 them again, or let --download-only check a cached Model",
+                self.tokens.len() - 1
+            ))
+        })?;
+        if model.end_tokens.contains(&token) {
+            return self.finish(FinishReason::Stop);
+        }
+        if let Output::Logits(logits) = &output {
+            let logit = f64::from(logits[token as usize]);
+            self.logprobs.push((logit - ops::log_sum_exp(logits)) as f32);
+        }
+        self.tokens.push(token);
+        let piece = self.text.push(token)?;
+        self.say(piece);
+        if self.generated().len() == self.request.max_tokens {
+            return self.finish(FinishReason::Length);
+        }
+        Ok(())
+    }
+
+    pub fn fail(&mut self, error: InferenceError) {
+        self.end_with(Err(error));
+    }
+
+    fn say(&mut self, piece: String) {
+        if !piece.is_empty() {
+            self.completion.push_str(&piece);
+            let _ = self.events.unbounded_send(Ok(Event::Text(piece)));
+        }
+    }
+
+    fn finish(&mut self, finish_reason: FinishReason) -> Result<()> {
+        let rest = self.text.flush()?;
+        self.say(rest);
+        let response = Response {
+            text: format!("{}{}", self.request.prompt, self.completion),
+            tokens_generated: self.generated().len(),
+            time_ms: self.request.arrived.elapsed().as_millis() as u64,
+            completion: std::mem::take(&mut self.completion),
+            token_ids: self.generated().to_vec(),
+            prompt_tokens: self.request.prompt_ids.len(),
+            finish_reason,
+            logprobs: self.request.logprobs.then(|| std::mem::take(&mut self.logprobs)),
+        };
+        self.end_with(Ok(Event::Done(response)));
+        Ok(())
+    }
+
+    fn end_with(&mut self, event: Result<Event>) {
+        let _ = self.events.unbounded_send(event);
+        self.events.close_channel();
+    }
+}

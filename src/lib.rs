@@ -1,0 +1,26 @@
+//! A fast, exact Inference Engine for small language models.
+//!
+//! [`ModelLoader`] loads a [`Model`], an [`Engine`] runs it on a thread of its own, and any thread
+//! may hand the Engine a [`Request`].
+//!
+//! ```
+//! use vllm_inferencer::{Engine, EngineOptions, ModelLoader, Request};
+//!
+//! let model = ModelLoader::new("gpt2").load()?;
+//! let engine = Engine::start(model, EngineOptions::default())?;
+//! let response = engine.generate(Request::new("Once upon a time").max_tokens(3))?;
+//! assert_eq!(response.text, "Once upon a time, the world");
+//! # Ok::<(), vllm_inferencer::InferenceError>(())
+//! ```
+
+#![warn(missing_docs)]
+
+mod error;
+mod generate;
+mod model;
+mod ops;
+
+pub use error::{InferenceError, Result};
+pub use generate::{Engine, EngineOptions, Event, FinishReason, Generation, Request, Response};
+pub use model::{DEFAULT_MODEL, DownloadProgress, Model, ModelLoader};
+pub use ops::{Device, Kernels};

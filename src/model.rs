@@ -1,0 +1,321 @@
+//! Loading a Model, and the one call that runs it.
+
+mod cache;
+mod checkpoint;
+mod config;
+mod gpt2;
+mod hub;
+mod memory;
+mod source;
+#[cfg(test)]
+pub(crate) mod testing;
+#[cfg(test)]
+mod tests;
+mod tokenizer;
+
+use std::{
+    fmt,
+    num::NonZeroUsize,
+    path::PathBuf,
+    sync::Arc,
+    thread::{self, available_parallelism},
+};
+
+use candle_core::Tensor;
+
+pub use self::hub::DownloadProgress;
+pub(crate) use self::{
+    cache::{KvCache, KvPool},
+    tokenizer::Tokenizer,
+};
+use self::{checkpoint::Checkpoint, config::Config, gpt2::Gpt2, source::Source};
+use crate::{
+    error::{InferenceError, Result},
+    ops::{self, Attention, Backend, Device, Kernels, KvShape, Table},
+};
+
+/// The Model that runs unless another is named: GPT-2 Small, at a pinned commit.
+pub const DEFAULT_MODEL: &str = "openai-community/gpt2";
+
+/// Finds, fetches and loads a [`Model`].
+#[derive(Clone)]
+#[must_use]
+pub struct ModelLoader {
+    model: String,
+    hub: hub::Options,
+    device: Device,
+    kernels: Option<Kernels>,
+    threads: Option<NonZeroUsize>,
+}
+
+impl Default for ModelLoader {
+    fn default() -> Self {
+        Self::new(DEFAULT_MODEL)
+    }
+}
+
+impl ModelLoader {
+    /// A loader for a folder or a Hub id. `gpt2` means [`DEFAULT_MODEL`].
+    pub fn new(id_or_folder: impl Into<String>) -> Self {
+        Self {
+            model: source::resolve_alias(id_or_folder.into()),
+            hub: hub::Options::default(),
+            device: Device::Auto,
+            kernels: None,
+            threads: None,
+        }
+    }
+
+    /// The branch, tag or commit on the Hub.
+    pub fn revision(mut self, revision: impl Into<String>) -> Self {
+        self.hub.revision = Some(revision.into());
+        self
+    }
+
+    /// Whether to use only cached files. `HF_HUB_OFFLINE=1` has the same effect.
+    pub fn offline(mut self, offline: bool) -> Self {
+        self.hub.offline = offline;
+        self
+    }
+
+    /// Calls `report` as each download advances.
+    pub fn on_progress(
+        mut self,
+        report: impl Fn(DownloadProgress) + Send + Sync + 'static,
+    ) -> Self {
+        self.hub.report = Some(Arc::new(report));
+        self
+    }
+
+    /// Where the Model runs.
+    pub fn device(mut self, device: Device) -> Self {
+        self.device = device;
+        self
+    }
+
+    /// Which kernels run it. By default the CPU has the tuned ones and CUDA the reference ones.
+    pub fn kernels(mut self, kernels: Kernels) -> Self {
+        self.kernels = Some(kernels);
+        self
+    }
+
+    /// Threads for the tuned kernels. By default, the cores that this process may use.
+    ///
+    /// The reference kernels follow Candle's own `RAYON_NUM_THREADS` and `CANDLE_NUM_THREADS`.
+    pub fn threads(mut self, threads: NonZeroUsize) -> Self {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// The Hub id or folder that will be loaded.
+    pub fn name(&self) -> &str {
+        &self.model
+    }
+
+    /// Fetches what the cache lacks or holds damaged, and returns the folder with the Model's files.
+    pub fn download(&self) -> Result<PathBuf> {
+        let source = Source::open(&self.model, &self.hub)?;
+        source.repair()?;
+        let (_, _, folder) = Self::locate(&source)?;
+        Ok(folder)
+    }
+
+    /// Loads the Model, downloading it first if it is not cached.
+    pub fn load(&self) -> Result<Model> {
+        let source = Source::open(&self.model, &self.hub)?;
+        let threads = self.threads.or(available_parallelism().ok()).map_or(1, usize::from);
+        self.load_on(&source, ops::select(self.device, self.kernels, threads)?)
+    }
+
+    fn load_on(&self, source: &Source, backend: Box<dyn Backend>) -> Result<Model> {
+        let parts = match Self::read(source, &*backend) {
+            // Hashing takes as long as loading, so cached files are checked only on suspicion.
+            Err(_) if source.repair()? => Self::read(source, &*backend),
+            parts => parts,
+        };
+        let (network, tokenizer, end_tokens) = parts.map_err(|error| match error {
+            InferenceError::GenerationError(cause) => InferenceError::ModelLoadingError(cause),
+            error => error,
+        })?;
+        let tokenizer = Arc::new(tokenizer);
+        Ok(Model { name: self.model.clone(), backend, network, tokenizer, end_tokens })
+    }
+
+    /// The configuration, the weight files and their folder. The configuration is judged first, so
+    /// that an unsupported Model is refused before its weights are downloaded.
+    fn locate(source: &Source) -> Result<(Config, source::Files, PathBuf)> {
+        let path = source.config()?;
+        let config = Config::read(&path)?;
+        gpt2::Settings::from_config(&config)?;
+        Ok((config, source.files()?, path.with_file_name("")))
+    }
+
+    fn read(
+        source: &Source,
+        backend: &dyn Backend,
+    ) -> Result<(Box<dyn Network>, Tokenizer, Vec<u32>)> {
+        let (config, files, _) = Self::locate(source)?;
+        let (network, tokenizer) = thread::scope(|scope| {
+            let tokenizer = scope.spawn(|| Tokenizer::read(&files.tokenizer));
+            let network = Checkpoint::open(&files.weights).and_then(|checkpoint| {
+                Gpt2::load(gpt2::Settings::from_config(&config)?, &checkpoint, backend)
+            });
+            (network, tokenizer.join())
+        });
+        let tokenizer =
+            tokenizer.unwrap_or_else(|_| Err(Tokenizer::damaged(&files.tokenizer, "")))?;
+        let end_tokens = config::end_tokens(&config, &files, &tokenizer)?;
+        Ok((Box::new(network?), tokenizer, end_tokens))
+    }
+}
+
+/// A language model on its device, with its Tokenizer. An [`Engine`](crate::Engine) runs it.
+pub struct Model {
+    name: String,
+    backend: Box<dyn Backend>,
+    network: Box<dyn Network>,
+    pub(crate) tokenizer: Arc<Tokenizer>,
+    pub(crate) end_tokens: Vec<u32>,
+}
+
+/// One architecture, written against the operations in [`ops`].
+trait Network: Send {
+    fn limits(&self) -> Limits;
+
+    fn kv_shape(&self) -> KvShape;
+
+    /// Runs the blocks and returns the final hidden state of `rows.wanted`, if there are any.
+    fn hidden(&self, rows: &Rows, attention: &mut dyn Attention) -> Result<Option<Tensor>>;
+
+    fn head(&self) -> &dyn Table;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    /// The longest Sequence Length.
+    pub context: usize,
+    /// Token ids lie below this.
+    pub vocabulary: usize,
+}
+
+/// The spans of a pass, flattened.
+#[derive(Default)]
+struct Rows {
+    tokens: Vec<u32>,
+    positions: Vec<u32>,
+    /// The rows whose output is needed.
+    wanted: Vec<u32>,
+}
+
+/// One sequence's part of a forward pass.
+pub(crate) struct Span<'a> {
+    /// Tokens that are not cached yet. The cache must have room for them.
+    pub tokens: &'a [u32],
+    pub cache: &'a KvCache,
+    /// The position of the first of `tokens`.
+    pub start: usize,
+    /// How many trailing positions need output.
+    pub outputs: usize,
+    pub want: Want,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Want {
+    Argmax,
+    Logits,
+}
+
+/// What the Model gives for one position.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Output {
+    /// `None` if a logit was not finite.
+    Argmax(Option<u32>),
+    Logits(Vec<f32>),
+}
+
+impl Model {
+    /// The Hub id or folder that it came from.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Where it runs. Never [`Device::Auto`].
+    pub fn device(&self) -> Device {
+        self.backend.device()
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        self.network.limits()
+    }
+
+    pub(crate) fn kv_pool(&self, blocks: usize) -> Result<KvPool> {
+        Ok(KvPool::new(self.backend.attention(self.network.kv_shape(), blocks)?, blocks))
+    }
+
+    /// One pass: writes each span's keys and values by position and returns its outputs. No cache
+    /// grows longer; committing is the caller's choice.
+    pub(crate) fn forward(&self, pool: &mut KvPool, spans: &[Span]) -> Result<Vec<Vec<Output>>> {
+        let mut rows = Rows::default();
+        let (mut placements, mut wants) = (Vec::new(), Vec::new());
+        for span in spans {
+            let positions = span.start..span.start + span.tokens.len();
+            rows.tokens.extend(span.tokens);
+            rows.positions.extend(positions.clone().map(|position| position as u32));
+            let end = rows.tokens.len() as u32;
+            rows.wanted.extend(end - span.outputs as u32..end);
+            wants.extend(std::iter::repeat_n(span.want, span.outputs));
+            placements.push(span.cache.placement(positions));
+        }
+        let attention = pool.attention();
+        attention.begin(placements)?;
+        let outputs = match self.network.hidden(&rows, attention)? {
+            Some(hidden) => self.outputs(&hidden, &wants)?,
+            None => Vec::new(),
+        };
+        let mut outputs = outputs.into_iter();
+        Ok(spans.iter().map(|span| outputs.by_ref().take(span.outputs).collect()).collect())
+    }
+
+    /// Applies the head once to all rows. If any row needs logits, the others' are nearly free.
+    fn outputs(&self, hidden: &Tensor, wants: &[Want]) -> Result<Vec<Output>> {
+        let head = self.network.head();
+        if !wants.contains(&Want::Logits) {
+            return Ok(head.argmax(hidden)?.into_iter().map(Output::Argmax).collect());
+        }
+        let logits = head.logits(hidden)?;
+        let output = |(row, want): (&[f32], &Want)| match want {
+            Want::Argmax => Output::Argmax(ops::argmax(row)),
+            Want::Logits => Output::Logits(row.to_vec()),
+        };
+        Ok(logits.chunks(self.limits().vocabulary).zip(wants).map(output).collect())
+    }
+}
+
+/// The Model's name, device and kernels, for a log line.
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.name, self.backend)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Model({self})")
+    }
+}
+
+/// A loading error about one file.
+fn file_error(path: &std::path::Path, problem: impl fmt::Display) -> InferenceError {
+    InferenceError::ModelLoadingError(format!("{}: {problem}", path.display()))
+}
+
+/// A failure to open or read one of the Model's files, with its remedy.
+fn unreadable(path: &std::path::Path, error: std::io::Error) -> InferenceError {
+    let remedy = match error.kind() {
+        std::io::ErrorKind::PermissionDenied => {
+            "make it readable by this user (transformers saves weights with mode 0600)"
+        }
+        _ => "copy or download the Model again",
+    };
+    file_error(path, format!("{error}: {remedy}"))
+}

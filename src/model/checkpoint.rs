@@ -1,0 +1,174 @@
+//! Tensors in safetensors files, read in pieces.
+//!
+//! Mapping a file would double the peak memory, since every backend makes its own copy, and would
+//! turn a file that shrinks under us into a crash.
+
+use std::{
+    collections::HashMap,
+    fmt::Display,
+    fs::File,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+};
+
+use half::{bf16, f16, slice::HalfFloatSliceExt};
+use safetensors::{
+    Dtype,
+    tensor::{Metadata, TensorInfo},
+};
+
+use super::{file_error, memory, unreadable};
+use crate::{
+    error::{InferenceError, Result},
+    ops::{Matrix, Order, Stored},
+};
+
+/// The format's own limit on a header.
+const LARGEST_HEADER: u64 = 100_000_000;
+
+pub(super) struct Checkpoint {
+    shards: Vec<Shard>,
+    /// The shard that holds each tensor.
+    homes: HashMap<String, usize>,
+}
+
+struct Shard {
+    path: PathBuf,
+    file: File,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl Checkpoint {
+    /// Opens `paths`, of which there is at least one.
+    pub fn open(paths: &[PathBuf]) -> Result<Self> {
+        let shards: Vec<Shard> =
+            paths.iter().map(|path| Shard::open(path)).collect::<Result<_>>()?;
+        let mut homes = HashMap::new();
+        let mut bytes = 0;
+        for (index, shard) in shards.iter().enumerate() {
+            for (name, info) in shard.header.tensors() {
+                bytes += (info.shape.iter().product::<usize>() * size_of::<f32>()) as u64;
+                homes.insert(name, index);
+            }
+        }
+        if let Some(limit) = memory::limit().filter(|&limit| bytes > limit) {
+            return Err(InferenceError::ModelLoadingError(format!(
+                "its weights take {} MiB in FP32, but this process may use {} MiB: raise the limit \
+                 or use a smaller Model",
+                bytes >> 20,
+                limit >> 20
+            )));
+        }
+        Ok(Self { shards, homes })
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.homes.contains_key(name)
+    }
+
+    /// The tensor `name`, which must have `shape`.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>> {
+        const MISMATCH: &str = "use the config.json that was saved with these weights";
+        let shard = &self.shards[self.homes.get(name).copied().unwrap_or(0)];
+        let problem = match shard.header.info(name) {
+            None => format!("there is no tensor {name}: {MISMATCH}"),
+            Some(info) if info.shape != shape => {
+                format!("{name} has shape {:?}, not {shape:?}: {MISMATCH}", info.shape)
+            }
+            Some(info) if !matches!(info.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) => {
+                format!("{name} is {}: save the Model as F32, F16 or BF16", info.dtype)
+            }
+            Some(info) => return Ok(StoredTensor { shard, info }),
+        };
+        Err(file_error(&shard.path, problem))
+    }
+}
+
+impl Shard {
+    fn open(path: &Path) -> Result<Self> {
+        let damaged = |problem: &dyn Display| {
+            file_error(path, format!("{problem}: copy or download the Model again"))
+        };
+        let file = File::open(path).map_err(|error| unreadable(path, error))?;
+        let size = file.metadata().map_err(|error| unreadable(path, error))?.len();
+        let read = |start: u64, length: u64| {
+            let mut bytes = vec![0; length as usize];
+            file.read_exact_at(&mut bytes, start).map_err(|error| unreadable(path, error))?;
+            Ok::<_, InferenceError>(bytes)
+        };
+
+        let opening = read(0, size.min(8))?;
+        if opening == b"version " {
+            return Err(file_error(path, "a Git LFS pointer, not weights: run `git lfs pull`"));
+        }
+        let header_length = opening.try_into().map_or(u64::MAX, u64::from_le_bytes);
+        if header_length > LARGEST_HEADER {
+            return Err(damaged(&"not a safetensors file"));
+        }
+        let data_start = 8 + header_length;
+        if data_start > size {
+            return Err(damaged(&format_args!("truncated at {size} bytes, inside its header")));
+        }
+        let header: Metadata = serde_json::from_slice(&read(8, header_length)?)
+            .map_err(|error| damaged(&format_args!("corrupt header ({error})")))?;
+        let expected = data_start.saturating_add(header.data_len() as u64);
+        if size != expected {
+            let state = if size < expected { "truncated" } else { "corrupt" };
+            return Err(damaged(&format_args!("{state}, {size} bytes instead of {expected}")));
+        }
+        Ok(Self { path: path.to_owned(), file, header, data_start })
+    }
+}
+
+pub(super) struct StoredTensor<'a> {
+    shard: &'a Shard,
+    info: &'a TensorInfo,
+}
+
+impl StoredTensor<'_> {
+    pub fn to_vec(&self) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.info.shape.iter().product()];
+        self.read(0, &mut values)?;
+        Ok(values)
+    }
+
+    /// This two-dimensional tensor as a matrix stored in `order`.
+    pub fn matrix(&self, order: Order) -> Matrix<'_> {
+        let (rows, columns) = (self.info.shape[0], self.info.shape[1]);
+        match order {
+            Order::InputsByOutputs => {
+                Matrix { values: self, inputs: rows, outputs: columns, order }
+            }
+            Order::OutputsByInputs => {
+                Matrix { values: self, inputs: columns, outputs: rows, order }
+            }
+        }
+    }
+
+    fn read_raw<T: bytemuck::Pod>(&self, start: usize, out: &mut [T]) -> Result<()> {
+        const { assert!(cfg!(target_endian = "little"), "safetensors files are little-endian") };
+        let Shard { path, file, data_start, .. } = self.shard;
+        let offset = data_start + (self.info.data_offsets.0 + start * size_of::<T>()) as u64;
+        file.read_exact_at(bytemuck::cast_slice_mut(out), offset)
+            .map_err(|error| unreadable(path, error))
+    }
+}
+
+impl Stored for StoredTensor<'_> {
+    fn read(&self, start: usize, out: &mut [f32]) -> Result<()> {
+        use half::slice::HalfBitsSliceExt;
+
+        if self.info.dtype == Dtype::F32 {
+            return self.read_raw(start, out);
+        }
+        let mut halves = vec![0_u16; out.len()];
+        self.read_raw(start, &mut halves)?;
+        if self.info.dtype == Dtype::F16 {
+            halves.reinterpret_cast::<f16>().convert_to_f32_slice(out);
+        } else {
+            halves.reinterpret_cast::<bf16>().convert_to_f32_slice(out);
+        }
+        Ok(())
+    }
+}

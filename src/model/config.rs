@@ -1,0 +1,142 @@
+//! The JSON files that describe a Model.
+
+use std::{
+    fmt::Display,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+
+use super::{Tokenizer, file_error, source::Files, unreadable};
+use crate::error::{InferenceError, Result};
+
+/// No size in a real configuration comes near this, and below it products cannot overflow.
+const LARGEST_SIZE: usize = 1 << 24;
+
+/// Settings in `generation_config.json` that change what transformers generates, each with the
+/// value at which it does nothing.
+const DECODING_SETTINGS: [(&str, f64); 8] = [
+    ("do_sample", 0.0),
+    ("temperature", 1.0),
+    ("top_k", 50.0),
+    ("top_p", 1.0),
+    ("repetition_penalty", 1.0),
+    ("no_repeat_ngram_size", 0.0),
+    ("num_beams", 1.0),
+    ("min_length", 0.0),
+];
+
+/// A JSON file as text, in whichever Unicode encoding its last editor saved it.
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).map_err(|error| unreadable(path, error))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+/// A JSON object from a file. Null counts as absent, and errors name the file and the key.
+pub(super) struct Config {
+    path: PathBuf,
+    values: Map<String, Value>,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let values = serde_json::from_str(&read_text(path)?).map_err(|error| {
+            file_error(path, format!("not a JSON object ({error}): mend it or copy it again"))
+        })?;
+        Ok(Self { path: path.to_owned(), values })
+    }
+
+    pub fn error(&self, problem: impl Display) -> InferenceError {
+        file_error(&self.path, problem)
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let value = self.values.get(key).unwrap_or(&Value::Null);
+        Option::deserialize(value).map_err(|error| self.error(format!("{key}: {error}")))
+    }
+
+    /// The dimension under the first of `keys` that is present.
+    pub fn size(&self, keys: &[&str], default: usize) -> Result<usize> {
+        for key in keys {
+            match self.get(key)? {
+                Some(size @ 1..=LARGEST_SIZE) => return Ok(size),
+                Some(size) => {
+                    return Err(self.error(format!("{key} is {size}, outside 1 to {LARGEST_SIZE}")));
+                }
+                None => {}
+            }
+        }
+        Ok(default)
+    }
+
+    pub fn require_one_of(&self, key: &str, value: Option<String>, known: &[&str]) -> Result<()> {
+        let problem = match value {
+            Some(value) if known.contains(&value.as_str()) => return Ok(()),
+            Some(value) => format!("{key} \"{value}\" is not supported"),
+            None => format!("{key} is missing"),
+        };
+        Err(self.error(format!("{problem}: use a Model with {}", known.join(" or "))))
+    }
+
+    /// Refuses an option that would change the maths, unless it is off or empty.
+    pub fn require_unset(&self, key: &str) -> Result<()> {
+        match self.values.get(key) {
+            None | Some(Value::Null | Value::Bool(false)) => Ok(()),
+            Some(Value::Object(members)) if members.is_empty() => Ok(()),
+            Some(_) => Err(self.error(format!("{key} is not supported: use a Model without it"))),
+        }
+    }
+
+    fn end_tokens(&self) -> Result<Option<Vec<u32>>> {
+        match self.values.get("eos_token_id") {
+            Some(Value::Array(_)) => self.get("eos_token_id"),
+            _ => Ok(self.get("eos_token_id")?.map(|id| vec![id])),
+        }
+    }
+
+    fn warn_of_decoding_settings(&self) {
+        let active = |&(key, neutral): &(&'static str, f64)| {
+            let value = self.values.get(key)?;
+            let number = value.as_f64().or(value.as_bool().map(f64::from))?;
+            (number != neutral).then_some(key)
+        };
+        let active: Vec<&str> = DECODING_SETTINGS.iter().filter_map(active).collect();
+        if !active.is_empty() {
+            tracing::warn!("not applied from {}: {}", self.path.display(), active.join(", "));
+        }
+    }
+}
+
+/// The Tokens that end a Generation: those of `generation_config.json`, else of `config.json`.
+pub(super) fn end_tokens(
+    config: &Config,
+    files: &Files,
+    tokenizer: &Tokenizer,
+) -> Result<Vec<u32>> {
+    let mut ends = None;
+    if let Some(path) = &files.generation_config {
+        let generation = Config::read(path)?;
+        generation.warn_of_decoding_settings();
+        ends = generation.end_tokens()?;
+    }
+    let ends = match ends {
+        Some(ends) => ends,
+        None => config.end_tokens()?.unwrap_or_default(),
+    };
+
+    if let Some(path) = &files.tokenizer_config {
+        // Either the Token's text, or an object with the text under "content".
+        let named = Config::read(path)?.get::<Value>("eos_token")?.unwrap_or_default();
+        if let Some(text) = named.as_str().or(named["content"].as_str())
+            && let Some(id) = tokenizer.id_of(text)
+            && !ends.contains(&id)
+        {
+            tracing::warn!(
+                "the Tokenizer's end Token {text} ({id}) will not end a Generation, only {ends:?} \
+                 will: add it to eos_token_id in generation_config.json if it should"
+            );
+        }
+    }
+    Ok(ends)
+}

@@ -1,0 +1,171 @@
+//! The GPT-2 architecture.
+
+use candle_core::Tensor;
+
+use super::{Limits, Network, Rows, checkpoint::Checkpoint, config::Config};
+use crate::{
+    error::Result,
+    ops::{self, Attention, Backend, Epilogue, KvShape, Linear, Norm, Order, Table},
+};
+
+/// Classes of transformers whose weights hold a language-model head, or can tie one.
+const CLASSES: [&str; 3] = ["GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model"];
+
+/// Names in transformers for GELU in its tanh form.
+const TANH_GELUS: [&str; 3] = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"];
+
+/// What `config.json` says. Absent keys have the defaults of transformers.
+pub(super) struct Settings {
+    limits: Limits,
+    shape: KvShape,
+    inner: usize,
+    epsilon: f32,
+    scale_by_head_size: bool,
+    scale_by_depth: bool,
+    tied: bool,
+}
+
+impl Settings {
+    pub fn from_config(config: &Config) -> Result<Self> {
+        config.require_one_of("model_type", config.get("model_type")?, &["gpt2"])?;
+        for class in config.get::<Vec<String>>("architectures")?.unwrap_or_default() {
+            config.require_one_of("architectures", Some(class), &CLASSES)?;
+        }
+        let activation = config.get("activation_function")?.or_else(|| Some("gelu_new".into()));
+        config.require_one_of("activation_function", activation, &TANH_GELUS)?;
+        for option in ["add_cross_attention", "pruned_heads", "quantization_config", "auto_map"] {
+            config.require_unset(option)?;
+        }
+
+        let width = config.size(&["hidden_size", "n_embd"], 768)?;
+        let heads = config.size(&["num_attention_heads", "n_head"], 12)?;
+        if !width.is_multiple_of(heads) {
+            return Err(config.error(format!("n_embd {width} is not a multiple of n_head {heads}")));
+        }
+        let layers = config.size(&["num_hidden_layers", "n_layer"], 12)?;
+        Ok(Self {
+            limits: Limits {
+                context: config.size(&["max_position_embeddings", "n_positions"], 1024)?,
+                vocabulary: config.size(&["vocab_size"], 50257)?,
+            },
+            shape: KvShape { layers, heads, head_size: width / heads },
+            inner: config.size(&["n_inner"], 4 * width)?,
+            epsilon: config.get("layer_norm_epsilon")?.unwrap_or(1e-5),
+            scale_by_head_size: config.get("scale_attn_weights")?.unwrap_or(true),
+            scale_by_depth: config.get("scale_attn_by_inverse_layer_idx")?.unwrap_or(false),
+            tied: config.get("tie_word_embeddings")?.unwrap_or(true),
+        })
+    }
+
+    fn attention_scale(&self, layer: usize) -> f32 {
+        let by_size = if self.scale_by_head_size { self.shape.head_size } else { 1 };
+        let by_depth = if self.scale_by_depth { layer + 1 } else { 1 };
+        1.0 / ((by_size as f32).sqrt() * by_depth as f32)
+    }
+}
+
+pub(super) struct Gpt2 {
+    settings: Settings,
+    tokens: Box<dyn Table>,
+    positions: Box<dyn Table>,
+    blocks: Vec<Block>,
+    final_norm: Box<dyn Norm>,
+    /// `None` when the head is the Token embedding.
+    head: Option<Box<dyn Table>>,
+}
+
+struct Block {
+    attention_norm: Box<dyn Norm>,
+    qkv: Box<dyn Linear>,
+    attention_out: Box<dyn Linear>,
+    mlp_norm: Box<dyn Norm>,
+    mlp_up: Box<dyn Linear>,
+    mlp_down: Box<dyn Linear>,
+}
+
+impl Gpt2 {
+    pub fn load(
+        settings: Settings,
+        checkpoint: &Checkpoint,
+        backend: &dyn Backend,
+    ) -> Result<Self> {
+        let Settings { limits, shape, inner, .. } = settings;
+        let width = shape.width();
+        let root = if checkpoint.has("transformer.wpe.weight") { "transformer." } else { "" };
+
+        let table = |name: &str, rows| {
+            backend.table(checkpoint.tensor(name, &[rows, width])?.matrix(Order::OutputsByInputs))
+        };
+        let norm = |name: &str| {
+            let part =
+                |part| checkpoint.tensor(&format!("{root}{name}.{part}"), &[width])?.to_vec();
+            backend.layer_norm(part("weight")?, part("bias")?, settings.epsilon)
+        };
+        let linear = |name: &str, inputs, outputs| {
+            let weight = checkpoint.tensor(&format!("{root}{name}.weight"), &[inputs, outputs])?;
+            let bias = checkpoint.tensor(&format!("{root}{name}.bias"), &[outputs])?.to_vec()?;
+            backend.linear(weight.matrix(Order::InputsByOutputs), bias)
+        };
+        let block = |layer: usize| {
+            Ok(Block {
+                attention_norm: norm(&format!("h.{layer}.ln_1"))?,
+                qkv: linear(&format!("h.{layer}.attn.c_attn"), width, 3 * width)?,
+                attention_out: linear(&format!("h.{layer}.attn.c_proj"), width, width)?,
+                mlp_norm: norm(&format!("h.{layer}.ln_2"))?,
+                mlp_up: linear(&format!("h.{layer}.mlp.c_fc"), width, inner)?,
+                mlp_down: linear(&format!("h.{layer}.mlp.c_proj"), inner, width)?,
+            })
+        };
+        if checkpoint.has(&format!("{root}h.{}.ln_1.weight", shape.layers)) {
+            tracing::warn!("the weights have more layers than the {} in config.json", shape.layers);
+        }
+
+        // Of two tied tensors, a file may keep either name.
+        let (embedding, head) = (format!("{root}wte.weight"), "lm_head.weight");
+        let head_only = settings.tied && checkpoint.has(head) && !checkpoint.has(&embedding);
+        let own_head = !head_only && (checkpoint.has(head) || !settings.tied);
+        Ok(Self {
+            tokens: table(if head_only { head } else { &embedding }, limits.vocabulary)?,
+            positions: table(&format!("{root}wpe.weight"), limits.context)?,
+            blocks: (0..shape.layers).map(block).collect::<Result<_>>()?,
+            final_norm: norm("ln_f")?,
+            head: own_head.then(|| table(head, limits.vocabulary)).transpose()?,
+            settings,
+        })
+    }
+}
+
+impl Network for Gpt2 {
+    fn limits(&self) -> Limits {
+        self.settings.limits
+    }
+
+    fn kv_shape(&self) -> KvShape {
+        self.settings.shape
+    }
+
+    fn hidden(&self, rows: &Rows, attention: &mut dyn Attention) -> Result<Option<Tensor>> {
+        let x = self.tokens.embed(&rows.tokens, None)?;
+        let mut x = self.positions.embed(&rows.positions, Some(&x))?;
+        for (layer, block) in self.blocks.iter().enumerate() {
+            let qkv = block.qkv.forward(&block.attention_norm.forward(&x)?, Epilogue::Keep)?;
+            let mut mixed = attention.attend(layer, &qkv, self.settings.attention_scale(layer))?;
+            // After the last keys and values are stored, only the wanted rows matter.
+            if layer + 1 == self.blocks.len() {
+                if rows.wanted.is_empty() {
+                    return Ok(None);
+                }
+                x = ops::select_rows(&x, &rows.wanted)?;
+                mixed = ops::select_rows(&mixed, &rows.wanted)?;
+            }
+            x = block.attention_out.forward(&mixed, Epilogue::Add(&x))?;
+            let inner = block.mlp_up.forward(&block.mlp_norm.forward(&x)?, Epilogue::Gelu)?;
+            x = block.mlp_down.forward(&inner, Epilogue::Add(&x))?;
+        }
+        self.final_norm.forward(&x).map(Some)
+    }
+
+    fn head(&self) -> &dyn Table {
+        &**self.head.as_ref().unwrap_or(&self.tokens)
+    }
+}

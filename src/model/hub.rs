@@ -1,0 +1,271 @@
+//! One revision of a Hub repository, through the cache that Hugging Face's tools share.
+//!
+//! The cache is asked first and the network only for what it lacks. A download lands in a staging
+//! folder and enters the cache once its checksum is right, so no failure leaves a bad file there.
+
+mod checksum;
+mod download;
+
+use std::{
+    fmt,
+    fs::{self, File},
+    io::{self, ErrorKind},
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use self::download::{Download, Staged};
+use super::{DEFAULT_MODEL, source::stays_inside};
+use crate::error::{InferenceError, Result};
+
+const DEFAULT_COMMIT: &str = "607a30d783dfa663caf39e06633721c8d4cfcd7e";
+
+/// The files of the default Model at [`DEFAULT_COMMIT`]. They hold whatever a server claims.
+const DEFAULT_CHECKSUMS: [(&str, &str); 5] = [
+    ("config.json", "10c66461e4c109db5a2196bff4bb59be30396ed8"),
+    ("generation_config.json", "3dc481ecc3b2c47a06ab4e20dba9d7f4b447bdf3"),
+    ("model.safetensors", "248dfc3911869ec493c76e65bf2fcf7f615828b0254c12b473182f0f81d3a707"),
+    ("tokenizer.json", "4b988bccc9dc5adacd403c00b4704976196548f8"),
+    ("tokenizer_config.json", "be4d21d94f3b4687e5a54d84bf6ab46ed0f8defd"),
+];
+
+const DEFAULT_STALL_LIMIT: Duration = Duration::from_secs(30);
+
+/// How far the download of one file has come. A retry starts again from zero.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DownloadProgress<'a> {
+    /// The file's name in its repository.
+    pub file: &'a str,
+    /// Bytes received.
+    pub done: u64,
+    /// The file's size, or 0 if the server did not say.
+    pub total: u64,
+}
+
+type Report = Arc<dyn Fn(DownloadProgress) + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub(super) struct Options {
+    pub revision: Option<String>,
+    pub offline: bool,
+    pub report: Option<Report>,
+}
+
+pub(super) struct Repository {
+    id: String,
+    revision: String,
+    /// What `revision` stands for. The first file settles it, so all files are of one commit.
+    commit: OnceLock<String>,
+    cache: PathBuf,
+    offline: bool,
+    stall_limit: Duration,
+    report: Option<Report>,
+}
+
+fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// The environment variable `name`, if it is set and not empty.
+fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) else {
+        return Ok(None);
+    };
+    value.to_str().and_then(parse).map(Some).ok_or_else(|| {
+        InferenceError::invalid(name, format!("{name} must be {expected}: correct or unset it"))
+    })
+}
+
+impl Repository {
+    pub fn open(id: &str, options: &Options) -> Result<Self> {
+        let default = if id == DEFAULT_MODEL { DEFAULT_COMMIT } else { "main" };
+        let revision = options.revision.as_deref().unwrap_or(default);
+        if !stays_inside(revision) {
+            let message = format!("\"{revision}\" is not a branch, tag or commit");
+            return Err(InferenceError::invalid("revision", message));
+        }
+        let offline = variable("HF_HUB_OFFLINE", "1 or 0", |value| {
+            match value.to_ascii_lowercase().as_str() {
+                "1" | "on" | "yes" | "true" => Some(true),
+                "0" | "off" | "no" | "false" => Some(false),
+                _ => None,
+            }
+        })?;
+        let stall_limit =
+            variable("HF_HUB_DOWNLOAD_TIMEOUT", "a positive number of seconds", |value| {
+                Duration::try_from_secs_f64(value.parse().ok()?)
+                    .ok()
+                    .filter(|limit| !limit.is_zero())
+            })?;
+        let repository = Self {
+            id: id.to_owned(),
+            revision: revision.to_owned(),
+            commit: OnceLock::new(),
+            cache: hf_hub::resolve_cache_dir(),
+            offline: options.offline || offline == Some(true),
+            stall_limit: stall_limit.unwrap_or(DEFAULT_STALL_LIMIT),
+            report: options.report.clone(),
+        };
+        Ok(repository)
+    }
+
+    fn folder_name(&self) -> String {
+        format!("models--{}", self.id.replace('/', "--"))
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.cache.join(self.folder_name())
+    }
+
+    fn commit(&self) -> Option<&str> {
+        if is_commit(&self.revision) {
+            return Some(&self.revision);
+        }
+        if self.commit.get().is_none() {
+            let noted = fs::read_to_string(self.folder().join("refs").join(&self.revision)).ok()?;
+            let noted = Some(noted.trim()).filter(|noted| is_commit(noted))?;
+            self.commit.get_or_init(|| noted.to_owned());
+        }
+        self.commit.get().map(String::as_str)
+    }
+
+    fn snapshot(&self) -> Option<PathBuf> {
+        Some(self.folder().join("snapshots").join(self.commit()?))
+    }
+
+    pub fn cached(&self, name: &str) -> Option<PathBuf> {
+        // A file that cannot be looked at counts as there, so that reading it says why.
+        let denied = |error: io::Error| error.kind() == ErrorKind::PermissionDenied;
+        Some(self.snapshot()?.join(name)).filter(|path| path.try_exists().unwrap_or_else(denied))
+    }
+
+    /// The cached file, downloaded first if need be. `None` if the Hub has no such file.
+    pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
+        if let Some(path) = self.cached(name) {
+            return Ok(Some(path));
+        }
+        if self.offline {
+            return Err(InferenceError::ModelLoadingError(format!(
+                "{name} of {self} is not in the cache at {}, and offline mode is on: run once \
+                 without --offline and HF_HUB_OFFLINE, or give --model a folder",
+                self.cache.display()
+            )));
+        }
+        let staging = self.lock().map_err(|error| self.cache_error(error))?;
+        // Another process may have fetched it while we waited.
+        if self.cached(name).is_none() {
+            let Some(staged) = self.download(name).run(&staging.folder)? else { return Ok(None) };
+            self.publish(name, &staged).map_err(|error| self.cache_error(error))?;
+        }
+        Ok(self.cached(name))
+    }
+
+    /// Whether the repository is known to have the file. Nothing is downloaded.
+    pub fn exists(&self, name: &str) -> bool {
+        self.cached(name).is_some() || !self.offline && self.download(name).probe()
+    }
+
+    /// Removes the cached files that fail their checksum, and says whether there were any.
+    pub fn repair(&self) -> Result<bool> {
+        let Some(entries) = self.snapshot().and_then(|snapshot| snapshot.read_dir().ok()) else {
+            return Ok(false);
+        };
+        let mut repaired = false;
+        for link in entries.flatten().map(|entry| entry.path()) {
+            // A blob is named by its checksum. A plain file in its place has none to check.
+            let Ok(blob) = link.read_link().and_then(|_| link.canonicalize()) else { continue };
+            if checksum::matches(&blob, &checksum::file_name(&blob)).unwrap_or(true) {
+                continue;
+            }
+            if self.offline {
+                let problem = "it fails its checksum: run once online to fetch it again";
+                return Err(super::file_error(&link, problem));
+            }
+            tracing::warn!("{} fails its checksum and will be fetched again", link.display());
+            let _lock = self.lock().map_err(|error| self.cache_error(error))?;
+            remove_if_present(&link).map_err(|error| self.cache_error(error))?;
+            repaired = true;
+        }
+        Ok(repaired)
+    }
+
+    fn download<'a>(&'a self, name: &'a str) -> Download<'a> {
+        let revision = self.commit().unwrap_or(&self.revision);
+        let pinned = self.id == DEFAULT_MODEL && revision == DEFAULT_COMMIT;
+        let known = DEFAULT_CHECKSUMS.iter().find(|(file, _)| pinned && *file == name);
+        Download { repository: self, revision, name, checksum: known.map(|(_, sum)| *sum) }
+    }
+
+    /// Waits, for as long as it takes, until no other process downloads from this repository.
+    fn lock(&self) -> io::Result<Staging> {
+        let locks = self.cache.join(".locks").join(self.folder_name());
+        fs::create_dir_all(&locks)?;
+        let lock = File::create(locks.join("vllm_inferencer.lock"))?;
+        if lock.try_lock().is_err() {
+            tracing::warn!("waiting for another process that is downloading {}", self.id);
+            lock.lock()?;
+        }
+        Ok(Staging { folder: locks.join("vllm_inferencer.staging"), _lock: lock })
+    }
+
+    /// Moves a verified file into the cache. Each step leaves the cache valid.
+    fn publish(&self, name: &str, staged: &Staged) -> io::Result<()> {
+        let commit = self.commit().unwrap_or(&staged.commit);
+        let blob = Path::new("blobs").join(checksum::file_name(&staged.blob));
+        let link = Path::new("snapshots").join(commit).join(name);
+        let place = |relative: &Path| {
+            let path = self.folder().join(relative);
+            fs::create_dir_all(path.with_file_name(""))?;
+            io::Result::Ok(path)
+        };
+
+        File::open(&staged.blob)?.sync_all()?;
+        fs::rename(&staged.blob, place(&blob)?)?;
+        let up: PathBuf = link.components().skip(1).map(|_| "..").collect();
+        let link = place(&link)?;
+        remove_if_present(&link)?;
+        std::os::unix::fs::symlink(up.join(blob), link)?;
+        if self.commit().is_none() {
+            fs::write(place(&Path::new("refs").join(&self.revision))?, commit)?;
+        }
+        Ok(())
+    }
+
+    fn cache_error(&self, error: io::Error) -> InferenceError {
+        let remedy = match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some disk space",
+            _ => "make it a writable folder",
+        };
+        InferenceError::ModelLoadingError(format!(
+            "cannot write to the cache at {} ({error}): {remedy}, or set HF_HOME to another place",
+            self.cache.display()
+        ))
+    }
+}
+
+impl fmt::Display for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (revision {})", self.id, self.revision)
+    }
+}
+
+/// The right to download from a repository, and a folder to do it in, removed afterwards.
+struct Staging {
+    folder: PathBuf,
+    _lock: File,
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.folder);
+    }
+}
+
+fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}

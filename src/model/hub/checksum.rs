@@ -1,0 +1,39 @@
+//! The Hub's checksums: SHA-256 for large files, Git's object hash for small ones.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader},
+    path::Path,
+};
+
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
+
+pub(super) fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Whether the file has the checksum `expected`. Fails if that is not a checksum of either kind.
+pub(super) fn matches(path: &Path, expected: &str) -> io::Result<bool> {
+    let file = File::open(path)?;
+    let expected = hex::decode(expected).unwrap_or_default();
+    let actual = match expected.len() {
+        32 => digest(Sha256::new(), file)?,
+        20 => digest(Sha1::new_with_prefix(format!("blob {}\0", file.metadata()?.len())), file)?,
+        _ => return Err(io::ErrorKind::Unsupported.into()),
+    };
+    Ok(actual == expected)
+}
+
+fn digest(mut hasher: impl Digest, file: File) -> io::Result<Vec<u8>> {
+    let mut file = BufReader::with_capacity(1 << 18, file);
+    loop {
+        let piece = file.fill_buf()?;
+        if piece.is_empty() {
+            return Ok(hasher.finalize().to_vec());
+        }
+        hasher.update(piece);
+        let length = piece.len();
+        file.consume(length);
+    }
+}

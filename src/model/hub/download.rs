@@ -1,0 +1,189 @@
+//! Downloading one file with hf-hub, adding the time-outs, retries and checks that it lacks.
+
+use std::{
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use hf_hub::{
+    HFClient, HFError, HFRepository, RepoTypeModel,
+    progress::{DownloadEvent, ProgressEvent, ProgressHandler},
+};
+use tokio::{sync::watch, time::timeout};
+
+use super::{DownloadProgress, Repository, checksum, is_commit, variable};
+use crate::error::{InferenceError, Result, with_causes};
+
+const ATTEMPTS: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+
+pub(super) struct Download<'a> {
+    pub repository: &'a Repository,
+    pub revision: &'a str,
+    pub name: &'a str,
+    /// What the file must hash to. Without one, it must match the checksum that the server gives.
+    pub checksum: Option<&'static str>,
+}
+
+/// A verified file in the staging folder, named by its checksum.
+pub(super) struct Staged {
+    pub blob: PathBuf,
+    pub commit: String,
+}
+
+enum Failure {
+    Transient(String),
+    Final(InferenceError),
+}
+
+impl Download<'_> {
+    /// Downloads into `staging`. `None` if the repository has no such file.
+    pub fn run(&self, staging: &Path) -> Result<Option<Staged>> {
+        let mut attempt = 1;
+        loop {
+            let _ = fs::remove_dir_all(staging);
+            let remote = self.connect(staging)?;
+            let cause = match block_on(self.attempt(&remote))? {
+                Ok(staged) => return Ok(staged),
+                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Transient(cause)) => cause,
+            };
+            if attempt == ATTEMPTS {
+                return Err(self.error(format!(
+                    "{cause}, after {ATTEMPTS} attempts: check the network and HF_ENDPOINT and run \
+                     again, or give --model a folder"
+                )));
+            }
+            tracing::warn!("retrying {}: {cause}", self.name);
+            std::thread::sleep(FIRST_PAUSE * attempt * attempt);
+            attempt += 1;
+        }
+    }
+
+    /// Whether the server says, in time, that it has the file.
+    pub fn probe(&self) -> bool {
+        let Ok(remote) = self.connect(&self.repository.cache) else { return false };
+        let ask = remote.file_exists().filename(self.name).revision(self.revision).send();
+        let answer = block_on(async { timeout(self.repository.stall_limit, ask).await });
+        matches!(answer, Ok(Ok(Ok(true))))
+    }
+
+    fn connect(&self, cache: &Path) -> Result<HFRepository<RepoTypeModel>> {
+        let mut client = HFClient::builder().cache_dir(cache).retry_max_attempts(0);
+        let endpoint = variable("HF_ENDPOINT", "a URL such as https://huggingface.co", |value| {
+            reqwest::Url::parse(value).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
+        })?;
+        client = client.endpoint(endpoint.map_or("https://huggingface.co".into(), String::from));
+        // hf-hub would drop a malformed token without a word.
+        variable("HF_TOKEN", "a token with no spaces or line breaks", |value| {
+            value.bytes().all(|byte| byte.is_ascii_graphic()).then_some(())
+        })?;
+        let (owner, name) = hf_hub::split_id(&self.repository.id);
+        Ok(client.build()?.model(owner, name))
+    }
+
+    async fn attempt(
+        &self,
+        remote: &HFRepository<RepoTypeModel>,
+    ) -> Result<Option<Staged>, Failure> {
+        let (sender, mut progress) = watch::channel((0, 0));
+        let request = remote.download_file().filename(self.name).revision(self.revision);
+        let watchdog = async {
+            while let Ok(changed) = timeout(self.repository.stall_limit, progress.changed()).await {
+                if changed.is_err() {
+                    return std::future::pending().await;
+                }
+                let (done, total) = *progress.borrow_and_update();
+                if let Some(report) = &self.repository.report {
+                    report(DownloadProgress { file: self.name, done, total });
+                }
+            }
+        };
+        let outcome = tokio::select! {
+            biased;
+            () = watchdog => {
+                let limit = self.repository.stall_limit.as_secs_f64();
+                return Err(Failure::Transient(format!("the server stalled for {limit} s")));
+            }
+            outcome = request.progress(Meter(sender)).send() => outcome,
+        };
+        match outcome {
+            Ok(link) => self.verify(&link).map(Some),
+            Err(HFError::EntryNotFound { .. }) => Ok(None),
+            Err(error) => Err(self.judge(error)),
+        }
+    }
+
+    fn verify(&self, link: &Path) -> Result<Staged, Failure> {
+        let blob = link.canonicalize().map_err(|error| self.judge(error.into()))?;
+        let claimed = checksum::file_name(&blob);
+        let depth = Path::new(self.name).components().count();
+        let commit = link.ancestors().nth(depth).map(checksum::file_name).unwrap_or_default();
+        if !is_commit(&commit) {
+            return Err(Failure::Transient("the server named no valid commit".into()));
+        }
+        if let (Some(report), Ok(file)) = (&self.repository.report, blob.metadata()) {
+            report(DownloadProgress { file: self.name, done: file.len(), total: file.len() });
+        }
+        match checksum::matches(&blob, self.checksum.unwrap_or(&claimed)) {
+            Ok(true) => Ok(Staged { blob, commit }),
+            Ok(false) => Err(Failure::Transient("what arrived fails its checksum".into())),
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                Err(Failure::Transient("the server gave no checksum for it".into()))
+            }
+            Err(error) => Err(self.judge(error.into())),
+        }
+    }
+
+    fn judge(&self, error: HFError) -> Failure {
+        match error {
+            HFError::AuthRequired { .. } | HFError::Forbidden { .. } => Failure::Final(self.error(
+                "the Hub refused access: check the id, and for a private or gated Model set \
+                 HF_TOKEN to a token that may read it",
+            )),
+            HFError::Io(error) => Failure::Final(self.repository.cache_error(error)),
+            error => Failure::Transient(with_causes(&error)),
+        }
+    }
+
+    fn error(&self, problem: impl std::fmt::Display) -> InferenceError {
+        let Self { name, repository, .. } = self;
+        InferenceError::ModelLoadingError(format!("downloading {name} of {repository}: {problem}"))
+    }
+}
+
+/// Publishes (bytes received, size), waking the watchdog only when that changes.
+struct Meter(watch::Sender<(u64, u64)>);
+
+impl ProgressHandler for Meter {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let now = match event {
+            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
+                files.first().map(|file| (file.bytes_completed, file.total_bytes))
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress {
+                bytes_completed,
+                total_bytes,
+                ..
+            }) => Some((*bytes_completed, *total_bytes)),
+            _ => None,
+        };
+        if let Some(now) = now.filter(|&now| now > *self.0.borrow()) {
+            self.0.send_replace(now);
+        }
+    }
+}
+
+/// Runs `future` on a runtime and thread of its own, so that the caller may be inside another.
+fn block_on<T: Send>(future: impl Future<Output = T> + Send) -> Result<T> {
+    let run = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let output = runtime.block_on(future);
+        runtime.shutdown_background();
+        Ok(output)
+    };
+    std::thread::scope(|scope| scope.spawn(run).join())
+        .unwrap_or_else(|_| Err(InferenceError::ModelLoadingError("the download crashed".into())))
+}

@@ -1,0 +1,216 @@
+//! Where a Model's files are: in a folder, or on the Hub.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+    path::{Component, Path, PathBuf},
+};
+
+use super::{
+    DEFAULT_MODEL,
+    config::Config,
+    hub::{self, Repository},
+    unreadable,
+};
+use crate::error::{InferenceError, Result};
+
+const WEIGHTS: &str = "model.safetensors";
+const SHARD_INDEX: &str = "model.safetensors.index.json";
+
+pub(super) enum Source {
+    Folder(PathBuf),
+    Hub(Repository),
+}
+
+/// The files that a Model needs beside `config.json`.
+pub(super) struct Files {
+    pub tokenizer: PathBuf,
+    pub tokenizer_config: Option<PathBuf>,
+    pub generation_config: Option<PathBuf>,
+    pub weights: Vec<PathBuf>,
+}
+
+pub(super) fn resolve_alias(model: String) -> String {
+    if model != "gpt2" {
+        return model;
+    }
+    if Path::new("gpt2/config.json").exists() {
+        tracing::warn!("gpt2 means {DEFAULT_MODEL}: write ./gpt2 for the folder of that name");
+    }
+    DEFAULT_MODEL.to_owned()
+}
+
+/// Whether `model` reads as `owner/name` and not as a mistyped path.
+fn is_hub_id(model: &str) -> bool {
+    let is_name = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    model == DEFAULT_MODEL
+        || model.split_once('/').is_some_and(|(owner, name)| {
+            is_name(owner) && is_name(name) && !Path::new(owner).exists()
+        })
+}
+
+/// Whether joining `name` to a folder stays inside that folder.
+pub(super) fn stays_inside(name: &str) -> bool {
+    !name.is_empty()
+        && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+impl Source {
+    pub fn open(model: &str, options: &hub::Options) -> Result<Self> {
+        let invalid = |message: String| Err(InferenceError::invalid("model", message));
+        match std::fs::metadata(model) {
+            Ok(found) if found.is_dir() && options.revision.is_some() => {
+                invalid(format!("{model} is a folder, which has no revisions: drop --revision"))
+            }
+            Ok(found) if found.is_dir() => Ok(Self::Folder(model.into())),
+            Ok(_) => invalid(format!("{model} is a file: name the folder that holds config.json")),
+            Err(_) if is_hub_id(model) => Ok(Self::Hub(Repository::open(model, options)?)),
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                Err(unreadable(Path::new(model), error))
+            }
+            Err(_) => invalid(format!(
+                "there is no folder \"{model}\": check the path, or name a Hub id such as \
+                 {DEFAULT_MODEL}"
+            )),
+        }
+    }
+
+    /// Removes damaged files from the Hub cache, and says whether there were any.
+    pub fn repair(&self) -> Result<bool> {
+        match self {
+            Self::Folder(_) => Ok(false),
+            Self::Hub(repository) => repository.repair(),
+        }
+    }
+
+    pub fn config(&self) -> Result<PathBuf> {
+        self.file("config.json")?.ok_or_else(|| {
+            if self.exists("adapter_config.json") {
+                self.lacks(
+                    "config.json, only an adapter",
+                    "merge it into its base Model with PEFT's merge_and_unload() and save that",
+                )
+            } else {
+                self.lacks(
+                    "config.json",
+                    "check the name and revision, or use a folder that \
+                                           save_pretrained() wrote",
+                )
+            }
+        })
+    }
+
+    pub fn files(&self) -> Result<Files> {
+        let tokenizer = self.file("tokenizer.json")?.ok_or_else(|| {
+            self.lacks(
+                "tokenizer.json",
+                "save the Tokenizer beside the weights with \
+                 AutoTokenizer.from_pretrained(...).save_pretrained(folder)",
+            )
+        })?;
+        Ok(Files {
+            tokenizer,
+            tokenizer_config: self.optional_file("tokenizer_config.json")?,
+            generation_config: self.optional_file("generation_config.json")?,
+            weights: self.weights()?,
+        })
+    }
+
+    fn weights(&self) -> Result<Vec<PathBuf>> {
+        // A cached index spares a sharded Model from asking the Hub for a single file.
+        let index = self.local_file(SHARD_INDEX);
+        let single = if index.is_some() { self.local_file(WEIGHTS) } else { self.file(WEIGHTS)? };
+        match (single, index) {
+            (Some(single), None) => Ok(vec![single]),
+            (Some(single), Some(index)) => Ok(self.newer_save(single, &index)),
+            (None, _) => match self.file(SHARD_INDEX)? {
+                Some(index) => self.shards(&index),
+                None if self.exists("pytorch_model.bin")
+                    || self.exists("pytorch_model.bin.index.json") =>
+                {
+                    Err(self.lacks(
+                        "safetensors weights, only .bin ones",
+                        "load it with transformers and call save_pretrained(folder)",
+                    ))
+                }
+                None => Err(self.lacks(WEIGHTS, "save the weights there with save_pretrained()")),
+            },
+        }
+    }
+
+    /// Saving into the same folder again can leave the earlier save's single file or shard index.
+    fn newer_save(&self, single: PathBuf, index: &Path) -> Vec<PathBuf> {
+        let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
+        let (used, stale, files) = match self.shards(index) {
+            Ok(shards) if modified(index) > modified(&single) => (SHARD_INDEX, WEIGHTS, shards),
+            _ => (WEIGHTS, SHARD_INDEX, vec![single]),
+        };
+        tracing::warn!(
+            "{self} holds two saves: using {used}; delete {stale} if it is the stale one"
+        );
+        files
+    }
+
+    fn shards(&self, index: &Path) -> Result<Vec<PathBuf>> {
+        let index = Config::read(index)?;
+        let map: HashMap<String, String> = index.get("weight_map")?.unwrap_or_default();
+        let names: BTreeSet<String> = map.into_values().collect();
+        if names.is_empty() || !names.iter().all(|name| stays_inside(name)) {
+            return Err(index.error("weight_map must name files in this folder: save it again"));
+        }
+        let missing = |name| self.lacks(name, "copy or save all the shards again");
+        names.iter().map(|name| self.file(name)?.ok_or_else(|| missing(name))).collect()
+    }
+
+    /// The file, if it is on this machine already.
+    fn local_file(&self, name: &str) -> Option<PathBuf> {
+        match self {
+            // A file that cannot be looked at counts as there, so that reading it says why.
+            Self::Folder(folder) => {
+                Some(folder.join(name)).filter(|path| path.try_exists().unwrap_or(true))
+            }
+            Self::Hub(repository) => repository.cached(name),
+        }
+    }
+
+    /// The file, downloaded if need be. `None` if the Model has no such file.
+    fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Folder(_) => Ok(self.local_file(name)),
+            Self::Hub(repository) => repository.fetch(name),
+        }
+    }
+
+    fn optional_file(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            // Weights arrive last, so with them cached an absent file is one that the Hub lacks.
+            Self::Hub(_) if self.local_file(WEIGHTS).or(self.local_file(SHARD_INDEX)).is_some() => {
+                Ok(self.local_file(name))
+            }
+            _ => self.file(name),
+        }
+    }
+
+    fn exists(&self, name: &str) -> bool {
+        match self {
+            Self::Folder(_) => self.local_file(name).is_some(),
+            Self::Hub(repository) => repository.exists(name),
+        }
+    }
+
+    fn lacks(&self, what: &str, remedy: &str) -> InferenceError {
+        InferenceError::ModelLoadingError(format!("{self} has no {what}: {remedy}"))
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Folder(folder) => folder.display().fmt(f),
+            Self::Hub(repository) => repository.fmt(f),
+        }
+    }
+}

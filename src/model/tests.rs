@@ -1,0 +1,97 @@
+//! The promise, on whole Models: the same bits however a pass is arranged.
+
+use super::{testing::tiny, *};
+use crate::ops::testing::{assert_close, bits, noise, reference, tuned};
+
+fn tokens(seed: u64, count: usize) -> Vec<u32> {
+    noise(seed, count).iter().map(|x| ((x + 1.0) * 150.0) as u32).collect()
+}
+
+/// The logits at every position of each sequence, fed side by side `chunk` Tokens a pass.
+fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<Vec<f32>> {
+    let mut pool = model.kv_pool(32).unwrap();
+    let mut caches: Vec<KvCache> = sequences.iter().map(|_| KvCache::default()).collect();
+    let mut all = vec![Vec::new(); sequences.len()];
+    let longest = sequences.iter().map(|tokens| tokens.len()).max().unwrap();
+    for start in (0..longest).step_by(chunk) {
+        let live: Vec<usize> =
+            (0..sequences.len()).filter(|&i| sequences[i].len() > start).collect();
+        let end = |i: usize| sequences[i].len().min(start + chunk);
+        live.iter().for_each(|&i| assert!(pool.grow(&mut caches[i], end(i))));
+        let span = |&i: &usize| {
+            let tokens = &sequences[i][start..end(i)];
+            Span { tokens, cache: &caches[i], start, outputs: tokens.len(), want: Want::Logits }
+        };
+        let outputs = model.forward(&mut pool, &live.iter().map(span).collect::<Vec<_>>()).unwrap();
+        for (i, outputs) in live.iter().zip(outputs) {
+            for output in outputs {
+                let Output::Logits(row) = output else { panic!("logits were asked for") };
+                all[*i].extend(row);
+            }
+        }
+    }
+    all
+}
+
+#[test]
+fn logits_are_the_same_bits_for_any_batch_chunking_threads_and_instruction_set() {
+    let (ours, short, long) = (tokens(1, 70), tokens(2, 9), tokens(3, 100));
+    let models: Vec<Model> = tuned().into_iter().map(tiny).collect();
+    let expected = logits(&models[0], &[&ours], 70).remove(0);
+    for chunk in [1, 2, 5, 16, 33, 100] {
+        for model in &models {
+            assert_eq!(bits(&logits(model, &[&ours], chunk)[0]), bits(&expected), "{model}");
+            let batched = logits(model, &[&short, &ours, &long], chunk);
+            assert_eq!(bits(&batched[1]), bits(&expected), "{model}");
+        }
+        let batched = logits(&tiny(reference()), &[&short, &ours, &long], chunk);
+        assert_close(&batched[1], &expected, 1e-3);
+    }
+}
+
+/// One constant for all machines: a CPU that rounds differently, or a change of summation order,
+/// fails here.
+#[test]
+fn logits_are_the_same_bits_on_every_machine() {
+    let logits = logits(&tiny(tuned().pop().unwrap()), &[&tokens(1, 70)], 70).remove(0);
+    let hash =
+        bits(&logits).iter().fold(0_u64, |hash, &x| hash.wrapping_mul(31).wrapping_add(x.into()));
+    assert_eq!(hash, 10_388_674_809_087_217_159);
+}
+
+#[test]
+fn gpt2_logits_are_the_same_bits_for_any_chunking_threads_and_instruction_set() {
+    let mut backends = tuned();
+    let portable = testing::load(DEFAULT_MODEL, backends.remove(1));
+    let fastest = testing::load(DEFAULT_MODEL, backends.pop().unwrap());
+    let tokens = tokens(1, 120);
+    let expected = bits(&logits(&fastest, &[&tokens], 120)[0]);
+    for chunk in [1, 7, 50] {
+        assert!(bits(&logits(&fastest, &[&tokens], chunk)[0]) == expected, "chunks of {chunk}");
+    }
+    assert!(expected.starts_with(&bits(&logits(&portable, &[&tokens[..4]], 4)[0])));
+}
+
+#[test]
+fn a_pass_returns_only_what_each_span_wants() {
+    let model = tiny(tuned().pop().unwrap());
+    let tokens = tokens(1, 20);
+    let all = logits(&model, &[&tokens], 20).remove(0);
+    let rows: Vec<&[f32]> = all.chunks(model.limits().vocabulary).collect();
+
+    let mut pool = model.kv_pool(6).unwrap();
+    let caches = [(); 3].map(|()| {
+        let mut cache = KvCache::default();
+        assert!(pool.grow(&mut cache, 20));
+        cache
+    });
+    let span =
+        |i, outputs, want| Span { tokens: &tokens, cache: &caches[i], start: 0, outputs, want };
+    let spans = [span(0, 2, Want::Argmax), span(1, 0, Want::Logits), span(2, 1, Want::Logits)];
+    let argmax = |row: usize| Output::Argmax(ops::argmax(rows[row]));
+    assert_eq!(
+        model.forward(&mut pool, &spans).unwrap(),
+        [vec![argmax(18), argmax(19)], vec![], vec![Output::Logits(rows[19].to_vec())]]
+    );
+    assert_eq!(model.forward(&mut pool, &spans[1..2]).unwrap(), [vec![]]);
+}

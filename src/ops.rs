@@ -1,0 +1,177 @@
+//! The coarse operations that a Model is written against, and the choice of who computes them.
+//!
+//! Activations are contiguous `[tokens, width]` FP32 tensors. Only attention knows which rows
+//! belong to which sequence.
+
+mod cpu;
+mod device;
+mod reference;
+#[cfg(test)]
+pub(crate) mod testing;
+#[cfg(test)]
+mod tests;
+
+use std::{fmt, ops::Range, str::FromStr};
+
+use candle_core::Tensor;
+
+pub(crate) use self::cpu::{argmax, log_sum_exp};
+pub use self::device::Device;
+use crate::error::{InferenceError, Result};
+
+/// Positions in one block of the KV Cache.
+pub(crate) const BLOCK_SIZE: usize = 16;
+
+/// Which implementation of the operations runs the Model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kernels {
+    /// This crate's own kernels. They exist for the CPU only.
+    Tuned,
+    /// Plain Candle operations: the oracle for the tuned kernels, and what CUDA runs.
+    Reference,
+}
+
+impl FromStr for Kernels {
+    type Err = InferenceError;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "tuned" => Ok(Self::Tuned),
+            "reference" => Ok(Self::Reference),
+            _ => Err(InferenceError::invalid("kernels", "expected tuned or reference")),
+        }
+    }
+}
+
+/// Picks the backend. Without a wish, the CPU gets the tuned kernels and CUDA the reference ones.
+pub(crate) fn select(
+    device: Device,
+    kernels: Option<Kernels>,
+    threads: usize,
+) -> Result<Box<dyn Backend>> {
+    let device = match (device, kernels) {
+        (Device::Auto, Some(Kernels::Tuned)) => Device::Cpu,
+        (Device::Cuda(_), Some(Kernels::Tuned)) => {
+            return Err(InferenceError::invalid(
+                "kernels",
+                "there are no tuned CUDA kernels: use --kernels reference or --device cpu",
+            ));
+        }
+        _ => device,
+    }
+    .open()?;
+    if device.is_cpu() && kernels != Some(Kernels::Reference) {
+        Ok(Box::new(cpu::Cpu::new(cpu::Isa::detect(), threads)?))
+    } else {
+        Ok(Box::new(reference::Reference::new(device)))
+    }
+}
+
+/// Builds layers, each with its weights laid out the way this backend wants them.
+///
+/// `Display` describes the device and the kernels for a log line.
+pub(crate) trait Backend: fmt::Display + Send {
+    fn device(&self) -> Device;
+    fn table(&self, rows: Matrix) -> Result<Box<dyn Table>>;
+    fn layer_norm(&self, weight: Vec<f32>, bias: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>>;
+    fn linear(&self, weight: Matrix, bias: Vec<f32>) -> Result<Box<dyn Linear>>;
+    fn attention(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn Attention>>;
+}
+
+/// Values in a checkpoint, read in pieces so that no second copy of the Model is ever resident.
+pub(crate) trait Stored: Sync {
+    /// Fills `out` with the values from index `start` on, widened to FP32.
+    fn read(&self, start: usize, out: &mut [f32]) -> Result<()>;
+}
+
+/// A stored matrix that maps `inputs` values to `outputs` values.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a> {
+    pub values: &'a dyn Stored,
+    pub inputs: usize,
+    pub outputs: usize,
+    pub order: Order,
+}
+
+/// The row-major shape that a matrix is stored in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Order {
+    InputsByOutputs,
+    OutputsByInputs,
+}
+
+/// One vector per id: an embedding when read by id, an output head when multiplied.
+pub(crate) trait Table: Send {
+    /// The vectors of `ids`, added to `onto` if there is one.
+    fn embed(&self, ids: &[u32], onto: Option<&Tensor>) -> Result<Tensor>;
+
+    /// Every id's score for each row of `x`, row after row.
+    fn logits(&self, x: &Tensor) -> Result<Vec<f32>>;
+
+    /// What [`argmax`] gives for each row of the logits.
+    fn argmax(&self, x: &Tensor) -> Result<Vec<Option<u32>>> {
+        let logits = self.logits(x)?;
+        Ok(logits.chunks(logits.len() / x.dim(0)?).map(argmax).collect())
+    }
+}
+
+pub(crate) trait Norm: Send {
+    fn forward(&self, x: &Tensor) -> Result<Tensor>;
+}
+
+pub(crate) trait Linear: Send {
+    /// `x · weight + bias`, then the epilogue.
+    fn forward(&self, x: &Tensor, then: Epilogue) -> Result<Tensor>;
+}
+
+/// What a linear layer does to its result before storing it.
+#[derive(Clone, Copy)]
+pub(crate) enum Epilogue<'a> {
+    Keep,
+    /// GELU in its tanh form.
+    Gelu,
+    Add(&'a Tensor),
+}
+
+/// Causal attention, with the keys and values of every block in the pool.
+pub(crate) trait Attention {
+    /// Starts a pass whose rows are the `sequences`' new positions, one sequence after another.
+    fn begin(&mut self, sequences: Vec<Placement>) -> Result<()>;
+
+    /// Stores the keys and values in `qkv` (`[tokens, 3 × width]`) and attends with its queries.
+    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor>;
+}
+
+/// Where one sequence's part of a pass lies in the pool.
+#[derive(Clone, Debug)]
+pub(crate) struct Placement {
+    /// The positions that this pass writes. All earlier ones are only read.
+    pub positions: Range<usize>,
+    /// The block table: position `p` is slot `p % BLOCK_SIZE` of `blocks[p / BLOCK_SIZE]`.
+    pub blocks: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KvShape {
+    pub layers: usize,
+    pub heads: usize,
+    pub head_size: usize,
+}
+
+impl KvShape {
+    pub fn width(self) -> usize {
+        self.heads * self.head_size
+    }
+
+    /// The most memory that any backend uses for one block.
+    pub fn block_bytes(self) -> usize {
+        let padded_head = self.head_size.next_multiple_of(cpu::LANES);
+        2 * self.layers * self.heads * padded_head * BLOCK_SIZE * size_of::<f32>()
+    }
+}
+
+/// The rows of `x` at `rows`, which must not be empty.
+pub(crate) fn select_rows(x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+    reference::gather(x, rows)
+}

@@ -1,0 +1,63 @@
+//! Layer normalisation.
+
+use super::{
+    Cpu,
+    simd::{Kernel, LANES, Simd},
+};
+
+const ROWS_PER_TASK: usize = 8;
+
+pub(super) struct LayerNorm {
+    pub weight: Vec<f32>,
+    pub bias: Vec<f32>,
+    pub epsilon: f32,
+}
+
+impl LayerNorm {
+    pub fn forward(&self, cpu: &Cpu, x: &[f32]) -> Vec<f32> {
+        let width = self.weight.len();
+        let mut out = vec![0.0; x.len()];
+        cpu.pool.for_chunks(&mut out, ROWS_PER_TASK * width, |task, out| {
+            let x = &x[task * ROWS_PER_TASK * width..];
+            for (x, out) in x.chunks(width).zip(out.chunks_mut(width)) {
+                cpu.isa.run(Row { norm: self, x, out });
+            }
+        });
+        out
+    }
+}
+
+struct Row<'a> {
+    norm: &'a LayerNorm,
+    x: &'a [f32],
+    out: &'a mut [f32],
+}
+
+impl Kernel for Row<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Self { norm, x, out } = self;
+        let count = x.len() as f32;
+
+        let mut total = s.splat(0.0);
+        for chunk in x.chunks(LANES) {
+            total = s.add(total, s.load_or(chunk, 0.0));
+        }
+        let mean = s.sum(total) / count;
+
+        let mut squares = s.splat(0.0);
+        for chunk in x.chunks(LANES) {
+            let centred = s.sub(s.load_or(chunk, mean), s.splat(mean));
+            squares = s.fma(centred, centred, squares);
+        }
+        let scale = s.splat(1.0 / (s.sum(squares) / count + norm.epsilon).sqrt());
+
+        for at in (0..x.len()).step_by(LANES) {
+            let unit = s.mul(s.sub(s.load_or(&x[at..], 0.0), s.splat(mean)), scale);
+            let weight = s.load_or(&norm.weight[at..], 0.0);
+            s.store(s.fma(unit, weight, s.load_or(&norm.bias[at..], 0.0)), &mut out[at..]);
+        }
+    }
+}

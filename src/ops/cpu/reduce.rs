@@ -1,0 +1,83 @@
+//! Reductions of one row of logits on the host, for every backend.
+
+use super::simd::{Isa, Kernel, LANES, Simd};
+
+/// The index of the largest logit, the lowest on a tie. `None` if any logit is not finite.
+pub(crate) fn argmax(logits: &[f32]) -> Option<u32> {
+    Isa::detect().run(Argmax(logits))
+}
+
+/// ln Σ exp(logit), so that a logit minus this is its logprob.
+pub(crate) fn log_sum_exp(logits: &[f32]) -> f64 {
+    Isa::detect().run(LogSumExp(logits))
+}
+
+struct Argmax<'a>(&'a [f32]);
+
+impl Kernel for Argmax<'_> {
+    type Output = Option<u32>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> Option<u32> {
+        // x - x is 0 for a finite x and NaN otherwise.
+        let mut zeros = s.splat(0.0);
+        for chunk in self.0.chunks(LANES) {
+            let x = s.load_or(chunk, 0.0);
+            zeros = s.add(zeros, s.sub(x, x));
+        }
+        if s.sum(zeros).is_nan() {
+            return None;
+        }
+        let largest = s.largest(self.0);
+        self.0.iter().position(|&logit| logit == largest).map(|index| index as u32)
+    }
+}
+
+struct LogSumExp<'a>(&'a [f32]);
+
+impl Kernel for LogSumExp<'_> {
+    type Output = f64;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> f64 {
+        let largest = s.largest(self.0);
+        // Short FP32 sums go into an FP64 total: one long sum would swallow the small terms.
+        let mut total = 0.0;
+        for run in self.0.chunks(16 * LANES) {
+            let mut sums = s.splat(0.0);
+            for chunk in run.chunks(LANES) {
+                let shifted = s.sub(s.load_or(chunk, f32::NEG_INFINITY), s.splat(largest));
+                sums = s.add(sums, s.exp(shifted));
+            }
+            total += f64::from(s.sum(sums));
+        }
+        f64::from(largest) + total.ln()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn argmax_takes_the_lowest_index_of_a_tie_and_refuses_what_is_not_finite() {
+        let mut logits = vec![-3.0; 50];
+        logits[17] = -1.0;
+        logits[49] = -1.0;
+        assert_eq!(argmax(&logits), Some(17));
+        for at in [0, 30, 49] {
+            for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+                let mut logits = logits.clone();
+                logits[at] = bad;
+                assert_eq!(argmax(&logits), None);
+            }
+        }
+    }
+
+    #[test]
+    fn log_sum_exp_matches_double_precision() {
+        let logits: Vec<f32> = (0..50_257).map(|i| (i % 97) as f32 * 0.3 - 120.0).collect();
+        let expected = logits.iter().map(|&x| f64::from(x).exp()).sum::<f64>().ln();
+        assert!((log_sum_exp(&logits) - expected).abs() < 1e-6);
+    }
+}

@@ -1,0 +1,329 @@
+//! A 16-lane vector on every instruction set, and the choice between them at run time.
+//!
+//! Kernels are written once against [`Simd`]. The lane count does not follow the hardware, so
+//! neither does the order of a sum.
+//!
+//! Everything that a kernel calls must be `#[inline(always)]`, and closures are best avoided: code
+//! that is not inlined into [`Isa::run`] is compiled without the instruction set.
+
+use bytemuck::{Pod, cast};
+
+pub(crate) const LANES: usize = 16;
+
+/// One vector in memory: a cache line.
+pub(super) type Line = [f32; LANES];
+
+/// A kernel body, generic over the instruction set.
+pub(super) trait Kernel {
+    type Output;
+
+    fn run<S: Simd>(self, s: S) -> Self::Output;
+}
+
+/// An instruction set. Holding one proves that the CPU has it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Isa {
+    /// Plain Rust on arrays of four, left to the compiler to vectorise.
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(pulp::x86::V3),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(pulp::x86::V4),
+    #[cfg(target_arch = "aarch64")]
+    Neon(pulp::aarch64::Neon),
+}
+
+impl Isa {
+    /// What this CPU can run, slowest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [
+            Some(Self::Portable),
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V3::try_new().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V4::try_new().map(Self::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            pulp::aarch64::Neon::try_new().map(Self::Neon),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
+    pub fn detect() -> Self {
+        Self::available().last().unwrap_or(Self::Portable)
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
+        }
+    }
+
+    /// Whether each fused multiply-add is a library call.
+    pub(super) fn emulates_fma(self) -> bool {
+        cfg!(target_arch = "x86_64") && matches!(self, Self::Portable)
+    }
+
+    pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        match self {
+            Self::Portable => Wide::<_, 4>(pulp::Scalar128b).enter(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(native) => Wide::<_, 2>(native).enter(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(native) => Wide::<_, 1>(native).enter(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(native) => Wide::<_, 4>(native).enter(kernel),
+        }
+    }
+}
+
+/// Lane-wise operations, each correctly rounded and so the same on every instruction set.
+pub(super) trait Simd: Copy {
+    type F: Copy;
+
+    /// How many vectors fit in registers with room left for operands.
+    const ACCUMULATORS: usize;
+
+    fn splat(self, x: f32) -> Self::F;
+    fn load(self, line: &Line) -> Self::F;
+    fn line(self, x: Self::F) -> Line;
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a × b + c`, rounded once.
+    fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// `if a < b { yes } else { no }`. Hardware `min` and `max` disagree about NaN; this does not.
+    fn if_less(self, a: Self::F, b: Self::F, yes: Self::F, no: Self::F) -> Self::F;
+    /// Moves the low mantissa bits into the exponent field.
+    fn mantissa_to_exponent(self, x: Self::F) -> Self::F;
+
+    /// The first 16 of `values`, with `filler` in the lanes beyond its end.
+    #[inline(always)]
+    fn load_or(self, values: &[f32], filler: f32) -> Self::F {
+        if let Some(line) = values.first_chunk() {
+            return self.load(line);
+        }
+        let mut line = [filler; LANES];
+        line[..values.len()].copy_from_slice(values);
+        self.load(&line)
+    }
+
+    /// Stores as many lanes as `out` has room for.
+    #[inline(always)]
+    fn store(self, x: Self::F, out: &mut [f32]) {
+        match out.first_chunk_mut() {
+            Some(line) => *line = self.line(x),
+            None => out.copy_from_slice(&self.line(x)[..out.len()]),
+        }
+    }
+
+    /// The sum of the lanes, by halving.
+    #[inline(always)]
+    fn sum(self, x: Self::F) -> f32 {
+        let mut line = self.line(x);
+        for half in [8, 4, 2, 1] {
+            for lane in 0..half {
+                line[lane] += line[lane + half];
+            }
+        }
+        line[0]
+    }
+
+    /// The largest of `values`, ignoring NaN.
+    #[inline(always)]
+    fn largest(self, values: &[f32]) -> f32 {
+        let mut best = self.splat(f32::NEG_INFINITY);
+        for chunk in values.chunks(LANES) {
+            let x = self.load_or(chunk, f32::NEG_INFINITY);
+            best = self.if_less(best, x, x, best);
+        }
+        let mut largest = f32::NEG_INFINITY;
+        for lane in self.line(best) {
+            largest = if largest < lane { lane } else { largest };
+        }
+        largest
+    }
+
+    /// eˣ within 2 ulp. It is 0 below -80, which keeps denormals out of later sums, and saturates
+    /// above 88. NaN stays NaN.
+    #[inline(always)]
+    fn exp(self, x: Self::F) -> Self::F {
+        // Adding this leaves round(x) + 127, a biased exponent, in the low mantissa bits.
+        const ROUND: f32 = 12_582_912.0 + 127.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - std::f32::consts::LN_2 as f64) as f32;
+
+        let highest = self.splat(88.0);
+        let x = self.if_less(highest, x, highest, x);
+        // x = n ln 2 + r with |r| <= ln 2 / 2, and eʳ by its Taylor series.
+        let rounded = self.fma(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUND));
+        let n = self.sub(rounded, self.splat(ROUND));
+        let r = self.fma(n, self.splat(-std::f32::consts::LN_2), x);
+        let r = self.fma(n, self.splat(-LN_2_LOW), r);
+        let mut series = self.splat(1.0 / 5040.0);
+        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            series = self.fma(series, r, self.splat(1.0 / factorial));
+        }
+        let y = self.mul(series, self.mantissa_to_exponent(rounded));
+        self.if_less(x, self.splat(-80.0), self.splat(0.0), y)
+    }
+
+    /// The tanh form of GELU, using (1 + tanh u) / 2 = 1 / (1 + exp(-2u)).
+    #[inline(always)]
+    fn gelu(self, x: Self::F) -> Self::F {
+        const LINEAR: f32 = -std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+        let slope = self.fma(self.mul(x, x), self.splat(0.044715 * LINEAR), self.splat(LINEAR));
+        // The cap keeps the quotient clear of the denormal range, where some CPUs crawl.
+        let (power, cap) = (self.mul(x, slope), self.splat(60.0));
+        let power = self.if_less(cap, power, cap, power);
+        self.div(x, self.add(self.splat(1.0), self.exp(power)))
+    }
+}
+
+/// `N` native registers as one 16-lane vector.
+#[derive(Clone, Copy)]
+struct Wide<S, const N: usize>(S);
+
+impl<S: pulp::Simd, const N: usize> Wide<S, N>
+where
+    [S::f32s; N]: Pod,
+{
+    fn enter<K: Kernel>(self, kernel: K) -> K::Output {
+        struct Call<W, K>(W, K);
+
+        impl<W: Simd, K: Kernel> pulp::WithSimd for Call<W, K> {
+            type Output = K::Output;
+
+            #[inline(always)]
+            fn with_simd<S: pulp::Simd>(self, _: S) -> K::Output {
+                self.1.run(self.0)
+            }
+        }
+
+        self.0.vectorize(Call(self, kernel))
+    }
+}
+
+/// Applies `$body` to each native register of the operands.
+macro_rules! each {
+    ($first:ident $(, $rest:ident)* => $body:expr) => {{
+        let mut out = $first;
+        for part in 0..N {
+            let ($first, $($rest),*) = ($first[part], $($rest[part]),*);
+            out[part] = $body;
+        }
+        out
+    }};
+}
+
+impl<S: pulp::Simd, const N: usize> Simd for Wide<S, N>
+where
+    [S::f32s; N]: Pod,
+{
+    type F = [S::f32s; N];
+
+    const ACCUMULATORS: usize = if N == 1 { 24 } else { 6 };
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> Self::F {
+        [self.0.splat_f32s(x); N]
+    }
+
+    #[inline(always)]
+    fn load(self, line: &Line) -> Self::F {
+        cast(*line)
+    }
+
+    #[inline(always)]
+    fn line(self, x: Self::F) -> Line {
+        cast(x)
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::F, b: Self::F) -> Self::F {
+        each!(a, b => self.0.add_f32s(a, b))
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F {
+        each!(a, b => self.0.sub_f32s(a, b))
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F {
+        each!(a, b => self.0.mul_f32s(a, b))
+    }
+
+    #[inline(always)]
+    fn div(self, a: Self::F, b: Self::F) -> Self::F {
+        each!(a, b => self.0.div_f32s(a, b))
+    }
+
+    #[inline(always)]
+    fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
+        each!(a, b, c => self.0.mul_add_f32s(a, b, c))
+    }
+
+    #[inline(always)]
+    fn if_less(self, a: Self::F, b: Self::F, yes: Self::F, no: Self::F) -> Self::F {
+        each!(a, b, yes, no => self.0.select_f32s(self.0.less_than_f32s(a, b), yes, no))
+    }
+
+    #[inline(always)]
+    fn mantissa_to_exponent(self, x: Self::F) -> Self::F {
+        each!(x => cast(self.0.wrapping_dyn_shl_u32s(cast(x), self.0.splat_u32s(23))))
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch never faults and changes no state that a program can see.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly));
+    }
+    let _ = address;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Exp(f32);
+
+    impl Kernel for Exp {
+        type Output = f32;
+
+        #[inline(always)]
+        fn run<S: Simd>(self, s: S) -> f32 {
+            s.line(s.exp(s.splat(self.0)))[0]
+        }
+    }
+
+    #[test]
+    fn exp_is_within_two_ulp() {
+        for isa in Isa::available() {
+            for step in -80_000..88_000 {
+                let x = step as f32 / 1000.0;
+                let expected = f64::from(x).exp() as f32;
+                let ulp = isa.run(Exp(x)).to_bits().abs_diff(expected.to_bits());
+                assert!(ulp <= 2, "exp({x}) is {ulp} ulp off on {}", isa.name());
+            }
+            assert_eq!(isa.run(Exp(f32::NEG_INFINITY)), 0.0);
+            assert!(isa.run(Exp(f32::INFINITY)).is_finite());
+            assert!(isa.run(Exp(f32::NAN)).is_nan());
+        }
+    }
+}

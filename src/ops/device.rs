@@ -1,0 +1,108 @@
+//! Naming and opening the device.
+
+use std::{fmt, path::Path, str::FromStr};
+
+use crate::error::{InferenceError, Result};
+
+const CUDA_BUILD: &str = "install the CUDA toolkit, then use `make run` or add `--features cuda` \
+                          to the cargo command";
+
+/// Where the Model runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The first GPU when the build and the machine have one, otherwise the CPU.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// The GPU with this ordinal. Loading fails if it cannot be used.
+    Cuda(usize),
+}
+
+impl Device {
+    pub(super) fn open(self) -> Result<candle_core::Device> {
+        let built_with_cuda = cfg!(feature = "cuda");
+        match self {
+            Self::Cpu => Ok(candle_core::Device::Cpu),
+            Self::Cuda(_) if !built_with_cuda => Err(InferenceError::ModelLoadingError(format!(
+                "{self} was asked for, but this build has no CUDA support: {CUDA_BUILD}"
+            ))),
+            Self::Cuda(ordinal) => candle_core::Device::new_cuda(ordinal).map_err(|error| {
+                InferenceError::ModelLoadingError(format!(
+                    "cannot use {self} ({}): check nvidia-smi and CUDA_VISIBLE_DEVICES, or use \
+                     --device cpu",
+                    crate::error::candle_message(&error)
+                ))
+            }),
+            Self::Auto if built_with_cuda => Self::Cuda(0).open().or_else(|error| {
+                tracing::warn!("running on the CPU: {error}");
+                Self::Cpu.open()
+            }),
+            Self::Auto => {
+                if let Some(advice) = unused_gpu_advice(Path::new("/dev")) {
+                    tracing::warn!("{advice}");
+                }
+                Self::Cpu.open()
+            }
+        }
+    }
+}
+
+/// Advice for a CPU-only build, if `dev` holds the NVIDIA driver's control node.
+fn unused_gpu_advice(dev: &Path) -> Option<String> {
+    dev.join("nvidiactl").exists().then(|| {
+        format!("this machine has an NVIDIA GPU, but this build is CPU-only: {CUDA_BUILD}")
+    })
+}
+
+impl FromStr for Device {
+    type Err = InferenceError;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => name
+                .strip_prefix("cuda:")
+                .and_then(|ordinal| ordinal.parse::<u16>().ok())
+                .map(|ordinal| Self::Cuda(ordinal.into()))
+                .ok_or_else(|| {
+                    InferenceError::invalid("device", "expected auto, cpu, cuda or cuda:N")
+                }),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpu_build_points_to_the_cuda_build_only_beside_a_gpu() {
+        let dev = tempfile::tempdir().unwrap();
+        assert_eq!(unused_gpu_advice(dev.path()), None);
+        std::fs::write(dev.path().join("nvidiactl"), "").unwrap();
+        assert!(unused_gpu_advice(dev.path()).unwrap().contains("--features cuda"));
+    }
+
+    #[test]
+    fn device_names_parse() {
+        assert_eq!("cuda".parse::<Device>().unwrap(), Device::Cuda(0));
+        assert_eq!("cuda:3".parse::<Device>().unwrap(), Device::Cuda(3));
+        for name in ["gpu", "cuda:", "cuda:-1", "cuda:4294967296"] {
+            assert!(name.parse::<Device>().is_err(), "{name}");
+        }
+    }
+}

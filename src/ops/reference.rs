@@ -1,0 +1,253 @@
+//! The operations in plain Candle, for any device.
+//!
+//! Candle's CPU back end accepts inputs that its CUDA back end refuses or silently misreads.
+//! [`matmul`] and [`index`] enforce the stricter rules everywhere, so CPU tests catch a breach.
+
+use std::fmt;
+
+use candle_core::{DType, DeviceLocation, Tensor};
+use candle_transformers::utils::build_causal_mask;
+
+use super::{
+    Attention, BLOCK_SIZE, Backend, Device, Epilogue, KvShape, Linear, Matrix, Norm, Order,
+    Placement, Table,
+};
+use crate::error::{InferenceError, Result};
+
+pub(super) struct Reference {
+    device: candle_core::Device,
+}
+
+impl Reference {
+    pub fn new(device: candle_core::Device) -> Self {
+        Self { device }
+    }
+
+    fn vector(&self, values: Vec<f32>) -> Result<Tensor> {
+        let length = values.len();
+        Ok(Tensor::from_vec(values, length, &self.device)?)
+    }
+
+    /// The matrix as `[outputs, inputs]`, packed.
+    fn matrix(&self, matrix: Matrix) -> Result<Tensor> {
+        let Matrix { inputs, outputs, .. } = matrix;
+        let mut values = vec![0.0; inputs * outputs];
+        matrix.values.read(0, &mut values)?;
+        let values = self.vector(values)?;
+        Ok(match matrix.order {
+            Order::OutputsByInputs => values.reshape((outputs, inputs))?,
+            Order::InputsByOutputs => values.reshape((inputs, outputs))?.t()?.contiguous()?,
+        })
+    }
+}
+
+impl fmt::Display for Reference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (reference)", self.device())
+    }
+}
+
+impl Backend for Reference {
+    fn device(&self) -> Device {
+        match self.device.location() {
+            DeviceLocation::Cuda { gpu_id } => Device::Cuda(gpu_id),
+            _ => Device::Cpu,
+        }
+    }
+
+    fn table(&self, rows: Matrix) -> Result<Box<dyn Table>> {
+        Ok(Box::new(Rows(self.matrix(rows)?)))
+    }
+
+    fn layer_norm(&self, weight: Vec<f32>, bias: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>> {
+        Ok(Box::new(LayerNorm { weight: self.vector(weight)?, bias: self.vector(bias)?, epsilon }))
+    }
+
+    fn linear(&self, weight: Matrix, bias: Vec<f32>) -> Result<Box<dyn Linear>> {
+        Ok(Box::new(Dense { weight: self.matrix(weight)?, bias: self.vector(bias)? }))
+    }
+
+    fn attention(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn Attention>> {
+        let slots = blocks * BLOCK_SIZE;
+        let layers = (0..shape.layers)
+            .map(|_| {
+                check_size(slots * 2 * shape.width())?;
+                Ok(Tensor::zeros((slots, 2 * shape.width()), DType::F32, &self.device)?)
+            })
+            .collect::<Result<_>>()?;
+        Ok(Box::new(Pool { shape, layers, sequences: Vec::new() }))
+    }
+}
+
+struct Rows(Tensor);
+
+impl Table for Rows {
+    fn embed(&self, ids: &[u32], onto: Option<&Tensor>) -> Result<Tensor> {
+        let rows = gather(&self.0, ids)?;
+        Ok(match onto {
+            Some(onto) => (onto + rows)?,
+            None => rows,
+        })
+    }
+
+    fn logits(&self, x: &Tensor) -> Result<Vec<f32>> {
+        Ok(matmul(x, &self.0.t()?)?.flatten_all()?.to_vec1()?)
+    }
+}
+
+struct LayerNorm {
+    weight: Tensor,
+    bias: Tensor,
+    epsilon: f32,
+}
+
+impl Norm for LayerNorm {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        // Candle takes the variance as E[x²] - E[x]², which cancels badly unless the mean is gone.
+        let centred = x.broadcast_sub(&x.mean_keepdim(1)?)?;
+        Ok(candle_nn::ops::layer_norm(&centred, &self.weight, &self.bias, self.epsilon)?)
+    }
+}
+
+struct Dense {
+    weight: Tensor,
+    bias: Tensor,
+}
+
+impl Linear for Dense {
+    fn forward(&self, x: &Tensor, then: Epilogue) -> Result<Tensor> {
+        let y = matmul(x, &self.weight.t()?)?.broadcast_add(&self.bias)?;
+        Ok(match then {
+            Epilogue::Keep => y,
+            Epilogue::Gelu => y.gelu()?,
+            Epilogue::Add(residual) => (y + residual)?,
+        })
+    }
+}
+
+struct Pool {
+    shape: KvShape,
+    /// `[slots, 2 × width]` for each layer: a position's keys, then its values.
+    layers: Vec<Tensor>,
+    sequences: Vec<Sequence>,
+}
+
+struct Sequence {
+    placement: Placement,
+    /// The pool slot of every position up to the last new one.
+    slots: Tensor,
+    /// `[new positions, all positions]`: 1 where a query must not look.
+    mask: Tensor,
+}
+
+impl Attention for Pool {
+    fn begin(&mut self, sequences: Vec<Placement>) -> Result<()> {
+        let pool = &self.layers[0];
+        self.sequences.clear();
+        for placement in sequences {
+            let new = &placement.positions;
+            let slots: Vec<u32> = (0..new.end).map(|at| slot(&placement, at) as u32).collect();
+            let slots = index(pool, &slots)?;
+            let mask = build_causal_mask(new.len(), new.start, pool.device())?;
+            self.sequences.push(Sequence { placement, slots, mask });
+        }
+        Ok(())
+    }
+
+    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
+        let KvShape { heads, head_size, .. } = self.shape;
+        let width = self.shape.width();
+        let pool = &self.layers[layer];
+        // [tokens, some multiple of width] to [heads, tokens, head_size]
+        let split_heads = |x: &Tensor, part: usize| {
+            let x = x.narrow(1, part * width, width)?;
+            x.reshape(((), heads, head_size))?.transpose(0, 1)?.contiguous()
+        };
+        let hidden = Tensor::new(f32::NEG_INFINITY, qkv.device())?;
+
+        let mut outputs = Vec::new();
+        let mut row = 0;
+        for Sequence { placement, slots, mask } in &self.sequences {
+            let new = &placement.positions;
+            let own = qkv.narrow(0, row, new.len())?;
+            row += new.len();
+
+            let fresh = own.narrow(1, width, 2 * width)?.contiguous()?;
+            let mut at = new.start;
+            while at < new.end {
+                let run = (BLOCK_SIZE - at % BLOCK_SIZE).min(new.end - at);
+                pool.slice_set(&fresh.narrow(0, at - new.start, run)?, 0, slot(placement, at))?;
+                at += run;
+            }
+
+            let known = pool.index_select(slots, 0)?;
+            let (keys, values) = (split_heads(&known, 0)?, split_heads(&known, 1)?);
+            let scores = (matmul(&split_heads(&own, 0)?, &keys.t()?)? * f64::from(scale))?;
+            let shape = scores.shape();
+            let scores =
+                mask.broadcast_as(shape)?.where_cond(&hidden.broadcast_as(shape)?, &scores)?;
+            let mixed = matmul(&candle_nn::ops::softmax_last_dim(&scores)?, &values)?;
+            outputs.push(mixed.transpose(0, 1)?.reshape((new.len(), width))?);
+        }
+        Ok(Tensor::cat(&outputs, 0)?)
+    }
+}
+
+fn slot(placement: &Placement, position: usize) -> usize {
+    placement.blocks[position / BLOCK_SIZE] as usize * BLOCK_SIZE + position % BLOCK_SIZE
+}
+
+pub(super) fn gather(x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+    Ok(x.index_select(&index(x, rows)?, 0)?)
+}
+
+/// A contiguous `u32` index into the rows of `x`, checked here: on a GPU a bad one trips an assert.
+fn index(x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+    check_size(rows.len())?;
+    let count = x.dim(0)?;
+    if let Some(row) = rows.iter().find(|&&row| row as usize >= count) {
+        return Err(breach(format!("row {row} of {count} was asked for")));
+    }
+    Ok(Tensor::new(rows, x.device())?)
+}
+
+/// A product of operands that cuBLAS takes: the last two dimensions packed or exactly transposed.
+fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    for operand in [a, b] {
+        check_size(operand.elem_count())?;
+        if !operand.is_contiguous() && !operand.t()?.is_contiguous() {
+            return Err(breach(format!("a matmul operand has strides {:?}", operand.stride())));
+        }
+    }
+    let (inner, columns) = (b.dim(b.rank() - 2)?, b.dim(b.rank() - 1)?);
+    check_size(a.elem_count() / inner * columns)?;
+    Ok(a.matmul(b)?)
+}
+
+/// Candle's CUDA kernels index with 32 bits and cannot launch an empty grid.
+fn check_size(elements: usize) -> Result<()> {
+    if elements == 0 || elements >= 1 << 31 {
+        return Err(breach(format!("a tensor has {elements} elements")));
+    }
+    Ok(())
+}
+
+fn breach(what: String) -> InferenceError {
+    InferenceError::GenerationError(format!("{what}, which the reference kernels cannot take"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_cuda_would_refuse_is_refused_on_the_cpu() {
+        let x = Tensor::zeros((4, 6), DType::F32, &candle_core::Device::Cpu).unwrap();
+        assert!(matmul(&x, &x.t().unwrap()).is_ok());
+        let narrowed = x.narrow(1, 0, 4).unwrap();
+        assert!(matmul(&narrowed, &x).unwrap_err().to_string().contains("strides"));
+        assert!(gather(&x, &[4]).unwrap_err().to_string().contains("row 4 of 4"));
+        assert!(gather(&x, &[]).unwrap_err().to_string().contains("0 elements"));
+        assert!(check_size(1 << 31).is_err());
+    }
+}

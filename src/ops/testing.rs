@@ -1,0 +1,43 @@
+//! Backends and seeded data for tests.
+
+use super::{Backend, Stored, cpu, reference::Reference};
+use crate::error::Result;
+
+pub(crate) fn reference() -> Box<dyn Backend> {
+    Box::new(Reference::new(candle_core::Device::Cpu))
+}
+
+/// The tuned backend on every instruction set that this CPU has, at several thread counts.
+pub(crate) fn tuned() -> Vec<Box<dyn Backend>> {
+    let on = |isa| [1, 2, 3].map(|threads| Box::new(cpu::Cpu::new(isa, threads).unwrap()) as _);
+    cpu::Isa::available().flat_map(on).collect()
+}
+
+/// `count` values in [-1, 1), the same on every platform.
+pub(crate) fn noise(seed: u64, count: usize) -> Vec<f32> {
+    let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
+    let mut next = || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (state >> 40) as f32 / (1 << 23) as f32 - 1.0
+    };
+    (0..count).map(|_| next()).collect()
+}
+
+pub(crate) fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+#[track_caller]
+pub(crate) fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32) {
+    assert_eq!(actual.len(), expected.len());
+    for (at, (a, e)) in actual.iter().zip(expected).enumerate() {
+        assert!((a - e).abs() <= tolerance * e.abs().max(1.0), "{a} is not {e} at {at}");
+    }
+}
+
+impl Stored for Vec<f32> {
+    fn read(&self, start: usize, out: &mut [f32]) -> Result<()> {
+        out.copy_from_slice(&self[start..][..out.len()]);
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! Each tuned operation against the reference, and against itself bit for bit.
+
+use super::{
+    testing::{assert_close, bits, noise, reference, tuned},
+    *,
+};
+
+fn tensor(values: &[f32], width: usize) -> Tensor {
+    Tensor::from_slice(values, (values.len() / width, width), &candle_core::Device::Cpu).unwrap()
+}
+
+fn values(tensor: Result<Tensor>) -> Vec<f32> {
+    tensor.unwrap().flatten_all().unwrap().to_vec1().unwrap()
+}
+
+/// Checks that `compute(backend, rows)` is close to the reference, and has the same bits on every
+/// tuned backend however the rows are cut up.
+fn check(rows: usize, compute: impl Fn(&dyn Backend, Range<usize>) -> Vec<f32>) {
+    let backends = tuned();
+    let whole = compute(&*backends[0], 0..rows);
+    assert_close(&whole, &compute(&*reference(), 0..rows), 1e-4);
+    for backend in &backends {
+        for size in [1, 2, 3, 4, 5, 7, 13, rows] {
+            let pieces = (0..rows).step_by(size).map(|at| at..rows.min(at + size));
+            let joined: Vec<f32> = pieces.flat_map(|rows| compute(&**backend, rows)).collect();
+            assert_eq!(bits(&joined), bits(&whole), "{backend}, {size} rows at a time");
+        }
+    }
+}
+
+fn cut(matrix: &[f32], width: usize, rows: &Range<usize>) -> Tensor {
+    tensor(&matrix[rows.start * width..rows.end * width], width)
+}
+
+#[test]
+fn linear_with_each_epilogue_order_and_awkward_shape() {
+    for (rows, inputs, outputs) in [(20, 1, 1), (20, 37, 50), (14, 64, 64), (61, 1400, 17)] {
+        let (x, residual) = (noise(1, rows * inputs), noise(2, rows * outputs));
+        let weight = noise(3, inputs * outputs);
+        for order in [Order::InputsByOutputs, Order::OutputsByInputs] {
+            let matrix = Matrix { values: &weight, inputs, outputs, order };
+            for epilogue in 0..3 {
+                check(rows, |backend, rows| {
+                    let residual = cut(&residual, outputs, &rows);
+                    let then = [Epilogue::Keep, Epilogue::Gelu, Epilogue::Add(&residual)][epilogue];
+                    let linear = backend.linear(matrix, noise(4, outputs)).unwrap();
+                    values(linear.forward(&cut(&x, inputs, &rows), then))
+                });
+            }
+        }
+    }
+}
+
+#[test]
+fn layer_norm_with_an_offset_mean() {
+    for width in [1, 5, 16, 100] {
+        let x: Vec<f32> = noise(1, 20 * width).iter().map(|x| x * 3.0 + 40.0).collect();
+        check(20, |backend, rows| {
+            let norm = backend.layer_norm(noise(2, width), noise(3, width), 1e-5).unwrap();
+            values(norm.forward(&cut(&x, width, &rows)))
+        });
+    }
+}
+
+#[test]
+fn a_table_embeds_and_scores() {
+    let (inputs, outputs) = (24, 71);
+    let (weight, x) = (noise(1, inputs * outputs), noise(2, 9 * inputs));
+    let matrix = Matrix { values: &weight, inputs, outputs, order: Order::OutputsByInputs };
+    let ids = [0, 70, 15, 16, 16, 31, 32, 64, 1];
+    check(9, |backend, rows| {
+        let table = backend.table(matrix).unwrap();
+        values(table.embed(&ids[rows.clone()], Some(&cut(&x, inputs, &rows))))
+    });
+    check(9, |backend, rows| {
+        backend.table(matrix).unwrap().logits(&cut(&x, inputs, &rows)).unwrap()
+    });
+}
+
+/// Attends over `rows` of a sequence, after caching its earlier rows in a pool full of NaN.
+fn attend(backend: &dyn Backend, shape: KvShape, qkv: &[f32], rows: Range<usize>) -> Vec<f32> {
+    let width = 3 * shape.width();
+    let mut pool = backend.attention(shape, 5).unwrap();
+    let mut pass = |positions: Range<usize>, blocks: &[u32], qkv: Tensor| {
+        pool.begin(vec![Placement { positions, blocks: blocks.to_vec() }]).unwrap();
+        values(pool.attend(1, &qkv, 0.4))
+    };
+    pass(0..80, &[0, 1, 2, 3, 4], tensor(&vec![f32::NAN; 80 * width], width));
+    let blocks = [3, 0, 4];
+    if rows.start > 0 {
+        pass(0..rows.start, &blocks, cut(qkv, width, &(0..rows.start)));
+    }
+    pass(rows.clone(), &blocks, cut(qkv, width, &rows))
+}
+
+#[test]
+fn attention_reads_block_tables_and_nothing_uncommitted() {
+    for (heads, head_size) in [(3, 5), (1, 48), (2, 64)] {
+        let shape = KvShape { layers: 2, heads, head_size };
+        let qkv: Vec<f32> = noise(1, 41 * 3 * shape.width()).iter().map(|x| x * 2.0).collect();
+        check(41, |backend, rows| attend(backend, shape, &qkv, rows));
+    }
+}
+
+#[test]
+fn a_later_nan_does_not_reach_earlier_rows() {
+    let shape = KvShape { layers: 2, heads: 1, head_size: 16 };
+    let mut qkv = noise(1, 6 * 48);
+    qkv[5 * 48..].fill(f32::NAN);
+    for backend in tuned() {
+        let out = attend(&*backend, shape, &qkv, 0..6);
+        assert_eq!(bits(&out[..5 * 16]), bits(&attend(&*backend, shape, &qkv, 0..5)));
+        assert!(out[5 * 16..].iter().all(|x| x.is_nan()));
+    }
+}
+
+#[test]
+fn two_sequences_may_not_write_one_block() {
+    let shape = KvShape { layers: 1, heads: 1, head_size: 16 };
+    let mut pool = tuned()[0].attention(shape, 3).unwrap();
+    let place = |positions, blocks: [u32; 2]| Placement { positions, blocks: blocks.to_vec() };
+    assert!(pool.begin(vec![place(16..17, [0, 1]), place(16..17, [0, 2])]).is_ok());
+    assert!(pool.begin(vec![place(16..17, [0, 1]), place(16..17, [0, 1])]).is_err());
+    assert!(pool.begin(vec![place(16..17, [0, 1]), place(15..17, [0, 2])]).is_err());
+}

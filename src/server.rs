@@ -1,0 +1,116 @@
+//! The HTTP Server's life: listen, load, serve, drain.
+
+mod body;
+mod connections;
+mod error;
+mod origin;
+mod routes;
+mod state;
+
+use std::{sync::Arc, time::Duration};
+
+use axum::http::HeaderValue;
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    sync::oneshot,
+};
+use vllm_inferencer::{Engine, EngineOptions, InferenceError, ModelLoader, Result};
+
+use self::{connections::Listener, state::State};
+
+/// Threads that parse and encode Prompts. Few, because each may hold megabytes.
+const ENCODING_THREADS: usize = 2;
+
+#[derive(clap::Args)]
+pub struct ServerOptions {
+    /// The address to listen on
+    #[arg(long, env = "INFERENCER_HOST", default_value = "127.0.0.1")]
+    host: String,
+
+    /// The port to listen on; 0 picks a free one
+    #[arg(long, env = "INFERENCER_PORT", default_value_t = 3000)]
+    port: u16,
+
+    /// Origins that browsers may call from, such as https://example.com, or * for any
+    #[arg(long, env = "INFERENCER_CORS_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
+    #[arg(value_parser = origin::parse)]
+    cors_origin: Vec<HeaderValue>,
+
+    /// How long accepted requests get to finish after SIGTERM or Ctrl-C
+    #[arg(long, env = "INFERENCER_DRAIN_TIMEOUT", value_name = "SECONDS", default_value = "60")]
+    #[arg(value_parser = seconds)]
+    drain_timeout: Duration,
+}
+
+/// Parses a time limit.
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.001 to 86400")
+}
+
+/// Serves until a signal asks it to stop.
+pub fn serve(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .max_blocking_threads(ENCODING_THREADS)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(run(loader, engine, options));
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions) -> Result<()> {
+    let mut signals = Signals::listen()?;
+    let listener = Listener::bind(&options.host, options.port).await?;
+    tracing::info!("listening on http://{}", listener.address()?);
+    let state = Arc::new(State::new(loader.name()));
+    let connections = listener.serve(routes::router(&state, options));
+
+    tokio::select! {
+        engine = load(loader, engine) => state.set_ready(engine?),
+        () = signals.next() => return Ok(()),
+    }
+    signals.next().await;
+
+    tracing::info!("draining: finishing accepted requests; a second signal exits at once");
+    let drain = async {
+        state.drain().await;
+        connections.close().await;
+    };
+    let cause = tokio::select! {
+        () = drain => return Ok(()),
+        () = signals.next() => "a second signal arrived",
+        () = tokio::time::sleep(options.drain_timeout) => "--drain-timeout ran out",
+    };
+    Err(InferenceError::HttpError(format!("{cause} before all requests had finished")))
+}
+
+async fn load(loader: ModelLoader, options: EngineOptions) -> Result<Engine> {
+    let (report, loaded) = oneshot::channel();
+    std::thread::Builder::new().name("loader".into()).spawn(move || {
+        let _ = report.send(loader.load().and_then(|model| {
+            let description = model.to_string();
+            Engine::start(model, options).inspect(|_| tracing::info!("serving {description}"))
+        }));
+    })?;
+    loaded
+        .await
+        .unwrap_or_else(|_| Err(InferenceError::ModelLoadingError("the loader crashed".into())))
+}
+
+/// Ctrl-C and SIGTERM.
+struct Signals(Signal, Signal);
+
+impl Signals {
+    fn listen() -> Result<Self> {
+        Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?))
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.0.recv() => {}
+            _ = self.1.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The one place where an error becomes a status and a body.
+
+use std::{fmt::Display, time::Duration};
+
+use axum::{
+    Json,
+    http::{HeaderValue, Method, StatusCode, Uri, header::RETRY_AFTER},
+    response::{IntoResponse, Response},
+};
+use serde::Serialize;
+use vllm_inferencer::InferenceError;
+
+#[derive(Serialize)]
+pub struct ApiError {
+    #[serde(skip)]
+    status: StatusCode,
+    error: Details,
+}
+
+#[derive(Serialize)]
+struct Details {
+    message: String,
+    r#type: &'static str,
+    param: Option<String>,
+    code: &'static str,
+}
+
+impl ApiError {
+    fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
+        let r#type = match status {
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
+            _ if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        Self { status, error: Details { message: message.to_string(), r#type, param: None, code } }
+    }
+
+    pub fn not_found(uri: &Uri) -> Self {
+        let message =
+            format!("there is no route {}: try POST /generate or GET /health", uri.path());
+        Self::new(StatusCode::NOT_FOUND, "not_found", message)
+    }
+
+    pub fn wrong_method(method: &Method, uri: &Uri) -> Self {
+        let message = format!("{} does not take {method}: see the Allow header", uri.path());
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+    }
+
+    pub fn foreign_origin(origin: &str) -> Self {
+        let message = format!("requests from {origin} are refused: list it in --cors-origin");
+        Self::new(StatusCode::FORBIDDEN, "origin_not_allowed", message)
+    }
+
+    pub fn too_large(limit: usize) -> Self {
+        let message = format!("the body is over {limit} bytes: shorten the Prompt");
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+    }
+
+    pub fn too_slow(limit: Duration) -> Self {
+        let message = format!("the body did not arrive within {} s", limit.as_secs_f64());
+        Self::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
+    }
+
+    pub fn broken_body(cause: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "broken_body", format!("cannot read the body: {cause}"))
+    }
+
+    pub fn not_ready(status: &'static str) -> Self {
+        let message = format!("the server is {status}: try again when /health answers 200");
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, status, message)
+    }
+}
+
+impl From<InferenceError> for ApiError {
+    fn from(error: InferenceError) -> Self {
+        match error {
+            InferenceError::InvalidInput { param, code, message, .. } => {
+                let mut error = Self::new(StatusCode::BAD_REQUEST, code, message);
+                error.error.param = param;
+                error
+            }
+            InferenceError::Overloaded(message) => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", message)
+            }
+            error => {
+                tracing::error!("{error}");
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", error)
+            }
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(&self)).into_response();
+        if self.status == StatusCode::SERVICE_UNAVAILABLE {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from(1));
+        }
+        response
+    }
+}

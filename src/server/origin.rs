@@ -1,0 +1,63 @@
+//! Which web pages may call the server.
+//!
+//! Bodies are read whatever their `Content-Type`, so a browser would send one from any page without
+//! a preflight. CORS headers alone only hide the answer; the request has to be refused.
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    extract::Request,
+    http::{
+        HeaderValue, Uri,
+        header::{HOST, ORIGIN, RETRY_AFTER},
+    },
+    middleware::{self, Next},
+    response::IntoResponse,
+};
+use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
+
+use super::error::ApiError;
+
+/// Reads a `--cors-origin` value into the form that browsers send.
+pub fn parse(text: &str) -> Result<HeaderValue, &'static str> {
+    let origin = text.trim().trim_end_matches('/').to_ascii_lowercase();
+    let bare = |uri: Uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?));
+    let valid = origin == "*" || origin.parse().ok().and_then(bare).as_ref() == Some(&origin);
+    let header = HeaderValue::from_str(&origin).ok().filter(|_| valid);
+    header.ok_or("expected * or an origin without a path, such as https://example.com")
+}
+
+pub fn guard(mut routes: Router, listed: &[HeaderValue]) -> Router {
+    if !listed.is_empty() {
+        // Only origins that passed the check below get this far.
+        let cors = CorsLayer::new()
+            .allow_origin(AllowOrigin::mirror_request())
+            .allow_methods(AllowMethods::mirror_request())
+            .allow_headers(AllowHeaders::mirror_request())
+            .expose_headers([RETRY_AFTER]);
+        routes = routes.layer(cors);
+    }
+    let listed: Arc<[HeaderValue]> = listed.into();
+    routes.layer(middleware::from_fn(move |request: Request, next: Next| {
+        let refusal = check(&request, &listed).err();
+        async move {
+            match refusal {
+                Some(refusal) => refusal.into_response(),
+                None => next.run(request).await,
+            }
+        }
+    }))
+}
+
+fn check(request: &Request, listed: &[HeaderValue]) -> Result<(), ApiError> {
+    let Some(origin) = request.headers().get(ORIGIN) else { return Ok(()) };
+    let text = String::from_utf8_lossy(origin.as_bytes());
+    let own = text.split_once("://").zip(request.headers().get(HOST)).is_some_and(
+        |((_, authority), host)| authority.as_bytes().eq_ignore_ascii_case(host.as_bytes()),
+    );
+    if own || listed.iter().any(|allowed| allowed == "*" || allowed == origin) {
+        return Ok(());
+    }
+    Err(ApiError::foreign_origin(&text))
+}

@@ -1,0 +1,60 @@
+//! What the routes share: the Engine once it is loaded, and the count of accepted requests.
+
+use std::sync::{
+    OnceLock,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
+
+use tokio::sync::watch;
+use vllm_inferencer::Engine;
+
+use super::error::ApiError;
+
+pub struct State {
+    pub model: String,
+    engine: OnceLock<Engine>,
+    draining: AtomicBool,
+    /// Carries nothing. Each receiver is an accepted request.
+    accepted: watch::Sender<()>,
+}
+
+/// Keeps the server from exiting while it lives.
+pub struct Accepted {
+    _token: watch::Receiver<()>,
+}
+
+impl State {
+    pub fn new(model: &str) -> Self {
+        Self {
+            model: model.to_owned(),
+            engine: OnceLock::new(),
+            draining: AtomicBool::new(false),
+            accepted: watch::Sender::new(()),
+        }
+    }
+
+    pub fn set_ready(&self, engine: Engine) {
+        self.engine.get_or_init(|| engine);
+    }
+
+    pub fn engine(&self) -> Option<&Engine> {
+        self.engine.get()
+    }
+
+    /// The Engine if new requests are welcome, otherwise the status that `/health` gives.
+    pub fn readiness(&self) -> Result<&Engine, &'static str> {
+        if self.draining.load(SeqCst) { Err("draining") } else { self.engine().ok_or("loading") }
+    }
+
+    pub fn accept(&self) -> Result<(Engine, Accepted), ApiError> {
+        // Counted before the check, so that `drain` cannot miss it.
+        let accepted = Accepted { _token: self.accepted.subscribe() };
+        Ok((self.readiness().map_err(ApiError::not_ready)?.clone(), accepted))
+    }
+
+    /// Turns new requests away and waits for the accepted ones.
+    pub async fn drain(&self) {
+        self.draining.store(true, SeqCst);
+        self.accepted.closed().await;
+    }
+}
