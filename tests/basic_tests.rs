@@ -1,0 +1,76 @@
+//! Real weights against transformers' output, through the library.
+
+mod common;
+
+use common::{cases, engine, skip};
+use vllm_inferencer::{Device, Engine, EngineOptions, Kernels, ModelLoader, Request};
+
+fn matches_transformers(model: &str, files: &[&str], kernels: Kernels, logprobs: bool) {
+    let engine = engine(model, kernels, |_| {});
+    files.iter().flat_map(|file| cases(file)).for_each(|case| case.check(&engine, logprobs));
+}
+
+const GPT2: [&str; 2] = ["gpt2_greedy.jsonl", "gpt2_edges.jsonl"];
+
+#[test]
+fn gpt2_matches_transformers_on_tuned_kernels() {
+    matches_transformers("gpt2", &GPT2, Kernels::Tuned, false);
+}
+
+#[test]
+fn gpt2_logprobs_match_transformers_on_tuned_kernels() {
+    matches_transformers("gpt2", &GPT2, Kernels::Tuned, true);
+}
+
+#[test]
+fn gpt2_matches_transformers_on_reference_kernels() {
+    matches_transformers("gpt2", &GPT2, Kernels::Reference, true);
+}
+
+#[test]
+fn distilgpt2_matches_transformers() {
+    matches_transformers("distilbert/distilgpt2", &["distilgpt2.jsonl"], Kernels::Tuned, true);
+}
+
+#[test]
+fn the_edge_fixtures_reach_the_edges() {
+    let edges = cases("gpt2_edges.jsonl");
+    assert!(edges.iter().any(|case| (case.prompt_ids.len(), case.token_ids.len()) == (1016, 8)));
+    assert!(edges.iter().any(|case| case.completion.ends_with(char::REPLACEMENT_CHARACTER)));
+    assert!(edges.iter().any(|case| case.finish_reason == "stop"));
+}
+
+#[test]
+fn ten_generations_in_a_row_give_one_answer() {
+    let engine = engine("gpt2", Kernels::Tuned, |_| {});
+    for _ in 0..10 {
+        let response = engine.generate(Request::new("Once upon a time").max_tokens(3)).unwrap();
+        assert_eq!(response.token_ids, [11, 262, 995]);
+    }
+}
+
+#[test]
+fn the_library_works_inside_an_async_runtime() {
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    runtime.block_on(async {
+        let engine = engine(&common::tiny("plain"), Kernels::Tuned, |_| {});
+        let case = &cases("tiny/plain.jsonl")[0];
+        let awaited = engine.submit(case.request()).unwrap().response().await.unwrap();
+        assert_eq!(awaited.token_ids, case.token_ids);
+        case.check(&engine, false);
+    });
+}
+
+#[test]
+fn gpu_matches_transformers() {
+    let model = match ModelLoader::default().device(Device::Cuda(0)).load() {
+        Ok(model) => model,
+        Err(error) if candle_core::Device::new_cuda(0).is_err() => {
+            return skip(&format!("gpu_matches_transformers needs a GPU: {error}"));
+        }
+        Err(error) => panic!("{error}"),
+    };
+    assert_eq!(model.device(), Device::Cuda(0));
+    let engine = Engine::start(model, EngineOptions::default()).unwrap();
+    GPT2.iter().flat_map(|file| cases(file)).for_each(|case| case.check(&engine, true));
+}

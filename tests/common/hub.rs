@@ -1,0 +1,136 @@
+//! A Hub on loopback that serves a tiny checkpoint under any name, and misbehaves on request.
+
+use std::{
+    collections::VecDeque,
+    io::{self, BufRead, BufReader, Write},
+    net::{TcpListener, TcpStream},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::{Arc, Mutex},
+    thread,
+};
+
+use sha2::Digest;
+use tempfile::TempDir;
+
+use super::{binary, tiny};
+
+pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+/// What happens to one download of `model.safetensors`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    /// The connection closes halfway.
+    Cut,
+    /// An HTML page with this status arrives in place of the file.
+    Page(u16),
+    /// Half arrives, then nothing.
+    Stall,
+    /// Half arrives, and the rest after [`Hub::release`].
+    Hold,
+}
+
+#[derive(Default)]
+struct State {
+    faults: VecDeque<Fault>,
+    requests: Vec<String>,
+    released: bool,
+}
+
+pub struct Hub {
+    endpoint: String,
+    state: Arc<Mutex<State>>,
+    pub home: TempDir,
+}
+
+impl Hub {
+    pub fn start(variant: &str, faults: &[Fault]) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let faults = faults.iter().copied().collect();
+        let state = Arc::new(Mutex::new(State { faults, ..State::default() }));
+        let (shared, folder) = (Arc::clone(&state), PathBuf::from(tiny(variant)));
+        thread::spawn(move || {
+            for socket in listener.incoming().flatten() {
+                let (state, folder) = (Arc::clone(&shared), folder.clone());
+                thread::spawn(move || answer(socket, &state, &folder));
+            }
+        });
+        Self { endpoint, state, home: tempfile::tempdir().unwrap() }
+    }
+
+    /// The binary, pointed at this Hub and an own cache, with `--model test/tiny`.
+    pub fn client(&self, args: &[&str]) -> Command {
+        let mut command = binary(&["--model", "test/tiny"]);
+        command.env_clear().env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", self.home.path());
+        if let Some(libraries) = std::env::var_os("LD_LIBRARY_PATH") {
+            command.env("LD_LIBRARY_PATH", libraries);
+        }
+        command.args(args);
+        command
+    }
+
+    /// How many request lines so far have all the `words`.
+    pub fn requests(&self, words: &[&str]) -> usize {
+        let state = self.state.lock().unwrap();
+        state.requests.iter().filter(|line| words.iter().all(|word| line.contains(word))).count()
+    }
+
+    pub fn release(&self) {
+        self.state.lock().unwrap().released = true;
+    }
+
+    pub fn snapshot(&self) -> PathBuf {
+        self.home.path().join("hub/models--test--tiny/snapshots").join(COMMIT)
+    }
+}
+
+fn answer(mut socket: TcpStream, state: &Mutex<State>, folder: &Path) -> io::Result<()> {
+    let lines = BufReader::new(&socket).lines().map_while(Result::ok);
+    let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+    let Some(request) = head.first() else { return Ok(()) };
+    state.lock().unwrap().requests.push(request.clone());
+    let path = request.split(' ').nth(1).unwrap();
+    let name = path.rsplit('/').next().unwrap();
+    let mut begin = |status: u16, length: usize, etag: &str| {
+        write!(
+            socket,
+            "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n\
+             ETag: \"{etag}\"\r\nX-Repo-Commit: {COMMIT}\r\n\r\n"
+        )
+    };
+
+    if path.starts_with("/silent/") {
+        return io::copy(&mut socket, &mut io::sink()).map(drop);
+    }
+    if path.starts_with("/gated/") && !head.iter().any(|line| line.ends_with("Bearer hf_right")) {
+        return begin(401, 0, "");
+    }
+    let Ok(file) = std::fs::read(folder.join(name)) else { return begin(404, 0, "") };
+    let etag = if name.ends_with(".safetensors") {
+        hex::encode(sha2::Sha256::digest(&file))
+    } else {
+        hex::encode(sha1::Sha1::digest(
+            [format!("blob {}\0", file.len()).as_bytes(), &file].concat(),
+        ))
+    };
+    if request.starts_with("HEAD") {
+        return begin(200, file.len(), &etag);
+    }
+
+    let fault = (name == "model.safetensors").then(|| state.lock().unwrap().faults.pop_front());
+    if let Some(Fault::Page(status)) = fault.flatten() {
+        let page = b"<html>Something went wrong</html>";
+        return begin(status, page.len(), &etag).and_then(|()| socket.write_all(page));
+    }
+    begin(200, file.len(), &etag)?;
+    let (first, second) = file.split_at(file.len() / 2);
+    socket.write_all(first)?;
+    match fault.flatten() {
+        Some(Fault::Cut) => return Ok(()),
+        Some(Fault::Stall) => return io::copy(&mut socket, &mut io::sink()).map(drop),
+        Some(Fault::Hold) => super::server::until(|| state.lock().unwrap().released),
+        _ => {}
+    }
+    socket.write_all(second)
+}

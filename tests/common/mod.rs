@@ -1,0 +1,183 @@
+//! What the integration tests share.
+
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+pub mod hub;
+pub mod server;
+
+use std::{
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use serde::Deserialize;
+use tempfile::TempDir;
+use vllm_inferencer::{Device, Engine, EngineOptions, Event, Kernels, ModelLoader, Request};
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+/// The folder of one of the tiny checkpoints.
+pub fn tiny(variant: &str) -> String {
+    fixture("tiny").join(variant).display().to_string()
+}
+
+/// A copy of a tiny checkpoint, to damage.
+pub fn tiny_copy(variant: &str) -> TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(tiny(variant)).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    copy
+}
+
+/// Rewrites the tensors of the single-file checkpoint in `folder`.
+pub fn edit_weights(
+    folder: &Path,
+    edit: impl FnOnce(&mut std::collections::HashMap<String, candle_core::Tensor>),
+) {
+    let path = folder.join("model.safetensors");
+    let mut tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap();
+    edit(&mut tensors);
+    candle_core::safetensors::save(&tensors, &path).unwrap();
+}
+
+/// A tiny checkpoint whose logits are NaN from position 8 on.
+pub fn tiny_with_nan() -> TempDir {
+    let folder = tiny_copy("plain");
+    edit_weights(folder.path(), |tensors| {
+        let positions = tensors.get_mut("transformer.wpe.weight").unwrap();
+        let nan = (positions.narrow(0, 0, 1).unwrap() * f64::NAN).unwrap();
+        positions.slice_set(&nan, 0, 8).unwrap();
+    });
+    folder
+}
+
+/// One Generation by transformers.
+#[derive(Deserialize)]
+pub struct Case {
+    pub prompt: String,
+    pub max_tokens: usize,
+    pub prompt_ids: Vec<u32>,
+    pub token_ids: Vec<u32>,
+    pub logprobs: Vec<f32>,
+    pub completion: String,
+    pub finish_reason: String,
+}
+
+pub fn cases(file: &str) -> Vec<Case> {
+    let text = fs::read_to_string(fixture(file)).unwrap();
+    let cases: Vec<Case> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(!cases.is_empty());
+    cases
+}
+
+pub fn engine(model: &str, kernels: Kernels, set: impl FnOnce(&mut EngineOptions)) -> Engine {
+    let model = ModelLoader::new(model).device(Device::Cpu).kernels(kernels).load().unwrap();
+    let mut options = EngineOptions::default();
+    set(&mut options);
+    Engine::start(model, options).unwrap()
+}
+
+impl Case {
+    pub fn request(&self) -> Request {
+        Request::new(&self.prompt).max_tokens(self.max_tokens)
+    }
+
+    /// Asserts that `engine` gives this case's Tokens, text (whole and in pieces) and logprobs.
+    pub fn check(&self, engine: &Engine, logprobs: bool) {
+        let prompt = &self.prompt;
+        let (mut pieces, mut last) = (String::new(), None);
+        for event in engine.submit(self.request().logprobs(logprobs)).unwrap() {
+            match event.unwrap() {
+                Event::Text(piece) => pieces.push_str(&piece),
+                Event::Done(response) => last = Some(response),
+                event => panic!("unexpected {event:?}"),
+            }
+        }
+        let response = last.unwrap();
+        assert_eq!(response.token_ids, self.token_ids, "{prompt:.60}");
+        assert_eq!(response.tokens_generated, self.token_ids.len());
+        assert_eq!(response.prompt_tokens, self.prompt_ids.len());
+        assert_eq!(response.completion, self.completion);
+        assert_eq!(pieces, self.completion);
+        assert_eq!(response.text, format!("{prompt}{pieces}"));
+        assert_eq!(serde_json::json!(response.finish_reason), self.finish_reason);
+        assert_eq!(
+            response.logprobs.as_ref().map(Vec::len),
+            logprobs.then_some(self.logprobs.len())
+        );
+        for (ours, theirs) in response.logprobs.iter().flatten().zip(&self.logprobs) {
+            assert!((ours - theirs).abs() < 1e-3, "{ours} is not {theirs} for {prompt:.60}");
+        }
+    }
+}
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_vllm_inferencer");
+
+/// The binary with `args`, and none of the caller's own `INFERENCER_` settings.
+pub fn binary(args: &[&str]) -> Command {
+    let mut command = Command::new(BINARY);
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("INFERENCER_")) {
+        command.env_remove(name);
+    }
+    command.args(args).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+#[derive(Debug)]
+pub struct Run {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl From<std::process::Output> for Run {
+    fn from(output: std::process::Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        let (stdout, stderr) = (text(output.stdout), text(output.stderr));
+        assert!(!stderr.contains("panicked"), "{stderr}");
+        Self { code: output.status.code(), stdout, stderr }
+    }
+}
+
+pub fn run(command: &mut Command) -> Run {
+    command.output().unwrap().into()
+}
+
+pub fn run_with_stdin(command: &mut Command, input: &[u8]) -> Run {
+    let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input).unwrap();
+    child.wait_with_output().unwrap().into()
+}
+
+impl Run {
+    /// Asserts success and returns stdout.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self.stdout
+    }
+
+    /// Asserts an exit with `code` and a message that has all the `words`.
+    #[track_caller]
+    pub fn fails(&self, code: i32, words: &[&str]) {
+        assert_eq!(self.code, Some(code), "{self:?}");
+        assert_mentions(&self.stderr, words);
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(message: &str, words: &[&str]) {
+    for word in words {
+        assert!(message.contains(word), "no \"{word}\" in: {message}");
+    }
+}
+
+/// Says that a test did not run, past the test harness's capture of output.
+pub fn skip(reason: &str) {
+    writeln!(std::io::stderr(), "\nWARNING: SKIPPED: {reason}").unwrap();
+}
