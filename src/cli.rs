@@ -61,8 +61,9 @@ pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
                 let (count, seconds) =
                     (response.tokens_generated, response.time_ms.max(1) as f64 / 1e3);
                 let speed = count as f64 / seconds;
+                let plural = if count == 1 { "" } else { "s" };
                 say(format_args!(
-                    "{description}: {count} Tokens in {seconds:.2} s, {speed:.1} Tokens/s"
+                    "{description}: {count} Token{plural} in {seconds:.2} s, {speed:.1} Tokens/s"
                 ));
             }
             Ok(_) => {}

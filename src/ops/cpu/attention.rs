@@ -4,13 +4,13 @@
 //! dimension, and the values are panels of 16 dimensions with a line for each position. Both
 //! products are then the tile loop, and a query's sums never depend on its neighbours in the tile.
 
-use std::{collections::HashSet, ops::Range};
+use std::collections::HashSet;
 
 use super::{
     Cpu,
-    memory::{Buffer, Shared},
+    memory::{Buffer, Shared, Unwritten},
     simd::{Kernel, LANES, Line, Simd},
-    tile::{Ahead, TILE_ROWS, accumulate, rows_from, tiles, two_panels_fit, with_height},
+    tile::{Ahead, Rows, TILE_ROWS, accumulate, tiles, two_panels_fit, with_height},
 };
 use crate::{
     error::{InferenceError, Result},
@@ -77,15 +77,17 @@ pub(super) struct Layer<'a> {
 
 impl Layer<'_> {
     pub fn attend(&self, cpu: &Cpu, qkv: &[f32], scale: f32) -> Vec<f32> {
-        let mut values = vec![0.0; qkv.len() / 3];
-        let out = Shared::new(&mut values);
-        let heads = self.shape.heads;
-        cpu.pool.run(self.sequences.len() * heads, |task| {
-            let (row, placement) = &self.sequences[task / heads];
-            let head = task % heads;
-            cpu.isa.run(Head { layer: self, placement, row: *row, head, qkv, scale, out: &out });
-        });
-        values
+        let KvShape { heads, .. } = self.shape;
+        let rows = self.sequences.last().map_or(0, |(row, last)| row + last.positions.len());
+        let fill = |out: Unwritten| {
+            cpu.pool.run(self.sequences.len() * heads, |task| {
+                let (row, placement) = &self.sequences[task / heads];
+                let (row, head) = (*row, task % heads);
+                cpu.isa.run(Head { layer: self, placement, row, head, qkv, scale, out: &out });
+            });
+        };
+        // SAFETY: each task writes its head's columns in all of its sequence's rows.
+        unsafe { Unwritten::fill(rows * self.shape.width(), fill) }
     }
 }
 
@@ -98,7 +100,7 @@ struct Head<'a> {
     head: usize,
     qkv: &'a [f32],
     scale: f32,
-    out: &'a Shared<'a, f32>,
+    out: &'a Unwritten<'a>,
 }
 
 impl Kernel for Head<'_> {
@@ -108,16 +110,24 @@ impl Kernel for Head<'_> {
     fn run<S: Simd>(self, s: S) {
         self.write(s);
         let positions = &self.placement.positions;
-        let stride = positions.end.next_multiple_of(BLOCK_SIZE);
-        let mut scores = vec![0.0; positions.len().min(TILE_ROWS) * stride];
+        let count = positions.end.div_ceil(BLOCK_SIZE);
+        let blocks: Vec<Block> = (0..count).map(|index| self.block(index)).collect();
+        let mut scores = vec![[0.0; LANES]; positions.len().min(TILE_ROWS) * count];
         for tile in tiles(positions.clone()) {
+            let seen = &blocks[..tile.end.div_ceil(BLOCK_SIZE)];
             with_height!(tile.len(), R => if two_panels_fit::<S>(R) {
-                self.tile::<S, R, 2>(s, tile, &mut scores, stride);
+                self.tile::<S, R, 2>(s, tile.start, seen, &mut scores);
             } else {
-                self.tile::<S, R, 1>(s, tile, &mut scores, stride);
+                self.tile::<S, R, 1>(s, tile.start, seen, &mut scores);
             });
         }
     }
+}
+
+/// One head's part of a block.
+struct Block<'a> {
+    keys: &'a [Line],
+    values: &'a [[Line; BLOCK_SIZE]],
 }
 
 impl Head<'_> {
@@ -135,13 +145,13 @@ impl Head<'_> {
         ((block * layers + self.layer.index) * heads + self.head) * 2 * self.half()
     }
 
-    /// The keys and the values of the sequence's `index`th block.
     #[inline(always)]
-    fn block(&self, index: usize) -> (&[Line], &[Line]) {
+    fn block(&self, index: usize) -> Block<'_> {
         // SAFETY: only this task writes this head of this sequence's blocks (see `begin`), and it
         // has finished doing so.
-        unsafe { self.layer.lines.get(self.first_line(index), 2 * self.half()) }
-            .split_at(self.half())
+        let lines = unsafe { self.layer.lines.get(self.first_line(index), 2 * self.half()) };
+        let (keys, values) = lines.split_at(self.half());
+        Block { keys, values: values.as_chunks().0 }
     }
 
     /// Where this head starts in a matrix of `parts` widths, in the row of `position`.
@@ -171,36 +181,60 @@ impl Head<'_> {
         }
     }
 
-    /// Attends with the `R` queries at `positions`, using `scores` (rows of `stride`) as scratch.
+    /// Attends with the `R` queries from position `first` on. `scores` is scratch, a line for each
+    /// query and block.
     #[inline(always)]
     fn tile<S: Simd, const R: usize, const P: usize>(
         &self,
         s: S,
-        positions: Range<usize>,
-        scores: &mut [f32],
-        stride: usize,
+        first: usize,
+        blocks: &[Block],
+        scores: &mut [Line],
     ) {
-        self.score::<S, R, P>(s, positions.clone(), scores, stride);
+        self.score::<S, R, P>(s, first, blocks, scores);
         let mut totals = [0.0; R];
-        for (r, position) in positions.clone().enumerate() {
-            totals[r] = exponentiate(s, &mut scores[r * stride..][..=position]);
+        for (r, total) in totals.iter_mut().enumerate() {
+            *total = exponentiate(s, &mut scores[r * blocks.len()..], first + r + 1);
         }
 
         let head_size = self.layer.shape.head_size;
-        for first in (0..head_size.div_ceil(LANES)).step_by(P) {
-            // All queries see up to the first one's position. The rest is added row by row, so no
-            // slot beyond a query is ever read for it.
-            let shared = positions.start + 1;
+        let row_step = blocks.len() * BLOCK_SIZE;
+        let weights = scores.as_flattened();
+        for panel in (0..head_size.div_ceil(LANES)).step_by(P) {
+            // All queries see up to the first one's position. Each later position is added for the
+            // queries that see it, so no slot beyond a query is ever read for it.
             let mut sums = [[s.splat(0.0); P]; R];
-            self.mix(s, &mut sums, scores, stride, 0..shared, first);
-            for (r, position) in positions.clone().enumerate() {
-                let mut own = [sums[r]];
-                self.mix(s, &mut own, &scores[r * stride..], stride, shared..position + 1, first);
-                for (column, sum) in (first * LANES..head_size).step_by(LANES).zip(own[0]) {
-                    let at = self.offset(position, 1) + column;
-                    // SAFETY: only this task writes this head's columns of this sequence's rows.
-                    let out = unsafe { self.out.get_mut(at, LANES.min(head_size - column)) };
-                    s.store(s.div(sum, s.splat(totals[r])), out);
+            for (index, block) in blocks[..(first + 1).div_ceil(BLOCK_SIZE)].iter().enumerate() {
+                let start = index * BLOCK_SIZE;
+                let rows = Rows { values: &weights[start..], row_step, depth_step: 1 };
+                let values = block.value_panels::<P>(panel);
+                // The next head's keys follow these values.
+                let ahead = stream::<R, P>(values, self.half());
+                if start + BLOCK_SIZE <= first + 1 {
+                    accumulate(s, &mut sums, rows, values, BLOCK_SIZE, ahead);
+                } else {
+                    accumulate(s, &mut sums, rows, values, first + 1 - start, ahead);
+                }
+            }
+            for later in 1..R {
+                let position = first + later;
+                let values = blocks[position / BLOCK_SIZE].value_panels::<P>(panel);
+                for (r, sums) in sums.iter_mut().enumerate().skip(later) {
+                    let weight = s.splat(weights[r * row_step + position]);
+                    for p in 0..P {
+                        sums[p] = s.fma(weight, s.load(&values[p][position % BLOCK_SIZE]), sums[p]);
+                    }
+                }
+            }
+            for r in 0..R {
+                for (p, &sum) in sums[r].iter().enumerate() {
+                    let column = (panel + p) * LANES;
+                    if column < head_size {
+                        let mixed = s.line(s.div(sum, s.splat(totals[r])));
+                        let at = self.offset(first + r, 1) + column;
+                        // SAFETY: only this task writes this head's columns of these rows.
+                        unsafe { self.out.write(at, &mixed, LANES.min(head_size - column)) };
+                    }
                 }
             }
         }
@@ -211,71 +245,77 @@ impl Head<'_> {
     fn score<S: Simd, const R: usize, const P: usize>(
         &self,
         s: S,
-        positions: Range<usize>,
-        scores: &mut [f32],
-        stride: usize,
+        first: usize,
+        blocks: &[Block],
+        scores: &mut [Line],
     ) {
         let shape = self.layer.shape;
-        let queries = rows_from(self.qkv, self.offset(positions.start, 3), 3 * shape.width());
-        let blocks = positions.end.div_ceil(BLOCK_SIZE);
-        for first in (0..blocks).step_by(P) {
+        let values = &self.qkv[self.offset(first, 3)..];
+        let queries = Rows { values, row_step: 3 * shape.width(), depth_step: 1 };
+        let last = blocks.len() - 1;
+        for index in (0..=last).step_by(P) {
             let mut keys: [&[Line]; P] = [&[]; P];
-            let mut ahead = Ahead { from: [std::ptr::null(); P], step: size_of::<Line>() };
-            for p in 0..P {
-                let values;
-                (keys[p], values) = self.block((first + p).min(blocks - 1));
-                ahead.from[p] = values.as_ptr().cast();
+            for (p, keys) in keys.iter_mut().enumerate() {
+                *keys = blocks[last.min(index + p)].keys;
             }
             let mut sums = [[s.splat(0.0); P]; R];
-            accumulate(s, &mut sums, queries, keys, shape.head_size, ahead);
+            // This block's values follow its keys.
+            accumulate(
+                s,
+                &mut sums,
+                queries,
+                keys,
+                shape.head_size,
+                stream::<R, P>(keys, self.half()),
+            );
             for r in 0..R {
                 for p in 0..P {
-                    let at = r * stride + (first + p).min(blocks - 1) * BLOCK_SIZE;
-                    s.store(s.mul(sums[r][p], s.splat(self.scale)), &mut scores[at..]);
+                    let scaled = s.mul(sums[r][p], s.splat(self.scale));
+                    scores[r * blocks.len() + last.min(index + p)] = s.line(scaled);
                 }
             }
         }
     }
+}
 
-    /// Adds the values at `positions`, weighted, for `P` panels of dimensions from `first` on.
+impl Block<'_> {
+    /// `P` panels of values from `first` on. Past the last one, it is repeated.
     #[inline(always)]
-    fn mix<S: Simd, const R: usize, const P: usize>(
-        &self,
-        s: S,
-        sums: &mut [[S::F; P]; R],
-        weights: &[f32],
-        stride: usize,
-        positions: Range<usize>,
-        first: usize,
-    ) {
-        let last_panel = self.half() / LANES - 1;
-        let mut at = positions.start;
-        while at < positions.end {
-            let slot = at % BLOCK_SIZE;
-            let run = (BLOCK_SIZE - slot).min(positions.end - at);
-            let (_, values) = self.block(at / BLOCK_SIZE);
-            let mut panels: [&[Line]; P] = [&[]; P];
-            let mut ahead = Ahead { from: [std::ptr::null(); P], step: size_of::<Line>() };
-            for p in 0..P {
-                panels[p] = &values[(first + p).min(last_panel) * BLOCK_SIZE + slot..];
-                // The next head's keys follow these values.
-                ahead.from[p] = panels[p].as_ptr().wrapping_add(self.half()).cast();
-            }
-            accumulate(s, sums, rows_from(weights, at, stride), panels, run, ahead);
-            at += run;
+    fn value_panels<const P: usize>(&self, first: usize) -> [&[Line]; P] {
+        let mut panels: [&[Line]; P] = [&[]; P];
+        for (p, panel) in panels.iter_mut().enumerate() {
+            *panel = &self.values[(first + p).min(self.values.len() - 1)];
         }
+        panels
     }
 }
 
-/// Turns scores into unnormalised softmax weights and returns their sum.
+/// Fetching `lead` lines ahead of `panels`, for tiles so low that they wait on memory.
 #[inline(always)]
-fn exponentiate<S: Simd>(s: S, scores: &mut [f32]) -> f32 {
-    let largest = s.splat(s.largest(scores));
+fn stream<const R: usize, const P: usize>(panels: [&[Line]; P], lead: usize) -> Option<Ahead<P>> {
+    let mut from = [std::ptr::null(); P];
+    for (from, panel) in from.iter_mut().zip(panels) {
+        *from = panel.as_ptr().wrapping_add(lead).cast();
+    }
+    (R <= 3).then_some(Ahead { from, step: size_of::<Line>() })
+}
+
+/// Turns the first `count` scores into unnormalised softmax weights and returns their sum.
+#[inline(always)]
+fn exponentiate<S: Simd>(s: S, scores: &mut [Line], count: usize) -> f32 {
+    const LANE_NUMBERS: Line =
+        [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    let last = (count - 1) / LANES;
+    let (kept, hidden) = (s.splat((count - last * LANES) as f32), s.splat(f32::NEG_INFINITY));
+    scores[last] = s.line(s.if_less(s.load(&LANE_NUMBERS), kept, s.load(&scores[last]), hidden));
+
+    let scores = &mut scores[..=last];
+    let largest = s.splat(s.largest(scores.as_flattened()));
     let mut total = s.splat(0.0);
-    for chunk in scores.chunks_mut(LANES) {
-        let weights = s.exp(s.sub(s.load_or(chunk, f32::NEG_INFINITY), largest));
+    for line in scores {
+        let weights = s.exp(s.sub(s.load(line), largest));
         total = s.add(total, weights);
-        s.store(weights, chunk);
+        *line = s.line(weights);
     }
     s.sum(total)
 }

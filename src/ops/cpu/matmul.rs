@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use super::{
     Cpu,
-    memory::Shared,
+    memory::{Shared, Unwritten},
     panels::{GROUP, Panels},
-    simd::{Kernel, LANES, Line, Simd},
-    tile::{Ahead, TILE_ROWS, accumulate, rows_from, tiles, two_panels_fit, with_height},
+    simd::{Kernel, LANES, Line, Simd, prefetch},
+    tile::{Ahead, Rows, TILE_ROWS, accumulate, tiles, two_panels_fit, with_height},
 };
 
-/// How far ahead of itself a lone tile fetches, in bytes.
-const STREAM_AHEAD: usize = 2048;
+/// How far ahead of itself a lone tile fetches, in bytes for each of its rows.
+const LEAD_PER_ROW: usize = 320;
 
 /// The most input bytes in one band of rows, so that a band stays in the L2 cache beside a panel.
 const BAND_BYTES: usize = 256 << 10;
@@ -27,26 +27,63 @@ pub(super) struct Finish<'a> {
 /// `x · weights`, for `x` of `[rows, inputs]`.
 pub(super) fn matmul(cpu: &Cpu, x: &[f32], weights: &Panels, finish: Finish) -> Vec<f32> {
     let rows = x.len() / weights.inputs();
-    let mut values = vec![0.0; rows * weights.outputs()];
-    let out = Output { values: Shared::new(&mut values), width: weights.outputs(), finish };
     let tallest = (BAND_BYTES / (weights.inputs() * size_of::<f32>())).max(8 * TILE_ROWS);
     let band = rows.div_ceil(rows.div_ceil(tallest)).next_multiple_of(TILE_ROWS);
     let groups = weights.groups();
-    cpu.pool.run(rows.div_ceil(band) * groups, |task| {
-        let first = task / groups * band;
-        let rows = first..rows.min(first + band);
-        cpu.isa.run(Product { x, weights, out: &out, rows, group: task % groups });
+    let bands: Vec<_> =
+        (0..rows).step_by(band).map(|first| first..rows.min(first + band)).collect();
+    let x = &interleave(cpu, x, weights.inputs(), &bands);
+    let fill = |values: Unwritten| {
+        let out = Output { values, width: weights.outputs(), finish };
+        cpu.pool.run(bands.len() * groups, |task| {
+            let rows = bands[task / groups].clone();
+            cpu.isa.run(Product { x, weights, out: &out, rows, group: task % groups });
+        });
+    };
+    // SAFETY: the bands cover every row and the groups every column.
+    unsafe { Unwritten::fill(rows * weights.outputs(), fill) }
+}
+
+/// Each tile's rows as one stream, value by value. Read in place, six rows a multiple of 4 KiB
+/// apart would fight over one set of the L1 cache.
+fn interleave(cpu: &Cpu, x: &[f32], depth: usize, bands: &[Range<usize>]) -> Vec<f32> {
+    let tiles: Vec<_> = bands.iter().cloned().flat_map(tiles).collect();
+    let mut packed = vec![0.0; x.len()];
+    let shared = Shared::new(&mut packed);
+    cpu.pool.run(tiles.len(), |tile| {
+        let (start, height) = (tiles[tile].start * depth, tiles[tile].len());
+        // SAFETY: tiles do not overlap.
+        let packed = unsafe { shared.get_mut(start, height * depth) };
+        with_height!(height, R => {
+            let rows: [&[f32]; R] = std::array::from_fn(|r| &x[start + r * depth..][..depth]);
+            for (k, values) in (0..depth).zip(packed.as_chunks_mut::<R>().0) {
+                *values = std::array::from_fn(|r| rows[r][k]);
+            }
+        });
     });
-    values
+    packed
 }
 
 struct Output<'a> {
-    values: Shared<'a, f32>,
+    values: Unwritten<'a>,
     width: usize,
     finish: Finish<'a>,
 }
 
 impl Output<'_> {
+    /// Starts fetching what [`Self::store`] will touch: each row of it is a cache miss of its own.
+    #[inline(always)]
+    fn prefetch(&self, rows: Range<usize>, panel: usize) {
+        for row in rows {
+            // The last value, since a row need not start on a cache line.
+            let at = row * self.width + (panel + 1) * LANES - 1;
+            self.values.prefetch(at);
+            if let Some(residual) = self.finish.residual {
+                prefetch(residual.as_ptr().wrapping_add(at).cast());
+            }
+        }
+    }
+
     /// Finishes and stores the sums of one panel for the rows from `first_row` on.
     ///
     /// # Safety
@@ -72,7 +109,7 @@ impl Output<'_> {
                 y = s.add(y, s.load_or(&residual[at..], 0.0));
             }
             // SAFETY: the caller's promise.
-            s.store(y, unsafe { self.values.get_mut(at, count) });
+            unsafe { self.values.write(at, &s.line(y), count) };
         }
     }
 }
@@ -112,17 +149,22 @@ impl Product<'_> {
             // A lone tile fetches just ahead of itself. Several share out the next panels, so
             // memory is busy while they all work from the cache.
             let step = size_of::<Line>().div_ceil(tiles.len());
-            let lead = if tiles.len() == 1 { STREAM_AHEAD } else { P * size_of_val(panels[0]) };
+            let lead = if tiles.len() == 1 {
+                LEAD_PER_ROW * self.rows.len()
+            } else {
+                P * size_of_val(panels[0])
+            };
             for (index, rows) in tiles.enumerate() {
                 let mut ahead = Ahead { from: [std::ptr::null(); P], step };
                 for (from, panel) in ahead.from.iter_mut().zip(panels) {
                     *from = panel.as_ptr().wrapping_byte_add(lead + index * depth * step).cast();
                 }
+                self.out.prefetch(rows.clone(), first);
                 let mut sums = [[[0.0; LANES]; TILE_ROWS]; P];
                 with_height!(rows.len(), R => {
                     let mut tile = [[s.splat(0.0); P]; R];
-                    let x = rows_from::<R, _>(self.x, rows.start * depth, depth);
-                    accumulate(s, &mut tile, x, panels, depth, ahead);
+                    let x = Rows { values: &self.x[rows.start * depth..], row_step: 1, depth_step: R };
+                    accumulate(s, &mut tile, x, panels, depth, Some(ahead));
                     for r in 0..R {
                         for p in 0..P {
                             sums[p][r] = s.line(tile[r][p]);

@@ -1,11 +1,14 @@
 //! Large aligned buffers, and writing to one buffer from several threads.
 
-use std::{marker::PhantomData, ops::Range};
+use std::{marker::PhantomData, mem::MaybeUninit, ops::Range};
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
-use super::pool::Pool;
+use super::{
+    pool::Pool,
+    simd::{LANES, Line},
+};
 use crate::error::{InferenceError, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -91,5 +94,40 @@ impl<'a, T> Shared<'a, T> {
         assert!(start <= self.length && length <= self.length - start);
         // SAFETY: in bounds by the assertion, and not aliased by the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), length) }
+    }
+}
+
+/// A result that several threads write. Clearing it first would cost one thread a pass over it.
+pub(super) struct Unwritten<'a>(Shared<'a, MaybeUninit<f32>>);
+
+impl Unwritten<'_> {
+    /// # Safety
+    /// `fill` must write all `length` values, or panic.
+    pub unsafe fn fill(length: usize, fill: impl FnOnce(Unwritten)) -> Vec<f32> {
+        let mut values = Vec::with_capacity(length);
+        fill(Unwritten(Shared::new(&mut values.spare_capacity_mut()[..length])));
+        // SAFETY: the caller's promise.
+        unsafe { values.set_len(length) };
+        values
+    }
+
+    /// Writes the first `count` lanes of `line` at `start`.
+    ///
+    /// # Safety
+    /// No other thread may write the same values.
+    #[inline(always)]
+    pub unsafe fn write(&self, start: usize, line: &Line, count: usize) {
+        // SAFETY: the caller's promise.
+        let out = unsafe { self.0.get_mut(start, count) };
+        match out.first_chunk_mut::<LANES>() {
+            Some(whole) => whole.write_copy_of_slice(line),
+            None => out.write_copy_of_slice(&line[..count]),
+        };
+    }
+
+    /// Starts fetching the cache line that holds value `at`.
+    #[inline(always)]
+    pub fn prefetch(&self, at: usize) {
+        super::simd::prefetch(self.0.start.wrapping_add(at).cast());
     }
 }

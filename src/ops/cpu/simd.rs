@@ -272,7 +272,8 @@ where
 
     #[inline(always)]
     fn if_less(self, a: Self::F, b: Self::F, yes: Self::F, no: Self::F) -> Self::F {
-        each!(a, b, yes, no => self.0.select_f32s(self.0.less_than_f32s(a, b), yes, no))
+        // pulp's `select_f32s` is not always inlined; its integer twin is.
+        each!(a, b, yes, no => cast(self.0.select_u32s(self.0.less_than_f32s(a, b), cast(yes), cast(no))))
     }
 
     #[inline(always)]
@@ -287,12 +288,12 @@ pub(super) fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults and changes no state that a program can see.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     // SAFETY: as above.
     #[cfg(target_arch = "aarch64")]
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly));
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
     }
     let _ = address;
 }

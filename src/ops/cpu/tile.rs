@@ -7,6 +7,14 @@ use super::simd::{Line, Simd, prefetch};
 /// The most rows in a tile. Six rows of 16 lanes take 12 of AVX2's 16 registers.
 pub(super) const TILE_ROWS: usize = 6;
 
+/// The left operand of a tile: value `k` of row `r` is at `r × row_step + k × depth_step`.
+#[derive(Clone, Copy)]
+pub(super) struct Rows<'a> {
+    pub values: &'a [f32],
+    pub row_step: usize,
+    pub depth_step: usize,
+}
+
 /// Memory to fetch during a tile: one address for each panel, advancing `step` bytes a line.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead<const P: usize> {
@@ -20,32 +28,47 @@ pub(super) struct Ahead<const P: usize> {
 pub(super) fn accumulate<S: Simd, const R: usize, const P: usize>(
     s: S,
     sums: &mut [[S::F; P]; R],
-    mut rows: [&[f32]; R],
-    mut panels: [&[Line]; P],
+    rows: Rows,
+    panels: [&[Line]; P],
     depth: usize,
-    mut ahead: Ahead<P>,
+    ahead: Option<Ahead<P>>,
 ) {
-    // Equal lengths let the compiler drop the bounds checks from the loop.
-    for row in &mut rows {
-        *row = &row[..depth];
+    const UNROLL: usize = 4;
+    let Rows { values, row_step, depth_step } = rows;
+    assert!(depth > 0 && (R - 1) * row_step + (depth - 1) * depth_step < values.len());
+    for panel in panels {
+        assert!(panel.len() >= depth);
     }
-    for panel in &mut panels {
-        *panel = &panel[..depth];
-    }
-    for k in 0..depth {
-        let mut weights = [s.splat(0.0); P];
-        for p in 0..P {
-            weights[p] = s.load(&panels[p][k]);
-            prefetch(ahead.from[p]);
-            ahead.from[p] = ahead.from[p].wrapping_add(ahead.step);
-        }
-        for r in 0..R {
-            let x = s.splat(rows[r][k]);
+    let mut held = *sums;
+    macro_rules! step {
+        ($k:expr) => {
+            let mut weights = [s.splat(0.0); P];
             for p in 0..P {
-                sums[r][p] = s.fma(x, weights[p], sums[r][p]);
+                // SAFETY: `k` is below `depth`, which the lengths were checked against.
+                weights[p] = s.load(unsafe { &*panels[p].as_ptr().add($k) });
+                if let Some(Ahead { from, step }) = ahead {
+                    prefetch(from[p].wrapping_add(step.wrapping_mul($k)));
+                }
             }
+            for r in 0..R {
+                // SAFETY: as above.
+                let x = s.splat(unsafe { *values.as_ptr().add(r * row_step).add($k * depth_step) });
+                for p in 0..P {
+                    held[r][p] = s.fma(x, weights[p], held[r][p]);
+                }
+            }
+        };
+    }
+    for first in 0..depth / UNROLL {
+        for k in 0..UNROLL {
+            let k = first * UNROLL + k;
+            step!(k);
         }
     }
+    for k in depth - depth % UNROLL..depth {
+        step!(k);
+    }
+    *sums = held;
 }
 
 /// Whether tiles of `rows` rows leave registers for two panels at once. A second panel doubles the
@@ -62,16 +85,6 @@ pub(super) fn tiles(rows: Range<usize>) -> impl ExactSizeIterator<Item = Range<u
     let (height, taller) = (rows.len() / count.max(1), rows.len() % count.max(1));
     let edge = move |tile: usize| rows.start + tile * height + tile.min(taller);
     (0..count).map(move |tile| edge(tile)..edge(tile + 1))
-}
-
-/// `R` rows of `matrix`, from `first` on, each running to the matrix's end.
-#[inline(always)]
-pub(super) fn rows_from<const R: usize, T>(matrix: &[T], first: usize, stride: usize) -> [&[T]; R] {
-    let mut rows = [matrix; R];
-    for (r, row) in rows.iter_mut().enumerate() {
-        *row = &matrix[first + r * stride..];
-    }
-    rows
 }
 
 /// Evaluates `$body` with the tile height `$height` as the constant `$R`.
