@@ -179,5 +179,5 @@ pub fn assert_mentions(message: &str, words: &[&str]) {
 
 /// Says that a test did not run, past the test harness's capture of output.
 pub fn skip(reason: &str) {
-    writeln!(std::io::stderr(), "\nWARNING: SKIPPED: {reason}").unwrap();
+    std::io::stderr().write_all(format!("\nWARNING: SKIPPED: {reason}\n").as_bytes()).unwrap();
 }

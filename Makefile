@@ -1,0 +1,67 @@
+SHELL := bash
+.SHELLFLAGS := -eu -o pipefail -c
+.PHONY: build run ctest1 ctest3 lint-python bench cuda-check
+
+# Tools that only development needs are installed here.
+TOOLS ?= $(HOME)/.cache/vllm_inferencer
+
+SECRET := secret/-hf_token.sh
+CARGO := $(if $(wildcard $(SECRET)),set -a && . ./$(SECRET) && set +a &&) cargo
+CUDA := $(if $(shell command -v nvcc),--features cuda)
+
+build:
+	$(CARGO) build --release $(CUDA)
+
+# make run ARGS='--prompt "Once upon a time"'
+run:
+	$(CARGO) run --release $(CUDA) -- $(ARGS)
+
+ctest1:
+	$(CARGO) $(if $(shell command -v cargo-nextest),nextest run,test --lib --bins --tests)
+
+ctest3: ctest1
+	$(CARGO) test --doc
+	cargo fmt --check
+	cargo clippy --all-targets -- -D warnings
+
+$(TOOLS)/lint/ready:
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'ruff==0.17.8' 'mypy==2.5.0'
+	touch $@
+
+lint-python: $(TOOLS)/lint/ready
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/mypy benches tests/gpu_check.py tests/fixtures/regenerate.py
+
+define conda_env
+	@command -v micromamba >/dev/null || { echo "This target needs micromamba: https://mamba.readthedocs.io" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge $(1)
+endef
+
+$(TOOLS)/peers/ready:
+	$(call conda_env,python=3.12 pip 'llama.cpp=*=cpu*' pytorch-cpu)
+	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib
+	touch $@
+
+# make bench ARGS='one-stream prefill' runs only those parts.
+bench: $(TOOLS)/peers/ready
+	$(<D)/bin/python benches/models.py
+	cargo build --release
+	$(<D)/bin/python benches/run.py $(ARGS)
+
+$(TOOLS)/cuda/ready:
+	$(call conda_env,cuda-version=13.0 cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev cuda-driver-dev \
+	  cuda-nvrtc-dev libcublas-dev libcurand-dev)
+	ln -sf libcuda.so $(@D)/targets/x86_64-linux/lib/stubs/libcuda.so.1
+	touch $@
+
+# Builds for CUDA on a machine with no GPU, and tests what the binary does there.
+cuda-check: TOOLKIT := $(TOOLS)/cuda/targets/x86_64-linux
+cuda-check: export PATH := $(TOOLS)/cuda/bin:$(PATH)
+cuda-check: export CUDA_ROOT = $(TOOLKIT)
+cuda-check: export CUDA_COMPUTE_CAP ?= 86
+cuda-check: export LIBRARY_PATH = $(TOOLKIT)/lib:$(TOOLKIT)/lib/stubs
+cuda-check: export LD_LIBRARY_PATH = $(TOOLKIT)/lib:$(TOOLKIT)/lib/stubs
+cuda-check: $(TOOLS)/cuda/ready
+	$(CARGO) test --release --features cuda --target-dir target/cuda --test cli_tests

@@ -1,0 +1,180 @@
+"""The engines under test behind one interface. Each lives in a process of its own."""
+
+import http.client
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import models
+
+BINARY = os.environ.get(
+    "BINARY", str(Path(__file__).parent.parent / "target/release/vllm_inferencer")
+)
+THREADS = len(os.sched_getaffinity(0))
+
+# Continues all the Prompts at once, greedily, for so many Tokens, and returns the generated ids.
+Generate = Callable[[list[str], int], list[list[int]]]
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    pid: int
+
+    def connect(self) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        connection = self.connect()
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        text = response.read()
+        connection.close()
+        if response.status != 200:
+            raise RuntimeError(f"{path} answered {response.status}: {text!r}")
+        return json.loads(text)
+
+    def is_ready(self) -> bool:
+        connection = self.connect()
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except OSError:
+            return False
+        finally:
+            connection.close()
+
+
+@contextmanager
+def serve(*command: str) -> Iterator[Server]:
+    """Runs `command` as a server on a free loopback port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    full = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(full, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            server = Server(port, process.pid)
+            deadline = time.monotonic() + 600
+            while not server.is_ready():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"did not start: {' '.join(full)}")
+                time.sleep(0.05)
+            yield server
+        finally:
+            process.kill()
+
+
+def one_client_each(ask: Callable[[str, int], list[int]]) -> Generate:
+    def generate(prompts: list[str], tokens: int) -> list[list[int]]:
+        with ThreadPoolExecutor(len(prompts)) as clients:
+            return list(clients.map(lambda prompt: ask(prompt, tokens), prompts))
+
+    return generate
+
+
+@contextmanager
+def ours(*flags: str) -> Iterator[Generate]:
+    with serve(BINARY, "--device", "cpu", *flags) as server:
+        yield one_client_each(
+            lambda prompt, tokens: server.post(
+                "/generate", {"prompt": prompt, "max_tokens": tokens}
+            )["token_ids"]
+        )
+
+
+@contextmanager
+def llama_cpp(precision: str, slots: int, *flags: str) -> Iterator[Generate]:
+    command = [str(models.TOOLS / "llama-server"), "--model", str(models.gguf_file(precision))]
+    command += [
+        "--threads",
+        str(THREADS),
+        "--parallel",
+        str(slots),
+        "--ctx-size",
+        str(1024 * slots),
+    ]
+    settings = {
+        "temperature": 0,
+        "top_k": 1,
+        "cache_prompt": False,
+        "ignore_eos": True,
+        "return_tokens": True,
+    }
+    with serve(*command, "--cache-ram", "0", *flags) as server:
+        yield one_client_each(
+            lambda prompt, tokens: server.post(
+                "/completion", {"prompt": prompt, "n_predict": tokens, **settings}
+            )["tokens"]
+        )
+
+
+@cache
+def tokenizer() -> Any:
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_pretrained(models.MODEL)
+
+
+@cache
+def ctranslate2_model(compute_type: str) -> Any:
+    import ctranslate2
+
+    folder = str(models.ctranslate2_folder())
+    return ctranslate2.Generator(folder, compute_type=compute_type, intra_threads=THREADS)
+
+
+def ctranslate2_generate(compute_type: str, prompts: list[str], tokens: int) -> list[list[int]]:
+    results = ctranslate2_model(compute_type).generate_batch(
+        [tokenizer().encode(prompt).tokens for prompt in prompts],
+        min_length=tokens,
+        max_length=tokens,
+        include_prompt_in_result=False,
+    )
+    return [result.sequences_ids[0] for result in results]
+
+
+@cache
+def transformers_model(dtype: str) -> tuple[Any, Any]:
+    import torch
+    import transformers
+
+    torch.set_num_threads(THREADS)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    encoder = transformers.AutoTokenizer.from_pretrained(models.MODEL, padding_side="left")
+    encoder.pad_token = encoder.eos_token
+    return encoder, transformers.AutoModelForCausalLM.from_pretrained(
+        models.MODEL, dtype=dtype
+    ).eval()
+
+
+def transformers_generate(dtype: str, prompts: list[str], tokens: int) -> list[list[int]]:
+    encoder, model = transformers_model(dtype)
+    inputs = encoder(prompts, return_tensors="pt", padding=True)
+    ids = model.generate(**inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
+    generated: list[list[int]] = ids[:, -tokens:].tolist()
+    return generated
+
+
+@contextmanager
+def library(
+    generate: Callable[[str, list[str], int], list[list[int]]], precision: str, **variables: str
+) -> Iterator[Generate]:
+    """A peer that is a Python library, called directly: it pays for no HTTP."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, set_variables, (variables,)) as worker:
+        yield lambda prompts, tokens: worker.submit(generate, precision, prompts, tokens).result()
+
+
+def set_variables(variables: dict[str, str]) -> None:
+    os.environ.update(variables)

@@ -1,0 +1,44 @@
+"""Measure this engine beside its peers and print Markdown. Run it through `make bench`."""
+
+import argparse
+import inspect
+import re
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+import models
+import single
+from engines import THREADS
+
+PARTS: dict[str, Callable[[], None]] = {
+    "one-stream": single.one_stream,
+    "prefill": single.prefill,
+    "whole-process": single.whole_process,
+    "kv-cache": single.kv_cache,
+    "http-overhead": single.http_overhead,
+}
+
+
+def describe_setup() -> None:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    print(f"GPT-2 Small on {THREADS} cores of: {cpu[1] if cpu else 'an unnamed CPU'}")
+    peers = [f"{name} {version(name)}" for name in ("ctranslate2", "transformers", "torch")]
+    peers += [path.stem for path in (models.TOOLS.parent / "conda-meta").glob("llama.cpp-*")]
+    print(f"Peers: {', '.join(peers)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+    chosen = parser.parse_args().parts or list(PARTS)
+    if unknown := set(chosen) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    describe_setup()
+    for name in chosen:
+        print(f"\n## {name}\n\n{inspect.getdoc(PARTS[name])}", flush=True)
+        PARTS[name]()
+
+
+if __name__ == "__main__":
+    main()
