@@ -54,7 +54,7 @@ pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
     }
     for event in generation {
         match event {
-            Ok(Event::Text(piece)) if !json => print(piece)?,
+            Ok(Event::Text { text, .. }) if !json => print(text)?,
             Ok(Event::Done(response)) => {
                 let body = if json { to_json(&response)? } else { String::new() };
                 print(format_args!("{body}\n"))?;

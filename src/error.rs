@@ -101,6 +101,6 @@ impl From<std::io::Error> for InferenceError {
 
 impl From<serde_json::Error> for InferenceError {
     fn from(error: serde_json::Error) -> Self {
-        Self::refused(None, "invalid_json", format!("the request is not valid JSON: {error}"))
+        Self::refused(None, "invalid_json", format!("not valid JSON: {error}"))
     }
 }

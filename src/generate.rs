@@ -10,6 +10,8 @@ use std::{
     thread,
 };
 
+use tokio::sync::watch;
+
 pub use self::{
     generation::{Event, FinishReason, Generation, Response},
     request::Request,
@@ -26,6 +28,10 @@ use crate::{
 
 /// How many requests may wait for their turn.
 const QUEUE: usize = 256;
+
+/// The most Tokens in one pass. This many rows already run at full speed, and their activations
+/// stay in the CPU's cache.
+const STEP_TOKENS: usize = 144;
 
 /// How an [`Engine`] works. Start from the default and set fields.
 #[derive(Clone, Debug)]
@@ -50,6 +56,8 @@ pub struct Engine {
     jobs: mpsc::SyncSender<Job>,
     rules: Arc<Rules>,
     device: Device,
+    /// Closes when the engine thread ends.
+    alive: watch::Receiver<()>,
 }
 
 impl Engine {
@@ -69,7 +77,9 @@ impl Engine {
         let device = model.device();
         let (jobs, inbox) = mpsc::sync_channel(QUEUE);
         let (report, ready) = mpsc::channel();
+        let (life, alive) = watch::channel(());
         thread::Builder::new().name("engine".into()).spawn(move || {
+            let _life = life;
             match model.kv_pool(model.limits().context.div_ceil(BLOCK_SIZE)) {
                 Ok(pool) => {
                     let _ = report.send(Ok(()));
@@ -79,12 +89,19 @@ impl Engine {
             }
         })?;
         ready.recv().unwrap_or_else(|_| Err(stopped()))?;
-        Ok(Self { jobs, rules, device })
+        Ok(Self { jobs, rules, device, alive })
     }
 
     /// Where the Model runs.
     pub fn device(&self) -> Device {
         self.device
+    }
+
+    /// Waits until the engine thread has died, which only a bug or a failed device causes. All
+    /// requests fail from then on, so a server should exit.
+    pub async fn failure(&self) -> InferenceError {
+        let _ = self.alive.clone().changed().await;
+        stopped()
     }
 
     /// Checks and encodes `request`, and queues it. Encoding a long Prompt takes milliseconds, so
@@ -135,10 +152,11 @@ impl Coordinator {
         if !self.pool.grow(&mut sequence.cache, known) {
             return Err(InferenceError::GenerationError("the KV Cache is full".into()));
         }
-        let outputs = self.model.forward(&mut self.pool, &[sequence.span()])?;
-        if self.options.kv_cache {
-            sequence.cache.commit(known);
-        }
+        let cached = sequence.cache.len();
+        let count = (known - cached).min(STEP_TOKENS);
+        let outputs = self.model.forward(&mut self.pool, &[sequence.span(count)])?;
+        let forget = !self.options.kv_cache && cached + count == known;
+        sequence.cache.commit(if forget { 0 } else { cached + count });
         outputs.into_iter().flatten().try_for_each(|output| sequence.advance(output, &self.model))
     }
 }

@@ -112,11 +112,17 @@ impl ModelLoader {
         &self.model
     }
 
-    /// Fetches what the cache lacks or holds damaged, and returns the folder with the Model's files.
+    /// Brings the cached Model up to date with its branch, verifies its files and fetches damaged
+    /// ones again. Returns the folder that holds them.
     pub fn download(&self) -> Result<PathBuf> {
-        let source = Source::open(&self.model, &self.hub)?;
+        let source =
+            Source::open(&self.model, &hub::Options { refresh: true, ..self.hub.clone() })?;
+        // Fetching the configuration settles which commit is to be checked.
+        source.config()?;
         source.repair()?;
-        let (_, _, folder) = Self::locate(&source)?;
+        let (_, files, folder) = Self::locate(&source)?;
+        Checkpoint::open(&files.weights)?;
+        Tokenizer::read(&files.tokenizer)?;
         Ok(folder)
     }
 
@@ -158,6 +164,9 @@ impl ModelLoader {
         let (network, tokenizer) = thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::read(&files.tokenizer));
             let network = Checkpoint::open(&files.weights).and_then(|checkpoint| {
+                if backend.device() == Device::Cpu {
+                    checkpoint.require_room()?;
+                }
                 Gpt2::load(gpt2::Settings::from_config(&config)?, &checkpoint, backend)
             });
             (network, tokenizer.join())
@@ -315,7 +324,7 @@ fn unreadable(path: &std::path::Path, error: std::io::Error) -> InferenceError {
         std::io::ErrorKind::PermissionDenied => {
             "make it readable by this user (transformers saves weights with mode 0600)"
         }
-        _ => "copy or download the Model again",
+        _ => "delete it and copy or download the Model again",
     };
     file_error(path, format!("{error}: {remedy}"))
 }

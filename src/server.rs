@@ -63,15 +63,25 @@ pub fn serve(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions
 async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions) -> Result<()> {
     let mut signals = Signals::listen()?;
     let listener = Listener::bind(&options.host, options.port).await?;
-    tracing::info!("listening on http://{}", listener.address()?);
+    let address = listener.address()?;
+    tracing::info!("listening on http://{address}");
     let state = Arc::new(State::new(loader.name()));
-    let connections = listener.serve(routes::router(&state, options));
+    let connections =
+        listener.serve(origin::guard(routes::router(&state), &options.cors_origin, address));
 
+    let work = async {
+        let (engine, description) = load(loader, engine).await?;
+        state.set_ready(engine.clone());
+        tracing::info!("serving {description}");
+        Ok(engine.failure().await)
+    };
     tokio::select! {
-        engine = load(loader, engine) => state.set_ready(engine?),
-        () = signals.next() => return Ok(()),
+        Ok(error) | Err(error) = work => {
+            connections.close().await;
+            return Err(error);
+        }
+        () = signals.next() => {}
     }
-    signals.next().await;
 
     tracing::info!("draining: finishing accepted requests; a second signal exits at once");
     let drain = async {
@@ -86,12 +96,12 @@ async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions
     Err(InferenceError::HttpError(format!("{cause} before all requests had finished")))
 }
 
-async fn load(loader: ModelLoader, options: EngineOptions) -> Result<Engine> {
+async fn load(loader: ModelLoader, options: EngineOptions) -> Result<(Engine, String)> {
     let (report, loaded) = oneshot::channel();
     std::thread::Builder::new().name("loader".into()).spawn(move || {
         let _ = report.send(loader.load().and_then(|model| {
             let description = model.to_string();
-            Engine::start(model, options).inspect(|_| tracing::info!("serving {description}"))
+            Ok((Engine::start(model, options)?, description))
         }));
     })?;
     loaded

@@ -114,6 +114,7 @@ fn flags_come_from_the_environment_too() {
     let limited = run(on_tiny(&["--prompt", "a"]).env("INFERENCER_MAX_TOKENS_LIMIT", "2"));
     assert_mentions(&limited.stderr, &[": 2 Tokens"]);
     run(on_tiny(&["--prompt", "a"]).env("INFERENCER_NO_KV_CACHE", "1")).ok();
+    run(on_tiny(&[]).env("INFERENCER_REVISION", "")).fails(2, &["INFERENCER_REVISION"]);
     for name in ["INFERENCER_PORT", "INFERENCER_NO_KV_CACHE", "INFERENCER_DEVICE"] {
         run(on_tiny(&[]).env(name, "tcp://x")).fails(2, &[name, "unset"]);
     }

@@ -117,6 +117,9 @@ fn browsers_may_call_only_from_the_same_or_a_listed_origin() {
     }
     from(&closed, &format!("http://{}", closed.address)).ok();
 
+    let rebound = [("Host", "app.example"), ("Origin", "http://app.example")];
+    closed.send("GET", "/health", &rebound, b"").fails(403, None, &[]);
+
     let open = Server::tiny(&["--cors-origin", "https://App.example/,https://b.example"]);
     assert_eq!(
         from(&open, "https://app.example").headers["access-control-allow-origin"],

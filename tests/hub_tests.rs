@@ -13,6 +13,7 @@ use common::{
     hub::{Fault, Hub},
     run,
     server::until,
+    tiny, tiny_copy,
 };
 
 const GENERATE: [&str; 4] = ["--prompt", "Once upon a time", "--max-tokens", "40"];
@@ -183,4 +184,49 @@ fn bad_settings_are_named() {
     fs::write(&file, "").unwrap();
     run(hub.client(&GENERATE).env("HF_HOME", file))
         .fails(1, &["cannot write to the cache", "HF_HOME"]);
+}
+
+#[test]
+fn a_branch_moves_only_on_request_and_a_failed_run_does_not_pin_it() {
+    let hub = Hub::start("plain", &[]);
+    let incomplete = tiny_copy("plain");
+    fs::remove_file(incomplete.path().join("tokenizer.json")).unwrap();
+    hub.push(incomplete.path());
+    run(&mut hub.client(&GENERATE)).fails(1, &["no tokenizer.json"]);
+    hub.push(tiny("plain"));
+    assert_right(run(&mut hub.client(&GENERATE)), "plain");
+    assert!(hub.snapshot().join("model.safetensors").exists());
+
+    hub.push(tiny("f16"));
+    assert_right(run(&mut hub.client(&GENERATE)), "plain");
+    let folder = run(&mut hub.client(&["--download-only"])).ok();
+    assert_ne!(folder.trim(), hub.snapshot().to_str().unwrap());
+    assert_right(run(hub.client(&GENERATE).arg("--offline")), "f16");
+}
+
+#[test]
+fn an_optional_file_is_fetched_if_missing_and_asked_for_once_if_absent() {
+    let hub = Hub::start("plain", &[]);
+    run(&mut hub.client(&GENERATE)).ok();
+    let file = hub.snapshot().join("generation_config.json");
+    fs::remove_file(&file).unwrap();
+    run(&mut hub.client(&GENERATE)).ok();
+    assert!(file.exists());
+
+    let hub = Hub::start("plain", &[]);
+    let without = tiny_copy("plain");
+    fs::remove_file(without.path().join("generation_config.json")).unwrap();
+    hub.push(without.path());
+    (0..2).for_each(|_| assert_right(run(&mut hub.client(&GENERATE)), "plain"));
+    assert_eq!(hub.requests(&["generation_config.json"]), 1);
+}
+
+#[test]
+fn an_empty_or_tilde_cache_path_means_the_home_folder() {
+    for (value, below) in [("", ".cache/huggingface/hub"), ("~/hf", "hf/hub")] {
+        let hub = Hub::start("plain", &[]);
+        let mut client = hub.client(&["--download-only"]);
+        let folder = run(client.env("HF_HOME", value).env("HOME", hub.home.path())).ok();
+        assert!(folder.starts_with(hub.home.path().join(below).to_str().unwrap()), "{folder}");
+    }
 }

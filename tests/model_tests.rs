@@ -149,6 +149,7 @@ fn unsupported_or_mismatched_configurations_are_refused_by_name() {
         ("add_cross_attention", json!(true), &["add_cross_attention"]),
         ("pruned_heads", json!({"0": [1]}), &["pruned_heads"]),
         ("quantization_config", json!({"bits": 4}), &["quantization_config"]),
+        ("layer_norm_epsilon", json!(-1), &["layer_norm_epsilon is -1"]),
         ("n_head", json!(0), &["n_head is 0"]),
         ("n_head", json!(5), &["not a multiple"]),
         ("n_embd", json!("24"), &["n_embd", "invalid type"]),
@@ -190,6 +191,10 @@ fn damaged_files_are_named() {
         damage(&mut bytes);
         fs::write(path, bytes).unwrap();
         generate(folder.path()).fails(1, &[name, words]);
+        if *name != "generation_config.json" {
+            run(binary(&["--download-only", "--model"]).arg(folder.path()))
+                .fails(1, &[name, words]);
+        }
     }
 }
 
@@ -226,4 +231,13 @@ fn a_mistyped_path_is_not_a_hub_request() {
         generate(path.as_ref()).fails(2, &["no folder", path]);
     }
     generate(&Path::new(&tiny("plain")).join("config.json")).fails(2, &["is a file"]);
+}
+
+#[test]
+fn a_tokenizer_that_makes_its_library_panic_is_an_error() {
+    let folder = tiny_copy("plain");
+    let template = json!({"type": "TemplateProcessing", "pair": [], "special_tokens": {},
+                          "single": [{"SpecialToken": {"id": "<missing>", "type_id": 0}}]});
+    set(&folder.path().join("tokenizer.json"), "post_processor", template);
+    generate(folder.path()).fails(1, &["not a valid Tokenizer"]);
 }

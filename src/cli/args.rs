@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, path::PathBuf, thread::available_parallelism};
 
 use clap::{
     CommandFactory, Parser,
-    builder::{BoolishValueParser, RangedU64ValueParser},
+    builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser},
     error::{ContextKind, ContextValue},
 };
 use vllm_inferencer::{DEFAULT_MODEL, Device, EngineOptions, Kernels, ModelLoader};
@@ -59,6 +59,7 @@ struct ModelArgs {
 
     /// A branch, tag or commit on the Hub [default: a pinned commit for GPT-2, otherwise main]
     #[arg(long, env = "INFERENCER_REVISION", value_name = "REV")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     revision: Option<String>,
 
     /// Use only cached files, as HF_HUB_OFFLINE=1 does

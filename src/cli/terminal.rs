@@ -28,6 +28,13 @@ pub fn say(line: impl Display) {
 
 /// Logs this crate's warnings, and for a server also its progress, with the time.
 pub fn start_logging(server: bool) {
+    std::panic::set_hook(Box::new(|panic| {
+        let (what, place) = (panic.payload_as_str().unwrap_or("unknown"), panic.location());
+        tracing::error!(
+            "internal error: {what} ({})",
+            place.map_or(String::new(), ToString::to_string)
+        );
+    }));
     let level = if server { Level::INFO } else { Level::WARN };
     let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
     let registry = tracing_subscriber::registry().with(ours);

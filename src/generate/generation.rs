@@ -43,8 +43,12 @@ pub enum FinishReason {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// More of the completion, never empty. The pieces add up to [`Response::completion`].
-    Text(String),
+    /// More of the completion.
+    #[non_exhaustive]
+    Text {
+        /// Never empty. The pieces add up to [`Response::completion`].
+        text: String,
+    },
     /// The last event.
     Done(Response),
 }
@@ -52,7 +56,8 @@ pub enum Event {
 /// A request that is waiting or running. Dropping it cancels the request.
 ///
 /// Its events end with [`Event::Done`] or an error. Iterate to block for them, or await
-/// [`next_event`](Self::next_event).
+/// [`next_event`](Self::next_event). Asynchronous code must await: blocking inside a `futures`
+/// executor panics.
 #[must_use = "dropping a Generation cancels it"]
 pub struct Generation {
     /// `None` after the last event.

@@ -60,11 +60,12 @@ impl Sequence {
         &self.tokens[self.request.prompt_ids.len()..]
     }
 
-    /// All that is not cached, asking for the next Token.
-    pub fn span(&self) -> Span<'_> {
+    /// The next `count` Tokens that are not cached. If they are the last, it asks for the next Token.
+    pub fn span(&self, count: usize) -> Span<'_> {
         let start = self.cache.len();
+        let outputs = usize::from(start + count == self.tokens.len());
         let want = if self.request.logprobs { Want::Logits } else { Want::Argmax };
-        Span { tokens: &self.tokens[start..], cache: &self.cache, start, outputs: 1, want }
+        Span { tokens: &self.tokens[start..][..count], cache: &self.cache, start, outputs, want }
     }
 
     /// Takes the Model's output for the last known position, and ends the Generation if it is time.
@@ -103,7 +104,7 @@ impl Sequence {
     fn say(&mut self, piece: String) {
         if !piece.is_empty() {
             self.completion.push_str(&piece);
-            let _ = self.events.unbounded_send(Ok(Event::Text(piece)));
+            let _ = self.events.unbounded_send(Ok(Event::Text { text: piece }));
         }
     }
 

@@ -30,6 +30,8 @@ pub(super) struct Checkpoint {
     shards: Vec<Shard>,
     /// The shard that holds each tensor.
     homes: HashMap<String, usize>,
+    /// The size of the weights in FP32.
+    bytes: u64,
 }
 
 struct Shard {
@@ -48,19 +50,27 @@ impl Checkpoint {
         let mut bytes = 0;
         for (index, shard) in shards.iter().enumerate() {
             for (name, info) in shard.header.tensors() {
-                bytes += (info.shape.iter().product::<usize>() * size_of::<f32>()) as u64;
+                // Attention masks have four dimensions, and are never read.
+                if info.shape.len() <= 2 {
+                    bytes += (info.shape.iter().product::<usize>() * size_of::<f32>()) as u64;
+                }
                 homes.insert(name, index);
             }
         }
-        if let Some(limit) = memory::limit().filter(|&limit| bytes > limit) {
-            return Err(InferenceError::ModelLoadingError(format!(
+        Ok(Self { shards, homes, bytes })
+    }
+
+    /// Refuses weights that cannot fit in the memory that this process may use.
+    pub fn require_room(&self) -> Result<()> {
+        match memory::limit() {
+            Some(limit) if self.bytes > limit => Err(InferenceError::ModelLoadingError(format!(
                 "its weights take {} MiB in FP32, but this process may use {} MiB: raise the limit \
                  or use a smaller Model",
-                bytes >> 20,
+                self.bytes >> 20,
                 limit >> 20
-            )));
+            ))),
+            _ => Ok(()),
         }
-        Ok(Self { shards, homes })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -88,7 +98,7 @@ impl Checkpoint {
 impl Shard {
     fn open(path: &Path) -> Result<Self> {
         let damaged = |problem: &dyn Display| {
-            file_error(path, format!("{problem}: copy or download the Model again"))
+            file_error(path, format!("{problem}: delete it and copy or download the Model again"))
         };
         let file = File::open(path).map_err(|error| unreadable(path, error))?;
         let size = file.metadata().map_err(|error| unreadable(path, error))?.len();

@@ -15,8 +15,8 @@ use crate::error::{InferenceError, Result};
 const LARGEST_SIZE: usize = 1 << 24;
 
 /// Settings in `generation_config.json` that change what transformers generates, each with the
-/// value at which it does nothing.
-const DECODING_SETTINGS: [(&str, f64); 8] = [
+/// number at which it does nothing. Those with NaN have none.
+const DECODING_SETTINGS: [(&str, f64); 16] = [
     ("do_sample", 0.0),
     ("temperature", 1.0),
     ("top_k", 50.0),
@@ -25,6 +25,14 @@ const DECODING_SETTINGS: [(&str, f64); 8] = [
     ("no_repeat_ngram_size", 0.0),
     ("num_beams", 1.0),
     ("min_length", 0.0),
+    ("min_new_tokens", 0.0),
+    ("min_p", 0.0),
+    ("forced_bos_token_id", f64::NAN),
+    ("forced_eos_token_id", f64::NAN),
+    ("suppress_tokens", f64::NAN),
+    ("begin_suppress_tokens", f64::NAN),
+    ("bad_words_ids", f64::NAN),
+    ("sequence_bias", f64::NAN),
 ];
 
 /// A JSON file as text, in whichever Unicode encoding its last editor saved it.
@@ -97,9 +105,8 @@ impl Config {
 
     fn warn_of_decoding_settings(&self) {
         let active = |&(key, neutral): &(&'static str, f64)| {
-            let value = self.values.get(key)?;
-            let number = value.as_f64().or(value.as_bool().map(f64::from))?;
-            (number != neutral).then_some(key)
+            let value = self.values.get(key).filter(|value| !value.is_null())?;
+            (value.as_f64().or(value.as_bool().map(f64::from)) != Some(neutral)).then_some(key)
         };
         let active: Vec<&str> = DECODING_SETTINGS.iter().filter_map(active).collect();
         if !active.is_empty() {
@@ -125,9 +132,10 @@ pub(super) fn end_tokens(
         None => config.end_tokens()?.unwrap_or_default(),
     };
 
-    if let Some(path) = &files.tokenizer_config {
+    // This file only feeds a warning, and Python may have written Infinity into it.
+    if let Some(Ok(settings)) = files.tokenizer_config.as_deref().map(Config::read) {
         // Either the Token's text, or an object with the text under "content".
-        let named = Config::read(path)?.get::<Value>("eos_token")?.unwrap_or_default();
+        let named = settings.get::<Value>("eos_token")?.unwrap_or_default();
         if let Some(text) = named.as_str().or(named["content"].as_str())
             && let Some(id) = tokenizer.id_of(text)
             && !ends.contains(&id)

@@ -42,6 +42,10 @@ impl Settings {
         if !width.is_multiple_of(heads) {
             return Err(config.error(format!("n_embd {width} is not a multiple of n_head {heads}")));
         }
+        let epsilon = config.get("layer_norm_epsilon")?.unwrap_or(1e-5);
+        if !(0.0..=1.0).contains(&epsilon) {
+            return Err(config.error(format!("layer_norm_epsilon is {epsilon}, outside 0 to 1")));
+        }
         let layers = config.size(&["num_hidden_layers", "n_layer"], 12)?;
         Ok(Self {
             limits: Limits {
@@ -50,7 +54,7 @@ impl Settings {
             },
             shape: KvShape { layers, heads, head_size: width / heads },
             inner: config.size(&["n_inner"], 4 * width)?,
-            epsilon: config.get("layer_norm_epsilon")?.unwrap_or(1e-5),
+            epsilon,
             scale_by_head_size: config.get("scale_attn_weights")?.unwrap_or(true),
             scale_by_depth: config.get("scale_attn_by_inverse_layer_idx")?.unwrap_or(false),
             tied: config.get("tie_word_embeddings")?.unwrap_or(true),

@@ -5,6 +5,7 @@
 
 mod checksum;
 mod download;
+mod environment;
 
 use std::{
     fmt,
@@ -12,10 +13,12 @@ use std::{
     io::{self, ErrorKind},
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
-use self::download::{Download, Staged};
+use self::{
+    download::{Download, Staged},
+    environment::Environment,
+};
 use super::{DEFAULT_MODEL, source::stays_inside};
 use crate::error::{InferenceError, Result};
 
@@ -29,8 +32,6 @@ const DEFAULT_CHECKSUMS: [(&str, &str); 5] = [
     ("tokenizer.json", "4b988bccc9dc5adacd403c00b4704976196548f8"),
     ("tokenizer_config.json", "be4d21d94f3b4687e5a54d84bf6ab46ed0f8defd"),
 ];
-
-const DEFAULT_STALL_LIMIT: Duration = Duration::from_secs(30);
 
 /// How far the download of one file has come. A retry starts again from zero.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +51,8 @@ type Report = Arc<dyn Fn(DownloadProgress) + Send + Sync>;
 pub(super) struct Options {
     pub revision: Option<String>,
     pub offline: bool,
+    /// Whether to ask the Hub again where a branch points and which files it lacks.
+    pub refresh: bool,
     pub report: Option<Report>,
 }
 
@@ -58,24 +61,13 @@ pub(super) struct Repository {
     revision: String,
     /// What `revision` stands for. The first file settles it, so all files are of one commit.
     commit: OnceLock<String>,
-    cache: PathBuf,
-    offline: bool,
-    stall_limit: Duration,
+    environment: Environment,
+    refresh: bool,
     report: Option<Report>,
 }
 
 fn is_commit(revision: &str) -> bool {
     revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-/// The environment variable `name`, if it is set and not empty.
-fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-    let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) else {
-        return Ok(None);
-    };
-    value.to_str().and_then(parse).map(Some).ok_or_else(|| {
-        InferenceError::invalid(name, format!("{name} must be {expected}: correct or unset it"))
-    })
 }
 
 impl Repository {
@@ -86,28 +78,23 @@ impl Repository {
             let message = format!("\"{revision}\" is not a branch, tag or commit");
             return Err(InferenceError::invalid("revision", message));
         }
-        let offline = variable("HF_HUB_OFFLINE", "1 or 0", |value| {
-            match value.to_ascii_lowercase().as_str() {
-                "1" | "on" | "yes" | "true" => Some(true),
-                "0" | "off" | "no" | "false" => Some(false),
-                _ => None,
-            }
-        })?;
-        let stall_limit =
-            variable("HF_HUB_DOWNLOAD_TIMEOUT", "a positive number of seconds", |value| {
-                Duration::try_from_secs_f64(value.parse().ok()?)
-                    .ok()
-                    .filter(|limit| !limit.is_zero())
-            })?;
+        let mut environment = Environment::read()?;
+        environment.offline |= options.offline;
         let repository = Self {
             id: id.to_owned(),
             revision: revision.to_owned(),
             commit: OnceLock::new(),
-            cache: hf_hub::resolve_cache_dir(),
-            offline: options.offline || offline == Some(true),
-            stall_limit: stall_limit.unwrap_or(DEFAULT_STALL_LIMIT),
+            refresh: options.refresh && !environment.offline,
+            environment,
             report: options.report.clone(),
         };
+        let known = match is_commit(revision) {
+            true => Some(revision.to_owned()),
+            false => repository.noted_commit().filter(|_| !repository.refresh),
+        };
+        if let Some(commit) = known {
+            repository.commit.get_or_init(|| commit);
+        }
         Ok(repository)
     }
 
@@ -116,19 +103,44 @@ impl Repository {
     }
 
     fn folder(&self) -> PathBuf {
-        self.cache.join(self.folder_name())
+        self.environment.cache.join(self.folder_name())
+    }
+
+    /// Whether anything of this repository was ever cached.
+    pub fn is_known(&self) -> bool {
+        self.folder().exists()
     }
 
     fn commit(&self) -> Option<&str> {
-        if is_commit(&self.revision) {
-            return Some(&self.revision);
-        }
-        if self.commit.get().is_none() {
-            let noted = fs::read_to_string(self.folder().join("refs").join(&self.revision)).ok()?;
-            let noted = Some(noted.trim()).filter(|noted| is_commit(noted))?;
-            self.commit.get_or_init(|| noted.to_owned());
-        }
         self.commit.get().map(String::as_str)
+    }
+
+    fn reference(&self) -> PathBuf {
+        self.folder().join("refs").join(&self.revision)
+    }
+
+    /// The commit that the cache has for this branch or tag.
+    fn noted_commit(&self) -> Option<String> {
+        let noted = fs::read_to_string(self.reference()).ok()?;
+        Some(noted.trim().to_owned()).filter(|noted| is_commit(noted))
+    }
+
+    /// Points the branch or tag at the commit in use. Called once all files are there, so that a
+    /// failed run does not tie the next one to its commit.
+    pub fn settle(&self) -> Result<()> {
+        match self.commit() {
+            Some(commit)
+                if commit != self.revision && self.noted_commit().as_deref() != Some(commit) =>
+            {
+                write_new(&self.reference(), commit).map_err(|error| self.cache_error(error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The empty file by which the cache remembers that the Hub lacks `name`.
+    fn absence_marker(&self, name: &str) -> Option<PathBuf> {
+        Some(self.folder().join(".no_exist").join(self.commit()?).join(name))
     }
 
     fn snapshot(&self) -> Option<PathBuf> {
@@ -146,11 +158,11 @@ impl Repository {
         if let Some(path) = self.cached(name) {
             return Ok(Some(path));
         }
-        if self.offline {
+        if self.environment.offline {
             return Err(InferenceError::ModelLoadingError(format!(
                 "{name} of {self} is not in the cache at {}, and offline mode is on: run once \
                  without --offline and HF_HUB_OFFLINE, or give --model a folder",
-                self.cache.display()
+                self.environment.cache.display()
             )));
         }
         let staging = self.lock().map_err(|error| self.cache_error(error))?;
@@ -162,9 +174,23 @@ impl Repository {
         Ok(self.cached(name))
     }
 
+    /// [`Self::fetch`] for a file that a Model can do without. Its absence is remembered.
+    pub fn fetch_optional(&self, name: &str) -> Result<Option<PathBuf>> {
+        let marker = self.absence_marker(name);
+        let absent = !self.refresh && marker.as_deref().is_some_and(Path::exists);
+        if absent || self.environment.offline {
+            return Ok(self.cached(name));
+        }
+        let file = self.fetch(name)?;
+        if let (None, Some(marker)) = (&file, marker) {
+            write_new(&marker, "").map_err(|error| self.cache_error(error))?;
+        }
+        Ok(file)
+    }
+
     /// Whether the repository is known to have the file. Nothing is downloaded.
     pub fn exists(&self, name: &str) -> bool {
-        self.cached(name).is_some() || !self.offline && self.download(name).probe()
+        self.cached(name).is_some() || !self.environment.offline && self.download(name).probe()
     }
 
     /// Removes the cached files that fail their checksum, and says whether there were any.
@@ -174,12 +200,14 @@ impl Repository {
         };
         let mut repaired = false;
         for link in entries.flatten().map(|entry| entry.path()) {
-            // A blob is named by its checksum. A plain file in its place has none to check.
-            let Ok(blob) = link.read_link().and_then(|_| link.canonicalize()) else { continue };
-            if checksum::matches(&blob, &checksum::file_name(&blob)).unwrap_or(true) {
+            // A blob is named by its checksum. A plain file in its place may have none to check.
+            let blob = link.read_link().unwrap_or_default();
+            let pinned = self.download(&checksum::file_name(&link)).checksum;
+            let expected = pinned.map_or_else(|| checksum::file_name(&blob), str::to_owned);
+            if checksum::matches(&link, &expected).unwrap_or(true) {
                 continue;
             }
-            if self.offline {
+            if self.environment.offline {
                 let problem = "it fails its checksum: run once online to fetch it again";
                 return Err(super::file_error(&link, problem));
             }
@@ -200,7 +228,7 @@ impl Repository {
 
     /// Waits, for as long as it takes, until no other process downloads from this repository.
     fn lock(&self) -> io::Result<Staging> {
-        let locks = self.cache.join(".locks").join(self.folder_name());
+        let locks = self.environment.cache.join(".locks").join(self.folder_name());
         fs::create_dir_all(&locks)?;
         let lock = File::create(locks.join("vllm_inferencer.lock"))?;
         if lock.try_lock().is_err() {
@@ -212,7 +240,7 @@ impl Repository {
 
     /// Moves a verified file into the cache. Each step leaves the cache valid.
     fn publish(&self, name: &str, staged: &Staged) -> io::Result<()> {
-        let commit = self.commit().unwrap_or(&staged.commit);
+        let commit = self.commit.get_or_init(|| staged.commit.clone());
         let blob = Path::new("blobs").join(checksum::file_name(&staged.blob));
         let link = Path::new("snapshots").join(commit).join(name);
         let place = |relative: &Path| {
@@ -226,11 +254,7 @@ impl Repository {
         let up: PathBuf = link.components().skip(1).map(|_| "..").collect();
         let link = place(&link)?;
         remove_if_present(&link)?;
-        std::os::unix::fs::symlink(up.join(blob), link)?;
-        if self.commit().is_none() {
-            fs::write(place(&Path::new("refs").join(&self.revision))?, commit)?;
-        }
-        Ok(())
+        std::os::unix::fs::symlink(up.join(blob), link)
     }
 
     fn cache_error(&self, error: io::Error) -> InferenceError {
@@ -240,7 +264,7 @@ impl Repository {
         };
         InferenceError::ModelLoadingError(format!(
             "cannot write to the cache at {} ({error}): {remedy}, or set HF_HOME to another place",
-            self.cache.display()
+            self.environment.cache.display()
         ))
     }
 }
@@ -261,6 +285,11 @@ impl Drop for Staging {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.folder);
     }
+}
+
+fn write_new(path: &Path, contents: &str) -> io::Result<()> {
+    fs::create_dir_all(path.with_file_name(""))?;
+    fs::write(path, contents)
 }
 
 fn remove_if_present(path: &Path) -> io::Result<()> {

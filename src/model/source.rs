@@ -40,16 +40,13 @@ pub(super) fn resolve_alias(model: String) -> String {
     DEFAULT_MODEL.to_owned()
 }
 
-/// Whether `model` reads as `owner/name` and not as a mistyped path.
+/// Whether `model` reads as `owner/name`.
 fn is_hub_id(model: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    model == DEFAULT_MODEL
-        || model.split_once('/').is_some_and(|(owner, name)| {
-            is_name(owner) && is_name(name) && !Path::new(owner).exists()
-        })
+    model.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }
 
 /// Whether joining `name` to a folder stays inside that folder.
@@ -67,7 +64,20 @@ impl Source {
             }
             Ok(found) if found.is_dir() => Ok(Self::Folder(model.into())),
             Ok(_) => invalid(format!("{model} is a file: name the folder that holds config.json")),
-            Err(_) if is_hub_id(model) => Ok(Self::Hub(Repository::open(model, options)?)),
+            Err(_) if is_hub_id(model) => {
+                let repository = Repository::open(model, options)?;
+                let owner = Path::new(model).with_file_name("");
+                let meant =
+                    model == DEFAULT_MODEL || options.revision.is_some() || repository.is_known();
+                if owner.is_dir() && !meant {
+                    return invalid(format!(
+                        "there is no folder \"{model}\" although {} exists: check the path, or add \
+                         --revision main if the Hub's Model is meant",
+                        owner.display()
+                    ));
+                }
+                Ok(Self::Hub(repository))
+            }
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 Err(unreadable(Path::new(model), error))
             }
@@ -111,12 +121,16 @@ impl Source {
                  AutoTokenizer.from_pretrained(...).save_pretrained(folder)",
             )
         })?;
-        Ok(Files {
+        let files = Files {
             tokenizer,
             tokenizer_config: self.optional_file("tokenizer_config.json")?,
             generation_config: self.optional_file("generation_config.json")?,
             weights: self.weights()?,
-        })
+        };
+        if let Self::Hub(repository) = self {
+            repository.settle()?;
+        }
+        Ok(files)
     }
 
     fn weights(&self) -> Result<Vec<PathBuf>> {
@@ -185,12 +199,14 @@ impl Source {
     }
 
     fn optional_file(&self, name: &str) -> Result<Option<PathBuf>> {
-        match self {
-            // Weights arrive last, so with them cached an absent file is one that the Hub lacks.
-            Self::Hub(_) if self.local_file(WEIGHTS).or(self.local_file(SHARD_INDEX)).is_some() => {
-                Ok(self.local_file(name))
+        let Self::Hub(repository) = self else { return self.file(name) };
+        match repository.fetch_optional(name) {
+            // Another tool may have filled a cache that is now read-only or cut off.
+            Err(error) if self.local_file(WEIGHTS).or(self.local_file(SHARD_INDEX)).is_some() => {
+                tracing::warn!("going on without {name}: {error}");
+                Ok(None)
             }
-            _ => self.file(name),
+            outcome => outcome,
         }
     }
 

@@ -1,6 +1,11 @@
 //! The Tokenizer, as `tokenizer.json` defines it.
 
-use std::{fmt::Display, path::Path, sync::OnceLock};
+use std::{
+    fmt::Display,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::Path,
+    sync::OnceLock,
+};
 
 use super::{config::read_text, file_error};
 use crate::error::{InferenceError, Result};
@@ -13,11 +18,18 @@ pub(crate) struct Tokenizer {
 
 impl Tokenizer {
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let mut inner = tokenizers::Tokenizer::from_bytes(read_text(path)?)
-            .map_err(|error| Self::damaged(path, error))?;
-        // A file may ask for both, and they would change Prompts silently.
-        inner.with_truncation(None)?.with_padding(None);
-        Ok(Self { inner, longest_token: OnceLock::new() })
+        let text = read_text(path)?;
+        let inner = guarded(|| {
+            let mut inner = tokenizers::Tokenizer::from_bytes(&text)?;
+            // A file may ask for both, and they would change Prompts silently.
+            inner.with_truncation(None)?.with_padding(None);
+            inner.encode_fast("", true)?;
+            Ok(inner)
+        });
+        Ok(Self {
+            inner: inner.map_err(|error| Self::damaged(path, error))?,
+            longest_token: OnceLock::new(),
+        })
     }
 
     pub(super) fn damaged(path: &Path, cause: impl Display) -> InferenceError {
@@ -25,12 +37,12 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, true)?.get_ids().to_vec())
+        Ok(guarded(|| self.inner.encode_fast(text, true))?.get_ids().to_vec())
     }
 
     /// Special Tokens are printed. Ids that the Tokenizer lacks have no text.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        Ok(self.inner.decode(ids, false)?)
+        Ok(guarded(|| self.inner.decode(ids, false))?)
     }
 
     pub fn id_of(&self, token: &str) -> Option<u32> {
@@ -42,4 +54,10 @@ impl Tokenizer {
         let measure = || self.inner.get_vocab(true).keys().map(String::len).max().unwrap_or(1);
         *self.longest_token.get_or_init(measure)
     }
+}
+
+/// The library panics on some inconsistent files. That must fail one request, not a thread.
+fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or_else(|_| Err("tokenizer.json is inconsistent".into()))
 }

@@ -45,6 +45,7 @@ impl Cpu {
         if isa.emulates_fma() {
             tracing::warn!("this CPU has no AVX2, so --kernels reference is likely to be faster");
         }
+        memory::keep_freed_activations();
         Ok(Self { isa, pool: Arc::new(Pool::new(threads)?) })
     }
 }

@@ -3,7 +3,10 @@
 //! Bodies are read whatever their `Content-Type`, so a browser would send one from any page without
 //! a preflight. CORS headers alone only hide the answer; the request has to be refused.
 
-use std::sync::Arc;
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use axum::{
     Router,
@@ -28,7 +31,7 @@ pub fn parse(text: &str) -> Result<HeaderValue, &'static str> {
     header.ok_or("expected * or an origin without a path, such as https://example.com")
 }
 
-pub fn guard(mut routes: Router, listed: &[HeaderValue]) -> Router {
+pub fn guard(mut routes: Router, listed: &[HeaderValue], address: SocketAddr) -> Router {
     if !listed.is_empty() {
         // Only origins that passed the check below get this far.
         let cors = CorsLayer::new()
@@ -40,7 +43,7 @@ pub fn guard(mut routes: Router, listed: &[HeaderValue]) -> Router {
     }
     let listed: Arc<[HeaderValue]> = listed.into();
     routes.layer(middleware::from_fn(move |request: Request, next: Next| {
-        let refusal = check(&request, &listed).err();
+        let refusal = check(&request, &listed, address.ip().is_loopback()).err();
         async move {
             match refusal {
                 Some(refusal) => refusal.into_response(),
@@ -50,14 +53,23 @@ pub fn guard(mut routes: Router, listed: &[HeaderValue]) -> Router {
     }))
 }
 
-fn check(request: &Request, listed: &[HeaderValue]) -> Result<(), ApiError> {
+fn check(request: &Request, listed: &[HeaderValue], loopback: bool) -> Result<(), ApiError> {
     let Some(origin) = request.headers().get(ORIGIN) else { return Ok(()) };
     let text = String::from_utf8_lossy(origin.as_bytes());
     let own = text.split_once("://").zip(request.headers().get(HOST)).is_some_and(
         |((_, authority), host)| authority.as_bytes().eq_ignore_ascii_case(host.as_bytes()),
     );
+    // Any site can make its name resolve to loopback, and would then pass for our own origin.
+    let own = own && (!loopback || is_literal(&text));
     if own || listed.iter().any(|allowed| allowed == "*" || allowed == origin) {
         return Ok(());
     }
     Err(ApiError::foreign_origin(&text))
+}
+
+/// Whether the origin's host is one that DNS has no say in.
+fn is_literal(origin: &str) -> bool {
+    let uri = origin.parse::<Uri>().unwrap_or_default();
+    let host = uri.host().unwrap_or_default();
+    host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
 }

@@ -12,20 +12,19 @@ use axum::{
 use serde::Serialize;
 use vllm_inferencer::{InferenceError, Request, Response};
 
-use super::{ServerOptions, body, error::ApiError, origin, state::State};
+use super::{body, error::ApiError, state::State};
 
 type Shared = extract::State<Arc<State>>;
 
-pub fn router(state: &Arc<State>, options: &ServerOptions) -> Router {
-    let routes = Router::new()
+pub fn router(state: &Arc<State>) -> Router {
+    Router::new()
         .route("/generate", post(generate))
         .route("/health", get(health))
         .fallback(async |uri: Uri| ApiError::not_found(&uri))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::wrong_method(&method, &uri)
         })
-        .with_state(Arc::clone(state));
-    origin::guard(routes, &options.cors_origin)
+        .with_state(Arc::clone(state))
 }
 
 async fn generate(state: Shared, body: Body) -> Result<Json<Response>, ApiError> {

@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     io::{self, BufRead, BufReader, Write},
     net::{TcpListener, TcpStream},
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::Command,
     sync::{Arc, Mutex},
     thread,
@@ -35,6 +35,9 @@ struct State {
     faults: VecDeque<Fault>,
     requests: Vec<String>,
     released: bool,
+    /// The commit that `main` is at, and its files.
+    commit: &'static str,
+    folder: PathBuf,
 }
 
 pub struct Hub {
@@ -48,12 +51,17 @@ impl Hub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let faults = faults.iter().copied().collect();
-        let state = Arc::new(Mutex::new(State { faults, ..State::default() }));
-        let (shared, folder) = (Arc::clone(&state), PathBuf::from(tiny(variant)));
+        let state = Arc::new(Mutex::new(State {
+            faults,
+            commit: COMMIT,
+            folder: tiny(variant).into(),
+            ..State::default()
+        }));
+        let shared = Arc::clone(&state);
         thread::spawn(move || {
             for socket in listener.incoming().flatten() {
-                let (state, folder) = (Arc::clone(&shared), folder.clone());
-                thread::spawn(move || answer(socket, &state, &folder));
+                let state = Arc::clone(&shared);
+                thread::spawn(move || answer(socket, &state));
             }
         });
         Self { endpoint, state, home: tempfile::tempdir().unwrap() }
@@ -76,6 +84,17 @@ impl Hub {
         state.requests.iter().filter(|line| words.iter().all(|word| line.contains(word))).count()
     }
 
+    /// Moves `main` to another commit, with the files in `folder`.
+    pub fn push(&self, folder: impl Into<PathBuf>) {
+        let mut state = self.state.lock().unwrap();
+        state.commit = if state.commit == COMMIT {
+            "fedcba9876543210fedcba9876543210fedcba98"
+        } else {
+            COMMIT
+        };
+        state.folder = folder.into();
+    }
+
     pub fn release(&self) {
         self.state.lock().unwrap().released = true;
     }
@@ -85,18 +104,22 @@ impl Hub {
     }
 }
 
-fn answer(mut socket: TcpStream, state: &Mutex<State>, folder: &Path) -> io::Result<()> {
+fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let lines = BufReader::new(&socket).lines().map_while(Result::ok);
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
     let Some(request) = head.first() else { return Ok(()) };
-    state.lock().unwrap().requests.push(request.clone());
+    let (commit, folder) = {
+        let mut state = state.lock().unwrap();
+        state.requests.push(request.clone());
+        (state.commit, state.folder.clone())
+    };
     let path = request.split(' ').nth(1).unwrap();
     let name = path.rsplit('/').next().unwrap();
     let mut begin = |status: u16, length: usize, etag: &str| {
         write!(
             socket,
             "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n\
-             ETag: \"{etag}\"\r\nX-Repo-Commit: {COMMIT}\r\n\r\n"
+             ETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\n\r\n"
         )
     };
 

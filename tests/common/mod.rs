@@ -93,7 +93,7 @@ impl Case {
         let (mut pieces, mut last) = (String::new(), None);
         for event in engine.submit(self.request().logprobs(logprobs)).unwrap() {
             match event.unwrap() {
-                Event::Text(piece) => pieces.push_str(&piece),
+                Event::Text { text, .. } => pieces.push_str(&text),
                 Event::Done(response) => last = Some(response),
                 event => panic!("unexpected {event:?}"),
             }
@@ -139,7 +139,7 @@ impl From<std::process::Output> for Run {
     fn from(output: std::process::Output) -> Self {
         let text = |bytes| String::from_utf8(bytes).unwrap();
         let (stdout, stderr) = (text(output.stdout), text(output.stderr));
-        assert!(!stderr.contains("panicked"), "{stderr}");
+        assert_ne!(output.status.code(), Some(101), "it panicked: {stderr}");
         Self { code: output.status.code(), stdout, stderr }
     }
 }

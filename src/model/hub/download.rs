@@ -13,10 +13,12 @@ use hf_hub::{
 };
 use tokio::{sync::watch, time::timeout};
 
-use super::{DownloadProgress, Repository, checksum, is_commit, variable};
+use super::{DownloadProgress, Repository, checksum, is_commit};
 use crate::error::{InferenceError, Result, with_causes};
 
 const ATTEMPTS: u32 = 3;
+/// Xet reports progress only after whole pieces of up to 64 MB, so silence means less there.
+const XET_PATIENCE: u32 = 30;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 
 pub(super) struct Download<'a> {
@@ -64,22 +66,16 @@ impl Download<'_> {
 
     /// Whether the server says, in time, that it has the file.
     pub fn probe(&self) -> bool {
-        let Ok(remote) = self.connect(&self.repository.cache) else { return false };
+        let Ok(remote) = self.connect(&self.repository.environment.cache) else { return false };
         let ask = remote.file_exists().filename(self.name).revision(self.revision).send();
-        let answer = block_on(async { timeout(self.repository.stall_limit, ask).await });
+        let answer =
+            block_on(async { timeout(self.repository.environment.stall_limit, ask).await });
         matches!(answer, Ok(Ok(Ok(true))))
     }
 
     fn connect(&self, cache: &Path) -> Result<HFRepository<RepoTypeModel>> {
-        let mut client = HFClient::builder().cache_dir(cache).retry_max_attempts(0);
-        let endpoint = variable("HF_ENDPOINT", "a URL such as https://huggingface.co", |value| {
-            reqwest::Url::parse(value).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
-        })?;
-        client = client.endpoint(endpoint.map_or("https://huggingface.co".into(), String::from));
-        // hf-hub would drop a malformed token without a word.
-        variable("HF_TOKEN", "a token with no spaces or line breaks", |value| {
-            value.bytes().all(|byte| byte.is_ascii_graphic()).then_some(())
-        })?;
+        let client = HFClient::builder().cache_dir(cache).retry_max_attempts(0);
+        let client = client.endpoint(&self.repository.environment.endpoint);
         let (owner, name) = hf_hub::split_id(&self.repository.id);
         Ok(client.build()?.model(owner, name))
     }
@@ -88,24 +84,28 @@ impl Download<'_> {
         &self,
         remote: &HFRepository<RepoTypeModel>,
     ) -> Result<Option<Staged>, Failure> {
-        let (sender, mut progress) = watch::channel((0, 0));
+        let (sender, mut progress) = watch::channel(Reading::default());
         let request = remote.download_file().filename(self.name).revision(self.revision);
         let watchdog = async {
-            while let Ok(changed) = timeout(self.repository.stall_limit, progress.changed()).await {
+            let usual = self.repository.environment.stall_limit;
+            let mut limit = usual;
+            while let Ok(changed) = timeout(limit, progress.changed()).await {
                 if changed.is_err() {
                     return std::future::pending().await;
                 }
-                let (done, total) = *progress.borrow_and_update();
+                let Reading { xet, done, total } = *progress.borrow_and_update();
+                limit = usual.saturating_mul(if xet { XET_PATIENCE } else { 1 });
                 if let Some(report) = &self.repository.report {
                     report(DownloadProgress { file: self.name, done, total });
                 }
             }
+            limit.as_secs_f64()
         };
         let outcome = tokio::select! {
             biased;
-            () = watchdog => {
-                let limit = self.repository.stall_limit.as_secs_f64();
-                return Err(Failure::Transient(format!("the server stalled for {limit} s")));
+            seconds = watchdog => {
+                let cause = format!("the server stalled for {seconds} s (HF_HUB_DOWNLOAD_TIMEOUT)");
+                return Err(Failure::Transient(cause));
             }
             outcome = request.progress(Meter(sender)).send() => outcome,
         };
@@ -144,6 +144,10 @@ impl Download<'_> {
                  HF_TOKEN to a token that may read it",
             )),
             HFError::Io(error) => Failure::Final(self.repository.cache_error(error)),
+            // Xet wraps its write errors out of reach, so only their text tells.
+            HFError::Xet { .. } if with_causes(&error).contains("No space left") => {
+                Failure::Final(self.repository.cache_error(ErrorKind::StorageFull.into()))
+            }
             error => Failure::Transient(with_causes(&error)),
         }
     }
@@ -154,25 +158,36 @@ impl Download<'_> {
     }
 }
 
-/// Publishes (bytes received, size), waking the watchdog only when that changes.
-struct Meter(watch::Sender<(u64, u64)>);
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Reading {
+    xet: bool,
+    done: u64,
+    total: u64,
+}
+
+/// Publishes a download's progress, waking the watchdog only when there is some.
+struct Meter(watch::Sender<Reading>);
 
 impl ProgressHandler for Meter {
     fn on_progress(&self, event: &ProgressEvent) {
-        let now = match event {
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.first().map(|file| (file.bytes_completed, file.total_bytes))
+        let ProgressEvent::Download(event) = event else { return };
+        let (xet, done, total) = match event {
+            DownloadEvent::Progress { files } if !files.is_empty() => {
+                (false, files[0].bytes_completed, files[0].total_bytes)
             }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress {
-                bytes_completed,
-                total_bytes,
-                ..
-            }) => Some((*bytes_completed, *total_bytes)),
-            _ => None,
+            DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. } => {
+                (true, *bytes_completed, *total_bytes)
+            }
+            _ => return,
         };
-        if let Some(now) = now.filter(|&now| now > *self.0.borrow()) {
-            self.0.send_replace(now);
-        }
+        self.0.send_if_modified(|last| {
+            let now = Reading {
+                xet: xet || last.xet,
+                done: done.max(last.done),
+                total: total.max(last.total),
+            };
+            std::mem::replace(last, now) != now
+        });
     }
 }
 

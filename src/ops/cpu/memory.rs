@@ -13,6 +13,12 @@ use crate::error::{InferenceError, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 
+/// Stops glibc from giving each freed activation back to the kernel, to be faulted in again by the
+/// next operation: a tenth of a prefill's time. Freeing one large block raises both its thresholds.
+pub(super) fn keep_freed_activations() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
+}
+
 /// Zeroed, page-aligned memory straight from the kernel. A page costs nothing until it is touched.
 pub(super) struct Buffer<T> {
     map: MmapMut,

@@ -1,0 +1,65 @@
+//! The `HF_` variables that Hugging Face's tools share. An empty one counts as unset.
+
+use std::{env, path::PathBuf, time::Duration};
+
+use crate::error::{InferenceError, Result};
+
+const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+const DEFAULT_STALL_LIMIT: Duration = Duration::from_secs(30);
+
+pub(super) struct Environment {
+    pub cache: PathBuf,
+    pub endpoint: String,
+    pub offline: bool,
+    /// How long a download may go without receiving anything.
+    pub stall_limit: Duration,
+}
+
+impl Environment {
+    pub fn read() -> Result<Self> {
+        let offline = variable("HF_HUB_OFFLINE", "1 or 0", |value| {
+            match value.to_ascii_lowercase().as_str() {
+                "1" | "on" | "yes" | "true" => Some(true),
+                "0" | "off" | "no" | "false" => Some(false),
+                _ => None,
+            }
+        })?;
+        let stall_limit = variable("HF_HUB_DOWNLOAD_TIMEOUT", "seconds above 0", |value| {
+            Duration::try_from_secs_f64(value.parse().ok()?).ok().filter(|limit| !limit.is_zero())
+        })?;
+        let endpoint = variable("HF_ENDPOINT", "an http or https URL", |value| {
+            reqwest::Url::parse(value).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
+        })?;
+        // hf-hub reads the token itself, and would drop a malformed one without a word.
+        variable("HF_TOKEN", "a token with no spaces or line breaks", |value| {
+            value.bytes().all(|byte| byte.is_ascii_graphic()).then_some(())
+        })?;
+
+        let home = env::home_dir().unwrap_or_else(env::temp_dir);
+        let folder = |name: &str, below: &str| {
+            let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
+            Some(path.strip_prefix("~").map_or(path.clone(), |rest| home.join(rest)).join(below))
+        };
+        let cache = folder("HF_HUB_CACHE", "")
+            .or_else(|| folder("HUGGINGFACE_HUB_CACHE", ""))
+            .or_else(|| folder("HF_HOME", "hub"))
+            .or_else(|| folder("XDG_CACHE_HOME", "huggingface/hub"))
+            .unwrap_or_else(|| home.join(".cache/huggingface/hub"));
+
+        Ok(Self {
+            cache,
+            endpoint: endpoint.map_or(DEFAULT_ENDPOINT.into(), String::from),
+            offline: offline.unwrap_or(false),
+            stall_limit: stall_limit.unwrap_or(DEFAULT_STALL_LIMIT),
+        })
+    }
+}
+
+fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let Some(value) = env::var_os(name).filter(|value| !value.is_empty()) else {
+        return Ok(None);
+    };
+    value.to_str().and_then(parse).map(Some).ok_or_else(|| {
+        InferenceError::invalid(name, format!("{name} must be {expected}: correct or unset it"))
+    })
+}
