@@ -1,23 +1,25 @@
-//! The command line: one Generation printed as it grows, or a download.
+//! The command line: one Generation printed as it grows, a file of them, or a download.
 
 mod args;
+pub mod batch;
 mod input;
 mod terminal;
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
-use vllm_inferencer::{Engine, Event, InferenceError, Request, Result};
+use vllm_inferencer::{Engine, Event, InferenceError, Result};
 
-use self::terminal::print;
 pub use self::{
     args::Args,
     terminal::{say, start_logging},
 };
+use self::{input::TextFile, terminal::print};
 
 /// What the arguments ask for.
 pub enum Mode<'a> {
     Download,
     Generate(Prompt<'a>),
+    Batch(&'a Path),
     Serve,
 }
 
@@ -34,12 +36,9 @@ pub fn download(args: &Args) -> Result<()> {
 pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
     let prompt = match prompt {
         Prompt::Text(text) => text.to_owned(),
-        Prompt::File(path) => input::read_prompt(path)?,
+        Prompt::File(path) => TextFile::open(path)?.into_prompt()?,
     };
-    let mut request = Request::new(&prompt).logprobs(args.logprobs);
-    if let Some(max_tokens) = args.max_tokens {
-        request = request.max_tokens(max_tokens);
-    }
+    let request = args.request(&prompt);
     // What needs no Model to be refused should not wait for a download.
     let options = args.engine_options();
     request.check_without_model(&options)?;
@@ -58,13 +57,8 @@ pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
             Ok(Event::Done(response)) => {
                 let body = if json { to_json(&response)? } else { String::new() };
                 print(format_args!("{body}\n"))?;
-                let (count, seconds) =
-                    (response.tokens_generated, response.time_ms.max(1) as f64 / 1e3);
-                let speed = count as f64 / seconds;
-                let plural = if count == 1 { "" } else { "s" };
-                say(format_args!(
-                    "{description}: {count} Token{plural} in {seconds:.2} s, {speed:.1} Tokens/s"
-                ));
+                let time = Duration::from_millis(response.time_ms);
+                terminal::say_speed(&description, response.tokens_generated, time);
             }
             Ok(_) => {}
             Err(error) => {

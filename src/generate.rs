@@ -1,8 +1,13 @@
 //! The coordinator: one thread that owns the Model and turns requests into Generations.
 
 mod generation;
+mod options;
+mod prefix;
 mod request;
+mod schedule;
 mod sequence;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::{
@@ -10,50 +15,31 @@ use std::{
     thread,
 };
 
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 pub use self::{
     generation::{Event, FinishReason, Generation, Response},
+    options::EngineOptions,
     request::Request,
 };
 use self::{
     request::Rules,
+    schedule::{Scheduler, Turn},
     sequence::{Job, Sequence},
 };
 use crate::{
     error::{InferenceError, Result},
-    model::{KvPool, Model},
-    ops::{BLOCK_SIZE, Device},
+    model::{BlockPool, Model, Output, Span},
+    ops::{Attention, BLOCK_SIZE, Device},
 };
-
-/// How many requests may wait for their turn.
-const QUEUE: usize = 256;
-
-/// The most Tokens in one pass. This many rows already run at full speed, and their activations
-/// stay in the CPU's cache.
-const STEP_TOKENS: usize = 144;
-
-/// How an [`Engine`] works. Start from the default and set fields.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct EngineOptions {
-    /// The largest Max Tokens that a request may ask for. Default 512.
-    pub max_tokens_limit: usize,
-    /// Whether a Generation keeps a KV Cache. Without one, every step computes the whole sequence.
-    pub kv_cache: bool,
-}
-
-impl Default for EngineOptions {
-    fn default() -> Self {
-        Self { max_tokens_limit: 512, kv_cache: true }
-    }
-}
 
 /// The Inference Engine: a handle to the thread that runs the Model. Clones share that thread, which
 /// ends when the last handle is dropped and the accepted requests are done.
 #[derive(Clone)]
 pub struct Engine {
-    jobs: mpsc::SyncSender<Job>,
+    jobs: mpsc::Sender<Job>,
+    /// One for each request that may be waiting or running. They bound `jobs`.
+    places: Arc<Semaphore>,
     rules: Arc<Rules>,
     device: Device,
     /// Closes when the engine thread ends.
@@ -63,33 +49,30 @@ pub struct Engine {
 impl Engine {
     /// Moves `model` to a new thread and returns once that is ready.
     pub fn start(model: Model, options: EngineOptions) -> Result<Self> {
-        if options.max_tokens_limit == 0 {
-            return Err(InferenceError::invalid(
-                "max_tokens_limit",
-                "the limit must be at least 1",
-            ));
-        }
-        let rules = Arc::new(Rules {
-            tokenizer: Arc::clone(&model.tokenizer),
-            limits: model.limits(),
-            options: options.clone(),
-        });
-        let device = model.device();
-        let (jobs, inbox) = mpsc::sync_channel(QUEUE);
-        let (report, ready) = mpsc::channel();
+        options.check()?;
+        let blocks = options.kv_blocks(&model)?;
+        let (jobs, inbox) = mpsc::channel();
         let (life, alive) = watch::channel(());
+        let engine = Self {
+            jobs,
+            places: Arc::new(Semaphore::new(options.max_batch + options.max_queue)),
+            rules: Arc::new(Rules::new(&model, &options, blocks * BLOCK_SIZE)),
+            device: model.device(),
+            alive,
+        };
+        let (report, ready) = mpsc::channel();
         thread::Builder::new().name("engine".into()).spawn(move || {
             let _life = life;
-            match model.kv_pool(model.limits().context.div_ceil(BLOCK_SIZE)) {
-                Ok(pool) => {
+            match Coordinator::new(model, BlockPool::new(blocks), &options) {
+                Ok(coordinator) => {
                     let _ = report.send(Ok(()));
-                    Coordinator { model, pool, options }.run(&inbox);
+                    coordinator.run(inbox);
                 }
                 Err(error) => _ = report.send(Err(error)),
             }
         })?;
         ready.recv().unwrap_or_else(|_| Err(stopped()))?;
-        Ok(Self { jobs, rules, device, alive })
+        Ok(engine)
     }
 
     /// Where the Model runs.
@@ -97,24 +80,28 @@ impl Engine {
         self.device
     }
 
-    /// Waits until the engine thread has died, which only a bug or a failed device causes. All
-    /// requests fail from then on, so a server should exit.
+    /// Waits until the engine thread has died, which only a bug causes. All requests fail from then
+    /// on, so a server should exit.
     pub async fn failure(&self) -> InferenceError {
         let _ = self.alive.clone().changed().await;
         stopped()
     }
 
-    /// Checks and encodes `request`, and queues it. Encoding a long Prompt takes milliseconds, so
-    /// asynchronous callers should do this on a blocking thread.
+    /// Checks and encodes `request`, and queues it. Fails with [`InferenceError::Overloaded`] at
+    /// once if the queue is full. Encoding a long Prompt takes milliseconds, so asynchronous
+    /// callers should do this on a blocking thread.
     pub fn submit(&self, request: Request) -> Result<Generation> {
-        let (job, generation) = Job::new(self.rules.check(request)?);
-        match self.jobs.try_send(job) {
-            Ok(()) => Ok(generation),
-            Err(mpsc::TrySendError::Full(_)) => Err(InferenceError::Overloaded(format!(
-                "{QUEUE} requests are already waiting: try again shortly"
-            ))),
-            Err(mpsc::TrySendError::Disconnected(_)) => Err(stopped()),
-        }
+        request.check_without_model(&self.rules.options)?;
+        let place = Arc::clone(&self.places).try_acquire_owned().map_err(|_| {
+            let EngineOptions { max_batch, max_queue, .. } = self.rules.options;
+            InferenceError::Overloaded(format!(
+                "all {} places are taken (--max-batch plus --max-queue): try again shortly",
+                max_batch + max_queue
+            ))
+        })?;
+        let (job, generation) = Job::new(self.rules.check(request)?, Some(place));
+        self.jobs.send(job).map_err(|_| stopped())?;
+        Ok(generation)
     }
 
     /// Runs `request` and waits for the whole answer.
@@ -124,39 +111,65 @@ impl Engine {
 }
 
 fn stopped() -> InferenceError {
-    InferenceError::GenerationError("the Inference Engine has stopped".into())
+    InferenceError::GenerationError("the Inference Engine has stopped: restart it".into())
 }
 
 struct Coordinator {
     model: Model,
-    pool: KvPool,
-    options: EngineOptions,
+    /// The keys and values in the scheduler's blocks.
+    storage: Box<dyn Attention>,
+    scheduler: Scheduler,
 }
 
 impl Coordinator {
-    /// Serves one request at a time, first in, first out.
-    fn run(mut self, inbox: &mpsc::Receiver<Job>) {
-        for job in inbox {
-            let mut sequence = Sequence::new(job, &self.model);
-            while sequence.is_wanted() {
-                if let Err(error) = self.step(&mut sequence) {
-                    sequence.fail(error);
-                }
+    fn new(model: Model, pool: BlockPool, options: &EngineOptions) -> Result<Self> {
+        let storage = model.kv_storage(pool.free())?;
+        Ok(Self { model, storage, scheduler: Scheduler::new(pool, options) })
+    }
+
+    fn run(mut self, inbox: mpsc::Receiver<Job>) {
+        loop {
+            if self.scheduler.is_idle() {
+                let Ok(job) = inbox.recv() else { return };
+                self.accept(job);
             }
+            inbox.try_iter().for_each(|job| self.accept(job));
+            self.step();
         }
     }
 
+    fn accept(&mut self, job: Job) {
+        self.scheduler.enqueue(Sequence::new(job, &self.model));
+    }
+
     /// Plan, forward, commit.
-    fn step(&mut self, sequence: &mut Sequence) -> Result<()> {
-        let known = sequence.tokens().len();
-        if !self.pool.grow(&mut sequence.cache, known) {
-            return Err(InferenceError::GenerationError("the KV Cache is full".into()));
+    fn step(&mut self) {
+        let turns = self.scheduler.plan();
+        if !turns.is_empty() {
+            self.run_turns(&turns);
         }
-        let cached = sequence.cache.len();
-        let count = (known - cached).min(STEP_TOKENS);
-        let outputs = self.model.forward(&mut self.pool, &[sequence.span(count)])?;
-        let forget = !self.options.kv_cache && cached + count == known;
-        sequence.cache.commit(if forget { 0 } else { cached + count });
-        outputs.into_iter().flatten().try_for_each(|output| sequence.advance(output, &self.model))
+    }
+
+    fn run_turns(&mut self, turns: &[Turn]) {
+        let running = &self.scheduler.running;
+        let spans: Vec<Span> =
+            turns.iter().map(|turn| running[turn.index].span(turn.tokens)).collect();
+        match (self.model.forward(&mut *self.storage, &spans), turns) {
+            (Ok(outputs), _) => {
+                turns.iter().zip(outputs).for_each(|(turn, outputs)| self.commit(*turn, outputs));
+            }
+            (Err(error), [turn]) => self.scheduler.running[turn.index].fail(error),
+            // Nothing was committed, so each can try alone, and only those at fault fail.
+            (Err(_), _) => turns.chunks(1).for_each(|turn| self.run_turns(turn)),
+        }
+    }
+
+    fn commit(&mut self, turn: Turn, outputs: Vec<Output>) {
+        let sequence = &mut self.scheduler.running[turn.index];
+        let written = sequence.cache.len() + turn.tokens;
+        match outputs.into_iter().try_for_each(|output| sequence.advance(output, &self.model)) {
+            Ok(()) => self.scheduler.commit(turn.index, written),
+            Err(error) => sequence.fail(error),
+        }
     }
 }

@@ -25,7 +25,7 @@ use candle_core::Tensor;
 
 pub use self::hub::DownloadProgress;
 pub(crate) use self::{
-    cache::{KvCache, KvPool},
+    cache::{Block, BlockPool, KvCache},
     tokenizer::Tokenizer,
 };
 use self::{checkpoint::Checkpoint, config::Config, gpt2::Gpt2, source::Source};
@@ -257,13 +257,33 @@ impl Model {
         self.network.limits()
     }
 
-    pub(crate) fn kv_pool(&self, blocks: usize) -> Result<KvPool> {
-        Ok(KvPool::new(self.backend.attention(self.network.kv_shape(), blocks)?, blocks))
+    pub(crate) fn block_bytes(&self) -> usize {
+        self.network.kv_shape().block_bytes()
+    }
+
+    /// Storage for the keys and values of so many blocks.
+    pub(crate) fn kv_storage(&self, blocks: usize) -> Result<Box<dyn Attention>> {
+        self.backend.attention(self.network.kv_shape(), blocks).map_err(|error| {
+            InferenceError::ModelLoadingError(format!(
+                "no room for the KV Cache, so lower --kv-cache-mb ({error})"
+            ))
+        })
+    }
+
+    /// What this process may still use of the memory that the KV Cache goes in, if that is known.
+    pub(crate) fn spare_memory(&self) -> Option<u64> {
+        memory::read()
+            .filter(|_| self.device() == Device::Cpu)
+            .map(|memory| memory.limit.saturating_sub(memory.used))
     }
 
     /// One pass: writes each span's keys and values by position and returns its outputs. No cache
     /// grows longer; committing is the caller's choice.
-    pub(crate) fn forward(&self, pool: &mut KvPool, spans: &[Span]) -> Result<Vec<Vec<Output>>> {
+    pub(crate) fn forward(
+        &self,
+        attention: &mut dyn Attention,
+        spans: &[Span],
+    ) -> Result<Vec<Vec<Output>>> {
         let mut rows = Rows::default();
         let (mut placements, mut wants) = (Vec::new(), Vec::new());
         for span in spans {
@@ -275,7 +295,7 @@ impl Model {
             wants.extend(std::iter::repeat_n(span.want, span.outputs));
             placements.push(span.cache.placement(positions));
         }
-        let attention = pool.attention();
+
         attention.begin(placements)?;
         let outputs = match self.network.hidden(&rows, attention)? {
             Some(hidden) => self.outputs(&hidden, &wants)?,

@@ -6,6 +6,7 @@ mod error;
 mod origin;
 mod routes;
 mod state;
+mod stream;
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,6 +17,7 @@ use tokio::{
 };
 use vllm_inferencer::{Engine, EngineOptions, InferenceError, ModelLoader, Result};
 
+pub use self::error::ApiError;
 use self::{connections::Listener, state::State};
 
 /// Threads that parse and encode Prompts. Few, because each may hold megabytes.
@@ -40,6 +42,11 @@ pub struct ServerOptions {
     #[arg(long, env = "INFERENCER_DRAIN_TIMEOUT", value_name = "SECONDS", default_value = "60")]
     #[arg(value_parser = seconds)]
     drain_timeout: Duration,
+
+    /// How long a client may take over its headers, over its body, or without reading
+    #[arg(long, env = "INFERENCER_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "30")]
+    #[arg(value_parser = seconds)]
+    client_timeout: Duration,
 }
 
 /// Parses a time limit.
@@ -65,9 +72,9 @@ async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions
     let listener = Listener::bind(&options.host, options.port).await?;
     let address = listener.address()?;
     tracing::info!("listening on http://{address}");
-    let state = Arc::new(State::new(loader.name()));
-    let connections =
-        listener.serve(origin::guard(routes::router(&state), &options.cors_origin, address));
+    let state = Arc::new(State::new(loader.name(), options.client_timeout));
+    let routes = origin::guard(routes::router(&state), &options.cors_origin, address);
+    let connections = listener.serve(routes, options.client_timeout);
 
     let work = async {
         let (engine, description) = load(loader, engine).await?;

@@ -17,7 +17,7 @@ fn generate_and_health_answer_as_specified() {
     let expected = json!({
         "text": "Once upon a time, the world", "tokens_generated": 3, "time_ms": null,
         "completion": ", the world", "token_ids": [11, 262, 995], "prompt_tokens": 4,
-        "finish_reason": "length",
+        "cached_tokens": 0, "finish_reason": "length",
     });
     assert_eq!(response, expected);
     let version = env!("CARGO_PKG_VERSION");

@@ -1,16 +1,16 @@
 //! The flags, and the settings that they stand for.
 
-use std::{num::NonZeroUsize, path::PathBuf, thread::available_parallelism};
+use std::{num::NonZeroUsize, path::PathBuf, thread::available_parallelism, time::Duration};
 
 use clap::{
     CommandFactory, Parser,
     builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser},
     error::{ContextKind, ContextValue},
 };
-use vllm_inferencer::{DEFAULT_MODEL, Device, EngineOptions, Kernels, ModelLoader};
+use vllm_inferencer::{DEFAULT_MODEL, Device, EngineOptions, Kernels, ModelLoader, Request};
 
 use super::{Mode, Prompt, say, terminal};
-use crate::server::ServerOptions;
+use crate::server::{ServerOptions, seconds};
 
 /// Runs a language model. With a Prompt it prints the continuation; without one it serves
 /// POST /generate and GET /health.
@@ -25,9 +25,13 @@ pub struct Args {
     #[arg(long, value_name = "PATH", group = "source")]
     prompt_file: Option<PathBuf>,
 
+    /// Run a file of Prompts, or stdin with -: JSON Lines of /generate bodies, or one Prompt a line
+    #[arg(long, value_name = "FILE", group = "source")]
+    input: Option<PathBuf>,
+
     /// How many Tokens to generate at most [default: 50]
     #[arg(long, value_name = "N", requires = "source", allow_negative_numbers = true)]
-    pub max_tokens: Option<usize>,
+    max_tokens: Option<usize>,
 
     /// Print the /generate response instead of the text
     #[arg(long, requires = "source")]
@@ -75,24 +79,46 @@ struct ModelArgs {
     kernels: Option<Kernels>,
 
     /// CPU threads [default: the cores that this process may use]
-    #[arg(long, env = "INFERENCER_THREADS", value_name = "N", value_parser = count(1024))]
+    #[arg(long, env = "INFERENCER_THREADS", value_name = "N", value_parser = count(1..=1024))]
     threads: Option<usize>,
 }
 
 #[derive(clap::Args)]
 struct EngineArgs {
     /// The largest Max Tokens that a request may ask for
-    #[arg(long, env = "INFERENCER_MAX_TOKENS_LIMIT", value_name = "N", value_parser = count(1 << 24))]
+    #[arg(long, env = "INFERENCER_MAX_TOKENS_LIMIT", value_name = "N", value_parser = count(1..=1 << 24))]
     #[arg(default_value_t = EngineOptions::default().max_tokens_limit)]
     max_tokens_limit: usize,
 
     /// Compute the whole sequence again for each Token
     #[arg(long, env = "INFERENCER_NO_KV_CACHE", value_parser = BoolishValueParser::new())]
     no_kv_cache: bool,
+
+    /// MiB for all KV Caches [default: 768, or half the memory that the weights leave]
+    #[arg(long, env = "INFERENCER_KV_CACHE_MB", value_name = "N", value_parser = count(1..=1 << 24))]
+    kv_cache_mb: Option<usize>,
+
+    /// Never reuse the keys and values of earlier requests
+    #[arg(long, env = "INFERENCER_NO_PREFIX_CACHE", value_parser = BoolishValueParser::new())]
+    no_prefix_cache: bool,
+
+    /// How many requests run at once; 1 is strictly one at a time
+    #[arg(long, env = "INFERENCER_MAX_BATCH", value_name = "N", value_parser = count(1..=1 << 16))]
+    #[arg(default_value_t = EngineOptions::default().max_batch)]
+    max_batch: usize,
+
+    /// How many more requests may wait; beyond that the server answers 503
+    #[arg(long, env = "INFERENCER_MAX_QUEUE", value_name = "N", value_parser = count(0..=1 << 24))]
+    #[arg(default_value_t = EngineOptions::default().max_queue)]
+    max_queue: usize,
+
+    /// How long a request may wait to start [default: 60]
+    #[arg(long, env = "INFERENCER_QUEUE_TIMEOUT", value_name = "SECONDS", value_parser = seconds)]
+    queue_timeout: Option<Duration>,
 }
 
-fn count(most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=most)
+fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
 }
 
 impl Args {
@@ -108,12 +134,21 @@ impl Args {
     }
 
     pub fn mode(&self) -> Mode<'_> {
-        match (&self.prompt, &self.prompt_file) {
-            (Some(text), _) => Mode::Generate(Prompt::Text(text)),
-            (_, Some(path)) => Mode::Generate(Prompt::File(path)),
+        match (&self.prompt, &self.prompt_file, &self.input) {
+            (Some(text), _, _) => Mode::Generate(Prompt::Text(text)),
+            (_, Some(path), _) => Mode::Generate(Prompt::File(path)),
+            (_, _, Some(path)) => Mode::Batch(path),
             _ if self.download_only => Mode::Download,
             _ => Mode::Serve,
         }
+    }
+
+    pub fn request(&self, prompt: &str) -> Request {
+        let mut request = Request::new(prompt).logprobs(self.logprobs);
+        if let Some(max_tokens) = self.max_tokens {
+            request = request.max_tokens(max_tokens);
+        }
+        request
     }
 
     pub fn threads(&self) -> NonZeroUsize {
@@ -141,6 +176,11 @@ impl Args {
         let mut options = EngineOptions::default();
         options.max_tokens_limit = self.engine.max_tokens_limit;
         options.kv_cache = !self.engine.no_kv_cache;
+        options.kv_cache_mb = self.engine.kv_cache_mb;
+        options.prefix_cache = !self.engine.no_prefix_cache;
+        options.max_batch = self.engine.max_batch;
+        options.max_queue = self.engine.max_queue;
+        options.queue_timeout = self.engine.queue_timeout.or(options.queue_timeout);
         options
     }
 }

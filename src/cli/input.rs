@@ -1,40 +1,129 @@
-//! Text files as people save them: UTF-8, or UTF-16 with a byte-order mark, and either line ending.
+//! Text files as people save them: UTF-8, or UTF-16 with a byte-order mark, and any line ending.
 
 use std::{
+    fmt::Display,
     fs::File,
-    io::{self, Read},
-    path::Path,
+    io::{self, BufReader, Cursor, Read},
+    path::{Path, PathBuf},
 };
 
+use encoding_rs::{Encoding, UTF_8, UTF_16BE};
 use vllm_inferencer::{InferenceError, Result};
 
 /// Far more than any context holds. It keeps an endless pipe from filling the memory.
-const LARGEST_PROMPT: u64 = 16 << 20;
+const LARGEST_TEXT: usize = 16 << 20;
 
-/// The Prompt in `path`, or in stdin for `-`, without its final newline.
-pub fn read_prompt(path: &Path) -> Result<String> {
-    let invalid = |problem: &dyn std::fmt::Display| {
-        InferenceError::invalid("prompt_file", format!("{}: {problem}", path.display()))
-    };
-    let mut bytes = Vec::new();
-    open(path)
-        .and_then(|file| file.take(LARGEST_PROMPT + 1).read_to_end(&mut bytes))
-        .map_err(|error| invalid(&format_args!("{error}: give --prompt-file a readable file")))?;
-    if bytes.len() as u64 > LARGEST_PROMPT {
-        return Err(invalid(&format_args!("over {} MiB: shorten it", LARGEST_PROMPT >> 20)));
-    }
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    // UTF-16 without its mark is valid UTF-8, with a NUL beside each ASCII letter.
-    if malformed || text.contains('\0') {
-        return Err(invalid(&"not UTF-8, or UTF-16 with a byte-order mark: save it as UTF-8"));
-    }
-    let mut text = text.replace("\r\n", "\n");
-    if text.ends_with('\n') {
-        text.pop();
-    }
-    Ok(text)
+/// A file, or stdin for `-`, opened past its byte-order mark.
+pub struct TextFile {
+    path: PathBuf,
+    encoding: &'static Encoding,
+    bytes: BufReader<Box<dyn Read + Send>>,
+    /// The size of a regular file.
+    pub size: Option<u64>,
+    /// How many bytes the lines so far took.
+    offset: u64,
+    lines: usize,
+    after_carriage_return: bool,
 }
 
-fn open(path: &Path) -> io::Result<Box<dyn Read>> {
-    Ok(if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
+pub struct Line {
+    /// From 1.
+    pub number: usize,
+    /// Where in the file it ends.
+    pub end: u64,
+    pub text: Result<String>,
+}
+
+impl TextFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            let (mut source, size): (Box<dyn Read + Send>, _) = if path == Path::new("-") {
+                (Box::new(io::stdin()), None)
+            } else {
+                let file = File::open(path)?;
+                let about = file.metadata()?;
+                (Box::new(file), about.is_file().then_some(about.len()))
+            };
+            let mut opening = Vec::new();
+            source.by_ref().take(2).read_to_end(&mut opening)?;
+            if opening.starts_with(b"\xef") {
+                source.by_ref().take(1).read_to_end(&mut opening)?;
+            }
+            let (encoding, mark) = Encoding::for_bom(&opening).unwrap_or((UTF_8, 0));
+            let rest = Cursor::new(opening.split_off(mark)).chain(source);
+            Ok(Self {
+                path: path.to_owned(),
+                encoding,
+                bytes: BufReader::new(Box::new(rest)),
+                size,
+                offset: mark as u64,
+                lines: 0,
+                after_carriage_return: false,
+            })
+        };
+        open().map_err(|error| unreadable(path, error))
+    }
+
+    /// All of it as one Prompt, without the final newline.
+    pub fn into_prompt(mut self) -> Result<String> {
+        let mut bytes = Vec::new();
+        let all = self.bytes.by_ref().take(LARGEST_TEXT as u64 + 1).read_to_end(&mut bytes);
+        all.map_err(|error| unreadable(&self.path, error))?;
+        let mut text = self.decode(&bytes)?.replace("\r\n", "\n");
+        if text.ends_with('\n') {
+            text.pop();
+        }
+        Ok(text)
+    }
+
+    /// The next line. One that cannot be decoded is still a line, and reading goes on after it.
+    pub fn next_line(&mut self) -> Result<Option<Line>> {
+        let width = if self.encoding == UTF_8 { 1 } else { 2 };
+        let is = |unit: &[u8], ascii: u8| match *unit {
+            [byte] => width == 1 && byte == ascii,
+            _ => unit == if self.encoding == UTF_16BE { [0, ascii] } else { [ascii, 0] },
+        };
+        let (mut bytes, mut unit) = (Vec::new(), Vec::new());
+        loop {
+            unit.clear();
+            let read = self.bytes.by_ref().take(width).read_to_end(&mut unit);
+            self.offset += read.map_err(|error| unreadable(&self.path, error))? as u64;
+            let carriage_return = is(&unit, b'\r');
+            let in_pair = std::mem::replace(&mut self.after_carriage_return, carriage_return);
+            match is(&unit, b'\n') {
+                true if in_pair => {}
+                true => break,
+                _ if unit.is_empty() && bytes.is_empty() => return Ok(None),
+                _ if unit.is_empty() || carriage_return => break,
+                _ if bytes.len() <= LARGEST_TEXT => bytes.extend(&unit),
+                _ => {}
+            }
+        }
+        self.lines += 1;
+        // Files joined with `cat` keep their marks.
+        let text = self.decode(&bytes).map(|text| text.trim_start_matches('\u{feff}').to_owned());
+        Ok(Some(Line { number: self.lines, end: self.offset, text }))
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<String> {
+        if bytes.len() > LARGEST_TEXT {
+            return Err(invalid(
+                &self.path,
+                format!("over {} MiB: shorten it", LARGEST_TEXT >> 20),
+            ));
+        }
+        let text = self.encoding.decode_without_bom_handling_and_without_replacement(bytes);
+        // UTF-16 without its mark is valid UTF-8, with a NUL beside each ASCII letter.
+        text.filter(|text| !text.contains('\0')).map(String::from).ok_or_else(|| {
+            invalid(&self.path, "not UTF-8, or UTF-16 with a byte-order mark: save it as UTF-8")
+        })
+    }
+}
+
+fn unreadable(path: &Path, error: io::Error) -> InferenceError {
+    invalid(path, format!("{error}: name a readable file"))
+}
+
+fn invalid(path: &Path, problem: impl Display) -> InferenceError {
+    InferenceError::invalid("prompt", format!("{}: {problem}", path.display()))
 }

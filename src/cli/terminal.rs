@@ -4,6 +4,7 @@ use std::{
     fmt::Display,
     io::{self, ErrorKind, Write},
     sync::{Mutex, PoisonError},
+    time::Duration,
 };
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
@@ -24,6 +25,13 @@ pub fn print(text: impl Display) -> Result<()> {
 /// Writes a line to stderr. Unlike `eprintln!`, it does not panic if that is closed.
 pub fn say(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// The closing line: what ran where, and how fast.
+pub fn say_speed(model: &str, tokens: usize, time: Duration) {
+    let seconds = time.as_secs_f64().max(1e-3);
+    let (plural, speed) = (if tokens == 1 { "" } else { "s" }, tokens as f64 / seconds);
+    say(format_args!("{model}: {tokens} Token{plural} in {seconds:.2} s, {speed:.1} Tokens/s"));
 }
 
 /// Logs this crate's warnings, and for a server also its progress, with the time.
@@ -57,10 +65,7 @@ pub fn download_bar() -> impl Fn(DownloadProgress) + Send + Sync {
     move |DownloadProgress { file, done, total, .. }| {
         let mut bar = shown.lock().unwrap_or_else(PoisonError::into_inner);
         if bar.message() != file || bar.is_finished() && done < total {
-            let style = ProgressStyle::with_template(TEMPLATE);
-            let style =
-                style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
-            *bar = ProgressBar::new(total).with_style(style).with_message(file.to_owned());
+            *bar = styled(ProgressBar::new(total), TEMPLATE).with_message(file.to_owned());
             if bar.is_hidden() {
                 say(format_args!("downloading {file} ({})", HumanBytes(total)));
             }
@@ -70,4 +75,19 @@ pub fn download_bar() -> impl Fn(DownloadProgress) + Send + Sync {
             bar.finish_and_clear();
         }
     }
+}
+
+/// Progress through a file of `size` bytes, or through a pipe.
+pub fn file_bar(size: Option<u64>) -> ProgressBar {
+    let bar = match size {
+        Some(size) => styled(ProgressBar::new(size), "{msg} [{wide_bar}] {percent}% {eta}"),
+        None => styled(ProgressBar::no_length(), "{msg} {elapsed}"),
+    };
+    bar.set_message("0 done");
+    bar
+}
+
+fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| bar.style());
+    bar.with_style(style.progress_chars("=> "))
 }

@@ -21,6 +21,8 @@ pub struct Response {
     pub token_ids: Vec<u32>,
     /// The Prompt's length in Tokens.
     pub prompt_tokens: usize,
+    /// How many of the Prompt's Tokens the prefix cache supplied.
+    pub cached_tokens: usize,
     /// Why it ended.
     pub finish_reason: FinishReason,
     /// The natural logarithm of each generated Token's probability, if that was asked for.

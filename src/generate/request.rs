@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::EngineOptions;
 use crate::{
     error::{InferenceError, Result},
-    model::{Limits, Tokenizer},
+    model::{Limits, Model, Tokenizer},
 };
 
 const DEFAULT_MAX_TOKENS: usize = 50;
@@ -20,12 +20,19 @@ pub struct Request {
     prompt: String,
     max_tokens: Option<usize>,
     logprobs: bool,
+    stream: bool,
 }
 
 impl Request {
     /// Greedy Sampling for 50 Tokens, or as many as the context and the limit leave.
     pub fn new(prompt: impl Into<String>) -> Self {
-        Self { prompt: prompt.into(), max_tokens: None, logprobs: false }
+        Self { prompt: prompt.into(), max_tokens: None, logprobs: false, stream: false }
+    }
+
+    /// Replaces the Prompt.
+    pub fn prompt(mut self, prompt: impl Into<String>) -> Self {
+        self.prompt = prompt.into();
+        self
     }
 
     /// Sets Max Tokens. The request is refused if that many do not fit.
@@ -57,18 +64,30 @@ impl Request {
 
     /// Reads a `POST /generate` body. Null means absent, and an unknown field is an error.
     pub fn from_json(body: &[u8]) -> Result<Self> {
+        Self::new("").with_json(body)
+    }
+
+    /// [`from_json`](Self::from_json), keeping this request's settings where the body has none.
+    pub fn with_json(self, body: &[u8]) -> Result<Self> {
         let mut fields = Fields::parse(body)?;
         let prompt = fields.take("prompt", "a string");
         let max_tokens = fields.take("max_tokens", "a whole number of at least 1");
         let logprobs = fields.take("logprobs", "true or false");
+        let stream = fields.take("stream", "true or false");
         fields.refuse_the_rest()?;
         let missing =
             || InferenceError::refused(Some("prompt"), "missing_field", "prompt is required");
         Ok(Self {
             prompt: prompt?.ok_or_else(missing)?,
-            max_tokens: max_tokens?,
-            logprobs: logprobs?.unwrap_or(false),
+            max_tokens: max_tokens?.or(self.max_tokens),
+            logprobs: logprobs?.unwrap_or(self.logprobs),
+            stream: stream?.unwrap_or(self.stream),
         })
+    }
+
+    /// Whether the body that it was read from had `"stream": true`. The Engine sends events either way.
+    pub fn wants_stream(&self) -> bool {
+        self.stream
     }
 }
 
@@ -122,24 +141,35 @@ pub(super) struct Checked {
 
 /// What requests are checked against.
 pub(super) struct Rules {
-    pub tokenizer: Arc<Tokenizer>,
-    pub limits: Limits,
+    tokenizer: Arc<Tokenizer>,
+    limits: Limits,
+    /// How many positions the whole KV pool holds.
+    pool: usize,
     pub options: EngineOptions,
 }
 
 impl Rules {
+    pub fn new(model: &Model, options: &EngineOptions, pool: usize) -> Self {
+        let tokenizer = Arc::clone(&model.tokenizer);
+        Self { tokenizer, limits: model.limits(), pool, options: options.clone() }
+    }
+
+    /// The checks beyond [`Request::check_without_model`].
     pub fn check(&self, request: Request) -> Result<Checked> {
         let arrived = Instant::now();
-        request.check_without_model(&self.options)?;
-        let Request { prompt, max_tokens, logprobs } = request;
+        let Request { prompt, max_tokens, logprobs, .. } = request;
         let prompt_ids = self.encode(&prompt)?;
         let (context, length) = (self.limits.context, prompt_ids.len());
-        let room = context.saturating_sub(length);
+        let room = context.min(self.pool).saturating_sub(length);
+        let space = match self.pool {
+            pool if pool < context => format!("a KV Cache of {pool} Tokens (--kv-cache-mb)"),
+            _ => format!("the context of {context}"),
+        };
         if room == 0 {
             return Err(too_long(
                 "prompt",
                 format!(
-                    "prompt has {length} Tokens, which leaves no room in the context of {context}: \
+                    "prompt has {length} Tokens, which leaves no room in {space}: \
                      shorten it"
                 ),
             ));
@@ -149,7 +179,7 @@ impl Rules {
                 "max_tokens",
                 format!(
                     "max_tokens is {asked}, but a Prompt of {length} Tokens leaves room for {room} \
-                     in the context of {context}: lower it or shorten the Prompt"
+                     in {space}: lower it or shorten the Prompt"
                 ),
             ));
         }

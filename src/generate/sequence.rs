@@ -1,5 +1,9 @@
 //! One running request: its Tokens, its KV Cache, and what it has told its caller.
 
+use std::time::Duration;
+
+use tokio::sync::OwnedSemaphorePermit;
+
 use super::{
     Event, FinishReason, Generation, Response, generation::EventSender, request::Checked,
     text::TextStream,
@@ -14,32 +18,39 @@ use crate::{
 pub(super) struct Job {
     request: Checked,
     events: EventSender,
+    place: Option<OwnedSemaphorePermit>,
 }
 
 impl Job {
-    pub fn new(request: Checked) -> (Self, Generation) {
+    pub fn new(request: Checked, place: Option<OwnedSemaphorePermit>) -> (Self, Generation) {
         let (events, generation) = Generation::channel();
-        (Self { request, events }, generation)
+        (Self { request, events, place }, generation)
     }
 }
 
 pub(super) struct Sequence {
     request: Checked,
     events: EventSender,
+    /// Its place in the batch or the queue, until it ends.
+    place: Option<OwnedSemaphorePermit>,
     pub cache: KvCache,
     /// The Prompt, then what has been generated.
-    tokens: Vec<u32>,
+    pub tokens: Vec<u32>,
+    /// How much of the Prompt the prefix cache supplied.
+    cached_tokens: usize,
     logprobs: Vec<f32>,
     text: TextStream,
     completion: String,
 }
 
 impl Sequence {
-    pub fn new(Job { request, events }: Job, model: &Model) -> Self {
+    pub fn new(Job { request, events, place }: Job, model: &Model) -> Self {
         Self {
             events,
+            place,
             cache: KvCache::default(),
             tokens: request.prompt_ids.clone(),
+            cached_tokens: 0,
             logprobs: Vec::new(),
             text: TextStream::after(&model.tokenizer, &request.prompt_ids),
             completion: String::new(),
@@ -47,13 +58,32 @@ impl Sequence {
         }
     }
 
+    /// The sequence with the cache that it will run in.
+    pub fn started(self, cache: KvCache) -> Self {
+        Self { cached_tokens: cache.len(), cache, ..self }
+    }
+
     /// False once it has ended or its caller has gone.
     pub fn is_wanted(&self) -> bool {
         !self.events.is_closed()
     }
 
-    pub fn tokens(&self) -> &[u32] {
-        &self.tokens
+    pub fn age(&self) -> Duration {
+        self.request.arrived.elapsed()
+    }
+
+    /// The most positions that its cache can come to hold. The last Token is never fed back.
+    pub fn most_positions(&self) -> usize {
+        self.request.prompt_ids.len() + self.request.max_tokens - 1
+    }
+
+    pub fn uncached(&self) -> usize {
+        self.tokens.len() - self.cache.len()
+    }
+
+    /// Whether all it lacks in its cache is the Token that it has just generated.
+    pub fn is_decoding(&self) -> bool {
+        self.uncached() == 1 && !self.generated().is_empty()
     }
 
     fn generated(&self) -> &[u32] {
@@ -118,6 +148,7 @@ impl Sequence {
             completion: std::mem::take(&mut self.completion),
             token_ids: self.generated().to_vec(),
             prompt_tokens: self.request.prompt_ids.len(),
+            cached_tokens: self.cached_tokens,
             finish_reason,
             logprobs: self.request.logprobs.then(|| std::mem::take(&mut self.logprobs)),
         };
@@ -126,6 +157,8 @@ impl Sequence {
     }
 
     fn end_with(&mut self, event: Result<Event>) {
+        // First, so that a caller who asks again at once finds the place free.
+        self.place = None;
         let _ = self.events.unbounded_send(event);
         self.events.close_channel();
     }

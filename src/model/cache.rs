@@ -1,48 +1,53 @@
 //! The KV Cache: one pool of blocks, and each request's table into it.
+//!
+//! Only block numbers live here. The keys and values themselves are in the backend's storage.
 
 use std::{cell::RefCell, ops::Range, rc::Rc};
 
-use crate::ops::{Attention, BLOCK_SIZE, Placement};
+use crate::ops::{BLOCK_SIZE, Placement};
 
-type FreeList = Rc<RefCell<Vec<u32>>>;
+/// The blocks that nobody holds. A stack, so that memory already touched is used again first.
+#[derive(Clone)]
+pub(crate) struct BlockPool(Rc<RefCell<Vec<u32>>>);
 
-/// The keys and values of all requests.
-pub(crate) struct KvPool {
-    storage: Box<dyn Attention>,
-    /// A stack, so that memory already touched is used again first.
-    free: FreeList,
-}
-
-impl KvPool {
-    pub(super) fn new(storage: Box<dyn Attention>, blocks: usize) -> Self {
-        Self { storage, free: Rc::new(RefCell::new((0..blocks as u32).rev().collect())) }
+impl BlockPool {
+    pub fn new(blocks: usize) -> Self {
+        Self(Rc::new(RefCell::new((0..blocks as u32).rev().collect())))
     }
 
-    pub(super) fn attention(&mut self) -> &mut dyn Attention {
-        &mut *self.storage
+    pub fn free(&self) -> usize {
+        self.0.borrow().len()
     }
 
     /// Gives `cache` room for `positions`, if the pool has enough.
     #[must_use]
     pub fn grow(&self, cache: &mut KvCache, positions: usize) -> bool {
-        let missing = positions.div_ceil(BLOCK_SIZE).saturating_sub(cache.blocks.len());
-        let mut free = self.free.borrow_mut();
-        let Some(kept) = free.len().checked_sub(missing) else { return false };
-        let taken = free.drain(kept..).rev();
-        cache.blocks.extend(taken.map(|id| Block { id, home: Rc::clone(&self.free) }));
+        let mut free = self.0.borrow_mut();
+        let Some(kept) = free.len().checked_sub(cache.missing(positions)) else { return false };
+        let lease = |id| Block(Rc::new(Lease { id, pool: self.clone() }));
+        cache.blocks.extend(free.drain(kept..).rev().map(lease));
         true
     }
 }
 
-/// A block of the pool, returned when dropped.
-struct Block {
+/// A share in one block, which returns to its pool when the last share is dropped.
+#[derive(Clone)]
+pub(crate) struct Block(Rc<Lease>);
+
+struct Lease {
     id: u32,
-    home: FreeList,
+    pool: BlockPool,
 }
 
-impl Drop for Block {
+impl Block {
+    pub fn is_shared(&self) -> bool {
+        Rc::strong_count(&self.0) > 1
+    }
+}
+
+impl Drop for Lease {
     fn drop(&mut self) {
-        self.home.borrow_mut().push(self.id);
+        self.pool.0.borrow_mut().push(self.id);
     }
 }
 
@@ -54,9 +59,19 @@ pub(crate) struct KvCache {
 }
 
 impl KvCache {
+    /// A cache that starts with blocks that are already full.
+    pub fn sharing(blocks: Vec<Block>) -> Self {
+        Self { length: blocks.len() * BLOCK_SIZE, blocks }
+    }
+
     /// How many positions are committed.
     pub fn len(&self) -> usize {
         self.length
+    }
+
+    /// How many more blocks it needs to hold `positions`.
+    pub fn missing(&self, positions: usize) -> usize {
+        positions.div_ceil(BLOCK_SIZE).saturating_sub(self.blocks.len())
     }
 
     /// Declares the first `length` positions written and right.
@@ -64,7 +79,12 @@ impl KvCache {
         self.length = length;
     }
 
+    /// The blocks that are full and committed. They never change again, so they may be shared.
+    pub fn full_blocks(&mut self) -> &mut [Block] {
+        &mut self.blocks[..self.length / BLOCK_SIZE]
+    }
+
     pub(super) fn placement(&self, positions: Range<usize>) -> Placement {
-        Placement { positions, blocks: self.blocks.iter().map(|block| block.id).collect() }
+        Placement { positions, blocks: self.blocks.iter().map(|block| block.0.id).collect() }
     }
 }

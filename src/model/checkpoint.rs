@@ -62,7 +62,7 @@ impl Checkpoint {
 
     /// Refuses weights that cannot fit in the memory that this process may use.
     pub fn require_room(&self) -> Result<()> {
-        match memory::limit() {
+        match memory::read().map(|memory| memory.limit) {
             Some(limit) if self.bytes > limit => Err(InferenceError::ModelLoadingError(format!(
                 "its weights take {} MiB in FP32, but this process may use {} MiB: raise the limit \
                  or use a smaller Model",

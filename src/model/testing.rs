@@ -1,11 +1,21 @@
 //! The tiny checkpoint, for unit tests.
 
-use std::sync::Arc;
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+};
 
+use candle_core::Tensor;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Model, ModelLoader, Tokenizer, hub, source::Source};
-use crate::ops::Backend;
+use super::{Limits, Model, ModelLoader, Network, Rows, Tokenizer, hub, source::Source};
+use crate::{
+    error::Result,
+    ops::{
+        Attention, Backend, KvShape, Table,
+        testing::{bits, noise},
+    },
+};
 
 const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/tiny/plain");
 
@@ -25,4 +35,67 @@ pub(crate) fn load(name: &str, backend: Box<dyn Backend>) -> Model {
 /// The same `cases` on every run.
 pub(crate) fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// Seeded Token ids that the tiny checkpoint has.
+pub(crate) fn tokens(seed: u64, count: usize) -> Vec<u32> {
+    noise(seed, count).iter().map(|x| ((x + 1.0) * 150.0) as u32).collect()
+}
+
+/// `model` with `gate` called on the Tokens of each pass, to fail it or hold it up.
+pub(crate) fn with_gate(
+    model: Model,
+    gate: impl Fn(&[u32]) -> Result<()> + Send + 'static,
+) -> Model {
+    let network = Box::new(Watched { inner: model.network, gate: Box::new(gate), spy: None });
+    Model { network, ..model }
+}
+
+/// The bits of every row of logits that a Model's passes have led to.
+#[derive(Clone, Default)]
+pub(crate) struct Spy(Arc<Mutex<HashSet<Vec<u32>>>>);
+
+impl Spy {
+    pub fn on(model: Model) -> (Model, Self) {
+        let spy = Self::default();
+        let watched =
+            Watched { inner: model.network, gate: Box::new(|_| Ok(())), spy: Some(spy.clone()) };
+        (Model { network: Box::new(watched), ..model }, spy)
+    }
+
+    pub fn logits(&self) -> HashSet<Vec<u32>> {
+        self.0.lock().unwrap().clone()
+    }
+}
+
+type Gate = dyn Fn(&[u32]) -> Result<()> + Send;
+
+struct Watched {
+    inner: Box<dyn Network>,
+    gate: Box<Gate>,
+    spy: Option<Spy>,
+}
+
+impl Network for Watched {
+    fn limits(&self) -> Limits {
+        self.inner.limits()
+    }
+
+    fn kv_shape(&self) -> KvShape {
+        self.inner.kv_shape()
+    }
+
+    fn hidden(&self, rows: &Rows, attention: &mut dyn Attention) -> Result<Option<Tensor>> {
+        (self.gate)(&rows.tokens)?;
+        let hidden = self.inner.hidden(rows, attention)?;
+        if let (Some(spy), Some(hidden)) = (&self.spy, &hidden) {
+            let logits = self.head().logits(hidden)?;
+            spy.0.lock().unwrap().extend(logits.chunks(self.limits().vocabulary).map(bits));
+        }
+        Ok(hidden)
+    }
+
+    fn head(&self) -> &dyn Table {
+        self.inner.head()
+    }
 }

@@ -1,15 +1,14 @@
 //! The promise, on whole Models: the same bits however a pass is arranged.
 
-use super::{testing::tiny, *};
-use crate::ops::testing::{assert_close, bits, noise, reference, tuned};
-
-fn tokens(seed: u64, count: usize) -> Vec<u32> {
-    noise(seed, count).iter().map(|x| ((x + 1.0) * 150.0) as u32).collect()
-}
+use super::{
+    testing::{tiny, tokens},
+    *,
+};
+use crate::ops::testing::{assert_close, bits, fastest, reference, tuned};
 
 /// The logits at every position of each sequence, fed side by side `chunk` Tokens a pass.
 fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<Vec<f32>> {
-    let mut pool = model.kv_pool(32).unwrap();
+    let (pool, mut storage) = (BlockPool::new(32), model.kv_storage(32).unwrap());
     let mut caches: Vec<KvCache> = sequences.iter().map(|_| KvCache::default()).collect();
     let mut all = vec![Vec::new(); sequences.len()];
     let longest = sequences.iter().map(|tokens| tokens.len()).max().unwrap();
@@ -22,7 +21,8 @@ fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<Vec<f32>> {
             let tokens = &sequences[i][start..end(i)];
             Span { tokens, cache: &caches[i], start, outputs: tokens.len(), want: Want::Logits }
         };
-        let outputs = model.forward(&mut pool, &live.iter().map(span).collect::<Vec<_>>()).unwrap();
+        let outputs =
+            model.forward(&mut *storage, &live.iter().map(span).collect::<Vec<_>>()).unwrap();
         for (i, outputs) in live.iter().zip(outputs) {
             for output in outputs {
                 let Output::Logits(row) = output else { panic!("logits were asked for") };
@@ -53,7 +53,7 @@ fn logits_are_the_same_bits_for_any_batch_chunking_threads_and_instruction_set()
 /// fails here.
 #[test]
 fn logits_are_the_same_bits_on_every_machine() {
-    let logits = logits(&tiny(tuned().pop().unwrap()), &[&tokens(1, 70)], 70).remove(0);
+    let logits = logits(&tiny(fastest()), &[&tokens(1, 70)], 70).remove(0);
     let hash =
         bits(&logits).iter().fold(0_u64, |hash, &x| hash.wrapping_mul(31).wrapping_add(x.into()));
     assert_eq!(hash, 10_388_674_809_087_217_159);
@@ -74,12 +74,12 @@ fn gpt2_logits_are_the_same_bits_for_any_chunking_threads_and_instruction_set() 
 
 #[test]
 fn a_pass_returns_only_what_each_span_wants() {
-    let model = tiny(tuned().pop().unwrap());
+    let model = tiny(fastest());
     let tokens = tokens(1, 20);
     let all = logits(&model, &[&tokens], 20).remove(0);
     let rows: Vec<&[f32]> = all.chunks(model.limits().vocabulary).collect();
 
-    let mut pool = model.kv_pool(6).unwrap();
+    let (pool, mut storage) = (BlockPool::new(6), model.kv_storage(6).unwrap());
     let caches = [(); 3].map(|()| {
         let mut cache = KvCache::default();
         assert!(pool.grow(&mut cache, 20));
@@ -90,8 +90,8 @@ fn a_pass_returns_only_what_each_span_wants() {
     let spans = [span(0, 2, Want::Argmax), span(1, 0, Want::Logits), span(2, 1, Want::Logits)];
     let argmax = |row: usize| Output::Argmax(ops::argmax(rows[row]));
     assert_eq!(
-        model.forward(&mut pool, &spans).unwrap(),
+        model.forward(&mut *storage, &spans).unwrap(),
         [vec![argmax(18), argmax(19)], vec![], vec![Output::Logits(rows[19].to_vec())]]
     );
-    assert_eq!(model.forward(&mut pool, &spans[1..2]).unwrap(), [vec![]]);
+    assert_eq!(model.forward(&mut *storage, &spans[1..2]).unwrap(), [vec![]]);
 }

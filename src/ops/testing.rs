@@ -13,6 +13,10 @@ pub(crate) fn tuned() -> Vec<Box<dyn Backend>> {
     cpu::Isa::available().flat_map(on).collect()
 }
 
+pub(crate) fn fastest() -> Box<dyn Backend> {
+    Box::new(cpu::Cpu::new(cpu::Isa::detect(), 2).unwrap())
+}
+
 /// `count` values in [-1, 1), the same on every platform.
 pub(crate) fn noise(seed: u64, count: usize) -> Vec<f32> {
     let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;

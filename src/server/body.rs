@@ -13,9 +13,7 @@ const LARGEST: usize = 2 << 20;
 /// before it reads still gets the 413.
 const LARGEST_DISCARDED: usize = 32 << 20;
 
-const TIME_LIMIT: Duration = Duration::from_secs(30);
-
-pub async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
+pub async fn read(body: Body, time_limit: Duration) -> Result<Vec<u8>, ApiError> {
     let collect = async {
         let mut pieces = body.into_data_stream();
         let (mut bytes, mut size) = (Vec::new(), 0);
@@ -30,6 +28,6 @@ pub async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
         }
         if size <= LARGEST { Ok(bytes) } else { Err(ApiError::too_large(LARGEST)) }
     };
-    let late = |_| Err(ApiError::too_slow(TIME_LIMIT));
-    tokio::time::timeout(TIME_LIMIT, collect).await.unwrap_or_else(late)
+    let late = |_| Err(ApiError::too_slow(time_limit));
+    tokio::time::timeout(time_limit, collect).await.unwrap_or_else(late)
 }

@@ -1,6 +1,10 @@
 //! Accepting connections and closing them gently.
 
-use std::{io::ErrorKind, net::SocketAddr, time::Duration};
+use std::{
+    io::{self, ErrorKind},
+    net::SocketAddr,
+    time::Duration,
+};
 
 use axum::Router;
 use hyper::server::conn::http1;
@@ -9,11 +13,16 @@ use hyper_util::{
     server::graceful::GracefulShutdown,
     service::TowerToHyperService,
 };
-use tokio::{net::TcpListener, sync::oneshot, task::JoinHandle};
+use tokio::{
+    net::{TcpListener, TcpSocket, lookup_host},
+    sync::oneshot,
+    task::JoinHandle,
+};
+use tokio_io_timeout::TimeoutStream;
 use vllm_inferencer::{InferenceError, Result};
 
-/// How long a connection may take over a request's headers, or sit idle between requests.
-const HEADER_TIME_LIMIT: Duration = Duration::from_secs(30);
+/// Connections that the kernel holds until they are accepted. Beyond it, clients stall for a second.
+const BACKLOG: u32 = 4096;
 
 /// How long to wait after `accept` fails, as it does while file descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -32,7 +41,7 @@ pub struct Connections {
 impl Listener {
     pub async fn bind(host: &str, port: u16) -> Result<Self> {
         let name = host.trim_start_matches('[').trim_end_matches(']');
-        TcpListener::bind((name, port)).await.map(Self).map_err(|error| {
+        listen(name, port).await.map(Self).map_err(|error| {
             let remedy = match error.kind() {
                 ErrorKind::AddrInUse => "stop the program that uses it, or choose another --port",
                 ErrorKind::PermissionDenied => "choose a --port above 1023",
@@ -46,12 +55,13 @@ impl Listener {
         Ok(self.0.local_addr()?)
     }
 
-    pub fn serve(self, routes: Router) -> Connections {
+    /// `patience` bounds the wait for a request's headers, and for a client to read.
+    pub fn serve(self, routes: Router, patience: Duration) -> Connections {
         let (stop, stopped) = oneshot::channel();
         let task = tokio::spawn(async move {
             let open = GracefulShutdown::new();
             tokio::select! {
-                () = self.accept_all(&routes, &open) => {}
+                () = self.accept_all(&routes, &open, patience) => {}
                 _ = stopped => {}
             }
             drop(self);
@@ -60,15 +70,18 @@ impl Listener {
         Connections { stop, task }
     }
 
-    async fn accept_all(&self, routes: &Router, open: &GracefulShutdown) {
+    async fn accept_all(&self, routes: &Router, open: &GracefulShutdown, patience: Duration) {
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIME_LIMIT);
+        http.timer(TokioTimer::new()).header_read_timeout(patience);
         let mut failing = false;
         loop {
             match self.0.accept().await {
                 Ok((socket, _)) => {
                     failing = false;
                     let _ = socket.set_nodelay(true);
+                    let mut socket = TimeoutStream::new(socket);
+                    socket.set_write_timeout(Some(patience));
+                    let socket = Box::pin(socket);
                     let service = TowerToHyperService::new(routes.clone());
                     tokio::spawn(open.watch(http.serve_connection(TokioIo::new(socket), service)));
                 }
@@ -84,6 +97,18 @@ impl Listener {
             }
         }
     }
+}
+
+/// Listens on the first of the host's addresses that allows it.
+async fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
+    let on = |address: SocketAddr| {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    let none = Err(ErrorKind::AddrNotAvailable.into());
+    lookup_host((host, port)).await?.fold(none, |earlier, address| earlier.or_else(|_| on(address)))
 }
 
 impl Connections {

@@ -7,12 +7,13 @@ use axum::{
     body::Body,
     extract,
     http::{Method, StatusCode, Uri},
+    response::{IntoResponse, Response},
     routing::{get, post},
 };
 use serde::Serialize;
-use vllm_inferencer::{InferenceError, Request, Response};
+use vllm_inferencer::{InferenceError, Request};
 
-use super::{body, error::ApiError, state::State};
+use super::{body, error::ApiError, state::State, stream};
 
 type Shared = extract::State<Arc<State>>;
 
@@ -27,15 +28,22 @@ pub fn router(state: &Arc<State>) -> Router {
         .with_state(Arc::clone(state))
 }
 
-async fn generate(state: Shared, body: Body) -> Result<Json<Response>, ApiError> {
+async fn generate(state: Shared, body: Body) -> Result<Response, ApiError> {
     let accepted = state.accept();
     // Read even if refused: closing on an unread body can cost the client our answer.
-    let body = body::read(body).await?;
-    let (engine, _accepted) = accepted?;
-    let generation = tokio::task::spawn_blocking(move || engine.submit(Request::from_json(&body)?))
+    let body = body::read(body, state.client_timeout).await?;
+    let (engine, accepted) = accepted?;
+    let submit = move || {
+        let request = Request::from_json(&body)?;
+        Ok::<_, InferenceError>((request.wants_stream(), engine.submit(request)?))
+    };
+    let (streamed, generation) = tokio::task::spawn_blocking(submit)
         .await
         .map_err(|_| InferenceError::TokenizationError("it crashed on this Prompt".into()))??;
-    Ok(Json(generation.response().await?))
+    if streamed {
+        return Ok(stream::respond(generation, accepted).await?);
+    }
+    Ok(Json(generation.response().await?).into_response())
 }
 
 #[derive(Serialize)]

@@ -1,8 +1,11 @@
 //! What the routes share: the Engine once it is loaded, and the count of accepted requests.
 
-use std::sync::{
-    OnceLock,
-    atomic::{AtomicBool, Ordering::SeqCst},
+use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
 };
 
 use tokio::sync::watch;
@@ -12,6 +15,7 @@ use super::error::ApiError;
 
 pub struct State {
     pub model: String,
+    pub client_timeout: Duration,
     engine: OnceLock<Engine>,
     draining: AtomicBool,
     /// Carries nothing. Each receiver is an accepted request.
@@ -24,9 +28,10 @@ pub struct Accepted {
 }
 
 impl State {
-    pub fn new(model: &str) -> Self {
+    pub fn new(model: &str, client_timeout: Duration) -> Self {
         Self {
             model: model.to_owned(),
+            client_timeout,
             engine: OnceLock::new(),
             draining: AtomicBool::new(false),
             accepted: watch::Sender::new(()),

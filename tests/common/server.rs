@@ -173,6 +173,17 @@ impl Reply {
         self.json()
     }
 
+    /// The data of each server-sent event.
+    pub fn events(&self) -> Vec<Value> {
+        assert_eq!(
+            (self.status, self.headers["content-type"].to_str().unwrap()),
+            (200, "text/event-stream")
+        );
+        let data =
+            |event: &str| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap();
+        self.body.split_terminator("\n\n").map(data).collect()
+    }
+
     /// Asserts the error shape, with this status and field, and a message that has all the `words`.
     #[track_caller]
     pub fn fails(&self, status: u16, param: Option<&str>, words: &[&str]) {

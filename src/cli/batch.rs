@@ -1,0 +1,117 @@
+//! `--input`: a file of Prompts through the Engine, answered as JSON Lines in the same order.
+
+use std::{path::Path, sync::mpsc, thread, time::Instant};
+
+use futures::executor::block_on;
+use serde::Serialize;
+use vllm_inferencer::{Engine, Generation, InferenceError, Request, Response, Result};
+
+use super::{Args, input::TextFile, terminal, to_json};
+use crate::server::ApiError;
+
+/// Lines read ahead, as a multiple of the batch: enough to keep it full while a long Generation
+/// holds up the output.
+const READ_AHEAD: usize = 4;
+
+#[derive(Serialize)]
+struct Record<T> {
+    line: usize,
+    #[serde(flatten)]
+    answer: T,
+}
+
+/// A line that has been handed to the Engine, or refused.
+struct Pending {
+    line: usize,
+    end: u64,
+    generation: Result<Generation>,
+}
+
+pub fn run(args: &Args, path: &Path) -> Result<()> {
+    let file = TextFile::open(path)?;
+    let mut options = args.engine_options();
+    args.request("-").check_without_model(&options)?;
+    // The channel below is the queue. Each of its ends holds one more line.
+    let ahead = (READ_AHEAD * options.max_batch).min(1 << 16);
+    (options.max_queue, options.queue_timeout) = (ahead + 2, None);
+
+    let model = args.loader().load()?;
+    let description = model.to_string();
+    let engine = Engine::start(model, options)?;
+    let start = Instant::now();
+    let bar = terminal::file_bar(file.size);
+
+    let (sender, pending) = mpsc::sync_channel(ahead);
+    let (defaults, json) = (args.request(""), has_json_extension(path).then_some(true));
+    let reader = thread::Builder::new().name("reader".into());
+    let reader = reader.spawn(move || submit_lines(file, json, &defaults, &engine, &sender))?;
+
+    let (mut lines, mut tokens, mut failed, mut all_input) = (0, 0, 0, true);
+    for Pending { line, end, generation } in pending {
+        let answer: Result<Response> = generation.and_then(|running| block_on(running.response()));
+        let record = match answer {
+            Ok(answer) => {
+                tokens += answer.tokens_generated;
+                to_json(&Record { line, answer })
+            }
+            Err(error) => {
+                failed += 1;
+                all_input &= matches!(error, InferenceError::InvalidInput { .. });
+                to_json(&Record { line, answer: ApiError::from(error) })
+            }
+        }?;
+        bar.suspend(|| terminal::print(format_args!("{record}\n")))?;
+        lines += 1;
+        bar.set_message(format!("{lines} done"));
+        bar.set_position(end);
+    }
+    bar.finish_and_clear();
+    reader.join().unwrap_or_else(|_| Err(InferenceError::IoError("reading crashed".into())))?;
+    terminal::say_speed(&description, tokens, start.elapsed());
+
+    let failures = format!("{failed} of {lines} Prompts failed: see the records with \"error\"");
+    match (lines, failed) {
+        (0, _) => {
+            Err(InferenceError::invalid("input", format!("{} has no Prompts", path.display())))
+        }
+        (_, 0) => Ok(()),
+        _ if all_input => Err(InferenceError::invalid("input", failures)),
+        _ => Err(InferenceError::GenerationError(failures)),
+    }
+}
+
+/// Submits each line that is not blank. Unless `json` is known, the first of them settles it.
+fn submit_lines(
+    mut file: TextFile,
+    mut json: Option<bool>,
+    defaults: &Request,
+    engine: &Engine,
+    pending: &mpsc::SyncSender<Pending>,
+) -> Result<()> {
+    while let Some(line) = file.next_line()? {
+        if line.text.as_ref().is_ok_and(|text| text.trim().is_empty()) {
+            continue;
+        }
+        let request = line.text.and_then(|text| {
+            if *json.get_or_insert_with(|| opens_an_object(&text)) {
+                defaults.clone().with_json(text.as_bytes())
+            } else {
+                Ok(defaults.clone().prompt(text))
+            }
+        });
+        let generation = request.and_then(|request| engine.submit(request));
+        if pending.send(Pending { line: line.number, end: line.end, generation }).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn has_json_extension(path: &Path) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    ["jsonl", "ndjson", "json"].iter().any(|json| extension.eq_ignore_ascii_case(json))
+}
+
+fn opens_an_object(text: &str) -> bool {
+    text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'))
+}

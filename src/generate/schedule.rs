@@ -1,0 +1,128 @@
+//! The scheduler: who runs, and how many of their Tokens go into the next pass. It holds no tensors.
+
+use std::{collections::VecDeque, time::Duration};
+
+use super::{EngineOptions, prefix::PrefixCache, sequence::Sequence};
+use crate::{error::InferenceError, model::BlockPool};
+
+/// Prompt Tokens in a pass. This many rows run at full speed, and their activations stay in the
+/// CPU's cache.
+const PREFILL_ALONE: usize = 144;
+
+/// Prompt Tokens in a pass that other streams are waiting on for their next Token.
+const PREFILL_BESIDE_DECODING: usize = 48;
+
+/// One running sequence's part of the next pass.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Turn {
+    /// Its place in [`Scheduler::running`].
+    pub index: usize,
+    /// How many of its uncached Tokens to compute.
+    pub tokens: usize,
+}
+
+pub(super) struct Scheduler {
+    waiting: VecDeque<Sequence>,
+    /// In order of arrival.
+    pub running: Vec<Sequence>,
+    pool: BlockPool,
+    prefixes: PrefixCache,
+    share_prefixes: bool,
+    keep_caches: bool,
+    max_batch: usize,
+    queue_timeout: Option<Duration>,
+}
+
+impl Scheduler {
+    pub fn new(pool: BlockPool, options: &EngineOptions) -> Self {
+        Self {
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            pool,
+            prefixes: PrefixCache::new(),
+            share_prefixes: options.prefix_cache && options.kv_cache,
+            keep_caches: options.kv_cache,
+            max_batch: options.max_batch,
+            queue_timeout: options.queue_timeout,
+        }
+    }
+
+    pub fn enqueue(&mut self, sequence: Sequence) {
+        self.waiting.push_back(sequence);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    /// Every decoding sequence gets its one Token. Prompts share a budget, oldest first.
+    pub fn plan(&mut self) -> Vec<Turn> {
+        self.retire();
+        let decoding = self.running.iter().any(Sequence::is_decoding);
+        let mut budget = if decoding { PREFILL_BESIDE_DECODING } else { PREFILL_ALONE };
+        let mut turns = Vec::new();
+        let mut index = 0;
+        while index < self.running.len() || budget > 0 && self.admit() {
+            let sequence = &self.running[index];
+            let mut tokens = sequence.uncached();
+            if !sequence.is_decoding() {
+                tokens = tokens.min(budget);
+                budget -= tokens;
+            }
+            turns.extend((tokens > 0).then_some(Turn { index, tokens }));
+            index += 1;
+        }
+        self.expire();
+        turns
+    }
+
+    /// Declares the first `length` positions of a running sequence cached.
+    pub fn commit(&mut self, index: usize, length: usize) {
+        let sequence = &mut self.running[index];
+        let full = sequence.cache.full_blocks().len();
+        sequence.cache.commit(length);
+        if !self.keep_caches && sequence.is_decoding() {
+            sequence.cache.commit(0);
+        }
+        if self.share_prefixes && sequence.cache.full_blocks().len() > full {
+            self.prefixes.publish(&sequence.tokens, &mut sequence.cache);
+        }
+    }
+
+    /// Lets go of the sequences that have ended or whose callers have gone.
+    fn retire(&mut self) {
+        self.waiting.retain(Sequence::is_wanted);
+        for mut sequence in self.running.extract_if(.., |sequence| !sequence.is_wanted()) {
+            if self.share_prefixes {
+                self.prefixes.publish(&sequence.tokens, &mut sequence.cache);
+            }
+        }
+    }
+
+    fn expire(&mut self) {
+        let Some(limit) = self.queue_timeout else { return };
+        while let Some(mut late) = self.waiting.pop_front_if(|first| first.age() > limit) {
+            late.fail(InferenceError::Overloaded(format!(
+                "the request waited {} s without starting (--queue-timeout): try again shortly",
+                limit.as_secs_f64()
+            )));
+        }
+    }
+
+    /// Starts the oldest waiting sequence, if there is a place and all the blocks it can come to
+    /// need. So a running sequence never runs short, and none is ever passed over.
+    fn admit(&mut self) -> bool {
+        let Some(next) = self.waiting.front().filter(|_| self.running.len() < self.max_batch)
+        else {
+            return false;
+        };
+        // The last Token's output is needed, so it must be computed.
+        let mut cache = self.prefixes.lookup(&next.tokens[..next.tokens.len() - 1]);
+        self.prefixes.evict(cache.missing(next.most_positions()).saturating_sub(self.pool.free()));
+        if !self.pool.grow(&mut cache, next.most_positions()) {
+            return false;
+        }
+        self.running.extend(self.waiting.pop_front().map(|sequence| sequence.started(cache)));
+        true
+    }
+}

@@ -1,0 +1,244 @@
+//! The coordinator, stepped by hand on the tiny checkpoint.
+
+use std::{sync::Mutex, time::Duration};
+
+use futures::{FutureExt, executor::block_on};
+use proptest::prelude::*;
+
+use super::{request::Checked, *};
+use crate::{
+    model::testing::{self, Spy, tokens},
+    ops::testing::{bits, fastest},
+};
+
+struct Rig {
+    coordinator: Coordinator,
+    pool: BlockPool,
+}
+
+impl Rig {
+    fn new(blocks: usize, set: impl FnOnce(&mut EngineOptions)) -> Self {
+        Self::of(testing::tiny(fastest()), blocks, set)
+    }
+
+    fn of(mut model: Model, blocks: usize, set: impl FnOnce(&mut EngineOptions)) -> Self {
+        model.end_tokens.clear();
+        let mut options = EngineOptions::default();
+        set(&mut options);
+        let pool = BlockPool::new(blocks);
+        Self { coordinator: Coordinator::new(model, pool.clone(), &options).unwrap(), pool }
+    }
+
+    fn submit(&mut self, prompt_ids: Vec<u32>, max_tokens: usize, logprobs: bool) -> Generation {
+        let arrived = std::time::Instant::now();
+        let request = Checked { prompt: String::new(), prompt_ids, max_tokens, logprobs, arrived };
+        let (job, generation) = Job::new(request, None);
+        self.coordinator.accept(job);
+        generation
+    }
+
+    fn run(&mut self) {
+        for _ in 0..10_000 {
+            self.coordinator.step();
+        }
+        assert!(self.coordinator.scheduler.is_idle(), "the scheduler is stuck");
+    }
+
+    fn answer(&mut self, prompt_ids: Vec<u32>, max_tokens: usize, logprobs: bool) -> Response {
+        let generation = self.submit(prompt_ids, max_tokens, logprobs);
+        self.run();
+        outcome(generation).unwrap()
+    }
+
+    /// Runs a step, and returns the Tokens that each running sequence had in it.
+    fn step(&mut self) -> Vec<usize> {
+        let turns = self.coordinator.scheduler.plan();
+        self.coordinator.run_turns(&turns);
+        turns.iter().map(|turn| turn.tokens).collect()
+    }
+}
+
+fn outcome(generation: Generation) -> Result<Response> {
+    generation.response().now_or_never().expect("the Generation has ended")
+}
+
+#[derive(Clone, Debug)]
+struct Arrival {
+    /// Steps since the previous arrival.
+    delay: usize,
+    prompt: Vec<u32>,
+    max_tokens: usize,
+    logprobs: bool,
+    /// The step, counted from its arrival, at which its caller leaves.
+    cancel: Option<usize>,
+}
+
+fn arrival() -> impl Strategy<Value = Arrival> {
+    // A stem that others share, then a tail that few do.
+    let prompt = (0..3_u64, 0..70_usize, 10..14_u64, 1..20_usize).prop_map(
+        |(stem, stem_length, tail, tail_length)| {
+            [tokens(stem, stem_length), tokens(tail, tail_length)].concat()
+        },
+    );
+    let cancel = proptest::option::weighted(0.25, 0..12_usize);
+    (0..6_usize, prompt, 1..40_usize, any::<bool>(), cancel).prop_map(
+        |(delay, prompt, max_tokens, logprobs, cancel)| Arrival {
+            delay,
+            prompt,
+            max_tokens,
+            logprobs,
+            cancel,
+        },
+    )
+}
+
+#[test]
+fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
+    let arrivals = proptest::collection::vec(arrival(), 1..14);
+    let setups =
+        (8..24_usize, 1..8_usize, proptest::bool::weighted(0.8), proptest::bool::weighted(0.9));
+    proptest!(testing::seeded(150), |(arrivals in arrivals, (blocks, max_batch, prefix_cache, kv_cache) in setups)| {
+        let (model, spy) = Spy::on(testing::tiny(fastest()));
+        let mut rig = Rig::of(model, blocks, |options| {
+            (options.max_batch, options.prefix_cache, options.kv_cache) = (max_batch, prefix_cache, kv_cache);
+        });
+        let (mut step, mut live) = (0, Vec::<(&Arrival, usize, Generation)>::new());
+        for arrival in &arrivals {
+            for _ in 0..arrival.delay {
+                rig.coordinator.step();
+                step += 1;
+                live.retain(|(arrival, since, _)| arrival.cancel.is_none_or(|after| step < since + after));
+                prop_assert!(rig.coordinator.scheduler.running.len() <= max_batch);
+            }
+            let generation = rig.submit(arrival.prompt.clone(), arrival.max_tokens, arrival.logprobs);
+            live.push((arrival, step, generation));
+        }
+        rig.run();
+
+        let seen = spy.logits();
+        for (arrival, _, generation) in live {
+            let (model, solo_spy) = Spy::on(testing::tiny(fastest()));
+            let solo = Rig::of(model, 8, |_| {}).answer(arrival.prompt.clone(), arrival.max_tokens, true);
+            let loaded = outcome(generation).unwrap();
+            prop_assert_eq!(&loaded.token_ids, &solo.token_ids);
+            prop_assert_eq!(&loaded.completion, &solo.completion);
+            prop_assert_eq!(loaded.logprobs.map(|row| bits(&row)), solo.logprobs.filter(|_| arrival.logprobs).map(|row| bits(&row)));
+            prop_assert!(solo_spy.logits().is_subset(&seen), "some logits differ from the solo run's");
+        }
+
+        // Only an empty pool can admit a request as large as itself.
+        let whole_pool = blocks.min(8) * BLOCK_SIZE;
+        prop_assert_eq!(rig.answer(tokens(99, whole_pool - 1), 1, false).tokens_generated, 1);
+        prop_assert!(prefix_cache && kv_cache || rig.pool.free() == blocks);
+        drop(rig.coordinator);
+        prop_assert_eq!(rig.pool.free(), blocks);
+    });
+}
+
+#[test]
+fn a_long_prompt_goes_in_chunks_beside_the_streams() {
+    let mut rig = Rig::new(32, |_| {});
+    let _stream = rig.submit(tokens(1, 3), 100, false);
+    assert_eq!(rig.step(), [3]);
+    let _long = rig.submit(tokens(2, 110), 5, false);
+    let _short = rig.submit(tokens(3, 5), 5, false);
+    assert_eq!([(); 4].map(|()| rig.step()), [&[1, 48][..], &[1, 48], &[1, 14, 5], &[1, 1, 1]]);
+}
+
+#[test]
+fn requests_start_in_order_even_if_a_later_one_would_fit() {
+    let mut rig = Rig::new(4, |_| {});
+    let _generations = [(20, 2), (40, 2), (5, 2)]
+        .map(|(length, new)| rig.submit(tokens(length, length as usize), new, false));
+    assert_eq!([(); 4].map(|()| rig.step()), [&[20][..], &[1], &[40, 5], &[1, 1]]);
+}
+
+#[test]
+fn a_batch_of_one_is_strictly_sequential() {
+    let mut rig = Rig::new(32, |options| options.max_batch = 1);
+    let _generations = [3, 4, 5].map(|length| rig.submit(tokens(1, length), 2, false));
+    assert_eq!([(); 6].map(|()| rig.step()), [[3], [1], [4], [1], [5], [1]]);
+}
+
+#[test]
+fn a_caller_that_leaves_frees_its_place_in_the_next_step() {
+    let mut rig = Rig::new(32, |options| (options.max_batch, options.prefix_cache) = (2, false));
+    let decoding = rig.submit(tokens(1, 3), 100, false);
+    rig.step();
+    let [prefilling, queued, _last] =
+        [110, 7, 9].map(|length| rig.submit(tokens(2, length), 5, false));
+    assert_eq!(rig.step(), [1, 48]);
+    drop((decoding, prefilling, queued));
+    assert_eq!(rig.step(), [9]);
+    assert_eq!(rig.pool.free(), 31);
+}
+
+#[test]
+fn a_prefix_hit_stops_before_the_last_token_and_covers_generated_blocks() {
+    let mut rig = Rig::new(32, |_| {});
+    let first = rig.answer(tokens(1, 32), 20, false);
+    assert_eq!(first.cached_tokens, 0);
+    assert_eq!(rig.answer(tokens(1, 32), 1, false).cached_tokens, 16);
+    assert_eq!(rig.answer([tokens(1, 32), first.token_ids].concat(), 1, false).cached_tokens, 48);
+}
+
+#[test]
+fn only_waiting_requests_time_out() {
+    let mut rig = Rig::new(32, |options| {
+        (options.max_batch, options.queue_timeout) = (1, Some(Duration::ZERO))
+    });
+    let [running, waiting] = [1, 2].map(|seed| rig.submit(tokens(seed, 5), 5, false));
+    rig.run();
+    assert_eq!(outcome(running).unwrap().tokens_generated, 5);
+    assert!(matches!(outcome(waiting), Err(InferenceError::Overloaded(_))));
+}
+
+#[test]
+fn a_pass_that_fails_costs_only_the_request_at_fault() {
+    let refuse = |tokens: &[u32]| if tokens.contains(&319) { Err(stopped()) } else { Ok(()) };
+    let mut rig = Rig::of(testing::with_gate(testing::tiny(fastest()), refuse), 32, |_| {});
+    let [before, bad, after] =
+        [tokens(1, 9), vec![319], tokens(1, 9)].map(|ids| rig.submit(ids, 1, false));
+    rig.run();
+    assert!(outcome(bad).is_err());
+    assert_eq!(outcome(before).unwrap().token_ids, outcome(after).unwrap().token_ids);
+}
+
+/// An Engine whose first pass waits for the returned sender, and panics if that is dropped.
+fn held_engine(options: EngineOptions) -> (Engine, mpsc::Sender<()>) {
+    let (release, held) = mpsc::channel();
+    let held = Mutex::new(Some(held));
+    let gate = move |_: &[u32]| {
+        held.lock().unwrap().take().into_iter().for_each(|held| held.recv().unwrap());
+        Ok(())
+    };
+    (Engine::start(testing::with_gate(testing::tiny(fastest()), gate), options).unwrap(), release)
+}
+
+#[test]
+fn beyond_the_batch_and_the_queue_a_request_is_refused_at_once() {
+    let (engine, release) =
+        held_engine(EngineOptions { max_batch: 2, max_queue: 1, ..Default::default() });
+    let accepted = [(); 3].map(|()| engine.submit(Request::new("a")).unwrap());
+    assert!(matches!(engine.submit(Request::new("a")), Err(InferenceError::Overloaded(_))));
+    release.send(()).unwrap();
+    accepted.into_iter().for_each(|generation| _ = block_on(generation.response()).unwrap());
+    // A place is free by the time that its answer arrives.
+    for _ in 0..100 {
+        let round = [(); 3].map(|()| engine.submit(Request::new("a").max_tokens(1)).unwrap());
+        round.into_iter().for_each(|generation| _ = block_on(generation.response()).unwrap());
+    }
+}
+
+#[test]
+fn if_the_engine_thread_dies_every_caller_hears_of_it() {
+    let (engine, release) = held_engine(EngineOptions { max_batch: 1, ..Default::default() });
+    let accepted = [(); 3].map(|()| engine.submit(Request::new("a")).unwrap());
+    assert!(engine.failure().now_or_never().is_none());
+    drop(release);
+    assert_eq!(block_on(engine.failure()), stopped());
+    accepted
+        .into_iter()
+        .for_each(|generation| assert_eq!(block_on(generation.response()), Err(stopped())));
+    assert_eq!(engine.generate(Request::new("a")), Err(stopped()));
+}
