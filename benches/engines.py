@@ -83,8 +83,8 @@ def one_client_each(ask: Callable[[str, int], list[int]]) -> Generate:
 
 
 @contextmanager
-def ours(*flags: str) -> Iterator[Generate]:
-    with serve(BINARY, "--device", "cpu", *flags) as server:
+def ours(*flags: str, binary: str = BINARY) -> Iterator[Generate]:
+    with serve(binary, "--device", "cpu", *flags) as server:
         yield one_client_each(
             lambda prompt, tokens: server.post(
                 "/generate", {"prompt": prompt, "max_tokens": tokens}

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import models
+import serving
 import single
 from engines import THREADS
 
@@ -17,6 +18,11 @@ PARTS: dict[str, Callable[[], None]] = {
     "whole-process": single.whole_process,
     "kv-cache": single.kv_cache,
     "http-overhead": single.http_overhead,
+    "many-streams": serving.many_streams,
+    "one-client": serving.one_client,
+    "prefix-cache": serving.prefix_cache,
+    "latency": serving.latency,
+    "crowd": serving.crowd,
 }
 
 

@@ -93,7 +93,7 @@ def kv_cache() -> None:
     """With and without the KV Cache, for "Once upon a time": 20 runs of 50 Tokens, 3 of 200."""
     rows = []
     for tokens, runs in ((50, 20), (200, 3)):
-        pair = {"with": engines.ours(), "without": engines.ours("--no-kv-cache")}
+        pair = {"with": engines.ours("--no-prefix-cache"), "without": engines.ours("--no-kv-cache")}
         cached, uncached = map(speed, take_turns(pair, [[STORY]] * runs, tokens).values())
         rows.append([str(tokens), f"{cached:.1f}", f"{uncached:.1f}", f"{cached / uncached:.1f}"])
     table(["Tokens", "Tokens/s with", "Tokens/s without", "Gain"], rows)

@@ -1,0 +1,145 @@
+"""The parts of the benchmark with many requests."""
+
+import asyncio
+import os
+import re
+import resource
+import time
+from pathlib import Path
+from statistics import median, quantiles
+
+import engines
+from clients import Reply, call
+from engines import BINARY, Server
+from measure import PROMPTS, TOKENS, compare, long_prompt, speed, table, take_turns, target
+from single import CT2, LLAMA, OURS, fp32_peers
+
+# Our server, with no help from an earlier request's Tokens.
+COLD = (BINARY, "--device", "cpu", "--no-prefix-cache")
+
+
+def many_streams() -> None:
+    """16 distinct Prompts at once, 64 Tokens each, 3 times. Libraries get them as one batch."""
+    contenders = {OURS: engines.ours(), **fp32_peers(len(PROMPTS))}
+    samples = take_turns(contenders, [PROMPTS] * 3, TOKENS)
+    speeds = {name: speed(runs) for name, runs in samples.items()}
+    compare("Tokens/s", speeds)
+    target(f"times {CT2}", speeds[OURS] / speeds[CT2], least=1.6)
+    target(f"times {LLAMA}", speeds[OURS] / speeds[LLAMA], least=4)
+
+
+def one_client() -> None:
+    """What batching costs a lone client: against --max-batch 1, or the binary in $BASELINE."""
+    binary = os.environ.get("BASELINE")
+    baseline = engines.ours(binary=binary) if binary else engines.ours("--max-batch", "1")
+    samples = take_turns(
+        {OURS: engines.ours(), "baseline": baseline}, [[p] for p in PROMPTS], TOKENS
+    )
+    speeds = {name: speed(runs) for name, runs in samples.items()}
+    compare("Tokens/s", speeds)
+    target("times the baseline", speeds[OURS] / speeds["baseline"], least=0.95)
+
+
+def prefix_cache() -> None:
+    """Time to the first Token of a 512-Token prefix and a short question, new and then repeated
+    with another question. The median of 7."""
+    times: dict[str, list[float]] = {"new": [], "repeated": []}
+    with engines.serve(BINARY, "--device", "cpu") as server:
+        for variant in range(7):
+            for offset, kind in enumerate(times):
+                prompt = f"{long_prompt(variant, 512)} {PROMPTS[variant + offset]}"
+                body = {"prompt": prompt, "max_tokens": 1, "stream": True}
+                times[kind].append(asyncio.run(call(server, "/generate", body)).first_ms)
+    table(
+        ["Prefix", "First Token, ms"], [[kind, f"{median(ms):.0f}"] for kind, ms in times.items()]
+    )
+    target("gain", median(times["new"]) / median(times["repeated"]), least=8)
+
+
+async def closed_loop(server: Server, clients: int, each: int) -> list[Reply]:
+    async def client(number: int) -> list[Reply]:
+        prompts = (PROMPTS[(number * each + turn) % len(PROMPTS)] for turn in range(each))
+        bodies = ({"prompt": prompt, "max_tokens": 32, "stream": True} for prompt in prompts)
+        return [await call(server, "/generate", body) for body in bodies]
+
+    groups = await asyncio.gather(*map(client, range(clients)))
+    return [reply for group in groups for reply in group]
+
+
+def latency() -> None:
+    """Clients that each stream 32 Tokens for a short Prompt, and ask again at once."""
+    rows, p95 = [], {}
+    with engines.serve(*COLD) as server:
+        asyncio.run(closed_loop(server, 1, 2))
+        for clients, each in ((1, 100), (4, 25), (16, 10), (100, 3)):
+            start = time.perf_counter()
+            replies = asyncio.run(closed_loop(server, clients, each))
+            rate = sum(reply.body["tokens_generated"] for reply in replies) / (
+                time.perf_counter() - start
+            )
+            row = [str(clients), str(len(replies)), f"{rate:.0f}"]
+            for kind in ("first_ms", "whole_ms"):
+                cuts = quantiles(
+                    (getattr(reply, kind) for reply in replies), n=100, method="inclusive"
+                )
+                row.append(" / ".join(f"{cuts[p - 1]:.0f}" for p in (50, 95, 99)))
+                p95[clients, kind] = cuts[94]
+            rows.append(row)
+    spread = "p50 / p95 / p99 ms"
+    table(["Clients", "Requests", "Tokens/s", f"First Token, {spread}", f"Whole, {spread}"], rows)
+    target("4 clients, p95 ms to the first Token", p95[4, "first_ms"], most=150)
+    target("4 clients, p95 ms in all", p95[4, "whole_ms"], most=1000)
+
+
+def resident_mib(server: Server) -> float:
+    found = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())
+    assert found
+    return int(found[1]) / 1024
+
+
+def watch_health(server: Server, done: asyncio.Event) -> float:
+    """The slowest /health, in ms. On a thread, so that it does not queue behind the crowd here."""
+    slowest = 0.0
+    while not done.is_set():
+        start = time.perf_counter()
+        assert server.is_ready()
+        slowest = max(slowest, time.perf_counter() - start)
+        time.sleep(0.01)
+    return slowest * 1e3
+
+
+async def wave(server: Server, expected: list[list[int]]) -> list[float]:
+    done = asyncio.Event()
+    health = asyncio.create_task(asyncio.to_thread(watch_health, server, done))
+    bodies = ({"prompt": PROMPTS[n % len(PROMPTS)], "max_tokens": 16} for n in range(1000))
+    replies = await asyncio.gather(*(call(server, "/generate", body) for body in bodies))
+    done.set()
+    refusals = [reply.whole_ms for reply in replies if reply.status == 503]
+    right = sum(
+        reply.body.get("token_ids") == expected[n % len(PROMPTS)] for n, reply in enumerate(replies)
+    )
+    wrong = len(replies) - right - len(refusals)
+    return [
+        right,
+        len(refusals),
+        wrong,
+        max(refusals, default=0),
+        await health,
+        resident_mib(server),
+    ]
+
+
+def crowd() -> None:
+    """Four waves of 1,000 clients at once, 16 Tokens each, on the default settings."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with engines.serve(BINARY, "--device", "cpu") as server:
+        alone = [
+            server.post("/generate", {"prompt": p, "max_tokens": 16})["token_ids"] for p in PROMPTS
+        ]
+        waves = [asyncio.run(wave(server, alone)) for _ in range(4)]
+    header = ["Right", "503", "Other", "Slowest 503, ms", "Slowest /health, ms", "MiB afterwards"]
+    table(header, [[f"{value:.0f}" for value in row] for row in waves])
+    target("other answers", sum(row[2] for row in waves), most=0)
+    target("slowest /health, ms", max(row[4] for row in waves), most=50)
+    target("MiB gained after the first wave", waves[-1][5] - waves[0][5], most=16)
