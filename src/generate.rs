@@ -1,6 +1,8 @@
 //! The coordinator: one thread that owns the Model and turns requests into Generations.
 
+mod draft;
 mod generation;
+mod ngram;
 mod options;
 mod prefix;
 mod request;
@@ -11,27 +13,39 @@ mod tests;
 mod text;
 
 use std::{
-    sync::{Arc, mpsc},
+    ops::Range,
+    sync::{
+        Arc,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread,
+    time::Duration,
 };
 
 use tokio::sync::{Semaphore, watch};
 
-pub use self::{
-    generation::{Event, FinishReason, Generation, Response},
-    options::EngineOptions,
-    request::Request,
-};
 use self::{
+    draft::Drafter,
     request::Rules,
     schedule::{Scheduler, Turn},
     sequence::{Job, Sequence},
 };
+pub use self::{
+    generation::{Event, FinishReason, Generation, Response},
+    options::{Drafts, EngineOptions},
+    request::Request,
+};
 use crate::{
     error::{InferenceError, Result},
     model::{BlockPool, Model, Output, Span},
-    ops::{Attention, BLOCK_SIZE, Device},
+    ops::{Attention, BLOCK_SIZE, Device, Weights},
 };
+
+/// How long a new Engine waits for a request before it spends the time on building copies.
+const IDLE_BEFORE_COPYING: Duration = Duration::from_millis(50);
+
+/// Tokens still to be generated at which building the copies first is the faster way.
+const TOKENS_THAT_REPAY_COPIES: usize = 16;
 
 /// The Inference Engine: a handle to the thread that runs the Model. Clones share that thread, which
 /// ends when the last handle is dropped and the accepted requests are done.
@@ -119,44 +133,92 @@ struct Coordinator {
     /// The keys and values in the scheduler's blocks.
     storage: Box<dyn Attention>,
     scheduler: Scheduler,
+    /// The pieces of the Model's int8 copies that are still to be built.
+    unbuilt: Range<usize>,
+    /// The sources of drafts now, and once those are built.
+    drafts: Drafts,
+    drafts_when_built: Drafts,
 }
 
 impl Coordinator {
-    fn new(model: Model, pool: BlockPool, options: &EngineOptions) -> Result<Self> {
-        let storage = model.kv_storage(pool.free())?;
-        Ok(Self { model, storage, scheduler: Scheduler::new(pool, options) })
+    fn new(mut model: Model, pool: BlockPool, options: &EngineOptions) -> Result<Self> {
+        let speculate = options.kv_cache && model.suits_speculation();
+        let drafts = if speculate { options.drafts } else { Drafts::None };
+        Ok(Self {
+            storage: model.kv_storage(pool.free())?,
+            unbuilt: model.missing_copies(drafts.by_model(), pool.free() * model.block_bytes()),
+            scheduler: Scheduler::new(pool, options),
+            drafts: drafts.without_model(),
+            drafts_when_built: drafts,
+            model,
+        })
     }
 
     fn run(mut self, inbox: mpsc::Receiver<Job>) {
+        let mut quiet = false;
         loop {
-            if self.scheduler.is_idle() {
-                let Ok(job) = inbox.recv() else { return };
-                self.accept(job);
+            let idle = self.scheduler.is_idle();
+            let first = match (idle, self.unbuilt.is_empty()) {
+                (true, true) => inbox.recv().map_err(RecvTimeoutError::from),
+                (true, false) if !quiet => inbox.recv_timeout(IDLE_BEFORE_COPYING),
+                _ => inbox.recv_timeout(Duration::ZERO),
+            };
+            if idle && matches!(first, Err(RecvTimeoutError::Disconnected)) {
+                return;
             }
-            inbox.try_iter().for_each(|job| self.accept(job));
-            self.step();
+            quiet = idle && first.is_err();
+            first.into_iter().chain(inbox.try_iter()).for_each(|job| self.accept(job));
+            if !((quiet || self.copies_would_repay()) && self.build_copy()) {
+                self.step();
+            }
         }
+    }
+
+    /// Whether nobody is waiting for a first Token, and enough Tokens are to come.
+    fn copies_would_repay(&self) -> bool {
+        let running = self.scheduler.running.iter().filter(|sequence| sequence.is_wanted());
+        self.scheduler.all_begun()
+            && running.map(Sequence::remaining).sum::<usize>() >= TOKENS_THAT_REPAY_COPIES
+    }
+
+    /// Builds the next piece of the copies. False if none is left.
+    fn build_copy(&mut self) -> bool {
+        let Some(piece) = self.unbuilt.next() else { return false };
+        if let Err(error) = self.model.build_copy(piece) {
+            tracing::warn!("going on without int8 copies, which is slower: {error}");
+            self.unbuilt = 0..0;
+        } else if self.unbuilt.is_empty() {
+            self.drafts = self.drafts_when_built;
+        }
+        true
     }
 
     fn accept(&mut self, job: Job) {
         self.scheduler.enqueue(Sequence::new(job, &self.model));
     }
 
-    /// Plan, forward, commit.
+    /// Plan, draft, forward, commit.
     fn step(&mut self) {
-        let turns = self.scheduler.plan();
-        if !turns.is_empty() {
-            self.run_turns(&turns);
+        let mut turns = self.scheduler.plan();
+        if turns.is_empty() {
+            return;
         }
+        let running = &self.scheduler.running;
+        // A Prompt's rows already keep the arithmetic busy, and drafting would delay its first Token.
+        if self.drafts != Drafts::None && running.iter().all(Sequence::is_decoding) {
+            let storage = &mut *self.storage;
+            Drafter { sources: self.drafts, model: &self.model, storage, running }.fill(&mut turns);
+        }
+        self.run_turns(&turns);
     }
 
     fn run_turns(&mut self, turns: &[Turn]) {
         let running = &self.scheduler.running;
-        let spans: Vec<Span> =
-            turns.iter().map(|turn| running[turn.index].span(turn.tokens)).collect();
-        match (self.model.forward(&mut *self.storage, &spans), turns) {
+        let span = |turn: &Turn| running[turn.index].span(turn.tokens, turn.drafts());
+        let spans: Vec<Span> = turns.iter().map(span).collect();
+        match (self.model.forward(&mut *self.storage, &spans, Weights::Exact), turns) {
             (Ok(outputs), _) => {
-                turns.iter().zip(outputs).for_each(|(turn, outputs)| self.commit(*turn, outputs));
+                turns.iter().zip(outputs).for_each(|(turn, outputs)| self.commit(turn, outputs));
             }
             (Err(error), [turn]) => self.scheduler.running[turn.index].fail(error),
             // Nothing was committed, so each can try alone, and only those at fault fail.
@@ -164,11 +226,14 @@ impl Coordinator {
         }
     }
 
-    fn commit(&mut self, turn: Turn, outputs: Vec<Output>) {
+    fn commit(&mut self, turn: &Turn, outputs: Vec<Output>) {
         let sequence = &mut self.scheduler.running[turn.index];
-        let written = sequence.cache.len() + turn.tokens;
-        match outputs.into_iter().try_for_each(|output| sequence.advance(output, &self.model)) {
-            Ok(()) => self.scheduler.commit(turn.index, written),
+        match sequence.accept(outputs, turn.drafts(), &self.model) {
+            Ok(accepted) => {
+                sequence.record.note(turn.draft.as_ref(), accepted);
+                let length = sequence.cache.len() + turn.tokens + accepted;
+                self.scheduler.commit(turn.index, length);
+            }
             Err(error) => sequence.fail(error),
         }
     }

@@ -21,6 +21,8 @@ mod model;
 mod ops;
 
 pub use error::{InferenceError, Result};
-pub use generate::{Engine, EngineOptions, Event, FinishReason, Generation, Request, Response};
+pub use generate::{
+    Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Request, Response,
+};
 pub use model::{DEFAULT_MODEL, DownloadProgress, Model, ModelLoader};
-pub use ops::{Device, Kernels};
+pub use ops::{Device, Kernels, Precision};

@@ -3,6 +3,7 @@
 mod cache;
 mod checkpoint;
 mod config;
+mod copies;
 mod gpt2;
 mod hub;
 mod memory;
@@ -31,7 +32,7 @@ pub(crate) use self::{
 use self::{checkpoint::Checkpoint, config::Config, gpt2::Gpt2, source::Source};
 use crate::{
     error::{InferenceError, Result},
-    ops::{self, Attention, Backend, Device, Kernels, KvShape, Table},
+    ops::{self, Attention, Backend, Device, Kernels, KvShape, Linear, Precision, Table, Weights},
 };
 
 /// The Model that runs unless another is named: GPT-2 Small, at a pinned commit.
@@ -45,6 +46,7 @@ pub struct ModelLoader {
     hub: hub::Options,
     device: Device,
     kernels: Option<Kernels>,
+    precision: Precision,
     threads: Option<NonZeroUsize>,
 }
 
@@ -62,6 +64,7 @@ impl ModelLoader {
             hub: hub::Options::default(),
             device: Device::Auto,
             kernels: None,
+            precision: Precision::F32,
             threads: None,
         }
     }
@@ -99,6 +102,12 @@ impl ModelLoader {
         self
     }
 
+    /// The form in which the weights are computed. By default FP32, which is exact.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.precision = precision;
+        self
+    }
+
     /// Threads for the tuned kernels. By default, the cores that this process may use.
     ///
     /// The reference kernels follow Candle's own `RAYON_NUM_THREADS` and `CANDLE_NUM_THREADS`.
@@ -130,7 +139,7 @@ impl ModelLoader {
     pub fn load(&self) -> Result<Model> {
         let source = Source::open(&self.model, &self.hub)?;
         let threads = self.threads.or(available_parallelism().ok()).map_or(1, usize::from);
-        self.load_on(&source, ops::select(self.device, self.kernels, threads)?)
+        self.load_on(&source, ops::select(self.device, self.kernels, self.precision, threads)?)
     }
 
     fn load_on(&self, source: &Source, backend: Box<dyn Backend>) -> Result<Model> {
@@ -144,7 +153,12 @@ impl ModelLoader {
             error => error,
         })?;
         let tokenizer = Arc::new(tokenizer);
-        Ok(Model { name: self.model.clone(), backend, network, tokenizer, end_tokens })
+        let mut model = Model { name: self.model.clone(), backend, network, tokenizer, end_tokens };
+        if model.precision() == Precision::Int8 {
+            // The layers made their own copies as they loaded. The head needs the whole Model first.
+            model.build_copy(0)?;
+        }
+        Ok(model)
     }
 
     /// The configuration, the weight files and their folder. The configuration is judged first, so
@@ -197,6 +211,9 @@ trait Network: Send {
     fn hidden(&self, rows: &Rows, attention: &mut dyn Attention) -> Result<Option<Tensor>>;
 
     fn head(&self) -> &dyn Table;
+
+    /// The head and the linear layers, to build their copies.
+    fn layers_mut(&mut self) -> (&mut dyn Table, Vec<&mut dyn Linear>);
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -214,12 +231,13 @@ struct Rows {
     positions: Vec<u32>,
     /// The rows whose output is needed.
     wanted: Vec<u32>,
+    weights: Weights,
 }
 
 /// One sequence's part of a forward pass.
 pub(crate) struct Span<'a> {
     /// Tokens that are not cached yet. The cache must have room for them.
-    pub tokens: &'a [u32],
+    pub tokens: Vec<u32>,
     pub cache: &'a KvCache,
     /// The position of the first of `tokens`.
     pub start: usize,
@@ -253,6 +271,15 @@ impl Model {
         self.backend.device()
     }
 
+    pub(crate) fn precision(&self) -> Precision {
+        self.backend.precision()
+    }
+
+    /// Whether extra rows in a pass are cheap enough to speculate with.
+    pub(crate) fn suits_speculation(&self) -> bool {
+        self.backend.has_copies()
+    }
+
     pub(crate) fn limits(&self) -> Limits {
         self.network.limits()
     }
@@ -283,12 +310,13 @@ impl Model {
         &self,
         attention: &mut dyn Attention,
         spans: &[Span],
+        weights: Weights,
     ) -> Result<Vec<Vec<Output>>> {
-        let mut rows = Rows::default();
+        let mut rows = Rows { weights, ..Rows::default() };
         let (mut placements, mut wants) = (Vec::new(), Vec::new());
         for span in spans {
             let positions = span.start..span.start + span.tokens.len();
-            rows.tokens.extend(span.tokens);
+            rows.tokens.extend(&span.tokens);
             rows.positions.extend(positions.clone().map(|position| position as u32));
             let end = rows.tokens.len() as u32;
             rows.wanted.extend(end - span.outputs as u32..end);

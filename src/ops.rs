@@ -44,12 +44,56 @@ impl FromStr for Kernels {
     }
 }
 
+/// The form in which the weights are computed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// The Model's exact FP32 output.
+    #[default]
+    F32,
+    /// 8-bit weights: faster and smaller, but the output differs. For the tuned CPU kernels only.
+    Int8,
+}
+
+impl FromStr for Precision {
+    type Err = InferenceError;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "f32" => Ok(Self::F32),
+            "int8" => Ok(Self::Int8),
+            _ => Err(InferenceError::invalid("precision", "expected f32 or int8")),
+        }
+    }
+}
+
+/// Which weights a pass runs on.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Weights {
+    /// Those that define the output.
+    #[default]
+    Exact,
+    /// The int8 copies, where they have been built.
+    Draft,
+}
+
 /// Picks the backend. Without a wish, the CPU gets the tuned kernels and CUDA the reference ones.
 pub(crate) fn select(
     device: Device,
     kernels: Option<Kernels>,
+    precision: Precision,
     threads: usize,
 ) -> Result<Box<dyn Backend>> {
+    let kernels = match (precision, kernels, device) {
+        (Precision::F32, ..) => kernels,
+        (_, Some(Kernels::Reference), _) | (_, _, Device::Cuda(_)) => {
+            return Err(InferenceError::invalid(
+                "precision",
+                "int8 runs only on the tuned CPU kernels: drop --kernels and --device, or use f32",
+            ));
+        }
+        _ => Some(Kernels::Tuned),
+    };
     let device = match (device, kernels) {
         (Device::Auto, Some(Kernels::Tuned)) => Device::Cpu,
         (Device::Cuda(_), Some(Kernels::Tuned)) => {
@@ -62,7 +106,7 @@ pub(crate) fn select(
     }
     .open()?;
     if device.is_cpu() && kernels != Some(Kernels::Reference) {
-        Ok(Box::new(cpu::Cpu::new(cpu::Isa::detect(), threads)?))
+        Ok(Box::new(cpu::Cpu::new(cpu::Isa::detect(), threads)?.at(precision)))
     } else {
         Ok(Box::new(reference::Reference::new(device)))
     }
@@ -73,6 +117,16 @@ pub(crate) fn select(
 /// `Display` describes the device and the kernels for a log line.
 pub(crate) trait Backend: fmt::Display + Send {
     fn device(&self) -> Device;
+
+    fn precision(&self) -> Precision {
+        Precision::F32
+    }
+
+    /// Whether `build_copy` does anything to its layers.
+    fn has_copies(&self) -> bool {
+        false
+    }
+
     fn table(&self, rows: Matrix) -> Result<Box<dyn Table>>;
     fn layer_norm(&self, weight: Vec<f32>, bias: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>>;
     fn linear(&self, weight: Matrix, bias: Vec<f32>) -> Result<Box<dyn Linear>>;
@@ -114,6 +168,11 @@ pub(crate) trait Table: Send {
         let logits = self.logits(x)?;
         Ok(logits.chunks(logits.len() / x.dim(0)?).map(argmax).collect())
     }
+
+    /// Builds the int8 copy that makes `argmax` faster. `samples` are rows like those it will get.
+    fn build_copy(&mut self, _samples: &Tensor) -> Result<()> {
+        Ok(())
+    }
 }
 
 pub(crate) trait Norm: Send {
@@ -122,7 +181,12 @@ pub(crate) trait Norm: Send {
 
 pub(crate) trait Linear: Send {
     /// `x · weight + bias`, then the epilogue.
-    fn forward(&self, x: &Tensor, then: Epilogue) -> Result<Tensor>;
+    fn forward(&self, x: &Tensor, then: Epilogue, weights: Weights) -> Result<Tensor>;
+
+    /// Builds the int8 copy that [`Weights::Draft`] runs on.
+    fn build_copy(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// What a linear layer does to its result before storing it.

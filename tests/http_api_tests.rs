@@ -171,6 +171,8 @@ fn a_hundred_requests_do_not_grow_memory() {
     let ask = |n: usize| {
         server.generate(&json!({"prompt": format!("Chapter {n}"), "max_tokens": 4})).ok()
     };
+    // Long enough for the int8 copies to be built.
+    server.generate(&json!({"prompt": "Hello"})).ok();
     (0..10).for_each(|n| _ = ask(n));
     let before = server.resident_kib();
     (10..110).for_each(|n| _ = ask(n));

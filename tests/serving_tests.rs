@@ -95,11 +95,13 @@ fn cached_tokens_reports_the_prefix_cache() {
 
 #[test]
 fn a_request_beyond_the_whole_pool_is_400_and_memory_stays_in_the_budget() {
-    let server = Server::gpt2(&["--kv-cache-mb", "9"]);
+    let server = Server::gpt2(&["--kv-cache-mb", "9", "--kernels", "tuned"]);
     let too_big = json!({"prompt": "Hello", "max_tokens": 200});
     server.generate(&too_big).fails(400, Some("max_tokens"), &["128 Tokens", "--kv-cache-mb"]);
 
     let ask = |n: usize| json!({"prompt": format!("{n}{}", " and".repeat(100)), "max_tokens": 2});
+    // Long enough for the int8 copies to be built.
+    server.generate(&json!({"prompt": "Hello"})).ok();
     server.generate(&ask(0)).ok();
     let before = server.resident_kib();
     let sockets: Vec<_> = (1..12).map(|n| server.begin(&ask(n))).collect();

@@ -7,7 +7,9 @@ use clap::{
     builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser},
     error::{ContextKind, ContextValue},
 };
-use vllm_inferencer::{DEFAULT_MODEL, Device, EngineOptions, Kernels, ModelLoader, Request};
+use vllm_inferencer::{
+    DEFAULT_MODEL, Device, Drafts, EngineOptions, Kernels, ModelLoader, Precision, Request,
+};
 
 use super::{Mode, Prompt, say, terminal};
 use crate::server::{ServerOptions, seconds};
@@ -78,6 +80,10 @@ struct ModelArgs {
     #[arg(long, env = "INFERENCER_KERNELS")]
     kernels: Option<Kernels>,
 
+    /// f32, which is exact, or int8, which is faster and smaller but changes the output
+    #[arg(long, env = "INFERENCER_PRECISION", default_value = "f32")]
+    precision: Precision,
+
     /// CPU threads [default: the cores that this process may use]
     #[arg(long, env = "INFERENCER_THREADS", value_name = "N", value_parser = count(1..=1024))]
     threads: Option<usize>,
@@ -101,6 +107,14 @@ struct EngineArgs {
     /// Never reuse the keys and values of earlier requests
     #[arg(long, env = "INFERENCER_NO_PREFIX_CACHE", value_parser = BoolishValueParser::new())]
     no_prefix_cache: bool,
+
+    /// Generate one Token a pass. The output is the same
+    #[arg(long, env = "INFERENCER_NO_SPECULATION", value_parser = BoolishValueParser::new())]
+    no_speculation: bool,
+
+    /// Where speculation gets its drafts: all, model or ngram
+    #[arg(long, env = "INFERENCER_DRAFTS", default_value = "all")]
+    drafts: Drafts,
 
     /// How many requests run at once; 1 is strictly one at a time
     #[arg(long, env = "INFERENCER_MAX_BATCH", value_name = "N", value_parser = count(1..=1 << 16))]
@@ -157,10 +171,12 @@ impl Args {
     }
 
     pub fn loader(&self) -> ModelLoader {
-        let ModelArgs { model, revision, offline, device, kernels, threads: _ } = &self.model;
+        let ModelArgs { model, revision, offline, device, kernels, precision, threads: _ } =
+            &self.model;
         let mut loader = ModelLoader::new(model)
             .offline(*offline)
             .device(*device)
+            .precision(*precision)
             .threads(self.threads())
             .on_progress(terminal::download_bar());
         if let Some(revision) = revision {
@@ -178,6 +194,7 @@ impl Args {
         options.kv_cache = !self.engine.no_kv_cache;
         options.kv_cache_mb = self.engine.kv_cache_mb;
         options.prefix_cache = !self.engine.no_prefix_cache;
+        options.drafts = if self.engine.no_speculation { Drafts::None } else { self.engine.drafts };
         options.max_batch = self.engine.max_batch;
         options.max_queue = self.engine.max_queue;
         options.queue_timeout = self.engine.queue_timeout.or(options.queue_timeout);

@@ -1,6 +1,6 @@
 //! How an Engine is set up.
 
-use std::time::Duration;
+use std::{str::FromStr, time::Duration};
 
 use crate::{
     error::{InferenceError, Result},
@@ -33,6 +33,51 @@ pub struct EngineOptions {
     pub max_queue: usize,
     /// How long a request may wait to start. Default 60 s.
     pub queue_timeout: Option<Duration>,
+    /// Where speculation gets its drafts. It runs on the tuned CPU kernels, with a KV Cache.
+    pub drafts: Drafts,
+}
+
+/// The sources of the guessed Tokens that speculation verifies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Drafts {
+    /// Every source below.
+    #[default]
+    All,
+    /// An int8 copy of the Model's own layers, which adds a quarter to their memory.
+    Model,
+    /// Earlier n-grams of the same sequence.
+    Ngram,
+    /// No speculation.
+    None,
+}
+
+impl Drafts {
+    pub(super) fn by_model(self) -> bool {
+        matches!(self, Self::All | Self::Model)
+    }
+
+    pub(super) fn by_ngram(self) -> bool {
+        matches!(self, Self::All | Self::Ngram)
+    }
+
+    /// What is left while the Model's copy is not there.
+    pub(super) fn without_model(self) -> Self {
+        if self.by_ngram() { Self::Ngram } else { Self::None }
+    }
+}
+
+impl FromStr for Drafts {
+    type Err = InferenceError;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "all" => Ok(Self::All),
+            "model" => Ok(Self::Model),
+            "ngram" => Ok(Self::Ngram),
+            _ => Err(InferenceError::invalid("drafts", "expected all, model or ngram")),
+        }
+    }
 }
 
 impl Default for EngineOptions {
@@ -45,6 +90,7 @@ impl Default for EngineOptions {
             max_batch: 64,
             max_queue: 256,
             queue_timeout: Some(Duration::from_secs(60)),
+            drafts: Drafts::All,
         }
     }
 }

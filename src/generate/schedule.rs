@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use super::{EngineOptions, prefix::PrefixCache, sequence::Sequence};
+use super::{EngineOptions, draft::Draft, prefix::PrefixCache, sequence::Sequence};
 use crate::{error::InferenceError, model::BlockPool};
 
 /// Prompt Tokens in a pass. This many rows run at full speed, and their activations stay in the
@@ -13,12 +13,19 @@ const PREFILL_ALONE: usize = 144;
 const PREFILL_BESIDE_DECODING: usize = 48;
 
 /// One running sequence's part of the next pass.
-#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Turn {
     /// Its place in [`Scheduler::running`].
     pub index: usize,
     /// How many of its uncached Tokens to compute.
     pub tokens: usize,
+    /// Guessed Tokens to verify after those.
+    pub draft: Option<Draft>,
+}
+
+impl Turn {
+    pub fn drafts(&self) -> &[u32] {
+        self.draft.as_ref().map_or(&[], |draft| &draft.tokens)
+    }
 }
 
 pub(super) struct Scheduler {
@@ -55,6 +62,11 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
+    /// Whether every request has had its first Token.
+    pub fn all_begun(&self) -> bool {
+        self.waiting.is_empty() && self.running.iter().all(Sequence::has_begun)
+    }
+
     /// Every decoding sequence gets its one Token. Prompts share a budget, oldest first.
     pub fn plan(&mut self) -> Vec<Turn> {
         self.retire();
@@ -69,7 +81,7 @@ impl Scheduler {
                 tokens = tokens.min(budget);
                 budget -= tokens;
             }
-            turns.extend((tokens > 0).then_some(Turn { index, tokens }));
+            turns.extend((tokens > 0).then_some(Turn { index, tokens, draft: None }));
             index += 1;
         }
         self.expire();

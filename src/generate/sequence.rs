@@ -5,8 +5,8 @@ use std::time::Duration;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
-    Event, FinishReason, Generation, Response, generation::EventSender, request::Checked,
-    text::TextStream,
+    Event, FinishReason, Generation, Response, draft::Record, generation::EventSender,
+    request::Checked, text::TextStream,
 };
 use crate::{
     error::{InferenceError, Result},
@@ -38,6 +38,7 @@ pub(super) struct Sequence {
     pub tokens: Vec<u32>,
     /// How much of the Prompt the prefix cache supplied.
     cached_tokens: usize,
+    pub record: Record,
     logprobs: Vec<f32>,
     text: TextStream,
     completion: String,
@@ -51,6 +52,7 @@ impl Sequence {
             cache: KvCache::default(),
             tokens: request.prompt_ids.clone(),
             cached_tokens: 0,
+            record: Record::default(),
             logprobs: Vec::new(),
             text: TextStream::after(&model.tokenizer, &request.prompt_ids),
             completion: String::new(),
@@ -83,23 +85,49 @@ impl Sequence {
 
     /// Whether all it lacks in its cache is the Token that it has just generated.
     pub fn is_decoding(&self) -> bool {
-        self.uncached() == 1 && !self.generated().is_empty()
+        self.uncached() == 1 && self.has_begun()
+    }
+
+    pub fn has_begun(&self) -> bool {
+        !self.generated().is_empty()
+    }
+
+    /// How many more Tokens it may generate.
+    pub fn remaining(&self) -> usize {
+        self.request.max_tokens - self.generated().len()
     }
 
     fn generated(&self) -> &[u32] {
         &self.tokens[self.request.prompt_ids.len()..]
     }
 
-    /// The next `count` Tokens that are not cached. If they are the last, it asks for the next Token.
-    pub fn span(&self, count: usize) -> Span<'_> {
+    /// The next `count` Tokens that are not cached, then `drafts`. If they are the last, it asks for
+    /// the Token after them, and after each draft.
+    pub fn span(&self, count: usize, drafts: &[u32]) -> Span<'_> {
         let start = self.cache.len();
-        let outputs = usize::from(start + count == self.tokens.len());
+        let outputs = usize::from(start + count == self.tokens.len()) + drafts.len();
         let want = if self.request.logprobs { Want::Logits } else { Want::Argmax };
-        Span { tokens: &self.tokens[start..][..count], cache: &self.cache, start, outputs, want }
+        let tokens = [&self.tokens[start..][..count], drafts].concat();
+        Span { tokens, cache: &self.cache, start, outputs, want }
+    }
+
+    /// Takes the outputs of a span for as long as its `drafts` were the Tokens that really came.
+    /// Returns how many were.
+    pub fn accept(&mut self, outputs: Vec<Output>, drafts: &[u32], model: &Model) -> Result<usize> {
+        let known = self.tokens.len();
+        let mut accepted = 0;
+        for output in outputs {
+            self.advance(output, model)?;
+            match drafts.get(accepted) {
+                Some(draft) if self.tokens.get(known + accepted) == Some(draft) => accepted += 1,
+                _ => break,
+            }
+        }
+        Ok(accepted)
     }
 
     /// Takes the Model's output for the last known position, and ends the Generation if it is time.
-    pub fn advance(&mut self, output: Output, model: &Model) -> Result<()> {
+    fn advance(&mut self, output: Output, model: &Model) -> Result<()> {
         let token = match &output {
             Output::Argmax(token) => *token,
             Output::Logits(logits) => ops::argmax(logits),
@@ -121,7 +149,7 @@ impl Sequence {
         self.tokens.push(token);
         let piece = self.text.push(token)?;
         self.say(piece);
-        if self.generated().len() == self.request.max_tokens {
+        if self.remaining() == 0 {
             return self.finish(FinishReason::Length);
         }
         Ok(())

@@ -23,7 +23,7 @@ impl Rig {
 
     fn of(mut model: Model, blocks: usize, set: impl FnOnce(&mut EngineOptions)) -> Self {
         model.end_tokens.clear();
-        let mut options = EngineOptions::default();
+        let mut options = EngineOptions { drafts: Drafts::None, ..Default::default() };
         set(&mut options);
         let pool = BlockPool::new(blocks);
         Self { coordinator: Coordinator::new(model, pool.clone(), &options).unwrap(), pool }
@@ -97,14 +97,20 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
     let arrivals = proptest::collection::vec(arrival(), 1..14);
     let setups =
         (8..24_usize, 1..8_usize, proptest::bool::weighted(0.8), proptest::bool::weighted(0.9));
-    proptest!(testing::seeded(150), |(arrivals in arrivals, (blocks, max_batch, prefix_cache, kv_cache) in setups)| {
+    let sources = proptest::sample::select(
+        &[Drafts::All, Drafts::All, Drafts::Model, Drafts::Ngram, Drafts::None][..],
+    );
+    proptest!(crate::ops::testing::seeded(150), |(arrivals in arrivals, (blocks, max_batch, prefix_cache, kv_cache) in setups, drafts in sources, early in 0..14)| {
         let (model, spy) = Spy::on(testing::tiny(fastest()));
         let mut rig = Rig::of(model, blocks, |options| {
             (options.max_batch, options.prefix_cache, options.kv_cache) = (max_batch, prefix_cache, kv_cache);
+            options.drafts = drafts;
         });
+        (0..early).for_each(|_| _ = rig.coordinator.build_copy());
         let (mut step, mut live) = (0, Vec::<(&Arrival, usize, Generation)>::new());
         for arrival in &arrivals {
             for _ in 0..arrival.delay {
+                rig.coordinator.build_copy();
                 rig.coordinator.step();
                 step += 1;
                 live.retain(|(arrival, since, _)| arrival.cancel.is_none_or(|after| step < since + after));
@@ -202,6 +208,69 @@ fn a_pass_that_fails_costs_only_the_request_at_fault() {
     rig.run();
     assert!(outcome(bad).is_err());
     assert_eq!(outcome(before).unwrap().token_ids, outcome(after).unwrap().token_ids);
+}
+
+/// A rig with its copies built.
+fn speculating(model: Model, drafts: Drafts) -> Rig {
+    let mut rig = Rig::of(model, 64, |options| options.drafts = drafts);
+    while rig.coordinator.build_copy() {}
+    rig
+}
+
+/// Answers a request alone, and counts the exact passes that took.
+fn steps_to_answer(rig: &mut Rig, prompt: Vec<u32>, max_tokens: usize) -> (usize, Response) {
+    let generation = rig.submit(prompt, max_tokens, false);
+    let mut steps = 0;
+    while steps == 0 || rig.coordinator.scheduler.running.iter().any(Sequence::is_wanted) {
+        rig.coordinator.step();
+        steps += 1;
+    }
+    (steps, outcome(generation).unwrap())
+}
+
+#[test]
+fn each_source_of_drafts_saves_passes_and_changes_no_token() {
+    let answer = |drafts| {
+        let mut rig = speculating(testing::load(crate::DEFAULT_MODEL, fastest()), drafts);
+        let (steps, response) = steps_to_answer(&mut rig, vec![7454, 2402, 257, 640], 64);
+        (steps, response.token_ids)
+    };
+    let (steps, expected) = answer(Drafts::None);
+    assert_eq!(steps, 64);
+    for (drafts, most_steps) in [(Drafts::Ngram, 40), (Drafts::Model, 10), (Drafts::All, 10)] {
+        let (steps, tokens) = answer(drafts);
+        assert!(steps <= most_steps, "{steps} steps with {drafts:?}");
+        assert_eq!(tokens, expected);
+    }
+}
+
+#[test]
+fn drafts_stop_at_the_contexts_end_and_at_an_end_token() {
+    let [mut plain, mut fast] =
+        [Drafts::None, Drafts::All].map(|drafts| speculating(testing::tiny(fastest()), drafts));
+    for length in 110..128 {
+        let [a, b] =
+            [&mut plain, &mut fast].map(|rig| rig.answer(tokens(1, length), 128 - length, false));
+        assert_eq!(a.token_ids, b.token_ids);
+    }
+    let whole = plain.answer(tokens(2, 9), 60, false).token_ids;
+    for (at, &end) in whole.iter().enumerate().filter(|&(at, end)| !whole[..at].contains(end)) {
+        fast.coordinator.model.end_tokens = vec![end];
+        let cut = fast.answer(tokens(2, 9), 60, false);
+        assert_eq!((&cut.token_ids[..], cut.finish_reason), (&whole[..at], FinishReason::Stop));
+    }
+}
+
+#[test]
+fn copies_wait_for_the_first_token_and_a_generation_that_repays_them() {
+    let mut rig = Rig::new(32, |options| options.drafts = Drafts::All);
+    let _short = rig.submit(tokens(1, 5), 8, false);
+    rig.step();
+    assert!(!rig.coordinator.copies_would_repay());
+    let _long = rig.submit(tokens(2, 5), 50, false);
+    assert!(!rig.coordinator.copies_would_repay());
+    rig.step();
+    assert!(rig.coordinator.copies_would_repay());
 }
 
 /// An Engine whose first pass waits for the returned sender, and panics if that is dropped.

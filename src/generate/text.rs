@@ -82,7 +82,7 @@ mod tests {
         let tokenizer = testing::tokenizer();
         // Any byte, any merged Token, and ids that the Tokenizer does not know.
         let tokens = proptest::collection::vec(0_u32..330, 0..40);
-        proptest!(testing::seeded(2000), |(prompt in "\\PC{1,6}", tokens in tokens)| {
+        proptest!(crate::ops::testing::seeded(2000), |(prompt in "\\PC{1,6}", tokens in tokens)| {
             prop_assert_eq!(stream(&tokenizer, &prompt, &tokens).concat(), tokenizer.decode(&tokens).unwrap());
         });
     }

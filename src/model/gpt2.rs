@@ -149,10 +149,12 @@ impl Network for Gpt2 {
     }
 
     fn hidden(&self, rows: &Rows, attention: &mut dyn Attention) -> Result<Option<Tensor>> {
+        let weights = rows.weights;
         let x = self.tokens.embed(&rows.tokens, None)?;
         let mut x = self.positions.embed(&rows.positions, Some(&x))?;
         for (layer, block) in self.blocks.iter().enumerate() {
-            let qkv = block.qkv.forward(&block.attention_norm.forward(&x)?, Epilogue::Keep)?;
+            let qkv =
+                block.qkv.forward(&block.attention_norm.forward(&x)?, Epilogue::Keep, weights)?;
             let mut mixed = attention.attend(layer, &qkv, self.settings.attention_scale(layer))?;
             // After the last keys and values are stored, only the wanted rows matter.
             if layer + 1 == self.blocks.len() {
@@ -162,14 +164,25 @@ impl Network for Gpt2 {
                 x = ops::select_rows(&x, &rows.wanted)?;
                 mixed = ops::select_rows(&mixed, &rows.wanted)?;
             }
-            x = block.attention_out.forward(&mixed, Epilogue::Add(&x))?;
-            let inner = block.mlp_up.forward(&block.mlp_norm.forward(&x)?, Epilogue::Gelu)?;
-            x = block.mlp_down.forward(&inner, Epilogue::Add(&x))?;
+            x = block.attention_out.forward(&mixed, Epilogue::Add(&x), weights)?;
+            let inner =
+                block.mlp_up.forward(&block.mlp_norm.forward(&x)?, Epilogue::Gelu, weights)?;
+            x = block.mlp_down.forward(&inner, Epilogue::Add(&x), weights)?;
         }
         self.final_norm.forward(&x).map(Some)
     }
 
     fn head(&self) -> &dyn Table {
         &**self.head.as_ref().unwrap_or(&self.tokens)
+    }
+
+    fn layers_mut(&mut self) -> (&mut dyn Table, Vec<&mut dyn Linear>) {
+        let linears = self.blocks.iter_mut().flat_map(|block| {
+            [&mut block.qkv, &mut block.attention_out, &mut block.mlp_up, &mut block.mlp_down]
+        });
+        (
+            &mut **self.head.as_mut().unwrap_or(&mut self.tokens),
+            linears.map(|linear| &mut **linear as _).collect(),
+        )
     }
 }

@@ -6,13 +6,12 @@ use std::{
 };
 
 use candle_core::Tensor;
-use proptest::test_runner::{Config, RngSeed};
 
 use super::{Limits, Model, ModelLoader, Network, Rows, Tokenizer, hub, source::Source};
 use crate::{
     error::Result,
     ops::{
-        Attention, Backend, KvShape, Table,
+        Attention, Backend, KvShape, Linear, Table,
         testing::{bits, noise},
     },
 };
@@ -30,11 +29,6 @@ pub(crate) fn tiny(backend: Box<dyn Backend>) -> Model {
 pub(crate) fn load(name: &str, backend: Box<dyn Backend>) -> Model {
     let source = Source::open(name, &hub::Options::default()).unwrap();
     ModelLoader::new(name).load_on(&source, backend).unwrap()
-}
-
-/// The same `cases` on every run.
-pub(crate) fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
 /// Seeded Token ids that the tiny checkpoint has.
@@ -97,5 +91,9 @@ impl Network for Watched {
 
     fn head(&self) -> &dyn Table {
         self.inner.head()
+    }
+
+    fn layers_mut(&mut self) -> (&mut dyn Table, Vec<&mut dyn Linear>) {
+        self.inner.layers_mut()
     }
 }

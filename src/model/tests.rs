@@ -18,11 +18,12 @@ fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<Vec<f32>> {
         let end = |i: usize| sequences[i].len().min(start + chunk);
         live.iter().for_each(|&i| assert!(pool.grow(&mut caches[i], end(i))));
         let span = |&i: &usize| {
-            let tokens = &sequences[i][start..end(i)];
-            Span { tokens, cache: &caches[i], start, outputs: tokens.len(), want: Want::Logits }
+            let tokens = sequences[i][start..end(i)].to_vec();
+            Span { outputs: tokens.len(), tokens, cache: &caches[i], start, want: Want::Logits }
         };
-        let outputs =
-            model.forward(&mut *storage, &live.iter().map(span).collect::<Vec<_>>()).unwrap();
+        let outputs = model
+            .forward(&mut *storage, &live.iter().map(span).collect::<Vec<_>>(), Weights::Exact)
+            .unwrap();
         for (i, outputs) in live.iter().zip(outputs) {
             for output in outputs {
                 let Output::Logits(row) = output else { panic!("logits were asked for") };
@@ -85,13 +86,18 @@ fn a_pass_returns_only_what_each_span_wants() {
         assert!(pool.grow(&mut cache, 20));
         cache
     });
-    let span =
-        |i, outputs, want| Span { tokens: &tokens, cache: &caches[i], start: 0, outputs, want };
+    let span = |i, outputs, want| Span {
+        tokens: tokens.clone(),
+        cache: &caches[i],
+        start: 0,
+        outputs,
+        want,
+    };
     let spans = [span(0, 2, Want::Argmax), span(1, 0, Want::Logits), span(2, 1, Want::Logits)];
     let argmax = |row: usize| Output::Argmax(ops::argmax(rows[row]));
     assert_eq!(
-        model.forward(&mut *storage, &spans).unwrap(),
+        model.forward(&mut *storage, &spans, Weights::Exact).unwrap(),
         [vec![argmax(18), argmax(19)], vec![], vec![Output::Logits(rows[19].to_vec())]]
     );
-    assert_eq!(model.forward(&mut *storage, &spans[1..2]).unwrap(), [vec![]]);
+    assert_eq!(model.forward(&mut *storage, &spans[1..2], Weights::Exact).unwrap(), [vec![]]);
 }

@@ -10,7 +10,7 @@ use candle_transformers::utils::build_causal_mask;
 
 use super::{
     Attention, BLOCK_SIZE, Backend, Device, Epilogue, KvShape, Linear, Matrix, Norm, Order,
-    Placement, Table,
+    Placement, Table, Weights,
 };
 use crate::error::{InferenceError, Result};
 
@@ -115,7 +115,7 @@ struct Dense {
 }
 
 impl Linear for Dense {
-    fn forward(&self, x: &Tensor, then: Epilogue) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, then: Epilogue, _: Weights) -> Result<Tensor> {
         let y = matmul(x, &self.weight.t()?)?.broadcast_add(&self.bias)?;
         Ok(match then {
             Epilogue::Keep => y,

@@ -1,6 +1,8 @@
 //! Backends and seeded data for tests.
 
-use super::{Backend, Stored, cpu, reference::Reference};
+use proptest::test_runner::{Config, RngSeed};
+
+use super::{Backend, Precision, Stored, cpu, reference::Reference};
 use crate::error::Result;
 
 pub(crate) fn reference() -> Box<dyn Backend> {
@@ -9,7 +11,13 @@ pub(crate) fn reference() -> Box<dyn Backend> {
 
 /// The tuned backend on every instruction set that this CPU has, at several thread counts.
 pub(crate) fn tuned() -> Vec<Box<dyn Backend>> {
-    let on = |isa| [1, 2, 3].map(|threads| Box::new(cpu::Cpu::new(isa, threads).unwrap()) as _);
+    tuned_at(Precision::F32)
+}
+
+pub(crate) fn tuned_at(precision: Precision) -> Vec<Box<dyn Backend>> {
+    let on = |isa| {
+        [1, 2, 3].map(|threads| Box::new(cpu::Cpu::new(isa, threads).unwrap().at(precision)) as _)
+    };
     cpu::Isa::available().flat_map(on).collect()
 }
 
@@ -44,4 +52,9 @@ impl Stored for Vec<f32> {
         out.copy_from_slice(&self[start..][..out.len()]);
         Ok(())
     }
+}
+
+/// The same `cases` on every run.
+pub(crate) fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

@@ -1,7 +1,7 @@
 //! Each tuned operation against the reference, and against itself bit for bit.
 
 use super::{
-    testing::{assert_close, bits, noise, reference, tuned},
+    testing::{assert_close, bits, noise, reference, tuned, tuned_at},
     *,
 };
 
@@ -16,10 +16,18 @@ fn values(tensor: Result<Tensor>) -> Vec<f32> {
 /// Checks that `compute(backend, rows)` is close to the reference, and has the same bits on every
 /// tuned backend however the rows are cut up.
 fn check(rows: usize, compute: impl Fn(&dyn Backend, Range<usize>) -> Vec<f32>) {
-    let backends = tuned();
+    check_on(&tuned(), 1e-4, rows, compute);
+}
+
+fn check_on(
+    backends: &[Box<dyn Backend>],
+    tolerance: f32,
+    rows: usize,
+    compute: impl Fn(&dyn Backend, Range<usize>) -> Vec<f32>,
+) {
     let whole = compute(&*backends[0], 0..rows);
-    assert_close(&whole, &compute(&*reference(), 0..rows), 1e-4);
-    for backend in &backends {
+    assert_close(&whole, &compute(&*reference(), 0..rows), tolerance);
+    for backend in backends {
         for size in [1, 2, 3, 4, 5, 7, 13, rows] {
             let pieces = (0..rows).step_by(size).map(|at| at..rows.min(at + size));
             let joined: Vec<f32> = pieces.flat_map(|rows| compute(&**backend, rows)).collect();
@@ -44,9 +52,56 @@ fn linear_with_each_epilogue_order_and_awkward_shape() {
                     let residual = cut(&residual, outputs, &rows);
                     let then = [Epilogue::Keep, Epilogue::Gelu, Epilogue::Add(&residual)][epilogue];
                     let linear = backend.linear(matrix, noise(4, outputs)).unwrap();
-                    values(linear.forward(&cut(&x, inputs, &rows), then))
+                    values(linear.forward(&cut(&x, inputs, &rows), then, Weights::Exact))
                 });
             }
+        }
+    }
+}
+
+#[test]
+fn int8_layers_are_near_the_reference_and_have_fixed_bits() {
+    let backends = tuned_at(Precision::Int8);
+    for (inputs, outputs) in [(1, 1), (37, 50), (130, 33), (515, 17)] {
+        let x = noise(1, 14 * inputs);
+        let weight: Vec<f32> =
+            noise(3, inputs * outputs).iter().map(|w| w / (inputs as f32).sqrt()).collect();
+        let matrix = Matrix { values: &weight, inputs, outputs, order: Order::OutputsByInputs };
+        let table = |backend: &dyn Backend| {
+            let mut table = backend.table(matrix).unwrap();
+            table.build_copy(&tensor(&x, inputs)).unwrap();
+            table
+        };
+        check_on(&backends, 0.01, 14, |backend, rows| {
+            let linear = backend.linear(matrix, noise(4, outputs)).unwrap();
+            values(linear.forward(&cut(&x, inputs, &rows), Epilogue::Gelu, Weights::Exact))
+        });
+        check_on(&backends, 0.01, 14, |backend, rows| {
+            table(backend).logits(&cut(&x, inputs, &rows)).unwrap()
+        });
+        check_on(&backends, 0.001, 1, |backend, _| {
+            values(table(backend).embed(&[outputs as u32 - 1], None))
+        });
+    }
+}
+
+#[test]
+fn int8_keeps_nan_and_does_not_overflow() {
+    let product = |backend: &dyn Backend, weight: &Vec<f32>, x: &[f32]| {
+        let matrix =
+            Matrix { values: weight, inputs: 4096, outputs: 1, order: Order::InputsByOutputs };
+        let linear = backend.linear(matrix, vec![0.0]).unwrap();
+        values(linear.forward(&tensor(x, 4096), Epilogue::Keep, Weights::Exact))[0]
+    };
+    let ones = vec![1.0; 4096];
+    for backend in tuned_at(Precision::Int8) {
+        assert_close(&[product(&*backend, &ones, &ones)], &[4096.0], 1e-5);
+        assert_eq!(product(&*backend, &vec![0.0; 4096], &[0.0; 4096]), 0.0);
+        for bad in [f32::NAN, f32::INFINITY] {
+            let mut spoilt = ones.clone();
+            spoilt[200] = bad;
+            assert!(!product(&*backend, &spoilt, &ones).is_finite());
+            assert!(!product(&*backend, &ones, &spoilt).is_finite());
         }
     }
 }

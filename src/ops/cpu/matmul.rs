@@ -1,14 +1,16 @@
-//! Rows times FP32 panels, with bias, activation and residual folded in.
+//! Rows times panels of weights, with bias, activation and residual folded in.
 
 use std::ops::Range;
 
 use super::{
     Cpu,
     memory::{Shared, Unwritten},
-    panels::{GROUP, Panels},
     simd::{Kernel, LANES, Line, Simd, prefetch},
-    tile::{Ahead, Rows, TILE_ROWS, accumulate, tiles, two_panels_fit, with_height},
+    tile::{Ahead, TILE_ROWS, tiles, two_panels_fit, with_height},
 };
+
+/// Panels in one task of a product. A matrix is padded with zeros to whole groups.
+pub(super) const GROUP: usize = 2;
 
 /// How far ahead of itself a lone tile fetches, in bytes for each of its rows.
 const LEAD_PER_ROW: usize = 320;
@@ -16,23 +18,54 @@ const LEAD_PER_ROW: usize = 320;
 /// The most input bytes in one band of rows, so that a band stays in the L2 cache beside a panel.
 const BAND_BYTES: usize = 256 << 10;
 
+/// Weights in panels of 16 outputs, laid one after another.
+pub(super) trait Operand: Sync {
+    /// What one step along a panel takes from each row.
+    type Input: Copy + Default + Send + Sync;
+
+    /// The bytes of one step.
+    const STEP_BYTES: usize;
+
+    fn outputs(&self) -> usize;
+
+    /// The steps in a panel.
+    fn depth(&self) -> usize;
+
+    fn address(&self, panel: usize) -> *const u8;
+
+    /// The sums of `R` rows, interleaved in `x`, with `P` panels.
+    fn tile<S: Simd, const R: usize, const P: usize>(
+        &self,
+        s: S,
+        x: &[Self::Input],
+        first_panel: usize,
+        ahead: Ahead<P>,
+    ) -> [[S::F; P]; R];
+}
+
 /// What happens to each sum before it is stored, in this order.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Finish<'a> {
+    pub row_scales: Option<&'a [f32]>,
     pub bias: Option<&'a [f32]>,
     pub gelu: bool,
     pub residual: Option<&'a [f32]>,
 }
 
-/// `x · weights`, for `x` of `[rows, inputs]`.
-pub(super) fn matmul(cpu: &Cpu, x: &[f32], weights: &Panels, finish: Finish) -> Vec<f32> {
-    let rows = x.len() / weights.inputs();
-    let tallest = (BAND_BYTES / (weights.inputs() * size_of::<f32>())).max(8 * TILE_ROWS);
+/// `x · weights`, for `x` of `[rows, depth]`.
+pub(super) fn matmul<W: Operand>(
+    cpu: &Cpu,
+    x: &[W::Input],
+    weights: &W,
+    finish: Finish,
+) -> Vec<f32> {
+    let rows = x.len() / weights.depth();
+    let tallest = (BAND_BYTES / (weights.depth() * size_of::<W::Input>())).max(8 * TILE_ROWS);
     let band = rows.div_ceil(rows.div_ceil(tallest)).next_multiple_of(TILE_ROWS);
-    let groups = weights.groups();
+    let groups = weights.outputs().div_ceil(GROUP * LANES);
     let bands: Vec<_> =
         (0..rows).step_by(band).map(|first| first..rows.min(first + band)).collect();
-    let x = &interleave(cpu, x, weights.inputs(), &bands);
+    let x = &interleave(cpu, x, weights.depth(), &bands);
     let fill = |values: Unwritten| {
         let out = Output { values, width: weights.outputs(), finish };
         cpu.pool.run(bands.len() * groups, |task| {
@@ -46,16 +79,21 @@ pub(super) fn matmul(cpu: &Cpu, x: &[f32], weights: &Panels, finish: Finish) -> 
 
 /// Each tile's rows as one stream, value by value. Read in place, six rows a multiple of 4 KiB
 /// apart would fight over one set of the L1 cache.
-fn interleave(cpu: &Cpu, x: &[f32], depth: usize, bands: &[Range<usize>]) -> Vec<f32> {
+fn interleave<T: Copy + Default + Send + Sync>(
+    cpu: &Cpu,
+    x: &[T],
+    depth: usize,
+    bands: &[Range<usize>],
+) -> Vec<T> {
     let tiles: Vec<_> = bands.iter().cloned().flat_map(tiles).collect();
-    let mut packed = vec![0.0; x.len()];
+    let mut packed = vec![T::default(); x.len()];
     let shared = Shared::new(&mut packed);
     cpu.pool.run(tiles.len(), |tile| {
         let (start, height) = (tiles[tile].start * depth, tiles[tile].len());
         // SAFETY: tiles do not overlap.
         let packed = unsafe { shared.get_mut(start, height * depth) };
         with_height!(height, R => {
-            let rows: [&[f32]; R] = std::array::from_fn(|r| &x[start + r * depth..][..depth]);
+            let rows: [&[T]; R] = std::array::from_fn(|r| &x[start + r * depth..][..depth]);
             for (k, values) in (0..depth).zip(packed.as_chunks_mut::<R>().0) {
                 *values = std::array::from_fn(|r| rows[r][k]);
             }
@@ -95,10 +133,13 @@ impl Output<'_> {
             return;
         }
         let count = LANES.min(self.width - column);
-        let Finish { bias, gelu, residual } = self.finish;
+        let Finish { row_scales, bias, gelu, residual } = self.finish;
         for (row, sum) in (first_row..).zip(sums) {
             let at = row * self.width + column;
             let mut y = s.load(sum);
+            if let Some(scales) = row_scales {
+                y = s.mul(y, s.splat(scales[row]));
+            }
             if let Some(bias) = bias {
                 y = s.add(y, s.load_or(&bias[column..], 0.0));
             }
@@ -115,15 +156,15 @@ impl Output<'_> {
 }
 
 /// One band of rows times one group of panels.
-struct Product<'a> {
-    x: &'a [f32],
-    weights: &'a Panels,
+struct Product<'a, W: Operand> {
+    x: &'a [W::Input],
+    weights: &'a W,
     out: &'a Output<'a>,
     rows: Range<usize>,
     group: usize,
 }
 
-impl Kernel for Product<'_> {
+impl<W: Operand> Kernel for Product<'_, W> {
     type Output = ();
 
     #[inline(always)]
@@ -136,41 +177,35 @@ impl Kernel for Product<'_> {
     }
 }
 
-impl Product<'_> {
+impl<W: Operand> Product<'_, W> {
     #[inline(always)]
     fn sweep<S: Simd, const P: usize>(&self, s: S) {
-        let depth = self.weights.inputs();
+        let depth = self.weights.depth();
         for first in (self.group * GROUP..).step_by(P).take(GROUP / P) {
-            let mut panels: [&[Line]; P] = [&[]; P];
-            for (p, panel) in panels.iter_mut().enumerate() {
-                *panel = self.weights.panel(first + p);
-            }
             let tiles = tiles(self.rows.clone());
             // A lone tile fetches just ahead of itself. Several share out the next panels, so
             // memory is busy while they all work from the cache.
-            let step = size_of::<Line>().div_ceil(tiles.len());
+            let step = W::STEP_BYTES.div_ceil(tiles.len());
             let lead = if tiles.len() == 1 {
                 LEAD_PER_ROW * self.rows.len()
             } else {
-                P * size_of_val(panels[0])
+                P * depth * W::STEP_BYTES
             };
             for (index, rows) in tiles.enumerate() {
                 let mut ahead = Ahead { from: [std::ptr::null(); P], step };
-                for (from, panel) in ahead.from.iter_mut().zip(panels) {
-                    *from = panel.as_ptr().wrapping_byte_add(lead + index * depth * step).cast();
+                for (panel, from) in (first..).zip(&mut ahead.from) {
+                    *from = self.weights.address(panel).wrapping_add(lead + index * depth * step);
                 }
                 self.out.prefetch(rows.clone(), first);
                 let mut sums = [[[0.0; LANES]; TILE_ROWS]; P];
                 with_height!(rows.len(), R => {
-                    let mut tile = [[s.splat(0.0); P]; R];
-                    let x = Rows { values: &self.x[rows.start * depth..], row_step: 1, depth_step: R };
-                    accumulate(s, &mut tile, x, panels, depth, Some(ahead));
-                    for r in 0..R {
-                        for p in 0..P {
-                            sums[p][r] = s.line(tile[r][p]);
-                        }
-                    }
-                });
+                                    let tile = self.weights.tile::<S, R, P>(s, &self.x[rows.start * depth..], first, ahead);
+                for r in 0..R {
+                                        for p in 0..P {
+                                            sums[p][r] = s.line(tile[r][p]);
+                                        }
+                                    }
+                                });
                 for (panel, sums) in (first..).zip(&sums) {
                     // SAFETY: each band and group belongs to one task.
                     unsafe { self.out.store(s, &sums[..rows.len()], rows.start, panel) };

@@ -1,17 +1,16 @@
 //! The layout of a weight matrix: panels of 16 outputs, one cache line for each input.
 
 use super::{
+    matmul::{GROUP, Operand},
     memory::{Buffer, Shared},
     pool::Pool,
-    simd::{LANES, Line},
+    simd::{LANES, Line, Simd},
+    tile::{Ahead, Rows, accumulate},
 };
 use crate::{
     error::Result,
     ops::{Matrix, Order},
 };
-
-/// Panels in one task of a product. The matrix is padded with zeros to whole groups.
-pub(super) const GROUP: usize = 2;
 
 pub(super) struct Panels {
     lines: Buffer<Line>,
@@ -64,12 +63,16 @@ impl Panels {
         self.inputs
     }
 
-    pub fn outputs(&self) -> usize {
-        self.outputs
-    }
-
-    pub fn groups(&self) -> usize {
-        self.outputs.div_ceil(GROUP * LANES)
+    /// The matrix with only these inputs.
+    pub fn select_inputs(&self, pool: &Pool, inputs: &[usize]) -> Result<Self> {
+        let mut lines = Buffer::lazy(self.lines.len() / self.inputs * inputs.len())?;
+        pool.for_chunks(&mut lines, inputs.len(), |panel, lines| {
+            lines
+                .iter_mut()
+                .zip(inputs)
+                .for_each(|(line, &input)| *line = self.panel(panel)[input]);
+        });
+        Ok(Self { lines, inputs: inputs.len(), outputs: self.outputs })
     }
 
     #[inline(always)]
@@ -80,5 +83,43 @@ impl Panels {
     /// The weights of one output, in input order.
     pub fn output(&self, index: usize) -> impl Iterator<Item = f32> {
         self.panel(index / LANES).iter().map(move |line| line[index % LANES])
+    }
+}
+
+impl Operand for Panels {
+    type Input = f32;
+
+    const STEP_BYTES: usize = size_of::<Line>();
+
+    fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    #[inline(always)]
+    fn depth(&self) -> usize {
+        self.inputs
+    }
+
+    #[inline(always)]
+    fn address(&self, panel: usize) -> *const u8 {
+        self.panel(panel).as_ptr().cast()
+    }
+
+    #[inline(always)]
+    fn tile<S: Simd, const R: usize, const P: usize>(
+        &self,
+        s: S,
+        x: &[f32],
+        first_panel: usize,
+        ahead: Ahead<P>,
+    ) -> [[S::F; P]; R] {
+        let mut panels: [&[Line]; P] = [&[]; P];
+        for (p, panel) in panels.iter_mut().enumerate() {
+            *panel = self.panel(first_panel + p);
+        }
+        let mut sums = [[s.splat(0.0); P]; R];
+        let rows = Rows { values: x, row_step: 1, depth_step: R };
+        accumulate(s, &mut sums, rows, panels, self.inputs, Some(ahead));
+        sums
     }
 }

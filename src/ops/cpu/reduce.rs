@@ -28,8 +28,7 @@ impl Kernel for Argmax<'_> {
         if s.sum(zeros).is_nan() {
             return None;
         }
-        let largest = s.largest(self.0);
-        self.0.iter().position(|&logit| logit == largest).map(|index| index as u32)
+        s.position(self.0, s.largest(self.0)).map(|index| index as u32)
     }
 }
 

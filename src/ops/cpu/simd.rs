@@ -8,6 +8,8 @@
 
 use bytemuck::{Pod, cast};
 
+use super::integer::Integers;
+
 pub(crate) const LANES: usize = 16;
 
 /// One vector in memory: a cache line.
@@ -86,13 +88,16 @@ impl Isa {
 /// Lane-wise operations, each correctly rounded and so the same on every instruction set.
 pub(super) trait Simd: Copy {
     type F: Copy;
+    type I: Integers;
 
     /// How many vectors fit in registers with room left for operands.
     const ACCUMULATORS: usize;
 
+    fn integers(self) -> Self::I;
     fn splat(self, x: f32) -> Self::F;
     fn load(self, line: &Line) -> Self::F;
     fn line(self, x: Self::F) -> Line;
+    fn abs(self, x: Self::F) -> Self::F;
     fn add(self, a: Self::F, b: Self::F) -> Self::F;
     fn sub(self, a: Self::F, b: Self::F) -> Self::F;
     fn mul(self, a: Self::F, b: Self::F) -> Self::F;
@@ -151,6 +156,23 @@ pub(super) trait Simd: Copy {
         largest
     }
 
+    /// The first index at which `values` has `wanted`.
+    #[inline(always)]
+    fn position(self, values: &[f32], wanted: f32) -> Option<usize> {
+        // Whole runs are compared without a branch, so that it vectorises.
+        const RUN: usize = 4 * LANES;
+        for (index, run) in values.chunks(RUN).enumerate() {
+            let mut found = false;
+            for &value in run {
+                found |= value == wanted;
+            }
+            if found {
+                return run.iter().position(|&value| value == wanted).map(|at| index * RUN + at);
+            }
+        }
+        None
+    }
+
     /// eˣ within 2 ulp. It is 0 below -80, which keeps denormals out of later sums, and saturates
     /// above 88. NaN stays NaN.
     #[inline(always)]
@@ -190,7 +212,7 @@ pub(super) trait Simd: Copy {
 #[derive(Clone, Copy)]
 struct Wide<S, const N: usize>(S);
 
-impl<S: pulp::Simd, const N: usize> Wide<S, N>
+impl<S: pulp::Simd + Integers, const N: usize> Wide<S, N>
 where
     [S::f32s; N]: Pod,
 {
@@ -222,13 +244,24 @@ macro_rules! each {
     }};
 }
 
-impl<S: pulp::Simd, const N: usize> Simd for Wide<S, N>
+impl<S: pulp::Simd + Integers, const N: usize> Simd for Wide<S, N>
 where
     [S::f32s; N]: Pod,
 {
     type F = [S::f32s; N];
+    type I = S;
 
     const ACCUMULATORS: usize = if N == 1 { 24 } else { 6 };
+
+    #[inline(always)]
+    fn integers(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    fn abs(self, x: Self::F) -> Self::F {
+        each!(x => cast(self.0.and_u32s(cast(x), self.0.splat_u32s(u32::MAX >> 1))))
+    }
 
     #[inline(always)]
     fn splat(self, x: f32) -> Self::F {

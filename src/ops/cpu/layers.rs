@@ -1,0 +1,150 @@
+//! The layers that hold weights: in FP32, as an int8 copy, or both.
+
+use candle_core::Tensor;
+
+use super::{
+    Cpu,
+    custom::{apply, apply_with},
+    matmul::{Finish, matmul},
+    panels::Panels,
+    quantized::Quantized,
+    screen::Screen,
+};
+use crate::{
+    error::Result,
+    ops::{Epilogue, Linear, Matrix, Precision, Table, Weights, argmax},
+};
+
+/// A matrix and its int8 copy, which takes its place at [`Precision::Int8`]. One is always there.
+struct Forms<C> {
+    cpu: Cpu,
+    /// Inputs and outputs.
+    widths: [usize; 2],
+    exact: Option<Panels>,
+    copy: Option<C>,
+}
+
+enum Form<'a, C> {
+    Exact(&'a Panels),
+    Copy(&'a C),
+}
+
+impl<C> Forms<C> {
+    fn load(cpu: &Cpu, matrix: Matrix) -> Result<Self> {
+        let exact = Some(Panels::load(&cpu.pool, matrix)?);
+        Ok(Self { cpu: cpu.clone(), widths: [matrix.inputs, matrix.outputs], exact, copy: None })
+    }
+
+    fn build_copy(&mut self, make: impl FnOnce(&Cpu, &Panels) -> Result<C>) -> Result<()> {
+        if let (Some(exact), None) = (&self.exact, &self.copy) {
+            self.copy = Some(make(&self.cpu, exact)?);
+            self.exact.take_if(|_| self.cpu.precision == Precision::Int8);
+        }
+        Ok(())
+    }
+
+    /// The form that `weights` names, or else the only one.
+    fn pick(&self, weights: Weights) -> Form<'_, C> {
+        match (&self.exact, &self.copy, weights) {
+            (_, Some(copy), Weights::Draft) | (None, Some(copy), _) => Form::Copy(copy),
+            (Some(exact), _, _) => Form::Exact(exact),
+            (None, None, _) => unreachable!("the exact form is dropped only for its copy"),
+        }
+    }
+}
+
+pub(super) struct Dense {
+    weight: Forms<Quantized>,
+    bias: Vec<f32>,
+}
+
+impl Dense {
+    pub fn load(cpu: &Cpu, weight: Matrix, bias: Vec<f32>) -> Result<Self> {
+        let mut dense = Self { weight: Forms::load(cpu, weight)?, bias };
+        if cpu.precision == Precision::Int8 {
+            // At once, so that the FP32 layers are never all in memory together.
+            dense.build_copy()?;
+        }
+        Ok(dense)
+    }
+}
+
+impl Linear for Dense {
+    fn forward(&self, x: &Tensor, then: Epilogue, weights: Weights) -> Result<Tensor> {
+        let cpu = &self.weight.cpu;
+        let (gelu, residual) = match then {
+            Epilogue::Keep => (false, None),
+            Epilogue::Gelu => (true, None),
+            Epilogue::Add(residual) => (false, Some(residual)),
+        };
+        apply_with("linear", x, residual, self.weight.widths, |x, residual| {
+            let finish = Finish { row_scales: None, bias: Some(&self.bias), gelu, residual };
+            match self.weight.pick(weights) {
+                Form::Exact(exact) => matmul(cpu, x, exact, finish),
+                Form::Copy(copy) => copy.multiply(cpu, x, finish),
+            }
+        })
+    }
+
+    fn build_copy(&mut self) -> Result<()> {
+        self.weight.build_copy(|cpu, exact| Ok(Quantized::new(cpu, exact, &[])?.0))
+    }
+}
+
+pub(super) struct Vectors(Forms<Screen>);
+
+impl Vectors {
+    pub fn load(cpu: &Cpu, rows: Matrix) -> Result<Self> {
+        Forms::load(cpu, rows).map(Self)
+    }
+
+    fn scores(&self, x: &[f32]) -> Vec<f32> {
+        match self.0.pick(Weights::Exact) {
+            Form::Exact(exact) => matmul(&self.0.cpu, x, exact, Finish::default()),
+            Form::Copy(screen) => screen.estimates(&self.0.cpu, x),
+        }
+    }
+}
+
+/// The head's results go to the host, so it takes its small input there too.
+fn to_host(x: &Tensor) -> Result<Vec<f32>> {
+    Ok(x.flatten_all()?.to_vec1()?)
+}
+
+impl Table for Vectors {
+    fn embed(&self, ids: &[u32], onto: Option<&Tensor>) -> Result<Tensor> {
+        let [width, _] = self.0.widths;
+        let mut rows = Vec::with_capacity(ids.len() * width);
+        for &id in ids {
+            match self.0.pick(Weights::Exact) {
+                Form::Exact(exact) => rows.extend(exact.output(id as usize)),
+                Form::Copy(screen) => rows.extend(screen.output(id as usize)),
+            }
+        }
+        match onto {
+            Some(onto) => apply("embed", onto, [width; 2], |onto| {
+                onto.iter().zip(&rows).map(|(a, b)| a + b).collect()
+            }),
+            None => Ok(Tensor::from_vec(rows, (ids.len(), width), &candle_core::Device::Cpu)?),
+        }
+    }
+
+    fn logits(&self, x: &Tensor) -> Result<Vec<f32>> {
+        Ok(self.scores(&to_host(x)?))
+    }
+
+    fn argmax(&self, x: &Tensor) -> Result<Vec<Option<u32>>> {
+        let (Forms { cpu, exact, copy, widths }, x) = (&self.0, to_host(x)?);
+        if let (Some(head), Some(screen)) = (exact, copy)
+            && let Some(winners) = screen.argmax(cpu, &x, head)
+        {
+            return Ok(winners.into_iter().map(Some).collect());
+        }
+        Ok(self.scores(&x).chunks(widths[1]).map(argmax).collect())
+    }
+
+    fn build_copy(&mut self, samples: &Tensor) -> Result<()> {
+        let samples = to_host(samples)?;
+        self.0.build_copy(|cpu, head| Screen::new(cpu, head, &samples))
+    }
+}

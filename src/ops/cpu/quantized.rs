@@ -1,0 +1,243 @@
+//! An int8 copy of a matrix, a quarter of the bytes to read, and products with it.
+//!
+//! Each output has one scale for every 128 inputs. Activations are rounded to 16 bits, one scale a
+//! row: that costs the same instructions as 8 bits would, and survives GPT-2's huge outliers.
+
+use super::{
+    Cpu,
+    integer::{Integers, Pair, WeightPairs},
+    matmul::{Finish, GROUP, Operand, matmul},
+    memory::{Buffer, Shared},
+    panels::Panels,
+    simd::{Kernel, LANES, Line, Simd, prefetch},
+    tile::Ahead,
+};
+use crate::error::Result;
+
+/// Pairs of inputs under one scale. Their products sum to at most 128 × 127 × 32,767, within `i32`.
+const RUN: usize = 64;
+
+/// Adding this to a small number leaves the nearest integer in the low bits, in two's complement.
+const ROUND: f32 = 12_582_912.0;
+
+/// The least magnitude that is given a scale of its own, so that every scale has a reciprocal.
+const SMALLEST_RANGE: f32 = 1e-30;
+
+pub(super) struct Quantized {
+    /// `[panel][depth]`
+    pairs: Buffer<WeightPairs>,
+    /// `[panel][run]`. NaN where a weight was not finite.
+    scales: Vec<Line>,
+    inputs: usize,
+    outputs: usize,
+}
+
+/// For each output of one panel, squared Euclidean norms.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Squares {
+    /// Of all its weights.
+    pub weights: Line,
+    /// Of the rounding errors in the weights that were copied.
+    pub errors: Line,
+}
+
+/// Pairs in a row of `inputs`, padded to whole cache lines of weights.
+fn depth_of(inputs: usize) -> usize {
+    inputs.div_ceil(2).next_multiple_of(2)
+}
+
+impl Quantized {
+    /// Copies `source`, with zeros for the inputs in `left_out`.
+    pub fn new(cpu: &Cpu, source: &Panels, left_out: &[usize]) -> Result<(Self, Vec<Squares>)> {
+        let (inputs, outputs) = (source.inputs(), source.outputs());
+        let panels = outputs.div_ceil(GROUP * LANES) * GROUP;
+        let (depth, runs) = (depth_of(inputs), depth_of(inputs).div_ceil(RUN));
+        let mut copied = vec![1.0; inputs];
+        left_out.iter().for_each(|&input| copied[input] = 0.0);
+
+        let mut pairs = Buffer::resident(&cpu.pool, panels * depth)?;
+        let mut scales = vec![[0.0; LANES]; panels * runs];
+        let mut squares = vec![Squares::default(); panels];
+        let (all_pairs, all_scales) = (Shared::new(&mut pairs), Shared::new(&mut scales));
+        cpu.pool.for_chunks(&mut squares, 1, |panel, squares| {
+            // SAFETY: only this task writes this panel.
+            let (pairs, scales) = unsafe {
+                (all_pairs.get_mut(panel * depth, depth), all_scales.get_mut(panel * runs, runs))
+            };
+            let lines = source.panel(panel);
+            squares[0] = cpu.isa.run(RoundPanel { lines, copied: &copied, pairs, scales });
+        });
+        Ok((Self { pairs, scales, inputs, outputs }, squares))
+    }
+
+    /// `x · self`, for `x` of `[rows, inputs]`.
+    pub fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32> {
+        let mut pairs = vec![[0; 2]; x.len() / self.inputs * self.depth()];
+        let rows = x.chunks(self.inputs).zip(pairs.chunks_mut(self.depth()));
+        let scales: Vec<f32> =
+            rows.map(|(x, pairs)| cpu.isa.run(RoundRow(x, pairs.as_flattened_mut()))).collect();
+        matmul(cpu, &pairs, self, Finish { row_scales: Some(&scales), ..finish })
+    }
+
+    /// The most by which rounding can move the row `x`, as a Euclidean distance.
+    pub fn row_error(x: &[f32]) -> f64 {
+        let range = x.iter().fold(SMALLEST_RANGE, |range, value| range.max(value.abs()));
+        // Half a step for each value, and a little for the FP32 arithmetic that finds the step.
+        0.51 * f64::from(range) / f64::from(i16::MAX) * (x.len() as f64).sqrt()
+    }
+
+    /// The weights of one output, in input order.
+    pub fn output(&self, index: usize) -> impl Iterator<Item = f32> {
+        let (panel, lane) = (index / LANES, index % LANES);
+        let (pairs, scales) = (self.pairs(panel), self.scales(panel));
+        (0..self.inputs)
+            .map(move |k| f32::from(pairs[k / 2][lane][k % 2]) * scales[k / 2 / RUN][lane])
+    }
+
+    #[inline(always)]
+    fn pairs(&self, panel: usize) -> &[WeightPairs] {
+        &self.pairs[panel * self.depth()..][..self.depth()]
+    }
+
+    #[inline(always)]
+    fn scales(&self, panel: usize) -> &[Line] {
+        let runs = self.depth().div_ceil(RUN);
+        &self.scales[panel * runs..][..runs]
+    }
+}
+
+impl Operand for Quantized {
+    type Input = Pair;
+
+    const STEP_BYTES: usize = size_of::<WeightPairs>();
+
+    fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    #[inline(always)]
+    fn depth(&self) -> usize {
+        depth_of(self.inputs)
+    }
+
+    #[inline(always)]
+    fn address(&self, panel: usize) -> *const u8 {
+        self.pairs(panel).as_ptr().cast()
+    }
+
+    #[inline(always)]
+    fn tile<S: Simd, const R: usize, const P: usize>(
+        &self,
+        s: S,
+        x: &[Pair],
+        first_panel: usize,
+        ahead: Ahead<P>,
+    ) -> [[S::F; P]; R] {
+        let n = s.integers();
+        let mut totals = [[s.splat(0.0); P]; R];
+        // Two steps at a time: a cache line of each panel.
+        let x = &x.as_chunks::<R>().0.as_chunks::<2>().0[..self.depth() / 2];
+        for (run, x) in x.chunks(RUN / 2).enumerate() {
+            let mut panels: [&[[WeightPairs; 2]]; P] = [&[]; P];
+            for (p, panel) in panels.iter_mut().enumerate() {
+                *panel = &self.pairs(first_panel + p)[run * RUN..].as_chunks().0[..x.len()];
+                prefetch(self.scales(first_panel + p)[run].as_ptr().cast());
+            }
+            let mut sums = [[n.no_sums(); P]; R];
+            for (line, x) in x.iter().enumerate() {
+                let distance =
+                    (run * RUN).wrapping_add(line.wrapping_mul(2)).wrapping_mul(ahead.step);
+                for p in 0..P {
+                    prefetch(ahead.from[p].wrapping_add(distance));
+                    for (weights, x) in panels[p][line].iter().zip(x) {
+                        let weights = n.widen(weights);
+                        for r in 0..R {
+                            sums[r][p] = n.add_dots(sums[r][p], n.splat_pair(x[r]), weights);
+                        }
+                    }
+                }
+            }
+            for p in 0..P {
+                let scale = s.load(&self.scales(first_panel + p)[run]);
+                for r in 0..R {
+                    totals[r][p] = s.fma(s.load(&n.to_floats(sums[r][p])), scale, totals[r][p]);
+                }
+            }
+        }
+        totals
+    }
+}
+
+/// Rounds a row of activations to 16 bits and returns its scale, which is not finite if they are not.
+struct RoundRow<'a>(&'a [f32], &'a mut [i16]);
+
+impl Kernel for RoundRow<'_> {
+    type Output = f32;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) -> f32 {
+        // Without the sign, the bits of floats order as their magnitudes do, with NaN on top.
+        let mut range = SMALLEST_RANGE.to_bits();
+        for value in self.0 {
+            range = range.max(value.abs().to_bits());
+        }
+        let scale = f32::from_bits(range) / f32::from(i16::MAX);
+        let inverse = 1.0 / scale;
+        for (out, value) in self.1.iter_mut().zip(self.0) {
+            *out = (value * inverse + ROUND).to_bits() as i16;
+        }
+        scale
+    }
+}
+
+struct RoundPanel<'a> {
+    lines: &'a [Line],
+    /// 1 for each input to copy, 0 for the others.
+    copied: &'a [f32],
+    pairs: &'a mut [WeightPairs],
+    scales: &'a mut [Line],
+}
+
+impl Kernel for RoundPanel<'_> {
+    type Output = Squares;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> Squares {
+        let zero = s.splat(0.0);
+        let (mut weights, mut errors) = (zero, zero);
+        for (run, lines) in self.lines.chunks(2 * RUN).enumerate() {
+            let copied = &self.copied[run * 2 * RUN..];
+            let (mut range, mut squares) = (s.splat(SMALLEST_RANGE), zero);
+            for (line, &copied) in lines.iter().zip(copied) {
+                let w = s.load(line);
+                let size = s.mul(s.abs(w), s.splat(copied));
+                (range, squares) = (s.if_less(range, size, size, range), s.fma(w, w, squares));
+            }
+            weights = s.add(weights, squares);
+            // The difference is 0, or NaN if a weight is not finite.
+            let scale = s.add(s.div(range, s.splat(127.0)), s.sub(squares, squares));
+            self.scales[run] = s.line(scale);
+
+            let inverse = s.div(s.splat(1.0), scale);
+            let pairs = lines.chunks(2).zip(copied.chunks(2)).zip(&mut self.pairs[run * RUN..]);
+            for ((lines, copied), out) in pairs {
+                prefetch(lines.as_ptr().wrapping_add(2 * RUN).cast());
+                prefetch(lines.as_ptr().wrapping_add(2 * RUN + 1).cast());
+                let mut rounded = [[0.0; LANES]; 2];
+                for ((line, &copied), rounded) in lines.iter().zip(copied).zip(&mut rounded) {
+                    let w = s.mul(s.load(line), s.splat(copied));
+                    let shifted = s.fma(w, inverse, s.splat(ROUND));
+                    let error = s.fma(s.sub(s.splat(ROUND), shifted), scale, w);
+                    (errors, *rounded) = (s.fma(error, error, errors), s.line(shifted));
+                }
+                let mut packed = [0_u16; LANES];
+                for (lane, packed) in packed.iter_mut().enumerate() {
+                    let (first, second) = (rounded[0][lane].to_bits(), rounded[1][lane].to_bits());
+                    *packed = (first & 0xff | second << 8) as u16;
+                }
+                *out = bytemuck::cast(packed);
+            }
+        }
+        Squares { weights: s.line(weights), errors: s.line(errors) }
+    }
+}

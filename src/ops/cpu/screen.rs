@@ -1,0 +1,182 @@
+//! The output head's FP32 argmax, for a quarter of its bytes.
+//!
+//! Every Token is scored with an int8 copy, each score's error is bounded, and only the Tokens that
+//! could still win are scored in FP32. A few huge dimensions of the hidden state would make the
+//! bound useless, so they stay in FP32 throughout.
+//!
+//! Write `w` for a Token's weights and `h` for the hidden state; `ŵ` and `ĥ` for their rounded
+//! forms; and `r` for the part outside the exact dimensions. The estimate misses `w·h` by
+//! `(wᵣ - ŵᵣ)·hᵣ + ŵᵣ·(hᵣ - ĥᵣ)`. FP32 arithmetic over `n` inputs moves the true logit by at most
+//! `n·u·‖w‖‖h‖`, with `u` = 2⁻²⁴, and the estimate by less. So by Cauchy-Schwarz, with
+//! `e = ‖wᵣ - ŵᵣ‖` and `γ = 2(n + 64)u`:
+//!
+//! ```text
+//! |logit - estimate| ≤ e·‖hᵣ‖ + (‖w‖ + e)·(‖hᵣ - ĥᵣ‖ + γ‖h‖)
+//! ```
+
+use super::{
+    Cpu,
+    matmul::{Finish, Operand, matmul},
+    panels::Panels,
+    quantized::Quantized,
+    simd::{Kernel, LANES, Line, Simd},
+    tile::Ahead,
+};
+use crate::error::Result;
+
+/// How many dimensions stay in FP32.
+const EXACT_INPUTS: usize = 16;
+
+/// Below this, no partial sum of a logit can overflow.
+const LARGEST_LOGIT: f64 = 1e37;
+
+/// More than underflow can take from a logit or an estimate.
+const UNDERFLOW: f32 = 1e-30;
+
+pub(super) struct Screen {
+    exact_inputs: Vec<usize>,
+    exact: Panels,
+    rest: Quantized,
+    /// For each panel, `e` and `‖w‖ + e`.
+    sizes: Vec<[Line; 2]>,
+    /// The largest `‖w‖ + e`. Not finite if some weight is not.
+    largest: f32,
+    width: usize,
+}
+
+impl Screen {
+    /// `samples` are hidden states of this Model, from which the exact dimensions are chosen.
+    pub fn new(cpu: &Cpu, head: &Panels, samples: &[f32]) -> Result<Self> {
+        let width = head.inputs();
+        let energy = |input: usize| norm(samples.iter().skip(input).step_by(width));
+        let mut exact_inputs: Vec<usize> = (0..width).collect();
+        exact_inputs.sort_by(|&a, &b| energy(b).total_cmp(&energy(a)));
+        exact_inputs.truncate(EXACT_INPUTS.min(width.div_ceil(2)));
+
+        let (rest, squares) = Quantized::new(cpu, head, &exact_inputs)?;
+        // A square can underflow, but by no more than this in all.
+        let root = |sum: f32| (sum + width as f32 * f32::MIN_POSITIVE).sqrt();
+        let sizes: Vec<[Line; 2]> = squares
+            .iter()
+            .map(|squares| {
+                let errors = squares.errors.map(root);
+                [errors, std::array::from_fn(|lane| root(squares.weights[lane]) + errors[lane])]
+            })
+            .collect();
+        let largest =
+            sizes.iter().flat_map(|[_, all]| all).map(|size| size.abs()).max_by(f32::total_cmp);
+        let exact = head.select_inputs(&cpu.pool, &exact_inputs)?;
+        Ok(Self { exact_inputs, exact, rest, sizes, largest: largest.unwrap_or(0.0), width })
+    }
+
+    /// Approximate logits for each row of `x`.
+    pub fn estimates(&self, cpu: &Cpu, x: &[f32]) -> Vec<f32> {
+        let rows = || x.chunks(self.width);
+        let huge: Vec<f32> =
+            rows().flat_map(|row| self.exact_inputs.iter().map(|&k| row[k])).collect();
+        let rest: Vec<f32> = rows().flat_map(|row| self.without_exact(row)).collect();
+        let exact = matmul(cpu, &huge, &self.exact, Finish::default());
+        self.rest.multiply(cpu, &rest, Finish { residual: Some(&exact), ..Finish::default() })
+    }
+
+    /// The approximate weights of one Token.
+    pub fn output(&self, index: usize) -> Vec<f32> {
+        let mut weights: Vec<f32> = self.rest.output(index).collect();
+        self.exact_inputs.iter().zip(self.exact.output(index)).for_each(|(&k, w)| weights[k] = w);
+        weights
+    }
+
+    /// For each row of `x`, the argmax of `x · head`, the lowest index on a tie. `None` if a row is
+    /// beyond the bound's range, or leaves so many candidates that the whole head is cheaper.
+    pub fn argmax(&self, cpu: &Cpu, x: &[f32], head: &Panels) -> Option<Vec<u32>> {
+        let estimates = self.estimates(cpu, x);
+        let mut winners = vec![None; x.len() / self.width];
+        cpu.pool.for_chunks(&mut winners, 1, |row, winner| {
+            let x = &x[row * self.width..][..self.width];
+            let estimates = &estimates[row * head.outputs()..][..head.outputs()];
+            winner[0] = self.factors(x).and_then(|factors| {
+                cpu.isa.run(Rescore { sizes: &self.sizes, factors, head, x, estimates })
+            });
+        });
+        winners.into_iter().collect()
+    }
+
+    /// What the bound multiplies `e` and `‖w‖ + e` by, for the hidden state `x`.
+    fn factors(&self, x: &[f32]) -> Option<[f32; 2]> {
+        let (rest, whole) = (self.without_exact(x), norm(x));
+        let gamma = (self.width + 64) as f64 * f64::from(f32::EPSILON);
+        // The norms of the weights, and the bound itself, are FP32 sums too.
+        let slack = 1.0 + 2.0 * gamma;
+        let factors = [norm(&rest), Quantized::row_error(&rest) + gamma * whole];
+        let factors = factors.map(|factor| ((factor * slack) as f32).next_up());
+        (whole < LARGEST_LOGIT && whole * f64::from(self.largest) < LARGEST_LOGIT)
+            .then_some(factors)
+    }
+
+    fn without_exact(&self, x: &[f32]) -> Vec<f32> {
+        let mut rest = x.to_vec();
+        self.exact_inputs.iter().for_each(|&input| rest[input] = 0.0);
+        rest
+    }
+}
+
+fn norm<'a>(values: impl IntoIterator<Item = &'a f32>) -> f64 {
+    values.into_iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+}
+
+/// Finds one row's winner from its estimates.
+struct Rescore<'a> {
+    sizes: &'a [[Line; 2]],
+    factors: [f32; 2],
+    head: &'a Panels,
+    x: &'a [f32],
+    estimates: &'a [f32],
+}
+
+impl Kernel for Rescore<'_> {
+    type Output = Option<u32>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> Option<u32> {
+        let favourite = s.position(self.estimates, s.largest(self.estimates))?;
+        let mut best = (f32::NEG_INFINITY, 0);
+        self.score(s, favourite / LANES, &mut best);
+
+        let mut allowed = (self.sizes.len() / 16).max(16);
+        let [by_error, by_size] = [s.splat(self.factors[0]), s.splat(self.factors[1])];
+        for (panel, (estimates, [errors, sizes])) in
+            self.estimates.chunks(LANES).zip(self.sizes).enumerate()
+        {
+            let bound =
+                s.fma(s.load(errors), by_error, s.fma(s.load(sizes), by_size, s.splat(UNDERFLOW)));
+            let ceilings = s.line(s.add(s.load_or(estimates, f32::NEG_INFINITY), bound));
+            let mut could_win = false;
+            for ceiling in ceilings {
+                could_win |= ceiling >= best.0;
+            }
+            if could_win && panel != favourite / LANES {
+                allowed = allowed.checked_sub(1)?;
+                self.score(s, panel, &mut best);
+            }
+        }
+        Some(best.1 as u32)
+    }
+}
+
+impl Rescore<'_> {
+    /// Improves `best`, a logit and its Token, with the true logits of one panel.
+    #[inline(always)]
+    fn score<S: Simd>(&self, s: S, panel: usize, best: &mut (f32, usize)) {
+        let ahead =
+            Ahead { from: [self.head.address(panel).wrapping_add(1024)], step: Panels::STEP_BYTES };
+        let [[logits]] = self.head.tile::<S, 1, 1>(s, self.x, panel, ahead);
+        for (token, logit) in (panel * LANES..self.head.outputs()).zip(s.line(logits)) {
+            if logit > best.0 || logit == best.0 && token < best.1 {
+                *best = (logit, token);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
