@@ -101,6 +101,8 @@ impl From<std::io::Error> for InferenceError {
 
 impl From<serde_json::Error> for InferenceError {
     fn from(error: serde_json::Error) -> Self {
-        Self::refused(None, "invalid_json", format!("not valid JSON: {error}"))
+        // A record of `--input` has a line number of its own, which "line 1" would contradict.
+        let cause = error.to_string().replace(" at line 1 column", " at column");
+        Self::refused(None, "invalid_json", format!("not valid JSON: {cause}"))
     }
 }

@@ -205,7 +205,7 @@ impl Coordinator {
         }
         let running = &self.scheduler.running;
         // A Prompt's rows already keep the arithmetic busy, and drafting would delay its first Token.
-        if self.drafts != Drafts::None && running.iter().all(Sequence::is_decoding) {
+        if self.drafts != Drafts::None && running.iter().all(Sequence::has_begun) {
             let storage = &mut *self.storage;
             Drafter { sources: self.drafts, model: &self.model, storage, running }.fill(&mut turns);
         }

@@ -11,6 +11,7 @@ mod stream;
 use std::{sync::Arc, time::Duration};
 
 use axum::http::HeaderValue;
+use futures::FutureExt;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     sync::oneshot,
@@ -96,7 +97,8 @@ async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions
         connections.close().await;
     };
     let cause = tokio::select! {
-        () = drain => return Ok(()),
+        biased;
+        () = drain => return state.engine().and_then(|engine| engine.failure().now_or_never()).map_or(Ok(()), Err),
         () = signals.next() => "a second signal arrived",
         () = tokio::time::sleep(options.drain_timeout) => "--drain-timeout ran out",
     };

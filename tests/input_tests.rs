@@ -86,10 +86,10 @@ fn a_bad_line_gets_an_error_record_and_the_rest_still_run() {
         br#"{"prompt": "a", "max_tokens": 0}"#,
         b"{\"prompt\": \"caf\xe9\"}",
         br#"{"promt": "a"}"#,
-        br#"{"prompt": "a", "max_tokens": 2, "stream": true}"#,
+        br#"{"prompt": "a", "max_tokens": 2.0, "stream": true}"#,
     ];
     let run = run_file("prompts.jsonl", &lines.join(&b"\r\n"[..]));
-    run.fails(2, &["4 of 6 Prompts failed"]);
+    run.fails(2, &["4 of 6 Prompts failed, the first at line 1"]);
     assert_eq!(json!(field(&run.stdout, "line")), json!([1, 2, 4, 5, 6, 7]));
     assert_eq!(
         json!(field(&run.stdout, "tokens_generated")),
@@ -99,7 +99,7 @@ fn a_bad_line_gets_an_error_record_and_the_rest_still_run() {
         field(&run.stdout, "error").iter().map(|error| error["code"].clone()).collect();
     assert_eq!(
         json!(codes),
-        json!(["invalid_json", null, "invalid_value", "invalid_value", "unknown_field", null])
+        json!(["invalid_value", null, "invalid_value", "invalid_value", "unknown_field", null])
     );
 }
 
@@ -135,4 +135,14 @@ fn each_answer_is_written_without_waiting_for_more_input() {
     }
     drop(stdin);
     assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn json_after_a_plain_first_line_is_an_error_unless_the_format_is_given() {
+    let input = b"# my Prompts\n{\"prompt\": \"a\"}\n";
+    run_with_stdin(&mut on_tiny("-"), input).fails(2, &["line 2", "--input-format"]);
+    run_with_stdin(on_tiny("-").args(["--input-format", "jsonl"]), input)
+        .fails(2, &["1 of 2", "line 1"]);
+    let as_text = run_with_stdin(on_tiny("-").args(["--input-format", "text"]), input).ok();
+    assert!(field(&as_text, "text")[1].as_str().unwrap().starts_with('{'));
 }

@@ -98,6 +98,8 @@ fn a_request_beyond_the_whole_pool_is_400_and_memory_stays_in_the_budget() {
     let server = Server::gpt2(&["--kv-cache-mb", "9", "--kernels", "tuned"]);
     let too_big = json!({"prompt": "Hello", "max_tokens": 200});
     server.generate(&too_big).fails(400, Some("max_tokens"), &["128 Tokens", "--kv-cache-mb"]);
+    let by_default = json!({"prompt": " and".repeat(100)});
+    server.generate(&by_default).fails(400, Some("max_tokens"), &["max_tokens of 50"]);
 
     let ask = |n: usize| json!({"prompt": format!("{n}{}", " and".repeat(100)), "max_tokens": 2});
     // Long enough for the int8 copies to be built.
@@ -112,24 +114,34 @@ fn a_request_beyond_the_whole_pool_is_400_and_memory_stays_in_the_budget() {
 
 #[test]
 fn a_full_queue_is_503_until_a_client_leaves() {
-    let server = Server::gpt2(&["--no-kv-cache", "--max-batch", "1", "--max-queue", "0"]);
-    for stream in [true, false] {
-        let socket = loop {
-            // A probe may hold the only place just when this arrives.
-            let socket = server.begin(&endless(stream));
-            let mut refused = None;
+    // On one thread this outlasts the test's patience several times, unless it is cancelled.
+    let flags =
+        ["--no-kv-cache", "--threads", "1", "--max-tokens-limit", "1020", "--device", "cpu"];
+    let holder =
+        |stream| json!({"prompt": "Once upon a time", "max_tokens": 1020, "stream": stream});
+    for queued in [false, true] {
+        let queue = if queued { "1" } else { "0" };
+        let server =
+            Server::gpt2(&[&flags[..], &["--max-batch", "1", "--max-queue", queue]].concat());
+        let _running = queued.then(|| server.begin(&holder(true))).inspect(await_first_delta);
+        // A probe that gets the place is answered 400, since its Prompt is too long.
+        let probe = || server.generate(&json!({"prompt": "#\n".repeat(600)}));
+        for stream in [true, false] {
+            let mut socket = server.begin(&holder(stream));
             until(|| {
-                refused = Some(server.generate(&short())).filter(|reply| reply.status == 503);
-                refused.is_some() || !is_silent(&socket)
+                let full = probe().status == 503;
+                // The probe may have held the place just when the holder arrived.
+                if !full && !is_silent(&socket) {
+                    socket = server.begin(&holder(stream));
+                }
+                full
             });
-            if let Some(refused) = refused {
-                refused.fails(503, None, &["--max-queue"]);
-                assert_eq!(refused.headers["retry-after"], "1");
-                break socket;
-            }
-        };
-        drop(socket);
-        until(|| server.generate(&short()).status == 200);
+            let refused = probe();
+            refused.fails(503, None, &["--max-queue"]);
+            assert_eq!(refused.headers["retry-after"], "1");
+            drop(socket);
+            until(|| probe().status == 400);
+        }
     }
 }
 
@@ -146,11 +158,24 @@ fn a_request_that_waits_too_long_is_503_also_as_a_stream() {
 }
 
 #[test]
-fn a_client_that_does_not_read_stalls_nobody() {
-    let server = Server::tiny(&["--max-batch", "1"]);
-    let body = json!({"prompt": "a", "max_tokens": 120, "stream": true});
-    let _unread: Vec<_> = (0..5).map(|_| server.begin(&body)).collect();
+fn large_bodies_are_buffered_only_up_to_a_bound() {
+    let server = Server::tiny(&[]);
+    let unfinished = |_| {
+        let mut socket = TcpStream::connect(&server.address).unwrap();
+        let head = "POST /generate HTTP/1.1\r\nContent-Length: 2000001\r\n\r\n";
+        socket.write_all(format!("{head}{}", " ".repeat(2_000_000)).as_bytes()).unwrap();
+        socket
+    };
+    let large = || server.generate(&json!({"prompt": "#".repeat(2_000_000)})).status;
+    let mut held = Vec::new();
+    until(|| {
+        held.extend((0..4).map(unfinished));
+        assert!(held.len() <= 40, "80 MB of bodies were accepted");
+        large() == 503
+    });
     server.generate(&short()).ok();
+    drop(held);
+    until(|| large() == 400);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use vllm_inferencer::{
     DEFAULT_MODEL, Device, Drafts, EngineOptions, Kernels, ModelLoader, Precision, Request,
 };
 
-use super::{Mode, Prompt, say, terminal};
+use super::{Mode, Prompt, batch::Format, say, terminal};
 use crate::server::{ServerOptions, seconds};
 
 /// Runs a language model. With a Prompt it prints the continuation; without one it serves
@@ -30,6 +30,10 @@ pub struct Args {
     /// Run a file of Prompts, or stdin with -: JSON Lines of /generate bodies, or one Prompt a line
     #[arg(long, value_name = "FILE", group = "source")]
     input: Option<PathBuf>,
+
+    /// What a line of --input is [default: by the file's extension, else by its first line]
+    #[arg(long, value_name = "FORMAT", requires = "input")]
+    pub input_format: Option<Format>,
 
     /// How many Tokens to generate at most [default: 50]
     #[arg(long, value_name = "N", requires = "source", allow_negative_numbers = true)]

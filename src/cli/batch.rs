@@ -13,6 +13,15 @@ use crate::server::ApiError;
 /// holds up the output.
 const READ_AHEAD: usize = 4;
 
+/// What a line of the file is.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    /// A /generate body
+    Jsonl,
+    /// A Prompt
+    Text,
+}
+
 #[derive(Serialize)]
 struct Record<T> {
     line: usize,
@@ -42,11 +51,13 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     let bar = terminal::file_bar(file.size);
 
     let (sender, pending) = mpsc::sync_channel(ahead);
-    let (defaults, json) = (args.request(""), has_json_extension(path).then_some(true));
+    let defaults = args.request("");
+    let format = args.input_format.or(has_json_extension(path).then_some(Format::Jsonl));
     let reader = thread::Builder::new().name("reader".into());
-    let reader = reader.spawn(move || submit_lines(file, json, &defaults, &engine, &sender))?;
+    let reader = reader.spawn(move || submit_lines(file, format, &defaults, &engine, &sender))?;
 
     let (mut lines, mut tokens, mut failed, mut all_input) = (0, 0, 0, true);
+    let mut first_failure = None;
     for Pending { line, end, generation } in pending {
         let answer: Result<Response> = generation.and_then(|running| block_on(running.response()));
         let record = match answer {
@@ -56,6 +67,7 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
             }
             Err(error) => {
                 failed += 1;
+                first_failure.get_or_insert_with(|| format!("line {line}: {error}"));
                 all_input &= matches!(error, InferenceError::InvalidInput { .. });
                 to_json(&Record { line, answer: ApiError::from(error) })
             }
@@ -69,7 +81,10 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     reader.join().unwrap_or_else(|_| Err(InferenceError::IoError("reading crashed".into())))?;
     terminal::say_speed(&description, tokens, start.elapsed());
 
-    let failures = format!("{failed} of {lines} Prompts failed: see the records with \"error\"");
+    let failures = format!(
+        "{failed} of {lines} Prompts failed, the first at {}",
+        first_failure.unwrap_or_default()
+    );
     match (lines, failed) {
         (0, _) => {
             Err(InferenceError::invalid("input", format!("{} has no Prompts", path.display())))
@@ -80,24 +95,35 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     }
 }
 
-/// Submits each line that is not blank. Unless `json` is known, the first of them settles it.
+/// Submits each line that is not blank. Unless the format is `known`, the first of them settles it.
 fn submit_lines(
     mut file: TextFile,
-    mut json: Option<bool>,
+    known: Option<Format>,
     defaults: &Request,
     engine: &Engine,
     pending: &mpsc::SyncSender<Pending>,
 ) -> Result<()> {
+    let mut settled = known;
     while let Some(line) = file.next_line()? {
         if line.text.as_ref().is_ok_and(|text| text.trim().is_empty()) {
             continue;
         }
         let request = line.text.and_then(|text| {
-            if *json.get_or_insert_with(|| opens_an_object(&text)) {
-                defaults.clone().with_json(text.as_bytes())
-            } else {
-                Ok(defaults.clone().prompt(text))
-            }
+            let seems = if opens_json(&text) { Format::Jsonl } else { Format::Text };
+            let mixed = match (*settled.get_or_insert(seems), seems) {
+                (Format::Text, Format::Jsonl) if known.is_none() => {
+                    "is JSON, but the first was plain text"
+                }
+                (Format::Jsonl, Format::Text) => {
+                    "is not a JSON object, of which each line must hold one"
+                }
+                (Format::Text, _) => return Ok(defaults.clone().prompt(text)),
+                (Format::Jsonl, _) => return defaults.clone().with_json(text.as_bytes()),
+            };
+            Err(InferenceError::invalid(
+                "input",
+                format!("this line {mixed}: mend the file, or set --input-format"),
+            ))
         });
         let generation = request.and_then(|request| engine.submit(request));
         if pending.send(Pending { line: line.number, end: line.end, generation }).is_err() {
@@ -112,6 +138,8 @@ fn has_json_extension(path: &Path) -> bool {
     ["jsonl", "ndjson", "json"].iter().any(|json| extension.eq_ignore_ascii_case(json))
 }
 
-fn opens_an_object(text: &str) -> bool {
-    text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'))
+/// Whether `text` starts as a JSON object does, or an array of them.
+fn opens_json(text: &str) -> bool {
+    let opening: String = text.chars().filter(|c| !c.is_whitespace()).take(3).collect();
+    ["{\"", "{}", "[{\""].iter().any(|json| opening.starts_with(json))
 }

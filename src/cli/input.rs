@@ -113,10 +113,15 @@ impl TextFile {
             ));
         }
         let text = self.encoding.decode_without_bom_handling_and_without_replacement(bytes);
-        // UTF-16 without its mark is valid UTF-8, with a NUL beside each ASCII letter.
-        text.filter(|text| !text.contains('\0')).map(String::from).ok_or_else(|| {
-            invalid(&self.path, "not UTF-8, or UTF-16 with a byte-order mark: save it as UTF-8")
-        })
+        let problem = match text {
+            // UTF-16 without its mark is valid UTF-8, with a NUL beside each ASCII letter.
+            Some(text) if text.contains('\0') => {
+                "has NUL characters: remove them or save it as UTF-8"
+            }
+            Some(text) => return Ok(text.into()),
+            None => "not UTF-8, or UTF-16 with a byte-order mark: save it as UTF-8",
+        };
+        Err(invalid(&self.path, problem))
     }
 }
 

@@ -115,7 +115,12 @@ impl Fields {
         expected: &str,
     ) -> Result<Option<T>> {
         self.known.push(name);
-        let value = self.left.remove(name).unwrap_or_default();
+        let mut value = self.left.remove(name).unwrap_or_default();
+        // Data-frame libraries write 3 as 3.0.
+        if let Some(whole) = value.as_f64().filter(|x| value.is_f64() && *x == f64::from(*x as i32))
+        {
+            value = Value::from(whole as i32);
+        }
         serde::Deserialize::deserialize(&value).map_err(|_| {
             let message = format!("{name} must be {expected}, not {:.60}", value.to_string());
             InferenceError::invalid(name, message)
@@ -160,16 +165,12 @@ impl Rules {
         let Request { prompt, max_tokens, logprobs, .. } = request;
         let prompt_ids = self.encode(&prompt)?;
         let (context, length) = (self.limits.context, prompt_ids.len());
-        let room = context.min(self.pool).saturating_sub(length);
-        let space = match self.pool {
-            pool if pool < context => format!("a KV Cache of {pool} Tokens (--kv-cache-mb)"),
-            _ => format!("the context of {context}"),
-        };
+        let room = context.saturating_sub(length);
         if room == 0 {
             return Err(too_long(
                 "prompt",
                 format!(
-                    "prompt has {length} Tokens, which leaves no room in {space}: \
+                    "prompt has {length} Tokens, which leaves no room in the context of {context}: \
                      shorten it"
                 ),
             ));
@@ -179,12 +180,23 @@ impl Rules {
                 "max_tokens",
                 format!(
                     "max_tokens is {asked}, but a Prompt of {length} Tokens leaves room for {room} \
-                     in {space}: lower it or shorten the Prompt"
+                     in the context of {context}: lower it or shorten the Prompt"
                 ),
             ));
         }
         let max_tokens =
             max_tokens.unwrap_or(DEFAULT_MAX_TOKENS.min(self.options.max_tokens_limit).min(room));
+        // Never cut to fit the pool: its size must not change an answer.
+        if length + max_tokens > self.pool {
+            return Err(too_long(
+                if length < self.pool { "max_tokens" } else { "prompt" },
+                format!(
+                    "a Prompt of {length} Tokens and max_tokens of {max_tokens} exceed the whole KV \
+                     Cache of {} Tokens: ask for less, or raise --kv-cache-mb",
+                    self.pool
+                ),
+            ));
+        }
         Ok(Checked { prompt, prompt_ids, max_tokens, logprobs, arrived })
     }
 

@@ -67,17 +67,17 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.iter().all(Sequence::has_begun)
     }
 
-    /// Every decoding sequence gets its one Token. Prompts share a budget, oldest first.
+    /// Every sequence that has begun gets its next Token. Prompts share a budget, oldest first.
     pub fn plan(&mut self) -> Vec<Turn> {
         self.retire();
-        let decoding = self.running.iter().any(Sequence::is_decoding);
+        let decoding = self.running.iter().any(Sequence::has_begun);
         let mut budget = if decoding { PREFILL_BESIDE_DECODING } else { PREFILL_ALONE };
         let mut turns = Vec::new();
         let mut index = 0;
         while index < self.running.len() || budget > 0 && self.admit() {
             let sequence = &self.running[index];
             let mut tokens = sequence.uncached();
-            if !sequence.is_decoding() {
+            if !sequence.has_begun() {
                 tokens = tokens.min(budget);
                 budget -= tokens;
             }
@@ -93,12 +93,18 @@ impl Scheduler {
         let sequence = &mut self.running[index];
         let full = sequence.cache.full_blocks().len();
         sequence.cache.commit(length);
-        if !self.keep_caches && sequence.is_decoding() {
+        if !self.keep_caches && sequence.has_begun() {
             sequence.cache.commit(0);
         }
         if self.share_prefixes && sequence.cache.full_blocks().len() > full {
             self.prefixes.publish(&sequence.tokens, &mut sequence.cache);
         }
+    }
+
+    /// Empties the prefix cache of all that no sequence holds.
+    #[cfg(test)]
+    pub fn evict_all(&mut self) {
+        (0..1000).for_each(|_| self.prefixes.evict(1));
     }
 
     /// Lets go of the sequences that have ended or whose callers have gone.

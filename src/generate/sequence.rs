@@ -83,11 +83,7 @@ impl Sequence {
         self.tokens.len() - self.cache.len()
     }
 
-    /// Whether all it lacks in its cache is the Token that it has just generated.
-    pub fn is_decoding(&self) -> bool {
-        self.uncached() == 1 && self.has_begun()
-    }
-
+    /// Whether it has had its first Token.
     pub fn has_begun(&self) -> bool {
         !self.generated().is_empty()
     }

@@ -108,18 +108,20 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
         });
         (0..early).for_each(|_| _ = rig.coordinator.build_copy());
         let (mut step, mut live) = (0, Vec::<(&Arrival, usize, Generation)>::new());
-        for arrival in &arrivals {
-            for _ in 0..arrival.delay {
-                rig.coordinator.build_copy();
-                rig.coordinator.step();
-                step += 1;
-                live.retain(|(arrival, since, _)| arrival.cancel.is_none_or(|after| step < since + after));
-                prop_assert!(rig.coordinator.scheduler.running.len() <= max_batch);
+        let mut coming = arrivals.iter().peekable();
+        let mut last = 0;
+        while coming.peek().is_some() || !rig.coordinator.scheduler.is_idle() {
+            while let Some(arrival) = coming.next_if(|next| step >= last + next.delay) {
+                let generation = rig.submit(arrival.prompt.clone(), arrival.max_tokens, arrival.logprobs);
+                live.push((arrival, step, generation));
+                last = step;
             }
-            let generation = rig.submit(arrival.prompt.clone(), arrival.max_tokens, arrival.logprobs);
-            live.push((arrival, step, generation));
+            rig.coordinator.build_copy();
+            rig.coordinator.step();
+            step += 1;
+            live.retain(|(arrival, since, _)| arrival.cancel.is_none_or(|after| step < since + after));
+            prop_assert!(step < 10_000 && rig.coordinator.scheduler.running.len() <= max_batch);
         }
-        rig.run();
 
         let seen = spy.logits();
         for (arrival, _, generation) in live {
@@ -132,11 +134,7 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
             prop_assert!(solo_spy.logits().is_subset(&seen), "some logits differ from the solo run's");
         }
 
-        // Only an empty pool can admit a request as large as itself.
-        let whole_pool = blocks.min(8) * BLOCK_SIZE;
-        prop_assert_eq!(rig.answer(tokens(99, whole_pool - 1), 1, false).tokens_generated, 1);
-        prop_assert!(prefix_cache && kv_cache || rig.pool.free() == blocks);
-        drop(rig.coordinator);
+        rig.coordinator.scheduler.evict_all();
         prop_assert_eq!(rig.pool.free(), blocks);
     });
 }
@@ -208,6 +206,24 @@ fn a_pass_that_fails_costs_only_the_request_at_fault() {
     rig.run();
     assert!(outcome(bad).is_err());
     assert_eq!(outcome(before).unwrap().token_ids, outcome(after).unwrap().token_ids);
+}
+
+#[test]
+fn without_kv_caches_long_requests_do_not_keep_new_ones_out() {
+    let mut rig = Rig::new(32, |options| options.kv_cache = false);
+    let _long = [1, 2].map(|seed| rig.submit(tokens(seed, 70), 50, false));
+    assert_eq!(rig.step(), [70, 70]);
+    let _new = rig.submit(tokens(3, 4), 1, false);
+    assert_eq!(rig.step(), [71, 71, 4]);
+}
+
+#[test]
+fn a_caller_that_never_reads_stalls_nobody() {
+    let options = EngineOptions { max_batch: 1, ..Default::default() };
+    let engine = Engine::start(testing::tiny(fastest()), options).unwrap();
+    let unread = engine.submit(Request::new("a").max_tokens(120)).unwrap();
+    engine.generate(Request::new("b")).unwrap();
+    assert_eq!(outcome(unread).unwrap().tokens_generated, 120);
 }
 
 /// A rig with its copies built.

@@ -34,7 +34,7 @@ async fn generate(state: Shared, body: Body) -> Result<Response, ApiError> {
     let body = body::read(body, state.client_timeout).await?;
     let (engine, accepted) = accepted?;
     let submit = move || {
-        let request = Request::from_json(&body)?;
+        let request = Request::from_json(body.bytes())?;
         Ok::<_, InferenceError>((request.wants_stream(), engine.submit(request)?))
     };
     let (streamed, generation) = tokio::task::spawn_blocking(submit)
