@@ -7,9 +7,9 @@ import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -24,6 +24,11 @@ THREADS = len(os.sched_getaffinity(0))
 
 # Continues all the Prompts at once, greedily, for so many Tokens, and returns the generated ids.
 Generate = Callable[[list[str], int], list[list[int]]]
+Engines = Mapping[str, AbstractContextManager[Generate]]
+
+OURS = "vllm_inferencer"
+CT2 = "CTranslate2 FP32"
+LLAMA = "llama.cpp F32"
 
 
 @dataclass(frozen=True)
@@ -83,13 +88,16 @@ def one_client_each(ask: Callable[[str, int], list[int]]) -> Generate:
 
 
 @contextmanager
-def ours(*flags: str, binary: str = BINARY) -> Iterator[Generate]:
+def ours(*flags: str, binary: str = BINARY, logprobs: bool = False) -> Iterator[Generate]:
     with serve(binary, "--device", "cpu", *flags) as server:
-        yield one_client_each(
-            lambda prompt, tokens: server.post(
-                "/generate", {"prompt": prompt, "max_tokens": tokens}
-            )["token_ids"]
-        )
+
+        def ask(prompt: str, tokens: int) -> list[int]:
+            body = {"prompt": prompt, "max_tokens": tokens, "logprobs": logprobs}
+            response = server.post("/generate", body)
+            assert not response.get("cached_tokens"), "a cache hit would flatter us"
+            return list(response["token_ids"])
+
+        yield one_client_each(ask)
 
 
 @contextmanager
@@ -168,13 +176,33 @@ def transformers_generate(dtype: str, prompts: list[str], tokens: int) -> list[l
 
 @contextmanager
 def library(
-    generate: Callable[[str, list[str], int], list[list[int]]], precision: str, **variables: str
+    generate: Callable[[str, list[str], int], list[list[int]]], precision: str
 ) -> Iterator[Generate]:
     """A peer that is a Python library, called directly: it pays for no HTTP."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, set_variables, (variables,)) as worker:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         yield lambda prompts, tokens: worker.submit(generate, precision, prompts, tokens).result()
 
 
-def set_variables(variables: dict[str, str]) -> None:
-    os.environ.update(variables)
+def llama_cpp_forms(name: str, precision: str, slots: int, ngram_drafts: int) -> Engines:
+    """llama.cpp as it comes, and with its n-gram speculation at the best length that we found."""
+    forms = {name: llama_cpp(precision, slots)}
+    if ngram_drafts:
+        flags = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3"]
+        flags += ["--spec-ngram-simple-size-m", str(ngram_drafts)]
+        forms[f"{name}, n-gram drafts"] = llama_cpp(precision, slots, *flags)
+    return forms
+
+
+def fp32_peers(slots: int, ngrams: bool = False) -> Engines:
+    return {
+        CT2: library(ctranslate2_generate, "float32"),
+        **llama_cpp_forms(LLAMA, "f32", slots, 8 if ngrams else 0),
+        "transformers FP32": library(transformers_generate, "float32"),
+    }
+
+
+def int8_peers(slots: int, ngrams: bool = False) -> Engines:
+    return {
+        "CTranslate2 int8": library(ctranslate2_generate, "int8"),
+        **llama_cpp_forms("llama.cpp Q8_0", "q8_0", slots, 3 if ngrams else 0),
+    }

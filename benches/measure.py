@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from engines import Generate, tokenizer
+from engines import Engines, Generate, tokenizer
 
 # Model-written, of up to 16 Tokens each.
 PROMPTS = (Path(__file__).parent / "prompts.txt").read_text().splitlines()
@@ -14,8 +14,6 @@ TOKENS = 64
 
 # Long enough for the last engine's threads to stop spinning.
 SETTLE_SECONDS = 0.25
-
-Engines = Mapping[str, AbstractContextManager[Generate]]
 
 
 @dataclass(frozen=True)

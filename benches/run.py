@@ -10,15 +10,16 @@ from pathlib import Path
 import models
 import serving
 import single
+import throughput
 from engines import THREADS
 
 PARTS: dict[str, Callable[[], None]] = {
-    "one-stream": single.one_stream,
+    "one-stream": throughput.one_stream,
+    "many-streams": throughput.many_streams,
     "prefill": single.prefill,
     "whole-process": single.whole_process,
     "kv-cache": single.kv_cache,
     "http-overhead": single.http_overhead,
-    "many-streams": serving.many_streams,
     "one-client": serving.one_client,
     "prefix-cache": serving.prefix_cache,
     "latency": serving.latency,

@@ -1,40 +1,37 @@
 """The parts of the benchmark with many requests."""
 
 import asyncio
+import json
 import os
 import re
 import resource
+import subprocess
 import time
 from pathlib import Path
 from statistics import median, quantiles
+from typing import Any
 
 import engines
 from clients import Reply, call
-from engines import BINARY, Server
+from engines import BINARY, OURS, Server
 from measure import PROMPTS, TOKENS, compare, long_prompt, speed, table, take_turns, target
-from single import CT2, LLAMA, OURS, fp32_peers
 
 # Our server, with no help from an earlier request's Tokens.
 COLD = (BINARY, "--device", "cpu", "--no-prefix-cache")
 
 
-def many_streams() -> None:
-    """16 distinct Prompts at once, 64 Tokens each, 3 times. Libraries get them as one batch."""
-    contenders = {OURS: engines.ours(), **fp32_peers(len(PROMPTS))}
-    samples = take_turns(contenders, [PROMPTS] * 3, TOKENS)
-    speeds = {name: speed(runs) for name, runs in samples.items()}
-    compare("Tokens/s", speeds)
-    target(f"times {CT2}", speeds[OURS] / speeds[CT2], least=1.6)
-    target(f"times {LLAMA}", speeds[OURS] / speeds[LLAMA], least=4)
-
-
 def one_client() -> None:
-    """What batching costs a lone client: against --max-batch 1, or the binary in $BASELINE."""
+    """One stream without speculation, against an earlier build that $BASELINE names."""
     binary = os.environ.get("BASELINE")
-    baseline = engines.ours(binary=binary) if binary else engines.ours("--max-batch", "1")
-    samples = take_turns(
-        {OURS: engines.ours(), "baseline": baseline}, [[p] for p in PROMPTS], TOKENS
-    )
+    if not binary:
+        print("\nSKIPPED: BASELINE is not set.")
+        return
+    # Whole-head passes on both sides, so that no other gain can hide a loss.
+    pair = {
+        OURS: engines.ours("--no-speculation", logprobs=True),
+        "baseline": engines.ours(binary=binary, logprobs=True),
+    }
+    samples = take_turns(pair, [[prompt] for prompt in PROMPTS], TOKENS)
     speeds = {name: speed(runs) for name, runs in samples.items()}
     compare("Tokens/s", speeds)
     target("times the baseline", speeds[OURS] / speeds["baseline"], least=0.95)
@@ -108,38 +105,50 @@ def watch_health(server: Server, done: asyncio.Event) -> float:
     return slowest * 1e3
 
 
-async def wave(server: Server, expected: list[list[int]]) -> list[float]:
+def answers_elsewhere(bodies: list[dict[str, Any]]) -> list[list[int]]:
+    """The same requests in another process, batched another way."""
+    lines = "\n".join(map(json.dumps, bodies))
+    command = [*COLD, "--no-speculation", "--max-batch", "24", "--input", "-"]
+    output = subprocess.run(command, input=lines, capture_output=True, text=True, check=True).stdout
+    return [json.loads(line)["token_ids"] for line in output.split("\n")[:-1]]
+
+
+async def wave(server: Server, number: int) -> list[float]:
+    prompts = (f"{number}.{n} {PROMPTS[n % len(PROMPTS)]}" for n in range(1000))
+    bodies = [{"prompt": prompt, "max_tokens": 8} for prompt in prompts]
     done = asyncio.Event()
     health = asyncio.create_task(asyncio.to_thread(watch_health, server, done))
-    bodies = ({"prompt": PROMPTS[n % len(PROMPTS)], "max_tokens": 16} for n in range(1000))
     replies = await asyncio.gather(*(call(server, "/generate", body) for body in bodies))
     done.set()
+    slowest_health = await health
+
     refusals = [reply.whole_ms for reply in replies if reply.status == 503]
-    right = sum(
-        reply.body.get("token_ids") == expected[n % len(PROMPTS)] for n, reply in enumerate(replies)
-    )
-    wrong = len(replies) - right - len(refusals)
+    served = [at for at, reply in enumerate(replies) if reply.status == 200]
+    expected = answers_elsewhere([bodies[at] for at in served])
+    right = sum(replies[at].body["token_ids"] == ids for at, ids in zip(served, expected))
+    other = len(replies) - right - len(refusals)
     return [
         right,
         len(refusals),
-        wrong,
+        other,
         max(refusals, default=0),
-        await health,
+        slowest_health,
         resident_mib(server),
     ]
 
 
 def crowd() -> None:
-    """Four waves of 1,000 clients at once, 16 Tokens each, on the default settings."""
+    """Five waves of 1,000 clients at once, on the default settings, each with a Prompt of its own
+    and 8 Tokens. The prefix cache has filled the KV pool by the third."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with engines.serve(BINARY, "--device", "cpu") as server:
-        alone = [
-            server.post("/generate", {"prompt": p, "max_tokens": 16})["token_ids"] for p in PROMPTS
-        ]
-        waves = [asyncio.run(wave(server, alone)) for _ in range(4)]
+        waves = [asyncio.run(wave(server, number)) for number in range(5)]
     header = ["Right", "503", "Other", "Slowest 503, ms", "Slowest /health, ms", "MiB afterwards"]
     table(header, [[f"{value:.0f}" for value in row] for row in waves])
-    target("other answers", sum(row[2] for row in waves), most=0)
-    target("slowest /health, ms", max(row[4] for row in waves), most=50)
-    target("MiB gained after the first wave", waves[-1][5] - waves[0][5], most=16)
+    right, _, other, refusal, health, memory = zip(*waves)
+    target("right answers in a wave", min(right), least=64 + 256)
+    target("other answers", sum(other), most=0)
+    target("slowest 503, ms", max(refusal), most=1000)
+    target("slowest /health, ms", max(health), most=50)
+    target("MiB gained after the third wave", memory[-1] - memory[2], most=16)

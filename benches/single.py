@@ -1,49 +1,16 @@
-"""The parts of the benchmark with one request at a time."""
+"""The parts of the benchmark that time one thing for one request."""
 
 import os
 import subprocess
 import time
-from contextlib import AbstractContextManager
 from statistics import median
 
 import engines
 import models
-from engines import BINARY, THREADS, Generate
-from measure import PROMPTS, TOKENS, compare, long_prompt, speed, table, take_turns, target
+from engines import BINARY, LLAMA, OURS, THREADS, fp32_peers
+from measure import compare, long_prompt, speed, table, take_turns, target
 
-OURS = "vllm_inferencer"
-CT2 = "CTranslate2 FP32"
-LLAMA = "llama.cpp F32"
 STORY = "Once upon a time"
-
-# What one FP32 pass reads: GPT-2's 124,439,808 parameters, less the position table.
-PASS_BYTES = 4 * (124_439_808 - 1024 * 768)
-
-
-def fp32_peers(slots: int) -> dict[str, AbstractContextManager[Generate]]:
-    return {
-        CT2: engines.library(engines.ctranslate2_generate, "float32"),
-        LLAMA: engines.llama_cpp("f32", slots),
-        "transformers FP32": engines.library(engines.transformers_generate, "float32"),
-    }
-
-
-def memory_bandwidth() -> float:
-    return float(subprocess.check_output(["cargo", "bench", "--quiet", "--bench", "bandwidth"]))
-
-
-def one_stream() -> None:
-    """64 greedy Tokens for each of 16 Prompts, one at a time. The Prompt's own time counts."""
-    bandwidth = memory_bandwidth()
-    samples = take_turns({OURS: engines.ours(), **fp32_peers(1)}, [[p] for p in PROMPTS], TOKENS)
-    bandwidth = max(bandwidth, memory_bandwidth())
-    speeds = {name: speed(runs) for name, runs in samples.items()}
-    compare("Tokens/s", speeds)
-    used = speeds[OURS] * PASS_BYTES / 1e9
-    print(
-        f"Weights read: {used:.1f} GB/s, {used / bandwidth:.0%} of the {bandwidth} GB/s measured.\n"
-    )
-    target(f"times {CT2}", speeds[OURS] / speeds[CT2], least=1)
 
 
 def prefill() -> None:
@@ -75,6 +42,7 @@ def whole_process() -> None:
         OURS: [BINARY, "--device", "cpu", "--prompt", STORY, "--max-tokens"],
         LLAMA: [*llama, "--prompt", STORY, "--n-predict"],
     }
+    commands[f"{OURS} --precision int8"] = [BINARY, "--precision", "int8", *commands[OURS][1:]]
     seconds, peak = {}, {}
     for tokens in (1, 50):
         rounds = [[run_process([*c, str(tokens)]) for c in commands.values()] for _ in range(9)]
@@ -87,13 +55,16 @@ def whole_process() -> None:
     )
     target(f"1 Token, time ÷ {LLAMA}", seconds[OURS, 1] / seconds[LLAMA, 1], most=2)
     target("1 Token, peak MiB", peak[OURS, 1], most=800)
+    target(f"50 Tokens, time ÷ {LLAMA}", seconds[OURS, 50] / seconds[LLAMA, 50], most=0.7)
+    target("50 Tokens, peak MiB", peak[OURS, 50], most=1024)
 
 
 def kv_cache() -> None:
     """With and without the KV Cache, for "Once upon a time": 20 runs of 50 Tokens, 3 of 200."""
     rows = []
     for tokens, runs in ((50, 20), (200, 3)):
-        pair = {"with": engines.ours("--no-prefix-cache"), "without": engines.ours("--no-kv-cache")}
+        plain = ("--no-speculation", "--no-prefix-cache")
+        pair = {"with": engines.ours(*plain), "without": engines.ours(*plain, "--no-kv-cache")}
         cached, uncached = map(speed, take_turns(pair, [[STORY]] * runs, tokens).values())
         rows.append([str(tokens), f"{cached:.1f}", f"{uncached:.1f}", f"{cached / uncached:.1f}"])
     table(["Tokens", "Tokens/s with", "Tokens/s without", "Gain"], rows)

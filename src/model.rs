@@ -7,6 +7,8 @@ mod copies;
 mod gpt2;
 mod hub;
 mod memory;
+#[cfg(test)]
+mod quality;
 mod source;
 #[cfg(test)]
 pub(crate) mod testing;

@@ -7,11 +7,14 @@ use std::{
 
 use candle_core::Tensor;
 
-use super::{Limits, Model, ModelLoader, Network, Rows, Tokenizer, hub, source::Source};
+use super::{
+    BlockPool, KvCache, Limits, Model, ModelLoader, Network, Output, Rows, Span, Tokenizer, Want,
+    hub, source::Source,
+};
 use crate::{
     error::Result,
     ops::{
-        Attention, Backend, KvShape, Linear, Table,
+        Attention, Backend, KvShape, Linear, Table, Weights,
         testing::{bits, noise},
     },
 };
@@ -34,6 +37,34 @@ pub(crate) fn load(name: &str, backend: Box<dyn Backend>) -> Model {
 /// Seeded Token ids that the tiny checkpoint has.
 pub(crate) fn tokens(seed: u64, count: usize) -> Vec<u32> {
     noise(seed, count).iter().map(|x| ((x + 1.0) * 150.0) as u32).collect()
+}
+
+/// The logits at every position of each sequence, fed side by side `chunk` Tokens a pass.
+pub(super) fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<Vec<f32>> {
+    let (pool, mut storage) = (BlockPool::new(32), model.kv_storage(32).unwrap());
+    let mut caches: Vec<KvCache> = sequences.iter().map(|_| KvCache::default()).collect();
+    let mut all = vec![Vec::new(); sequences.len()];
+    let longest = sequences.iter().map(|tokens| tokens.len()).max().unwrap();
+    for start in (0..longest).step_by(chunk) {
+        let live: Vec<usize> =
+            (0..sequences.len()).filter(|&i| sequences[i].len() > start).collect();
+        let end = |i: usize| sequences[i].len().min(start + chunk);
+        live.iter().for_each(|&i| assert!(pool.grow(&mut caches[i], end(i))));
+        let span = |&i: &usize| {
+            let tokens = sequences[i][start..end(i)].to_vec();
+            Span { outputs: tokens.len(), tokens, cache: &caches[i], start, want: Want::Logits }
+        };
+        let outputs = model
+            .forward(&mut *storage, &live.iter().map(span).collect::<Vec<_>>(), Weights::Exact)
+            .unwrap();
+        for (i, outputs) in live.iter().zip(outputs) {
+            for output in outputs {
+                let Output::Logits(row) = output else { panic!("logits were asked for") };
+                all[*i].extend(row);
+            }
+        }
+    }
+    all
 }
 
 /// `model` with `gate` called on the Tokens of each pass, to fail it or hold it up.

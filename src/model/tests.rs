@@ -1,38 +1,10 @@
 //! The promise, on whole Models: the same bits however a pass is arranged.
 
 use super::{
-    testing::{tiny, tokens},
+    testing::{logits, tiny, tokens},
     *,
 };
 use crate::ops::testing::{assert_close, bits, fastest, reference, tuned};
-
-/// The logits at every position of each sequence, fed side by side `chunk` Tokens a pass.
-fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<Vec<f32>> {
-    let (pool, mut storage) = (BlockPool::new(32), model.kv_storage(32).unwrap());
-    let mut caches: Vec<KvCache> = sequences.iter().map(|_| KvCache::default()).collect();
-    let mut all = vec![Vec::new(); sequences.len()];
-    let longest = sequences.iter().map(|tokens| tokens.len()).max().unwrap();
-    for start in (0..longest).step_by(chunk) {
-        let live: Vec<usize> =
-            (0..sequences.len()).filter(|&i| sequences[i].len() > start).collect();
-        let end = |i: usize| sequences[i].len().min(start + chunk);
-        live.iter().for_each(|&i| assert!(pool.grow(&mut caches[i], end(i))));
-        let span = |&i: &usize| {
-            let tokens = sequences[i][start..end(i)].to_vec();
-            Span { outputs: tokens.len(), tokens, cache: &caches[i], start, want: Want::Logits }
-        };
-        let outputs = model
-            .forward(&mut *storage, &live.iter().map(span).collect::<Vec<_>>(), Weights::Exact)
-            .unwrap();
-        for (i, outputs) in live.iter().zip(outputs) {
-            for output in outputs {
-                let Output::Logits(row) = output else { panic!("logits were asked for") };
-                all[*i].extend(row);
-            }
-        }
-    }
-    all
-}
 
 #[test]
 fn logits_are_the_same_bits_for_any_batch_chunking_threads_and_instruction_set() {
