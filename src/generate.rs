@@ -1,5 +1,6 @@
 //! The coordinator: one thread that owns the Model and turns requests into Generations.
 
+mod copies;
 mod draft;
 mod generation;
 mod ngram;
@@ -13,7 +14,6 @@ mod tests;
 mod text;
 
 use std::{
-    ops::Range,
     sync::{
         Arc,
         mpsc::{self, RecvTimeoutError},
@@ -25,6 +25,7 @@ use std::{
 use tokio::sync::{Semaphore, watch};
 
 use self::{
+    copies::Copies,
     draft::Drafter,
     request::Rules,
     schedule::{Scheduler, Turn},
@@ -43,9 +44,6 @@ use crate::{
 
 /// How long a new Engine waits for a request before it spends the time on building copies.
 const IDLE_BEFORE_COPYING: Duration = Duration::from_millis(50);
-
-/// Tokens still to be generated at which building the copies first is the faster way.
-const TOKENS_THAT_REPAY_COPIES: usize = 16;
 
 /// The Inference Engine: a handle to the thread that runs the Model. Clones share that thread, which
 /// ends when the last handle is dropped and the accepted requests are done.
@@ -133,64 +131,45 @@ struct Coordinator {
     /// The keys and values in the scheduler's blocks.
     storage: Box<dyn Attention>,
     scheduler: Scheduler,
-    /// The pieces of the Model's int8 copies that are still to be built.
-    unbuilt: Range<usize>,
-    /// The sources of drafts now, and once those are built.
-    drafts: Drafts,
-    drafts_when_built: Drafts,
+    copies: Copies,
 }
 
 impl Coordinator {
     fn new(mut model: Model, pool: BlockPool, options: &EngineOptions) -> Result<Self> {
-        let speculate = options.kv_cache && model.suits_speculation();
-        let drafts = if speculate { options.drafts } else { Drafts::None };
+        let kv_bytes = pool.free() * model.block_bytes();
         Ok(Self {
             storage: model.kv_storage(pool.free())?,
-            unbuilt: model.missing_copies(drafts.by_model(), pool.free() * model.block_bytes()),
+            copies: Copies::plan(&mut model, options, kv_bytes),
             scheduler: Scheduler::new(pool, options),
-            drafts: drafts.without_model(),
-            drafts_when_built: drafts,
             model,
         })
     }
 
     fn run(mut self, inbox: mpsc::Receiver<Job>) {
-        let mut quiet = false;
+        let mut patience = IDLE_BEFORE_COPYING;
         loop {
-            let idle = self.scheduler.is_idle();
-            let first = match (idle, self.unbuilt.is_empty()) {
-                (true, true) => inbox.recv().map_err(RecvTimeoutError::from),
-                (true, false) if !quiet => inbox.recv_timeout(IDLE_BEFORE_COPYING),
-                _ => inbox.recv_timeout(Duration::ZERO),
-            };
-            if idle && matches!(first, Err(RecvTimeoutError::Disconnected)) {
-                return;
+            if self.scheduler.is_idle() {
+                let next = match self.copies.are_built() {
+                    true => inbox.recv().map_err(RecvTimeoutError::from),
+                    false => inbox.recv_timeout(patience),
+                };
+                patience = if next.is_ok() { IDLE_BEFORE_COPYING } else { Duration::ZERO };
+                match next {
+                    Ok(job) => self.accept(job),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
             }
-            quiet = idle && first.is_err();
-            first.into_iter().chain(inbox.try_iter()).for_each(|job| self.accept(job));
-            if !((quiet || self.copies_would_repay()) && self.build_copy()) {
-                self.step();
-            }
+            inbox.try_iter().for_each(|job| self.accept(job));
+            self.work();
         }
     }
 
-    /// Whether nobody is waiting for a first Token, and enough Tokens are to come.
-    fn copies_would_repay(&self) -> bool {
-        let running = self.scheduler.running.iter().filter(|sequence| sequence.is_wanted());
-        self.scheduler.all_begun()
-            && running.map(Sequence::remaining).sum::<usize>() >= TOKENS_THAT_REPAY_COPIES
-    }
-
-    /// Builds the next piece of the copies. False if none is left.
-    fn build_copy(&mut self) -> bool {
-        let Some(piece) = self.unbuilt.next() else { return false };
-        if let Err(error) = self.model.build_copy(piece) {
-            tracing::warn!("going on without int8 copies, which is slower: {error}");
-            self.unbuilt = 0..0;
-        } else if self.unbuilt.is_empty() {
-            self.drafts = self.drafts_when_built;
+    /// One piece of the copies if it is time for that, otherwise one step.
+    fn work(&mut self) {
+        if !self.copies.build_next(&mut self.model, &self.scheduler) {
+            self.step();
         }
-        true
     }
 
     fn accept(&mut self, job: Job) {
@@ -203,18 +182,18 @@ impl Coordinator {
         if turns.is_empty() {
             return;
         }
-        let running = &self.scheduler.running;
+        let (running, sources) = (&self.scheduler.running, self.copies.drafts());
         // A Prompt's rows already keep the arithmetic busy, and drafting would delay its first Token.
-        if self.drafts != Drafts::None && running.iter().all(Sequence::has_begun) {
+        if sources != Drafts::None && running.iter().all(Sequence::has_begun) {
             let storage = &mut *self.storage;
-            Drafter { sources: self.drafts, model: &self.model, storage, running }.fill(&mut turns);
+            Drafter { sources, model: &self.model, storage, running }.fill(&mut turns);
         }
         self.run_turns(&turns);
     }
 
     fn run_turns(&mut self, turns: &[Turn]) {
         let running = &self.scheduler.running;
-        let span = |turn: &Turn| running[turn.index].span(turn.tokens, turn.drafts());
+        let span = |turn: &Turn| running[turn.index].span(turn.tokens, &turn.draft.tokens);
         let spans: Vec<Span> = turns.iter().map(span).collect();
         match (self.model.forward(&mut *self.storage, &spans, Weights::Exact), turns) {
             (Ok(outputs), _) => {
@@ -228,9 +207,9 @@ impl Coordinator {
 
     fn commit(&mut self, turn: &Turn, outputs: Vec<Output>) {
         let sequence = &mut self.scheduler.running[turn.index];
-        match sequence.accept(outputs, turn.drafts(), &self.model) {
+        match sequence.accept(outputs, &turn.draft.tokens, &self.model) {
             Ok(accepted) => {
-                sequence.record.note(turn.draft.as_ref(), accepted);
+                sequence.record.note(&turn.draft, accepted);
                 let length = sequence.cache.len() + turn.tokens + accepted;
                 self.scheduler.commit(turn.index, length);
             }

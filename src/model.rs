@@ -29,6 +29,7 @@ use candle_core::Tensor;
 pub use self::hub::DownloadProgress;
 pub(crate) use self::{
     cache::{Block, BlockPool, KvCache},
+    copies::Piece,
     tokenizer::Tokenizer,
 };
 use self::{checkpoint::Checkpoint, config::Config, gpt2::Gpt2, source::Source};
@@ -158,7 +159,7 @@ impl ModelLoader {
         let mut model = Model { name: self.model.clone(), backend, network, tokenizer, end_tokens };
         if model.precision() == Precision::Int8 {
             // The layers made their own copies as they loaded. The head needs the whole Model first.
-            model.build_copy(0)?;
+            model.build_copy(Piece::Screen)?;
         }
         Ok(model)
     }
@@ -181,7 +182,7 @@ impl ModelLoader {
             let tokenizer = scope.spawn(|| Tokenizer::read(&files.tokenizer));
             let network = Checkpoint::open(&files.weights).and_then(|checkpoint| {
                 if backend.device() == Device::Cpu {
-                    checkpoint.require_room()?;
+                    checkpoint.require_room(backend.precision())?;
                 }
                 Gpt2::load(gpt2::Settings::from_config(&config)?, &checkpoint, backend)
             });
@@ -328,7 +329,7 @@ impl Model {
 
         attention.begin(placements)?;
         let outputs = match self.network.hidden(&rows, attention)? {
-            Some(hidden) => self.outputs(&hidden, &wants)?,
+            Some(hidden) => self.outputs(&hidden, &wants, weights)?,
             None => Vec::new(),
         };
         let mut outputs = outputs.into_iter();
@@ -336,10 +337,10 @@ impl Model {
     }
 
     /// Applies the head once to all rows. If any row needs logits, the others' are nearly free.
-    fn outputs(&self, hidden: &Tensor, wants: &[Want]) -> Result<Vec<Output>> {
+    fn outputs(&self, hidden: &Tensor, wants: &[Want], weights: Weights) -> Result<Vec<Output>> {
         let head = self.network.head();
         if !wants.contains(&Want::Logits) {
-            return Ok(head.argmax(hidden)?.into_iter().map(Output::Argmax).collect());
+            return Ok(head.argmax(hidden, weights)?.into_iter().map(Output::Argmax).collect());
         }
         let logits = head.logits(hidden)?;
         let output = |(row, want): (&[f32], &Want)| match want {

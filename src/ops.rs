@@ -163,14 +163,19 @@ pub(crate) trait Table: Send {
     /// Every id's score for each row of `x`, row after row.
     fn logits(&self, x: &Tensor) -> Result<Vec<f32>>;
 
-    /// What [`argmax`] gives for each row of the logits.
-    fn argmax(&self, x: &Tensor) -> Result<Vec<Option<u32>>> {
+    /// What [`argmax`] gives for each row of the logits. With draft weights, it may rarely not.
+    fn argmax(&self, x: &Tensor, _: Weights) -> Result<Vec<Option<u32>>> {
         let logits = self.logits(x)?;
         Ok(logits.chunks(logits.len() / x.dim(0)?).map(argmax).collect())
     }
 
     /// Builds the int8 copy that makes `argmax` faster. `samples` are rows like those it will get.
     fn build_copy(&mut self, _samples: &Tensor) -> Result<()> {
+        Ok(())
+    }
+
+    /// After `build_copy`, builds the smaller copy that [`Weights::Draft`] runs on.
+    fn build_draft_copy(&mut self) -> Result<()> {
         Ok(())
     }
 }

@@ -57,7 +57,7 @@ fn int8_is_close_to_fp32_and_the_same_under_any_load() {
 }
 
 #[test]
-fn the_flags_reach_the_engine() {
+fn speed_flags_keep_the_text_and_bad_ones_are_refused() {
     let generate =
         |flags: &[&str]| run(binary(&["--model", &tiny("plain"), "--prompt", "Once"]).args(flags));
     let expected = generate(&[]).ok();

@@ -218,3 +218,18 @@ fn variable_at_fault(error: &clap::Error) -> Option<String> {
     let variable = command.get_arguments().find(|arg| arg.get_long() == long)?.get_env()?;
     (std::env::var_os(variable)? == value.as_str()).then(|| variable.display().to_string())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// These change only the speed, so no output can show that they arrive.
+    #[test]
+    fn speed_flags_reach_the_engine() {
+        let options = |flag: &str| Args::parse_from(["binary", flag]).engine_options();
+        assert_eq!(options("--offline").drafts, Drafts::All);
+        assert_eq!(options("--no-speculation").drafts, Drafts::None);
+        assert_eq!(options("--drafts=ngram").drafts, Drafts::Ngram);
+        assert!(options("--offline").kv_cache && !options("--no-kv-cache").kv_cache);
+    }
+}

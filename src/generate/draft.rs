@@ -15,6 +15,9 @@ const MOST_DRAFTS: usize = 11;
 /// Rows that an int8 pass takes in little more time than one, which n-gram guesses may fill.
 const FREE_DRAFT_ROWS: usize = 5;
 
+/// What is left of a sequence's record after each step.
+const FADING: f32 = 0.97;
+
 /// Drafts must promise this much more speed than none, since the costs below are rough.
 const LEAST_GAIN: f32 = 1.1;
 
@@ -24,8 +27,8 @@ const LEAST_GAIN: f32 = 1.1;
 fn cost(precision: Precision, rows: usize) -> f32 {
     let rows = rows as f32;
     match precision {
-        Precision::F32 => f32::max(0.96 + 0.04 * rows, 0.25 + 0.115 * rows),
-        Precision::Int8 => f32::max(0.34 + 0.025 * rows, 0.08 + 0.095 * rows),
+        Precision::F32 => f32::max(0.94 + 0.06 * rows, 0.25 + 0.115 * rows),
+        Precision::Int8 => f32::max(0.3 + 0.03 * rows, 0.08 + 0.095 * rows),
     }
 }
 
@@ -44,17 +47,32 @@ fn best_length(precision: Precision, streams: usize, rate: f32, drafting: f32) -
     best
 }
 
+/// The `best` number of drafts, for a sequence with `remaining` Tokens to go.
+fn fit(best: usize, remaining: usize) -> usize {
+    // The pass gives one Token beyond the drafts.
+    let left = remaining - 1;
+    // Half as many again is cheaper than a pass of their own for the last few.
+    if left <= best + best / 2 { left } else { best }
+}
+
+/// Whether so many streams leave enough arithmetic idle for the Model's own drafts to pay.
+pub(super) fn suits_model_drafts(streams: usize) -> bool {
+    let rate = Record::default().rate(Source::Model);
+    best_length(Precision::F32, streams, rate, cost(Precision::Int8, streams)) > 0
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Source {
+enum Source {
     Model,
     Ngram,
 }
 
 /// Tokens that may follow a sequence.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Draft {
     pub tokens: Vec<u32>,
-    pub source: Source,
+    /// How many of them, from the first on, are the Model's. The rest are from n-grams.
+    by_model: usize,
 }
 
 /// One sequence's recent right and wrong drafts from each source.
@@ -66,7 +84,7 @@ impl Record {
     fn rate(&self, source: Source) -> f32 {
         let (right, wrong) = self.0[source as usize];
         let (usually_right, weight) = match source {
-            Source::Model => (0.98, 12.0),
+            Source::Model => (0.993, 12.0),
             Source::Ngram => (0.6, 4.0),
         };
         (right + usually_right * weight) / (right + wrong + weight)
@@ -74,12 +92,11 @@ impl Record {
 
     /// Notes a step in which the first `accepted` Tokens of its draft were right. The past fades,
     /// so a source that was given up is tried again.
-    pub fn note(&mut self, draft: Option<&Draft>, accepted: usize) {
-        self.0 = self.0.map(|(right, wrong)| (right * 0.97, wrong * 0.97));
-        if let Some(draft) = draft {
-            let (right, wrong) = &mut self.0[draft.source as usize];
-            *right += accepted as f32;
-            *wrong += f32::from(accepted < draft.tokens.len());
+    pub fn note(&mut self, draft: &Draft, accepted: usize) {
+        let parts = [0..draft.by_model, draft.by_model..draft.tokens.len()];
+        for ((right, wrong), part) in self.0.iter_mut().zip(parts) {
+            *right = *right * FADING + (accepted.clamp(part.start, part.end) - part.start) as f32;
+            *wrong = *wrong * FADING + f32::from(part.contains(&accepted));
         }
     }
 }
@@ -99,6 +116,14 @@ struct Growing<'a> {
     tokens: Vec<u32>,
     /// The length at which it has enough.
     goal: usize,
+    /// How many of the drafts are the Model's.
+    by_model: usize,
+}
+
+impl Growing<'_> {
+    fn missing(&self) -> usize {
+        self.goal.saturating_sub(self.tokens.len())
+    }
 }
 
 impl Drafter<'_> {
@@ -106,8 +131,7 @@ impl Drafter<'_> {
         let (streams, precision) = (turns.len(), self.model.precision());
         let length = |sequence: &Sequence, source, drafting| {
             let best = best_length(precision, streams, sequence.record.rate(source), drafting);
-            // The pass gives one Token beyond the drafts.
-            best.min(sequence.remaining() - 1)
+            fit(best, sequence.remaining())
         };
 
         let mut growing = Vec::new();
@@ -116,46 +140,43 @@ impl Drafter<'_> {
             let wanted =
                 if self.sources.by_model() { length(sequence, Source::Model, drafting) } else { 0 };
             let tokens = sequence.tokens.clone();
-            growing.push(Growing { sequence, goal: tokens.len() + wanted, tokens });
+            growing.push(Growing { sequence, goal: tokens.len() + wanted, tokens, by_model: 0 });
         }
         // A pass that fails here has only cost its drafts.
         while let Ok(true) = self.extend(&mut growing) {}
 
-        for (turn, Growing { sequence, mut tokens, .. }) in turns.iter_mut().zip(growing) {
-            let mut draft =
-                Draft { tokens: tokens.split_off(sequence.tokens.len()), source: Source::Model };
-            if draft.tokens.is_empty() && self.sources.by_ngram() {
-                let tokens = ngram::guess(&tokens, length(sequence, Source::Ngram, 0.0));
-                draft = Draft { tokens, source: Source::Ngram };
+        for (turn, Growing { sequence, mut tokens, by_model, .. }) in turns.iter_mut().zip(growing)
+        {
+            let mut drafts = tokens.split_off(sequence.tokens.len());
+            if drafts.is_empty() && self.sources.by_ngram() {
+                drafts = ngram::guess(&tokens, length(sequence, Source::Ngram, 0.0)).tokens;
             }
-            turn.draft = Some(draft).filter(|draft| !draft.tokens.is_empty());
+            turn.draft = Draft { tokens: drafts, by_model };
         }
     }
 
     /// One pass on the draft weights for the sequences that want more, with n-gram guesses as extra
     /// rows. It writes only beyond their committed positions. False if none wants more.
     fn extend(&mut self, all: &mut [Growing]) -> Result<bool> {
-        let mut open: Vec<&mut Growing> =
-            all.iter_mut().filter(|one| one.tokens.len() < one.goal).collect();
+        let rows_each = FREE_DRAFT_ROWS / all.iter().filter(|one| one.missing() > 0).count().max(1);
+        let (mut open, mut spans) = (Vec::new(), Vec::new());
+        for one in all.iter_mut().filter(|one| one.missing() > 0) {
+            let guess = self.sources.by_ngram().then(|| ngram::guess(&one.tokens, one.missing()));
+            let guess = guess.unwrap_or_default();
+            if guess.sure {
+                one.tokens.extend(guess.tokens);
+                continue;
+            }
+            let start = one.tokens.len() - 1;
+            let mut tokens = [&one.tokens[start..], &guess.tokens].concat();
+            tokens.truncate(rows_each.clamp(1, one.missing()));
+            let cache = &one.sequence.cache;
+            spans.push(Span { outputs: tokens.len(), tokens, cache, start, want: Want::Argmax });
+            open.push(one);
+        }
         if open.is_empty() {
             return Ok(false);
         }
-        let spare = if self.sources.by_ngram() {
-            (FREE_DRAFT_ROWS / open.len()).saturating_sub(1)
-        } else {
-            0
-        };
-        let spans: Vec<Span> = open
-            .iter()
-            .map(|one| {
-                let start = one.tokens.len() - 1;
-                let mut tokens = vec![one.tokens[start]];
-                tokens
-                    .extend(ngram::guess(&one.tokens, spare.min(one.goal - one.tokens.len() - 1)));
-                let cache = &one.sequence.cache;
-                Span { outputs: tokens.len(), tokens, cache, start, want: Want::Argmax }
-            })
-            .collect();
         let outputs = self.model.forward(self.storage, &spans, Weights::Draft)?;
 
         for ((one, span), outputs) in open.iter_mut().zip(&spans).zip(outputs) {
@@ -166,6 +187,7 @@ impl Drafter<'_> {
                 match output {
                     Output::Argmax(Some(token)) if !self.model.end_tokens.contains(&token) => {
                         one.tokens.push(token);
+                        one.by_model += 1;
                     }
                     _ => {
                         one.goal = 0;
@@ -190,20 +212,26 @@ mod tests {
     fn drafts_shorten_with_load_and_stop_when_arithmetic_is_the_limit() {
         let lengths = [1, 2, 4, 16, 64].map(|streams| by_model(streams, 0.99));
         assert!(lengths.is_sorted_by(|a, b| a >= b), "{lengths:?}");
-        assert_eq!((lengths[0], lengths[2] > 0, lengths[3]), (MOST_DRAFTS, true, 0));
+        assert!(lengths[0] >= 8 && lengths[2] > 0 && lengths[3] == 0, "{lengths:?}");
         assert_eq!(best_length(Precision::F32, 16, 0.95, 0.0), 0);
     }
 
     #[test]
+    fn the_last_few_tokens_are_drafted_along_and_none_beyond_them() {
+        assert_eq!([1, 5, 13, 14].map(|remaining| fit(8, remaining)), [0, 4, 12, 8]);
+        assert_eq!(fit(0, 2), 0);
+    }
+
+    #[test]
     fn a_source_that_keeps_missing_is_given_up_and_later_tried_again() {
-        let miss = Draft { tokens: vec![1], source: Source::Model };
+        let miss = Draft { tokens: vec![1], by_model: 1 };
         let mut record = Record::default();
         let usual = by_model(1, record.rate(Source::Model));
-        (0..3).for_each(|_| record.note(Some(&miss), 0));
+        (0..3).for_each(|_| record.note(&miss, 0));
         assert!((1..usual).contains(&by_model(1, record.rate(Source::Model))));
-        (0..30).for_each(|_| record.note(Some(&miss), 0));
+        (0..30).for_each(|_| record.note(&miss, 0));
         assert_eq!(by_model(1, record.rate(Source::Model)), 0);
-        (0..30).for_each(|_| record.note(None, 0));
+        (0..30).for_each(|_| record.note(&Draft::default(), 0));
         assert!(by_model(1, record.rate(Source::Model)) > 0);
     }
 }

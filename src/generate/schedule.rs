@@ -19,19 +19,15 @@ pub(super) struct Turn {
     /// How many of its uncached Tokens to compute.
     pub tokens: usize,
     /// Guessed Tokens to verify after those.
-    pub draft: Option<Draft>,
-}
-
-impl Turn {
-    pub fn drafts(&self) -> &[u32] {
-        self.draft.as_ref().map_or(&[], |draft| &draft.tokens)
-    }
+    pub draft: Draft,
 }
 
 pub(super) struct Scheduler {
     waiting: VecDeque<Sequence>,
     /// In order of arrival.
     pub running: Vec<Sequence>,
+    /// Whether the last plan had no room for the oldest waiting sequence.
+    full: bool,
     pool: BlockPool,
     prefixes: PrefixCache,
     share_prefixes: bool,
@@ -45,6 +41,7 @@ impl Scheduler {
         Self {
             waiting: VecDeque::new(),
             running: Vec::new(),
+            full: false,
             pool,
             prefixes: PrefixCache::new(),
             share_prefixes: options.prefix_cache && options.kv_cache,
@@ -62,9 +59,20 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// Whether every request has had its first Token.
-    pub fn all_begun(&self) -> bool {
-        self.waiting.is_empty() && self.running.iter().all(Sequence::has_begun)
+    /// How many sequences are running and about how many passes the work in hand needs. `None`
+    /// while a request that can start now has not had its first Token.
+    pub fn decoding_ahead(&self) -> Option<(usize, usize)> {
+        let running = || self.running.iter().filter(|sequence| sequence.is_wanted());
+        let streams = running().count();
+        let none_can_start = self.waiting.is_empty() || self.full && streams == self.running.len();
+        if !none_can_start || !running().all(Sequence::has_begun) {
+            return None;
+        }
+        let longest = running().map(Sequence::remaining).max()?;
+        Some((
+            streams,
+            longest + self.waiting.iter().map(Sequence::remaining).sum::<usize>() / streams,
+        ))
     }
 
     /// Every sequence that has begun gets its next Token. Prompts share a budget, oldest first.
@@ -81,9 +89,10 @@ impl Scheduler {
                 tokens = tokens.min(budget);
                 budget -= tokens;
             }
-            turns.extend((tokens > 0).then_some(Turn { index, tokens, draft: None }));
+            turns.extend((tokens > 0).then_some(Turn { index, tokens, draft: Draft::default() }));
             index += 1;
         }
+        self.full = budget > 0 && !self.waiting.is_empty();
         self.expire();
         turns
     }

@@ -106,7 +106,7 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
             (options.max_batch, options.prefix_cache, options.kv_cache) = (max_batch, prefix_cache, kv_cache);
             options.drafts = drafts;
         });
-        (0..early).for_each(|_| _ = rig.coordinator.build_copy());
+        (0..early).for_each(|_| rig.coordinator.work());
         let (mut step, mut live) = (0, Vec::<(&Arrival, usize, Generation)>::new());
         let mut coming = arrivals.iter().peekable();
         let mut last = 0;
@@ -116,8 +116,7 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
                 live.push((arrival, step, generation));
                 last = step;
             }
-            rig.coordinator.build_copy();
-            rig.coordinator.step();
+            rig.coordinator.work();
             step += 1;
             live.retain(|(arrival, since, _)| arrival.cancel.is_none_or(|after| step < since + after));
             prop_assert!(step < 10_000 && rig.coordinator.scheduler.running.len() <= max_batch);
@@ -229,7 +228,9 @@ fn a_caller_that_never_reads_stalls_nobody() {
 /// A rig with its copies built.
 fn speculating(model: Model, drafts: Drafts) -> Rig {
     let mut rig = Rig::of(model, 64, |options| options.drafts = drafts);
-    while rig.coordinator.build_copy() {}
+    while !rig.coordinator.copies.are_built() {
+        rig.coordinator.work();
+    }
     rig
 }
 
@@ -253,7 +254,7 @@ fn each_source_of_drafts_saves_passes_and_changes_no_token() {
     };
     let (steps, expected) = answer(Drafts::None);
     assert_eq!(steps, 64);
-    for (drafts, most_steps) in [(Drafts::Ngram, 40), (Drafts::Model, 10), (Drafts::All, 10)] {
+    for (drafts, most_steps) in [(Drafts::Ngram, 40), (Drafts::Model, 10), (Drafts::All, 14)] {
         let (steps, tokens) = answer(drafts);
         assert!(steps <= most_steps, "{steps} steps with {drafts:?}");
         assert_eq!(tokens, expected);
@@ -278,15 +279,24 @@ fn drafts_stop_at_the_contexts_end_and_at_an_end_token() {
 }
 
 #[test]
-fn copies_wait_for_the_first_token_and_a_generation_that_repays_them() {
-    let mut rig = Rig::new(32, |options| options.drafts = Drafts::All);
-    let _short = rig.submit(tokens(1, 5), 8, false);
-    rig.step();
-    assert!(!rig.coordinator.copies_would_repay());
-    let _long = rig.submit(tokens(2, 5), 50, false);
-    assert!(!rig.coordinator.copies_would_repay());
-    rig.step();
-    assert!(rig.coordinator.copies_would_repay());
+fn copies_are_built_after_the_first_token_and_only_for_work_that_repays_them() {
+    // (requests, Max Tokens, batch): whether the drafts' copies get built
+    let table =
+        [((1, 50, 64), true), ((1, 8, 64), false), ((16, 50, 64), false), ((16, 4, 1), true)];
+    for ((requests, max_tokens, max_batch), built) in table {
+        let mut rig =
+            Rig::new(64, |options| (options.drafts, options.max_batch) = (Drafts::All, max_batch));
+        let _generations: Vec<_> =
+            (0..requests).map(|seed| rig.submit(tokens(seed, 5), max_tokens, false)).collect();
+        rig.coordinator.work();
+        assert!(rig.coordinator.scheduler.running[0].has_begun());
+        (0..12).for_each(|_| {
+            if !rig.coordinator.scheduler.is_idle() {
+                rig.coordinator.work()
+            }
+        });
+        assert_eq!(rig.coordinator.copies.are_built(), built, "{requests} of {max_tokens} Tokens");
+    }
 }
 
 /// An Engine whose first pass waits for the returned sender, and panics if that is dropped.

@@ -20,7 +20,7 @@ use safetensors::{
 use super::{file_error, memory, unreadable};
 use crate::{
     error::{InferenceError, Result},
-    ops::{Matrix, Order, Stored},
+    ops::{Matrix, Order, Precision, Stored},
 };
 
 /// The format's own limit on a header.
@@ -30,8 +30,9 @@ pub(super) struct Checkpoint {
     shards: Vec<Shard>,
     /// The shard that holds each tensor.
     homes: HashMap<String, usize>,
-    /// The size of the weights in FP32.
+    /// The size of the weights in FP32, and of the largest tensor.
     bytes: u64,
+    largest: u64,
 }
 
 struct Shard {
@@ -47,26 +48,30 @@ impl Checkpoint {
         let shards: Vec<Shard> =
             paths.iter().map(|path| Shard::open(path)).collect::<Result<_>>()?;
         let mut homes = HashMap::new();
-        let mut bytes = 0;
+        let (mut bytes, mut largest) = (0, 0);
         for (index, shard) in shards.iter().enumerate() {
             for (name, info) in shard.header.tensors() {
                 // Attention masks have four dimensions, and are never read.
                 if info.shape.len() <= 2 {
-                    bytes += (info.shape.iter().product::<usize>() * size_of::<f32>()) as u64;
+                    let size = (info.shape.iter().product::<usize>() * size_of::<f32>()) as u64;
+                    (bytes, largest) = (bytes + size, largest.max(size));
                 }
                 homes.insert(name, index);
             }
         }
-        Ok(Self { shards, homes, bytes })
+        Ok(Self { shards, homes, bytes, largest })
     }
 
     /// Refuses weights that cannot fit in the memory that this process may use.
-    pub fn require_room(&self) -> Result<()> {
+    pub fn require_room(&self, precision: Precision) -> Result<()> {
+        // Int8 holds one tensor in FP32 while it copies it.
+        let bytes =
+            if precision == Precision::Int8 { self.bytes / 4 + self.largest } else { self.bytes };
         match memory::read().map(|memory| memory.limit) {
-            Some(limit) if self.bytes > limit => Err(InferenceError::ModelLoadingError(format!(
-                "its weights take {} MiB in FP32, but this process may use {} MiB: raise the limit \
+            Some(limit) if bytes > limit => Err(InferenceError::ModelLoadingError(format!(
+                "its weights take {} MiB, but this process may use {} MiB: raise the limit \
                  or use a smaller Model",
-                self.bytes >> 20,
+                bytes >> 20,
                 limit >> 20
             ))),
             _ => Ok(()),

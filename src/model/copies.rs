@@ -1,6 +1,4 @@
-//! Building a Model's int8 copies, a piece at a time so that a request need not wait for them all.
-
-use std::ops::Range;
+//! Building a Model's low-precision copies, a piece at a time so that a request need not wait for them all.
 
 use super::{Model, Rows, memory};
 use crate::{
@@ -11,28 +9,57 @@ use crate::{
 /// Positions whose hidden states show the head which dimensions are huge. One tile of the matmul.
 const SAMPLES: usize = 6;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Piece {
+    /// The head's int8 copy. It comes first; the others serve only drafts.
+    Screen,
+    DraftHead,
+    DraftLinear(usize),
+}
+
 impl Model {
-    /// The pieces for [`Self::build_copy`]: the head's copy, and with `drafts` the layers' too. None
-    /// if the backend has no use for them, or they would not fit beside `kv_bytes` of KV Cache.
-    pub(crate) fn missing_copies(&mut self, drafts: bool, kv_bytes: usize) -> Range<usize> {
+    /// What to build, in order: the screen, and with `drafts` the rest. Left out is what the backend
+    /// has no use for, and what would not fit beside `kv_bytes` of KV Cache.
+    pub(crate) fn missing_copies(&mut self, drafts: bool, kv_bytes: usize) -> Vec<Piece> {
         if !self.backend.has_copies() || self.precision() == Precision::Int8 {
-            return 0..0;
+            return Vec::new();
         }
-        // The copies take a little over a quarter of what the weights do.
-        if memory::read().is_some_and(|memory| memory.used * 4 / 3 + kv_bytes as u64 > memory.limit)
-        {
-            tracing::warn!(
-                "too little memory for int8 copies, so it is slower: lower --kv-cache-mb"
-            );
-            return 0..0;
+        let mut pieces = vec![Piece::Screen];
+        if drafts {
+            pieces.push(Piece::DraftHead);
+            pieces.extend((0..self.network.layers_mut().1.len()).map(Piece::DraftLinear));
         }
-        0..1 + if drafts { self.network.layers_mut().1.len() } else { 0 }
+        if let Some(memory) = memory::read() {
+            let spare = memory.limit.saturating_sub(memory.used + kv_bytes as u64);
+            // A byte for each of the head's weights and a little more; in all, under a third of FP32.
+            let screen =
+                (self.limits().vocabulary * self.network.kv_shape().width() * 9 / 8) as u64;
+            let fitting = if spare < screen {
+                0
+            } else if spare < memory.used / 3 {
+                1
+            } else {
+                pieces.len()
+            };
+            if fitting < pieces.len() {
+                tracing::warn!(
+                    "too little memory for the int8 copies, so it is slower: lower --kv-cache-mb"
+                );
+                pieces.truncate(fitting);
+            }
+        }
+        pieces
     }
 
-    pub(crate) fn build_copy(&mut self, piece: usize) -> Result<()> {
-        if let Some(layer) = piece.checked_sub(1) {
-            return self.network.layers_mut().1[layer].build_copy();
+    pub(crate) fn build_copy(&mut self, piece: Piece) -> Result<()> {
+        match piece {
+            Piece::Screen => self.build_screen(),
+            Piece::DraftHead => self.network.layers_mut().0.build_draft_copy(),
+            Piece::DraftLinear(index) => self.network.layers_mut().1[index].build_copy(),
         }
+    }
+
+    fn build_screen(&mut self) -> Result<()> {
         let limits = self.limits();
         let count = SAMPLES.min(limits.context);
         let positions: Vec<u32> = (0..count as u32).collect();

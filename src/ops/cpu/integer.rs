@@ -16,6 +16,8 @@ pub(super) trait Integers: Copy {
 
     fn no_sums(self) -> Self::Sums;
     fn widen(self, weights: &WeightPairs) -> Self::Pairs;
+    /// The low and the high four bits of widened bytes, each as a signed number.
+    fn nibbles(self, bytes: Self::Pairs) -> [Self::Pairs; 2];
     fn splat_pair(self, pair: Pair) -> Self::Pairs;
     /// `sums + a[0] × b[0] + a[1] × b[1]` in each lane. It must not overflow.
     fn add_dots(self, sums: Self::Sums, a: Self::Pairs, b: Self::Pairs) -> Self::Sums;
@@ -37,6 +39,14 @@ macro_rules! plain_integers {
             #[inline(always)]
             fn widen(self, weights: &WeightPairs) -> Self::Pairs {
                 [weights.map(|pair| pair[0].into()), weights.map(|pair| pair[1].into())]
+            }
+
+            #[inline(always)]
+            fn nibbles(self, bytes: Self::Pairs) -> [Self::Pairs; 2] {
+                [
+                    bytes.map(|half| half.map(|x| x << 12 >> 12)),
+                    bytes.map(|half| half.map(|x| x >> 4)),
+                ]
             }
 
             #[inline(always)]
@@ -94,6 +104,17 @@ mod x86 {
         }
 
         #[inline(always)]
+        fn nibbles(self, bytes: Self::Pairs) -> [Self::Pairs; 2] {
+            let mut nibbles = [bytes; 2];
+            for (half, bytes) in bytes.into_iter().enumerate() {
+                nibbles[0][half] =
+                    self.avx2._mm256_srai_epi16::<12>(self.avx2._mm256_slli_epi16::<12>(bytes));
+                nibbles[1][half] = self.avx2._mm256_srai_epi16::<4>(bytes);
+            }
+            nibbles
+        }
+
+        #[inline(always)]
         fn splat_pair(self, pair: Pair) -> Self::Pairs {
             [self.avx._mm256_set1_epi32(cast(pair)); 2]
         }
@@ -125,6 +146,15 @@ mod x86 {
         #[inline(always)]
         fn widen(self, weights: &WeightPairs) -> Self::Pairs {
             self.avx512bw._mm512_cvtepi8_epi16(cast(*weights))
+        }
+
+        #[inline(always)]
+        fn nibbles(self, bytes: Self::Pairs) -> [Self::Pairs; 2] {
+            let bw = self.avx512bw;
+            [
+                bw._mm512_srai_epi16::<12>(bw._mm512_slli_epi16::<12>(bytes)),
+                bw._mm512_srai_epi16::<4>(bytes),
+            ]
         }
 
         #[inline(always)]

@@ -54,7 +54,7 @@ impl<C> Forms<C> {
 }
 
 pub(super) struct Dense {
-    weight: Forms<Quantized>,
+    weight: Forms<Quantized<8>>,
     bias: Vec<f32>,
 }
 
@@ -91,17 +91,21 @@ impl Linear for Dense {
     }
 }
 
-pub(super) struct Vectors(Forms<Screen>);
+pub(super) struct Vectors {
+    forms: Forms<Screen>,
+    /// What drafts take their argmax from.
+    coarse: Option<Screen<4>>,
+}
 
 impl Vectors {
     pub fn load(cpu: &Cpu, rows: Matrix) -> Result<Self> {
-        Forms::load(cpu, rows).map(Self)
+        Ok(Self { forms: Forms::load(cpu, rows)?, coarse: None })
     }
 
     fn scores(&self, x: &[f32]) -> Vec<f32> {
-        match self.0.pick(Weights::Exact) {
-            Form::Exact(exact) => matmul(&self.0.cpu, x, exact, Finish::default()),
-            Form::Copy(screen) => screen.estimates(&self.0.cpu, x),
+        match self.forms.pick(Weights::Exact) {
+            Form::Exact(exact) => matmul(&self.forms.cpu, x, exact, Finish::default()),
+            Form::Copy(screen) => screen.estimates(&self.forms.cpu, x),
         }
     }
 }
@@ -113,10 +117,10 @@ fn to_host(x: &Tensor) -> Result<Vec<f32>> {
 
 impl Table for Vectors {
     fn embed(&self, ids: &[u32], onto: Option<&Tensor>) -> Result<Tensor> {
-        let [width, _] = self.0.widths;
+        let [width, _] = self.forms.widths;
         let mut rows = Vec::with_capacity(ids.len() * width);
         for &id in ids {
-            match self.0.pick(Weights::Exact) {
+            match self.forms.pick(Weights::Exact) {
                 Form::Exact(exact) => rows.extend(exact.output(id as usize)),
                 Form::Copy(screen) => rows.extend(screen.output(id as usize)),
             }
@@ -133,10 +137,13 @@ impl Table for Vectors {
         Ok(self.scores(&to_host(x)?))
     }
 
-    fn argmax(&self, x: &Tensor) -> Result<Vec<Option<u32>>> {
-        let (Forms { cpu, exact, copy, widths }, x) = (&self.0, to_host(x)?);
+    fn argmax(&self, x: &Tensor, weights: Weights) -> Result<Vec<Option<u32>>> {
+        let (Forms { cpu, exact, copy, widths }, x) = (&self.forms, to_host(x)?);
         if let (Some(head), Some(screen)) = (exact, copy)
-            && let Some(winners) = screen.argmax(cpu, &x, head)
+            && let Some(winners) = match (&self.coarse, weights) {
+                (Some(coarse), Weights::Draft) => coarse.likely_argmax(cpu, &x, head),
+                _ => screen.argmax(cpu, &x, head),
+            }
         {
             return Ok(winners.into_iter().map(Some).collect());
         }
@@ -145,6 +152,13 @@ impl Table for Vectors {
 
     fn build_copy(&mut self, samples: &Tensor) -> Result<()> {
         let samples = to_host(samples)?;
-        self.0.build_copy(|cpu, head| Screen::new(cpu, head, &samples))
+        self.forms.build_copy(|cpu, head| Screen::new(cpu, head, &samples))
+    }
+
+    fn build_draft_copy(&mut self) -> Result<()> {
+        if let Forms { cpu, exact: Some(head), copy: Some(screen), .. } = &self.forms {
+            self.coarse = Some(screen.coarser(cpu, head)?);
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! An int8 copy of a matrix, a quarter of the bytes to read, and products with it.
+//! An 8-bit or 4-bit copy of a matrix, which has fewer bytes to read, and products with it.
 //!
 //! Each output has one scale for every 128 inputs. Activations are rounded to 16 bits, one scale a
 //! row: that costs the same instructions as 8 bits would, and survives GPT-2's huge outliers.
@@ -23,8 +23,8 @@ const ROUND: f32 = 12_582_912.0;
 /// The least magnitude that is given a scale of its own, so that every scale has a reciprocal.
 const SMALLEST_RANGE: f32 = 1e-30;
 
-pub(super) struct Quantized {
-    /// `[panel][depth]`
+pub(super) struct Quantized<const BITS: usize> {
+    /// `[panel][step]`. At 4 bits, each byte has an even step's weight below the next step's.
     pairs: Buffer<WeightPairs>,
     /// `[panel][run]`. NaN where a weight was not finite.
     scales: Vec<Line>,
@@ -46,26 +46,26 @@ fn depth_of(inputs: usize) -> usize {
     inputs.div_ceil(2).next_multiple_of(2)
 }
 
-impl Quantized {
+impl<const BITS: usize> Quantized<BITS> {
     /// Copies `source`, with zeros for the inputs in `left_out`.
     pub fn new(cpu: &Cpu, source: &Panels, left_out: &[usize]) -> Result<(Self, Vec<Squares>)> {
         let (inputs, outputs) = (source.inputs(), source.outputs());
         let panels = outputs.div_ceil(GROUP * LANES) * GROUP;
-        let (depth, runs) = (depth_of(inputs), depth_of(inputs).div_ceil(RUN));
+        let (length, runs) = (depth_of(inputs) * BITS / 8, depth_of(inputs).div_ceil(RUN));
         let mut copied = vec![1.0; inputs];
         left_out.iter().for_each(|&input| copied[input] = 0.0);
 
-        let mut pairs = Buffer::resident(&cpu.pool, panels * depth)?;
+        let mut pairs = Buffer::resident(&cpu.pool, panels * length)?;
         let mut scales = vec![[0.0; LANES]; panels * runs];
         let mut squares = vec![Squares::default(); panels];
         let (all_pairs, all_scales) = (Shared::new(&mut pairs), Shared::new(&mut scales));
         cpu.pool.for_chunks(&mut squares, 1, |panel, squares| {
             // SAFETY: only this task writes this panel.
             let (pairs, scales) = unsafe {
-                (all_pairs.get_mut(panel * depth, depth), all_scales.get_mut(panel * runs, runs))
+                (all_pairs.get_mut(panel * length, length), all_scales.get_mut(panel * runs, runs))
             };
             let lines = source.panel(panel);
-            squares[0] = cpu.isa.run(RoundPanel { lines, copied: &copied, pairs, scales });
+            squares[0] = cpu.isa.run(RoundPanel::<BITS> { lines, copied: &copied, pairs, scales });
         });
         Ok((Self { pairs, scales, inputs, outputs }, squares))
     }
@@ -79,24 +79,10 @@ impl Quantized {
         matmul(cpu, &pairs, self, Finish { row_scales: Some(&scales), ..finish })
     }
 
-    /// The most by which rounding can move the row `x`, as a Euclidean distance.
-    pub fn row_error(x: &[f32]) -> f64 {
-        let range = x.iter().fold(SMALLEST_RANGE, |range, value| range.max(value.abs()));
-        // Half a step for each value, and a little for the FP32 arithmetic that finds the step.
-        0.51 * f64::from(range) / f64::from(i16::MAX) * (x.len() as f64).sqrt()
-    }
-
-    /// The weights of one output, in input order.
-    pub fn output(&self, index: usize) -> impl Iterator<Item = f32> {
-        let (panel, lane) = (index / LANES, index % LANES);
-        let (pairs, scales) = (self.pairs(panel), self.scales(panel));
-        (0..self.inputs)
-            .map(move |k| f32::from(pairs[k / 2][lane][k % 2]) * scales[k / 2 / RUN][lane])
-    }
-
     #[inline(always)]
     fn pairs(&self, panel: usize) -> &[WeightPairs] {
-        &self.pairs[panel * self.depth()..][..self.depth()]
+        let length = self.depth() * BITS / 8;
+        &self.pairs[panel * length..][..length]
     }
 
     #[inline(always)]
@@ -106,10 +92,20 @@ impl Quantized {
     }
 }
 
-impl Operand for Quantized {
+impl Quantized<8> {
+    /// The weights of one output, in input order.
+    pub fn output(&self, index: usize) -> impl Iterator<Item = f32> {
+        let (panel, lane) = (index / LANES, index % LANES);
+        let (pairs, scales) = (self.pairs(panel), self.scales(panel));
+        (0..self.inputs)
+            .map(move |k| f32::from(pairs[k / 2][lane][k % 2]) * scales[k / 2 / RUN][lane])
+    }
+}
+
+impl<const BITS: usize> Operand for Quantized<BITS> {
     type Input = Pair;
 
-    const STEP_BYTES: usize = size_of::<WeightPairs>();
+    const STEP_BYTES: usize = size_of::<WeightPairs>() * BITS / 8;
 
     fn outputs(&self) -> usize {
         self.outputs
@@ -135,12 +131,12 @@ impl Operand for Quantized {
     ) -> [[S::F; P]; R] {
         let n = s.integers();
         let mut totals = [[s.splat(0.0); P]; R];
-        // Two steps at a time: a cache line of each panel.
+        // Two steps at a time: at 8 bits, a cache line of each panel.
         let x = &x.as_chunks::<R>().0.as_chunks::<2>().0[..self.depth() / 2];
         for (run, x) in x.chunks(RUN / 2).enumerate() {
-            let mut panels: [&[[WeightPairs; 2]]; P] = [&[]; P];
+            let mut panels: [&[WeightPairs]; P] = [&[]; P];
             for (p, panel) in panels.iter_mut().enumerate() {
-                *panel = &self.pairs(first_panel + p)[run * RUN..].as_chunks().0[..x.len()];
+                *panel = &self.pairs(first_panel + p)[run * RUN * BITS / 8..][..x.len() * BITS / 4];
                 prefetch(self.scales(first_panel + p)[run].as_ptr().cast());
             }
             let mut sums = [[n.no_sums(); P]; R];
@@ -149,8 +145,18 @@ impl Operand for Quantized {
                     (run * RUN).wrapping_add(line.wrapping_mul(2)).wrapping_mul(ahead.step);
                 for p in 0..P {
                     prefetch(ahead.from[p].wrapping_add(distance));
-                    for (weights, x) in panels[p][line].iter().zip(x) {
-                        let weights = n.widen(weights);
+                    // SAFETY: each panel was cut to `BITS / 4` of these for every `line`.
+                    let stored = unsafe {
+                        std::slice::from_raw_parts(
+                            panels[p].as_ptr().add(line * (BITS / 4)),
+                            BITS / 4,
+                        )
+                    };
+                    for (step, x) in x.iter().enumerate() {
+                        let weights = match BITS {
+                            8 => n.widen(&stored[step]),
+                            _ => n.nibbles(n.widen(&stored[0]))[step],
+                        };
                         for r in 0..R {
                             sums[r][p] = n.add_dots(sums[r][p], n.splat_pair(x[r]), weights);
                         }
@@ -166,6 +172,13 @@ impl Operand for Quantized {
         }
         totals
     }
+}
+
+/// The most by which rounding can move the row `x`, as a Euclidean distance.
+pub(super) fn row_error(x: &[f32]) -> f64 {
+    let range = x.iter().fold(SMALLEST_RANGE, |range, value| range.max(value.abs()));
+    // Half a step for each value, and a little for the FP32 arithmetic that finds the step.
+    0.51 * f64::from(range) / f64::from(i16::MAX) * (x.len() as f64).sqrt()
 }
 
 /// Rounds a row of activations to 16 bits and returns its scale, which is not finite if they are not.
@@ -190,7 +203,7 @@ impl Kernel for RoundRow<'_> {
     }
 }
 
-struct RoundPanel<'a> {
+struct RoundPanel<'a, const BITS: usize> {
     lines: &'a [Line],
     /// 1 for each input to copy, 0 for the others.
     copied: &'a [f32],
@@ -198,12 +211,12 @@ struct RoundPanel<'a> {
     scales: &'a mut [Line],
 }
 
-impl Kernel for RoundPanel<'_> {
+impl<const BITS: usize> Kernel for RoundPanel<'_, BITS> {
     type Output = Squares;
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> Squares {
-        let zero = s.splat(0.0);
+        let (zero, largest) = (s.splat(0.0), ((1 << (BITS - 1)) - 1) as f32);
         let (mut weights, mut errors) = (zero, zero);
         for (run, lines) in self.lines.chunks(2 * RUN).enumerate() {
             let copied = &self.copied[run * 2 * RUN..];
@@ -215,12 +228,12 @@ impl Kernel for RoundPanel<'_> {
             }
             weights = s.add(weights, squares);
             // The difference is 0, or NaN if a weight is not finite.
-            let scale = s.add(s.div(range, s.splat(127.0)), s.sub(squares, squares));
+            let scale = s.add(s.div(range, s.splat(largest)), s.sub(squares, squares));
             self.scales[run] = s.line(scale);
 
             let inverse = s.div(s.splat(1.0), scale);
-            let pairs = lines.chunks(2).zip(copied.chunks(2)).zip(&mut self.pairs[run * RUN..]);
-            for ((lines, copied), out) in pairs {
+            for (step, (lines, copied)) in (run * RUN..).zip(lines.chunks(2).zip(copied.chunks(2)))
+            {
                 prefetch(lines.as_ptr().wrapping_add(2 * RUN).cast());
                 prefetch(lines.as_ptr().wrapping_add(2 * RUN + 1).cast());
                 let mut rounded = [[0.0; LANES]; 2];
@@ -230,10 +243,13 @@ impl Kernel for RoundPanel<'_> {
                     let error = s.fma(s.sub(s.splat(ROUND), shifted), scale, w);
                     (errors, *rounded) = (s.fma(error, error, errors), s.line(shifted));
                 }
-                let mut packed = [0_u16; LANES];
+                let out = &mut self.pairs[step * BITS / 8];
+                let (mask, shift) = ((1 << BITS) - 1, step * BITS % 8);
+                let mut packed: [u16; LANES] =
+                    if shift == 0 { [0; LANES] } else { bytemuck::cast(*out) };
                 for (lane, packed) in packed.iter_mut().enumerate() {
                     let (first, second) = (rounded[0][lane].to_bits(), rounded[1][lane].to_bits());
-                    *packed = (first & 0xff | second << 8) as u16;
+                    *packed |= ((first & mask | (second & mask) << 8) << shift) as u16;
                 }
                 *out = bytemuck::cast(packed);
             }

@@ -13,12 +13,14 @@
 //! ```text
 //! |logit - estimate| ≤ e·‖hᵣ‖ + (‖w‖ + e)·(‖hᵣ - ĥᵣ‖ + γ‖h‖)
 //! ```
+//!
+//! Drafts need no guarantee, so they use a 4-bit copy and rescore only what is likely to win.
 
 use super::{
     Cpu,
     matmul::{Finish, Operand, matmul},
     panels::Panels,
-    quantized::Quantized,
+    quantized::{Quantized, row_error},
     simd::{Kernel, LANES, Line, Simd},
     tile::Ahead,
 };
@@ -33,10 +35,13 @@ const LARGEST_LOGIT: f64 = 1e37;
 /// More than underflow can take from a logit or an estimate.
 const UNDERFLOW: f32 = 1e-30;
 
-pub(super) struct Screen {
+/// How many standard deviations of error a draft allows for.
+const DRAFT_DEVIATIONS: f64 = 3.0;
+
+pub(super) struct Screen<const BITS: usize = 8> {
     exact_inputs: Vec<usize>,
     exact: Panels,
-    rest: Quantized,
+    rest: Quantized<BITS>,
     /// For each panel, `e` and `‖w‖ + e`.
     sizes: Vec<[Line; 2]>,
     /// The largest `‖w‖ + e`. Not finite if some weight is not.
@@ -52,7 +57,41 @@ impl Screen {
         let mut exact_inputs: Vec<usize> = (0..width).collect();
         exact_inputs.sort_by(|&a, &b| energy(b).total_cmp(&energy(a)));
         exact_inputs.truncate(EXACT_INPUTS.min(width.div_ceil(2)));
+        Self::keeping(cpu, head, exact_inputs)
+    }
 
+    /// The 4-bit screen with the same exact dimensions.
+    pub fn coarser(&self, cpu: &Cpu, head: &Panels) -> Result<Screen<4>> {
+        Screen::keeping(cpu, head, self.exact_inputs.clone())
+    }
+
+    /// The approximate weights of one Token.
+    pub fn output(&self, index: usize) -> Vec<f32> {
+        let mut weights: Vec<f32> = self.rest.output(index).collect();
+        self.exact_inputs.iter().zip(self.exact.output(index)).for_each(|(&k, w)| weights[k] = w);
+        weights
+    }
+
+    /// For each row of `x`, the argmax of `x · head`, the lowest index on a tie. `None` if a row is
+    /// beyond the bound's range, or leaves so many candidates that the whole head is cheaper.
+    pub fn argmax(&self, cpu: &Cpu, x: &[f32], head: &Panels) -> Option<Vec<u32>> {
+        self.rescore(cpu, x, head, |x| self.factors(x))
+    }
+}
+
+impl Screen<4> {
+    /// Nearly always what [`Screen::argmax`] gives. Rounding errors mostly cancel, and this counts on it.
+    pub fn likely_argmax(&self, cpu: &Cpu, x: &[f32], head: &Panels) -> Option<Vec<u32>> {
+        self.rescore(cpu, x, head, |x| {
+            let typical = norm(&self.without_exact(x)) / (self.width as f64).sqrt();
+            Some([(DRAFT_DEVIATIONS * typical) as f32, 0.0])
+        })
+    }
+}
+
+impl<const BITS: usize> Screen<BITS> {
+    fn keeping(cpu: &Cpu, head: &Panels, exact_inputs: Vec<usize>) -> Result<Self> {
+        let width = head.inputs();
         let (rest, squares) = Quantized::new(cpu, head, &exact_inputs)?;
         // A square can underflow, but by no more than this in all.
         let root = |sum: f32| (sum + width as f32 * f32::MIN_POSITIVE).sqrt();
@@ -79,22 +118,20 @@ impl Screen {
         self.rest.multiply(cpu, &rest, Finish { residual: Some(&exact), ..Finish::default() })
     }
 
-    /// The approximate weights of one Token.
-    pub fn output(&self, index: usize) -> Vec<f32> {
-        let mut weights: Vec<f32> = self.rest.output(index).collect();
-        self.exact_inputs.iter().zip(self.exact.output(index)).for_each(|(&k, w)| weights[k] = w);
-        weights
-    }
-
-    /// For each row of `x`, the argmax of `x · head`, the lowest index on a tie. `None` if a row is
-    /// beyond the bound's range, or leaves so many candidates that the whole head is cheaper.
-    pub fn argmax(&self, cpu: &Cpu, x: &[f32], head: &Panels) -> Option<Vec<u32>> {
+    /// Each row's best Token among those that the bound with these `factors` leaves.
+    fn rescore(
+        &self,
+        cpu: &Cpu,
+        x: &[f32],
+        head: &Panels,
+        factors: impl Fn(&[f32]) -> Option<[f32; 2]> + Sync,
+    ) -> Option<Vec<u32>> {
         let estimates = self.estimates(cpu, x);
         let mut winners = vec![None; x.len() / self.width];
         cpu.pool.for_chunks(&mut winners, 1, |row, winner| {
             let x = &x[row * self.width..][..self.width];
             let estimates = &estimates[row * head.outputs()..][..head.outputs()];
-            winner[0] = self.factors(x).and_then(|factors| {
+            winner[0] = factors(x).and_then(|factors| {
                 cpu.isa.run(Rescore { sizes: &self.sizes, factors, head, x, estimates })
             });
         });
@@ -107,7 +144,7 @@ impl Screen {
         let gamma = (self.width + 64) as f64 * f64::from(f32::EPSILON);
         // The norms of the weights, and the bound itself, are FP32 sums too.
         let slack = 1.0 + 2.0 * gamma;
-        let factors = [norm(&rest), Quantized::row_error(&rest) + gamma * whole];
+        let factors = [norm(&rest), row_error(&rest) + gamma * whole];
         let factors = factors.map(|factor| ((factor * slack) as f32).next_up());
         (whole < LARGEST_LOGIT && whole * f64::from(self.largest) < LARGEST_LOGIT)
             .then_some(factors)

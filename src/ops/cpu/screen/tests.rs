@@ -144,3 +144,23 @@ fn what_is_not_finite_is_left_to_the_whole_head() {
         }
     }
 }
+
+#[test]
+fn the_four_bit_screen_nearly_always_finds_the_winner_with_the_same_bits_everywhere() {
+    let (width, tokens) = (133, 500);
+    let (weights, x) = (noise(1, width * tokens), noise(2, 200 * width));
+    let mut first = None;
+    for isa in Isa::available() {
+        let cpu = Cpu::new(isa, 2).unwrap();
+        let head = panels(&cpu, &weights, width);
+        let coarse = Screen::new(&cpu, &head, &x).unwrap().coarser(&cpu, &head).unwrap();
+        let estimates = coarse.estimates(&cpu, &x);
+        assert!(*first.get_or_insert_with(|| estimates.clone()) == estimates);
+
+        let logits = matmul(&cpu, &x, &head, Finish::default());
+        let winners = coarse.likely_argmax(&cpu, &x, &head).unwrap();
+        let right =
+            logits.chunks(tokens).zip(winners).filter(|(row, winner)| argmax(row) == Some(*winner));
+        assert!(right.count() >= 198);
+    }
+}
