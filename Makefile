@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: build run ctest1 ctest3 lint-python bench cuda-check
+.PHONY: build run ctest1 ctest3 lint-python e2e-tools e2e bench cuda-check
 
 # Tools that only development needs are installed here.
 TOOLS ?= $(HOME)/.cache/vllm_inferencer
@@ -38,6 +38,22 @@ define conda_env
 	@command -v micromamba >/dev/null || { echo "This target needs micromamba: https://mamba.readthedocs.io" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge $(1)
 endef
+
+$(TOOLS)/e2e/ready: tests/e2e/requirements.txt
+	$(call conda_env,python=3.12 uv pytorch-cpu)
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --requirement $<
+	touch $@
+
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+
+e2e-tools: $(TOOLS)/e2e/ready
+	command -v $${CHROMIUM:-chromium} || { $(AS_ROOT) apt-get -qq update && \
+	  $(AS_ROOT) apt-get -qq install --no-install-recommends chromium fonts-dejavu-core >/dev/null; }
+
+# Real clients against the binary that the Rust tests build. make e2e ARGS='-k page' runs some.
+e2e: e2e-tools
+	$(CARGO) test --quiet --no-run --test cli_tests
+	$(TOOLS)/e2e/bin/pytest -p no:cacheprovider tests/e2e $(ARGS)
 
 $(TOOLS)/peers/ready:
 	$(call conda_env,python=3.12 pip 'llama.cpp=*=cpu*' pytorch-cpu)

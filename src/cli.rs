@@ -38,7 +38,7 @@ pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
         Prompt::Text(text) => text.to_owned(),
         Prompt::File(path) => TextFile::open(path)?.into_prompt()?,
     };
-    let request = args.request(&prompt);
+    let request = args.request(&prompt)?;
     // What needs no Model to be refused should not wait for a download.
     let options = args.engine_options();
     request.check_without_model(&options)?;

@@ -54,7 +54,8 @@ impl InferenceError {
         Self::refused(Some(param), "invalid_value", message)
     }
 
-    pub(crate) fn refused(param: Option<&str>, code: &'static str, message: impl Display) -> Self {
+    /// An [`InvalidInput`](Self::InvalidInput) of any kind.
+    pub fn refused(param: Option<&str>, code: &'static str, message: impl Display) -> Self {
         Self::InvalidInput { param: param.map(str::to_owned), code, message: message.to_string() }
     }
 }

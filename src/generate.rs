@@ -1,14 +1,20 @@
 //! The coordinator: one thread that owns the Model and turns requests into Generations.
 
+mod batch;
 mod copies;
 mod draft;
 mod generation;
 mod ngram;
 mod options;
 mod prefix;
+mod report;
 mod request;
+mod rules;
+mod sample;
 mod schedule;
+mod score;
 mod sequence;
+mod stop;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -24,21 +30,24 @@ use std::{
 
 use tokio::sync::{Semaphore, watch};
 
+pub use self::{
+    batch::Batch,
+    generation::{Event, FinishReason, Generation, Response},
+    options::{Drafts, EngineOptions},
+    request::{Prompt, Request},
+    score::Score,
+};
 use self::{
     copies::Copies,
     draft::Drafter,
-    request::Rules,
+    report::{Place, Report},
+    rules::{Checked, Rules},
     schedule::{Scheduler, Turn},
-    sequence::{Job, Sequence},
-};
-pub use self::{
-    generation::{Event, FinishReason, Generation, Response},
-    options::{Drafts, EngineOptions},
-    request::Request,
+    sequence::Sequence,
 };
 use crate::{
     error::{InferenceError, Result},
-    model::{BlockPool, Model, Output, Span},
+    model::{BlockPool, Model, Output, Span, Tokenizer},
     ops::{Attention, BLOCK_SIZE, Device, Weights},
 };
 
@@ -49,7 +58,7 @@ const IDLE_BEFORE_COPYING: Duration = Duration::from_millis(50);
 /// ends when the last handle is dropped and the accepted requests are done.
 #[derive(Clone)]
 pub struct Engine {
-    jobs: mpsc::Sender<Job>,
+    jobs: mpsc::Sender<Report>,
     /// One for each request that may be waiting or running. They bound `jobs`.
     places: Arc<Semaphore>,
     rules: Arc<Rules>,
@@ -92,6 +101,21 @@ impl Engine {
         self.device
     }
 
+    /// The Model's Tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.rules.tokenizer
+    }
+
+    /// The longest Sequence Length that the Model and the KV pool both allow.
+    pub fn max_sequence_length(&self) -> usize {
+        self.rules.limits.context.min(self.rules.pool)
+    }
+
+    /// The Model's Token ids lie below this.
+    pub fn vocabulary_size(&self) -> usize {
+        self.rules.limits.vocabulary
+    }
+
     /// Waits until the engine thread has died, which only a bug causes. All requests fail from then
     /// on, so a server should exit.
     pub async fn failure(&self) -> InferenceError {
@@ -104,21 +128,29 @@ impl Engine {
     /// callers should do this on a blocking thread.
     pub fn submit(&self, request: Request) -> Result<Generation> {
         request.check_without_model(&self.rules.options)?;
-        let place = Arc::clone(&self.places).try_acquire_owned().map_err(|_| {
-            let EngineOptions { max_batch, max_queue, .. } = self.rules.options;
-            InferenceError::Overloaded(format!(
-                "all {} places are taken (--max-batch plus --max-queue): try again shortly",
-                max_batch + max_queue
-            ))
-        })?;
-        let (job, generation) = Job::new(self.rules.check(request)?, Some(place));
-        self.jobs.send(job).map_err(|_| stopped())?;
-        Ok(generation)
+        let place = self.take_place()?;
+        self.enqueue(self.rules.check(vec![request.prompt], request.settings)?.remove(0), place)
     }
 
     /// Runs `request` and waits for the whole answer.
     pub fn generate(&self, request: Request) -> Result<Response> {
         futures::executor::block_on(self.submit(request)?.response())
+    }
+
+    fn take_place(&self) -> Result<Place> {
+        Arc::clone(&self.places).try_acquire_owned().map(Arc::new).map_err(|_| {
+            let EngineOptions { max_batch, max_queue, .. } = self.rules.options;
+            InferenceError::Overloaded(format!(
+                "all {} places are taken (--max-batch plus --max-queue): try again shortly",
+                max_batch + max_queue
+            ))
+        })
+    }
+
+    fn enqueue(&self, request: Checked, place: Place) -> Result<Generation> {
+        let (job, generation) = Report::new(request, Some(place));
+        self.jobs.send(job).map_err(|_| stopped())?;
+        Ok(generation)
     }
 }
 
@@ -145,7 +177,7 @@ impl Coordinator {
         })
     }
 
-    fn run(mut self, inbox: mpsc::Receiver<Job>) {
+    fn run(mut self, inbox: mpsc::Receiver<Report>) {
         let mut patience = IDLE_BEFORE_COPYING;
         loop {
             if self.scheduler.is_idle() {
@@ -172,8 +204,8 @@ impl Coordinator {
         }
     }
 
-    fn accept(&mut self, job: Job) {
-        self.scheduler.enqueue(Sequence::new(job, &self.model));
+    fn accept(&mut self, job: Report) {
+        self.scheduler.enqueue(Sequence::new(job));
     }
 
     /// Plan, draft, forward, commit.

@@ -22,7 +22,8 @@ mod ops;
 
 pub use error::{InferenceError, Result};
 pub use generate::{
-    Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Request, Response,
+    Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Prompt, Request,
+    Response, Score,
 };
-pub use model::{DEFAULT_MODEL, DownloadProgress, Model, ModelLoader};
+pub use model::{DEFAULT_MODEL, DownloadProgress, Model, ModelLoader, Tokenizer};
 pub use ops::{Device, Kernels, Precision};

@@ -1,9 +1,10 @@
-//! Loading a Model, and the one call that runs it.
+//! Loading a Model, and what every architecture offers.
 
 mod cache;
 mod checkpoint;
 mod config;
 mod copies;
+mod forward;
 mod gpt2;
 mod hub;
 mod memory;
@@ -26,16 +27,16 @@ use std::{
 
 use candle_core::Tensor;
 
-pub use self::hub::DownloadProgress;
 pub(crate) use self::{
     cache::{Block, BlockPool, KvCache},
     copies::Piece,
-    tokenizer::Tokenizer,
+    forward::{Output, Span, Want},
 };
-use self::{checkpoint::Checkpoint, config::Config, gpt2::Gpt2, source::Source};
+use self::{checkpoint::Checkpoint, config::Config, forward::Rows, gpt2::Gpt2, source::Source};
+pub use self::{hub::DownloadProgress, tokenizer::Tokenizer};
 use crate::{
     error::{InferenceError, Result},
-    ops::{self, Attention, Backend, Device, Kernels, KvShape, Linear, Precision, Table, Weights},
+    ops::{self, Attention, Backend, Device, Kernels, KvShape, Linear, Precision, Table},
 };
 
 /// The Model that runs unless another is named: GPT-2 Small, at a pinned commit.
@@ -188,9 +189,10 @@ impl ModelLoader {
             });
             (network, tokenizer.join())
         });
-        let tokenizer =
+        let mut tokenizer =
             tokenizer.unwrap_or_else(|_| Err(Tokenizer::damaged(&files.tokenizer, "")))?;
-        let end_tokens = config::end_tokens(&config, &files, &tokenizer)?;
+        let end_tokens = config::end_tokens(&config, &files)?;
+        tokenizer.configure(&files, &end_tokens)?;
         Ok((Box::new(network?), tokenizer, end_tokens))
     }
 }
@@ -225,42 +227,6 @@ pub(crate) struct Limits {
     pub context: usize,
     /// Token ids lie below this.
     pub vocabulary: usize,
-}
-
-/// The spans of a pass, flattened.
-#[derive(Default)]
-struct Rows {
-    tokens: Vec<u32>,
-    positions: Vec<u32>,
-    /// The rows whose output is needed.
-    wanted: Vec<u32>,
-    weights: Weights,
-}
-
-/// One sequence's part of a forward pass.
-pub(crate) struct Span<'a> {
-    /// Tokens that are not cached yet. The cache must have room for them.
-    pub tokens: Vec<u32>,
-    pub cache: &'a KvCache,
-    /// The position of the first of `tokens`.
-    pub start: usize,
-    /// How many trailing positions need output.
-    pub outputs: usize,
-    pub want: Want,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Want {
-    Argmax,
-    Logits,
-}
-
-/// What the Model gives for one position.
-#[derive(Debug, PartialEq)]
-pub(crate) enum Output {
-    /// `None` if a logit was not finite.
-    Argmax(Option<u32>),
-    Logits(Vec<f32>),
 }
 
 impl Model {
@@ -305,49 +271,6 @@ impl Model {
         memory::read()
             .filter(|_| self.device() == Device::Cpu)
             .map(|memory| memory.limit.saturating_sub(memory.used))
-    }
-
-    /// One pass: writes each span's keys and values by position and returns its outputs. No cache
-    /// grows longer; committing is the caller's choice.
-    pub(crate) fn forward(
-        &self,
-        attention: &mut dyn Attention,
-        spans: &[Span],
-        weights: Weights,
-    ) -> Result<Vec<Vec<Output>>> {
-        let mut rows = Rows { weights, ..Rows::default() };
-        let (mut placements, mut wants) = (Vec::new(), Vec::new());
-        for span in spans {
-            let positions = span.start..span.start + span.tokens.len();
-            rows.tokens.extend(&span.tokens);
-            rows.positions.extend(positions.clone().map(|position| position as u32));
-            let end = rows.tokens.len() as u32;
-            rows.wanted.extend(end - span.outputs as u32..end);
-            wants.extend(std::iter::repeat_n(span.want, span.outputs));
-            placements.push(span.cache.placement(positions));
-        }
-
-        attention.begin(placements)?;
-        let outputs = match self.network.hidden(&rows, attention)? {
-            Some(hidden) => self.outputs(&hidden, &wants, weights)?,
-            None => Vec::new(),
-        };
-        let mut outputs = outputs.into_iter();
-        Ok(spans.iter().map(|span| outputs.by_ref().take(span.outputs).collect()).collect())
-    }
-
-    /// Applies the head once to all rows. If any row needs logits, the others' are nearly free.
-    fn outputs(&self, hidden: &Tensor, wants: &[Want], weights: Weights) -> Result<Vec<Output>> {
-        let head = self.network.head();
-        if !wants.contains(&Want::Logits) {
-            return Ok(head.argmax(hidden, weights)?.into_iter().map(Output::Argmax).collect());
-        }
-        let logits = head.logits(hidden)?;
-        let output = |(row, want): (&[f32], &Want)| match want {
-            Want::Argmax => Output::Argmax(ops::argmax(row)),
-            Want::Logits => Output::Logits(row.to_vec()),
-        };
-        Ok(logits.chunks(self.limits().vocabulary).zip(wants).map(output).collect())
     }
 }
 

@@ -15,7 +15,7 @@ use std::{fmt, ops::Range, str::FromStr};
 
 use candle_core::Tensor;
 
-pub(crate) use self::cpu::{argmax, log_sum_exp};
+pub(crate) use self::cpu::{argmax, log_sum_exp, softmax_weights};
 pub use self::device::Device;
 use crate::error::{InferenceError, Result};
 
@@ -161,11 +161,11 @@ pub(crate) trait Table: Send {
     fn embed(&self, ids: &[u32], onto: Option<&Tensor>) -> Result<Tensor>;
 
     /// Every id's score for each row of `x`, row after row.
-    fn logits(&self, x: &Tensor) -> Result<Vec<f32>>;
+    fn logits(&self, x: &Tensor, weights: Weights) -> Result<Vec<f32>>;
 
     /// What [`argmax`] gives for each row of the logits. With draft weights, it may rarely not.
-    fn argmax(&self, x: &Tensor, _: Weights) -> Result<Vec<Option<u32>>> {
-        let logits = self.logits(x)?;
+    fn argmax(&self, x: &Tensor, weights: Weights) -> Result<Vec<Option<u32>>> {
+        let logits = self.logits(x, weights)?;
         Ok(logits.chunks(logits.len() / x.dim(0)?).map(argmax).collect())
     }
 

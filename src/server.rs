@@ -1,16 +1,24 @@
 //! The HTTP Server's life: listen, load, serve, drain.
 
 mod body;
+mod call;
 mod connections;
 mod error;
+mod generate;
+mod health;
+pub mod json;
+mod openai;
 mod origin;
 mod routes;
+mod sampling;
 mod state;
 mod stream;
+mod tokens;
 
 use std::{sync::Arc, time::Duration};
 
 use axum::http::HeaderValue;
+use clap::builder::NonEmptyStringValueParser;
 use futures::FutureExt;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -18,8 +26,12 @@ use tokio::{
 };
 use vllm_inferencer::{Engine, EngineOptions, InferenceError, ModelLoader, Result};
 
-pub use self::error::ApiError;
-use self::{connections::Listener, state::State};
+use self::{connections::Listener, openai::models::Names, state::State};
+pub use self::{
+    error::ApiError,
+    generate::GenerateBody,
+    sampling::{Given, Sampling},
+};
 
 /// Threads that parse and encode Prompts. Few, because each may hold megabytes.
 const ENCODING_THREADS: usize = 2;
@@ -33,6 +45,11 @@ pub struct ServerOptions {
     /// The port to listen on; 0 picks a free one
     #[arg(long, env = "INFERENCER_PORT", default_value_t = 3000)]
     port: u16,
+
+    /// The Model's name on the OpenAI routes [default: its id or folder]
+    #[arg(long, env = "INFERENCER_SERVED_MODEL_NAME", value_name = "NAME")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    served_model_name: Option<String>,
 
     /// Origins that browsers may call from, such as https://example.com, or * for any
     #[arg(long, env = "INFERENCER_CORS_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
@@ -73,7 +90,8 @@ async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions
     let listener = Listener::bind(&options.host, options.port).await?;
     let address = listener.address()?;
     tracing::info!("listening on http://{address}");
-    let state = Arc::new(State::new(loader.name(), options.client_timeout));
+    let names = Names::new(loader.name(), options.served_model_name.as_deref());
+    let state = Arc::new(State::new(names, options.client_timeout));
     let routes = origin::guard(routes::router(&state), &options.cors_origin, address);
     let connections = listener.serve(routes, options.client_timeout);
 

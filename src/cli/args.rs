@@ -8,14 +8,14 @@ use clap::{
     error::{ContextKind, ContextValue},
 };
 use vllm_inferencer::{
-    DEFAULT_MODEL, Device, Drafts, EngineOptions, Kernels, ModelLoader, Precision, Request,
+    DEFAULT_MODEL, Device, Drafts, EngineOptions, Kernels, ModelLoader, Precision, Request, Result,
 };
 
 use super::{Mode, Prompt, batch::Format, say, terminal};
-use crate::server::{ServerOptions, seconds};
+use crate::server::{Given, Sampling, ServerOptions, seconds};
 
 /// Runs a language model. With a Prompt it prints the continuation; without one it serves
-/// POST /generate and GET /health.
+/// POST /generate, GET /health, the OpenAI routes and a page to try it.
 #[derive(Parser)]
 #[command(version, args_override_self = true)]
 pub struct Args {
@@ -50,6 +50,9 @@ pub struct Args {
     /// Fetch and verify the Model, print its folder and exit
     #[arg(long, conflicts_with = "source")]
     download_only: bool,
+
+    #[command(flatten, next_help_heading = "Sampling")]
+    sampling: Sampling,
 
     #[command(flatten, next_help_heading = "Model")]
     model: ModelArgs,
@@ -161,12 +164,9 @@ impl Args {
         }
     }
 
-    pub fn request(&self, prompt: &str) -> Request {
-        let mut request = Request::new(prompt).logprobs(self.logprobs);
-        if let Some(max_tokens) = self.max_tokens {
-            request = request.max_tokens(max_tokens);
-        }
-        request
+    pub fn request(&self, prompt: &str) -> Result<Request> {
+        let request = Request::new(prompt).logprobs(self.logprobs);
+        self.sampling.apply(request.given(self.max_tokens, Request::max_tokens))
     }
 
     pub fn threads(&self) -> NonZeroUsize {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use vllm_inferencer::{Engine, Generation, InferenceError, Request, Response, Result};
 
 use super::{Args, input::TextFile, terminal, to_json};
-use crate::server::ApiError;
+use crate::server::{ApiError, GenerateBody, json};
 
 /// Lines read ahead, as a multiple of the batch: enough to keep it full while a long Generation
 /// holds up the output.
@@ -39,7 +39,8 @@ struct Pending {
 pub fn run(args: &Args, path: &Path) -> Result<()> {
     let file = TextFile::open(path)?;
     let mut options = args.engine_options();
-    args.request("-").check_without_model(&options)?;
+    let defaults = args.request("-")?;
+    defaults.check_without_model(&options)?;
     // The channel below is the queue. Each of its ends holds one more line.
     let ahead = (READ_AHEAD * options.max_batch).min(1 << 16);
     (options.max_queue, options.queue_timeout) = (ahead + 2, None);
@@ -51,7 +52,7 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     let bar = terminal::file_bar(file.size);
 
     let (sender, pending) = mpsc::sync_channel(ahead);
-    let defaults = args.request("");
+
     let format = args.input_format.or(has_json_extension(path).then_some(Format::Jsonl));
     let reader = thread::Builder::new().name("reader".into());
     let reader = reader.spawn(move || submit_lines(file, format, &defaults, &engine, &sender))?;
@@ -118,7 +119,10 @@ fn submit_lines(
                     "is not a JSON object, of which each line must hold one"
                 }
                 (Format::Text, _) => return Ok(defaults.clone().prompt(text)),
-                (Format::Jsonl, _) => return defaults.clone().with_json(text.as_bytes()),
+                (Format::Jsonl, _) => {
+                    return json::read::<GenerateBody>(text.as_bytes())?
+                        .into_request(defaults.clone());
+                }
             };
             Err(InferenceError::invalid(
                 "input",

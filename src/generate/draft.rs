@@ -5,7 +5,7 @@
 use super::{Drafts, ngram, schedule::Turn, sequence::Sequence};
 use crate::{
     error::Result,
-    model::{Model, Output, Span, Want},
+    model::{Model, Span, Want},
     ops::{Attention, Precision, Weights},
 };
 
@@ -163,7 +163,9 @@ impl Drafter<'_> {
         for one in all.iter_mut().filter(|one| one.missing() > 0) {
             let guess = self.sources.by_ngram().then(|| ngram::guess(&one.tokens, one.missing()));
             let guess = guess.unwrap_or_default();
-            if guess.sure {
+            let want = one.sequence.picks_from();
+            // Sampled or penalised text leaves its loops.
+            if guess.sure && want == Want::Argmax {
                 one.tokens.extend(guess.tokens);
                 continue;
             }
@@ -171,7 +173,7 @@ impl Drafter<'_> {
             let mut tokens = [&one.tokens[start..], &guess.tokens].concat();
             tokens.truncate(rows_each.clamp(1, one.missing()));
             let cache = &one.sequence.cache;
-            spans.push(Span { outputs: tokens.len(), tokens, cache, start, want: Want::Argmax });
+            spans.push(Span { outputs: tokens.len(), tokens, cache, start, want });
             open.push(one);
         }
         if open.is_empty() {
@@ -184,8 +186,8 @@ impl Drafter<'_> {
                 if one.tokens.last() != Some(fed) {
                     break;
                 }
-                match output {
-                    Output::Argmax(Some(token)) if !self.model.end_tokens.contains(&token) => {
+                match one.sequence.pick(&output, &one.tokens)? {
+                    Some(token) if !one.sequence.ends_at(token, self.model) => {
                         one.tokens.push(token);
                         one.by_model += 1;
                     }

@@ -1,12 +1,19 @@
 //! What a caller gets back.
 
+use std::{
+    future::poll_fn,
+    task::{Context, Poll, ready},
+};
+
 use futures::{StreamExt, channel::mpsc, executor::block_on};
 use serde::Serialize;
+use utoipa::ToSchema;
 
+use super::Score;
 use crate::error::Result;
 
 /// A finished Generation: the body of a `POST /generate` response.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
 #[non_exhaustive]
 pub struct Response {
     /// The Prompt followed by the completion.
@@ -17,7 +24,7 @@ pub struct Response {
     pub time_ms: u64,
     /// The generated text alone.
     pub completion: String,
-    /// The generated Tokens, without an end-of-text Token.
+    /// The generated Tokens. A stop string's are among them; a final end-of-text Token is not.
     pub token_ids: Vec<u32>,
     /// The Prompt's length in Tokens.
     pub prompt_tokens: usize,
@@ -28,16 +35,19 @@ pub struct Response {
     /// The natural logarithm of each generated Token's probability, if that was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logprobs: Option<Vec<f32>>,
+    /// The end-of-text Token that ended it, if one did.
+    #[serde(skip)]
+    pub end_token: Option<u32>,
 }
 
 /// Why a Generation ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
     /// It reached Max Tokens or the end of the context.
     Length,
-    /// The Model chose an end-of-text Token.
+    /// The Model chose an end-of-text Token, or wrote a stop string.
     Stop,
 }
 
@@ -45,6 +55,15 @@ pub enum FinishReason {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
+    /// The Prompt, before any of the completion, if [`echo`](crate::Request::echo) asked for it.
+    #[non_exhaustive]
+    Prompt {
+        /// For a Prompt of Token ids, without a character that they leave unfinished.
+        text: String,
+    },
+    /// One Token, if [`scores`](crate::Request::scores) asked for them. It comes just before the
+    /// text in which it starts, or at the end if that is never sent.
+    Score(Score),
     /// More of the completion.
     #[non_exhaustive]
     Text {
@@ -78,11 +97,17 @@ impl Generation {
 
     /// The next event, or `None` after the last.
     pub async fn next_event(&mut self) -> Option<Result<Event>> {
-        let event = self.events.as_mut()?.next().await.unwrap_or_else(|| Err(super::stopped()));
+        poll_fn(|context| self.poll_event(context)).await
+    }
+
+    pub(super) fn poll_event(&mut self, context: &mut Context) -> Poll<Option<Result<Event>>> {
+        let Some(events) = &mut self.events else { return Poll::Ready(None) };
+        let event =
+            ready!(events.poll_next_unpin(context)).unwrap_or_else(|| Err(super::stopped()));
         if matches!(event, Ok(Event::Done(_)) | Err(_)) {
             self.events = None;
         }
-        Some(event)
+        Poll::Ready(Some(event))
     }
 
     /// Waits for the end, skipping the text that comes before it.

@@ -1,239 +1,251 @@
-//! What a caller asks for, and the checks that it passes before the engine thread sees it.
+//! What a caller asks for.
 
-use std::{sync::Arc, time::Instant};
+use std::ops::RangeInclusive;
 
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
-
-use super::EngineOptions;
-use crate::{
-    error::{InferenceError, Result},
-    model::{Limits, Model, Tokenizer},
-};
+use super::{EngineOptions, sample::Sampling};
+use crate::error::{InferenceError, Result};
 
 const DEFAULT_MAX_TOKENS: usize = 50;
+const MOST_ALTERNATIVES: usize = 20;
+const MOST_STOP_BYTES: usize = 16 << 10;
+
+/// What a Generation continues.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// Text, to which the Tokenizer adds the special Tokens that its file asks for.
+    Text(String),
+    /// Token ids, taken as they are.
+    Tokens(Vec<u32>),
+}
+
+impl From<String> for Prompt {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<&str> for Prompt {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<&String> for Prompt {
+    fn from(text: &String) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<Vec<u32>> for Prompt {
+    fn from(ids: Vec<u32>) -> Self {
+        Self::Tokens(ids)
+    }
+}
 
 /// A Prompt, and how to continue it.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Request {
-    prompt: String,
-    max_tokens: Option<usize>,
-    logprobs: bool,
-    stream: bool,
+    pub(super) prompt: Prompt,
+    pub(super) settings: Settings,
+}
+
+/// All of a request but its Prompt.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Settings {
+    pub length: Length,
+    pub sampling: Sampling,
+    /// None is empty.
+    pub stop: Vec<String>,
+    pub ignore_end: bool,
+    pub logprobs: bool,
+    /// How many alternatives each [`Score`](super::Score) has, if those are wanted.
+    pub scores: Option<usize>,
+    pub echo: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Length {
+    /// Max Tokens, which must fit.
+    Asked(usize),
+    /// As many of these as fit.
+    UpTo(usize),
+}
+
+impl Default for Length {
+    fn default() -> Self {
+        Self::UpTo(DEFAULT_MAX_TOKENS)
+    }
 }
 
 impl Request {
     /// Greedy Sampling for 50 Tokens, or as many as the context and the limit leave.
-    pub fn new(prompt: impl Into<String>) -> Self {
-        Self { prompt: prompt.into(), max_tokens: None, logprobs: false, stream: false }
+    pub fn new(prompt: impl Into<Prompt>) -> Self {
+        Self { prompt: prompt.into(), settings: Settings::default() }
     }
 
     /// Replaces the Prompt.
-    pub fn prompt(mut self, prompt: impl Into<String>) -> Self {
+    pub fn prompt(mut self, prompt: impl Into<Prompt>) -> Self {
         self.prompt = prompt.into();
         self
     }
 
-    /// Sets Max Tokens. The request is refused if that many do not fit.
+    /// Sets Max Tokens, which is at least 1. The request is refused if that many do not fit.
     pub fn max_tokens(mut self, max_tokens: usize) -> Self {
-        self.max_tokens = Some(max_tokens);
+        self.settings.length = Length::Asked(max_tokens);
         self
     }
 
-    /// Whether to report the log-probability of each generated Token.
+    /// Sets Max Tokens to `tokens`, or to what the context and the limit leave if that is less.
+    /// With 0 nothing is generated, which serves to score a Prompt.
+    pub fn up_to(mut self, tokens: usize) -> Self {
+        self.settings.length = Length::UpTo(tokens);
+        self
+    }
+
+    /// From 0, which is Greedy Sampling and the default, to 100.
+    pub fn temperature(mut self, temperature: f64) -> Self {
+        self.settings.sampling.temperature = temperature;
+        self
+    }
+
+    /// Draws from only the `count` likeliest Tokens. 0, the default, means all.
+    pub fn top_k(mut self, count: usize) -> Self {
+        self.settings.sampling.top_k = count;
+        self
+    }
+
+    /// Draws from only the fewest likeliest Tokens that hold this share of the probability that
+    /// [`top_k`](Self::top_k) leaves. From 0 to 1, which is the default.
+    pub fn top_p(mut self, share: f64) -> Self {
+        self.settings.sampling.top_p = share;
+        self
+    }
+
+    /// Lowers the logit of each Token that is in the Prompt or the completion by this factor. From
+    /// 0.01 to 100; the default is 1.
+    pub fn repetition_penalty(mut self, factor: f64) -> Self {
+        self.settings.sampling.repetition_penalty = factor;
+        self
+    }
+
+    /// Is taken from the logit of each Token that is in the completion. From -2 to 2.
+    pub fn presence_penalty(mut self, penalty: f64) -> Self {
+        self.settings.sampling.presence_penalty = penalty;
+        self
+    }
+
+    /// Is taken from a Token's logit for each time that it is in the completion. From -2 to 2.
+    pub fn frequency_penalty(mut self, penalty: f64) -> Self {
+        self.settings.sampling.frequency_penalty = penalty;
+        self
+    }
+
+    /// Token ids, each with a number from -100 to 100 that is added to its logit.
+    pub fn logit_bias(mut self, biases: impl IntoIterator<Item = (u32, f64)>) -> Self {
+        self.settings.sampling.logit_bias = biases.into_iter().collect();
+        self
+    }
+
+    /// Fixes the draws, whatever else the Engine is doing. By default each request has a new seed.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.settings.sampling.seed = Some(seed);
+        self
+    }
+
+    /// Ends the completion just before the first of these strings that it comes to hold. They may
+    /// have 16 KiB in all, and empty ones are ignored.
+    pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.stop = strings.into_iter().map(Into::into).collect();
+        self.settings.stop.retain(|string| !string.is_empty());
+        self
+    }
+
+    /// Whether to go on after an end-of-text Token, which then counts but has no text.
+    pub fn ignore_eos(mut self, ignore: bool) -> Self {
+        self.settings.ignore_end = ignore;
+        self
+    }
+
+    /// Whether to fill in [`Response::logprobs`](crate::Response::logprobs).
     pub fn logprobs(mut self, logprobs: bool) -> Self {
-        self.logprobs = logprobs;
+        self.settings.logprobs = logprobs;
+        self
+    }
+
+    /// Asks for an [`Event::Score`](crate::Event::Score) for each Token, with up to 20 `alternatives`.
+    pub fn scores(mut self, alternatives: usize) -> Self {
+        self.settings.scores = Some(alternatives);
+        self
+    }
+
+    /// Whether to send [`Event::Prompt`](crate::Event::Prompt), and any [`scores`](Self::scores)
+    /// for the Prompt's Tokens too.
+    pub fn echo(mut self, echo: bool) -> Self {
+        self.settings.echo = echo;
         self
     }
 
     /// Makes those of [`Engine::submit`](crate::Engine::submit)'s checks that need no Model.
     pub fn check_without_model(&self, options: &EngineOptions) -> Result<()> {
+        self.settings.check(options)?;
+        self.prompt.check()
+    }
+}
+
+impl Prompt {
+    pub(super) fn check(&self) -> Result<()> {
+        match self {
+            Self::Text(text) if text.is_empty() => Err(empty_prompt()),
+            Self::Tokens(ids) if ids.is_empty() => Err(empty_prompt()),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(super) fn empty_prompt() -> InferenceError {
+    InferenceError::invalid("prompt", "prompt is empty: give some text to continue")
+}
+
+impl Settings {
+    pub fn check(&self, options: &EngineOptions) -> Result<()> {
         let limit = options.max_tokens_limit;
-        if let Some(asked) = self.max_tokens.filter(|asked| !(1..=limit).contains(asked)) {
+        if let Length::Asked(asked) = self.length
+            && !(1..=limit).contains(&asked)
+        {
             return Err(InferenceError::invalid(
                 "max_tokens",
                 format!("max_tokens must be from 1 to {limit} (--max-tokens-limit), not {asked}"),
             ));
         }
-        if self.prompt.is_empty() {
-            return Err(empty_prompt());
+        let bytes: usize = self.stop.iter().map(String::len).sum();
+        if bytes > MOST_STOP_BYTES {
+            let message = format!("stop has {bytes} bytes, but may have {MOST_STOP_BYTES} in all");
+            return Err(InferenceError::invalid("stop", message));
         }
-        Ok(())
+        let sampling = &self.sampling;
+        within("logprobs", self.scores.unwrap_or(0) as f64, 0.0..=MOST_ALTERNATIVES as f64)?;
+        within("temperature", sampling.temperature, 0.0..=100.0)?;
+        within("top_p", sampling.top_p, 0.0..=1.0)?;
+        within("repetition_penalty", sampling.repetition_penalty, 0.01..=100.0)?;
+        within("presence_penalty", sampling.presence_penalty, -2.0..=2.0)?;
+        within("frequency_penalty", sampling.frequency_penalty, -2.0..=2.0)?;
+        sampling.logit_bias.values().try_for_each(|&by| within("logit_bias", by, -100.0..=100.0))
     }
 
-    /// Reads a `POST /generate` body. Null means absent, and an unknown field is an error.
-    pub fn from_json(body: &[u8]) -> Result<Self> {
-        Self::new("").with_json(body)
-    }
-
-    /// [`from_json`](Self::from_json), keeping this request's settings where the body has none.
-    pub fn with_json(self, body: &[u8]) -> Result<Self> {
-        let mut fields = Fields::parse(body)?;
-        let prompt = fields.take("prompt", "a string");
-        let max_tokens = fields.take("max_tokens", "a whole number of at least 1");
-        let logprobs = fields.take("logprobs", "true or false");
-        let stream = fields.take("stream", "true or false");
-        fields.refuse_the_rest()?;
-        let missing =
-            || InferenceError::refused(Some("prompt"), "missing_field", "prompt is required");
-        Ok(Self {
-            prompt: prompt?.ok_or_else(missing)?,
-            max_tokens: max_tokens?.or(self.max_tokens),
-            logprobs: logprobs?.unwrap_or(self.logprobs),
-            stream: stream?.unwrap_or(self.stream),
-        })
-    }
-
-    /// Whether the body that it was read from had `"stream": true`. The Engine sends events either way.
-    pub fn wants_stream(&self) -> bool {
-        self.stream
+    pub fn scores_prompt(&self) -> bool {
+        self.echo && self.scores.is_some()
     }
 }
 
-/// A JSON object being taken apart, so that each error can name its field.
-struct Fields {
-    left: Map<String, Value>,
-    known: Vec<&'static str>,
-}
-
-impl Fields {
-    fn parse(body: &[u8]) -> Result<Self> {
-        match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))? {
-            Value::Object(left) => Ok(Self { left, known: Vec::new() }),
-            _ => Err(InferenceError::refused(
-                None,
-                "invalid_json",
-                r#"the request must be a JSON object such as {"prompt": "Hello"}"#,
-            )),
-        }
+fn within(name: &str, value: f64, range: RangeInclusive<f64>) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
     }
-
-    fn take<T: DeserializeOwned>(
-        &mut self,
-        name: &'static str,
-        expected: &str,
-    ) -> Result<Option<T>> {
-        self.known.push(name);
-        let mut value = self.left.remove(name).unwrap_or_default();
-        // Data-frame libraries write 3 as 3.0.
-        if let Some(whole) = value.as_f64().filter(|x| value.is_f64() && *x == f64::from(*x as i32))
-        {
-            value = Value::from(whole as i32);
-        }
-        serde::Deserialize::deserialize(&value).map_err(|_| {
-            let message = format!("{name} must be {expected}, not {:.60}", value.to_string());
-            InferenceError::invalid(name, message)
-        })
-    }
-
-    fn refuse_the_rest(self) -> Result<()> {
-        let Some(name) = self.left.keys().next() else { return Ok(()) };
-        let name = format!("{name:.60}");
-        let message = format!("unknown field \"{name}\": the fields are {}", self.known.join(", "));
-        Err(InferenceError::refused(Some(&name), "unknown_field", message))
-    }
-}
-
-/// A request that the Model can run.
-pub(super) struct Checked {
-    pub prompt: String,
-    pub prompt_ids: Vec<u32>,
-    pub max_tokens: usize,
-    pub logprobs: bool,
-    pub arrived: Instant,
-}
-
-/// What requests are checked against.
-pub(super) struct Rules {
-    tokenizer: Arc<Tokenizer>,
-    limits: Limits,
-    /// How many positions the whole KV pool holds.
-    pool: usize,
-    pub options: EngineOptions,
-}
-
-impl Rules {
-    pub fn new(model: &Model, options: &EngineOptions, pool: usize) -> Self {
-        let tokenizer = Arc::clone(&model.tokenizer);
-        Self { tokenizer, limits: model.limits(), pool, options: options.clone() }
-    }
-
-    /// The checks beyond [`Request::check_without_model`].
-    pub fn check(&self, request: Request) -> Result<Checked> {
-        let arrived = Instant::now();
-        let Request { prompt, max_tokens, logprobs, .. } = request;
-        let prompt_ids = self.encode(&prompt)?;
-        let (context, length) = (self.limits.context, prompt_ids.len());
-        let room = context.saturating_sub(length);
-        if room == 0 {
-            return Err(too_long(
-                "prompt",
-                format!(
-                    "prompt has {length} Tokens, which leaves no room in the context of {context}: \
-                     shorten it"
-                ),
-            ));
-        }
-        if let Some(asked) = max_tokens.filter(|&asked| asked > room) {
-            return Err(too_long(
-                "max_tokens",
-                format!(
-                    "max_tokens is {asked}, but a Prompt of {length} Tokens leaves room for {room} \
-                     in the context of {context}: lower it or shorten the Prompt"
-                ),
-            ));
-        }
-        let max_tokens =
-            max_tokens.unwrap_or(DEFAULT_MAX_TOKENS.min(self.options.max_tokens_limit).min(room));
-        // Never cut to fit the pool: its size must not change an answer.
-        if length + max_tokens > self.pool {
-            return Err(too_long(
-                if length < self.pool { "max_tokens" } else { "prompt" },
-                format!(
-                    "a Prompt of {length} Tokens and max_tokens of {max_tokens} exceed the whole KV \
-                     Cache of {} Tokens: ask for less, or raise --kv-cache-mb",
-                    self.pool
-                ),
-            ));
-        }
-        Ok(Checked { prompt, prompt_ids, max_tokens, logprobs, arrived })
-    }
-
-    fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
-        let Limits { context, vocabulary } = self.limits;
-        // Encoding megabytes takes seconds, so what cannot fit is refused by its size alone.
-        let bytes = prompt.len();
-        if bytes > context && bytes > context * self.tokenizer.longest_token() {
-            return Err(too_long(
-                "prompt",
-                format!(
-                    "prompt has {bytes} bytes, too many for the context of {context} Tokens: shorten it"
-                ),
-            ));
-        }
-        let ids = self.tokenizer.encode(prompt)?;
-        if ids.is_empty() {
-            return Err(empty_prompt());
-        }
-        if let Some(&id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
-            let text = self.tokenizer.decode(&[id])?;
-            return Err(InferenceError::invalid(
-                "prompt",
-                format!(
-                    "prompt holds Token {id} ({text}), but the Model has only {vocabulary} \
-                     embeddings: leave it out, or resize them to match the Tokenizer"
-                ),
-            ));
-        }
-        Ok(ids)
-    }
-}
-
-fn empty_prompt() -> InferenceError {
-    InferenceError::invalid("prompt", "prompt is empty: give some text to continue")
-}
-
-fn too_long(param: &str, message: String) -> InferenceError {
-    InferenceError::refused(Some(param), "context_length_exceeded", message)
+    let (least, most) = range.into_inner();
+    Err(InferenceError::invalid(
+        name,
+        format!("{name} must be from {least} to {most}, not {value:?}"),
+    ))
 }

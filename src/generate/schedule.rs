@@ -128,12 +128,13 @@ impl Scheduler {
 
     fn expire(&mut self) {
         let Some(limit) = self.queue_timeout else { return };
-        while let Some(mut late) = self.waiting.pop_front_if(|first| first.age() > limit) {
+        for late in self.waiting.iter_mut().filter(|sequence| sequence.is_late(limit)) {
             late.fail(InferenceError::Overloaded(format!(
                 "the request waited {} s without starting (--queue-timeout): try again shortly",
                 limit.as_secs_f64()
             )));
         }
+        self.waiting.retain(Sequence::is_wanted);
     }
 
     /// Starts the oldest waiting sequence, if there is a place and all the blocks it can come to
@@ -143,8 +144,7 @@ impl Scheduler {
         else {
             return false;
         };
-        // The last Token's output is needed, so it must be computed.
-        let mut cache = self.prefixes.lookup(&next.tokens[..next.tokens.len() - 1]);
+        let mut cache = self.prefixes.lookup(next.shareable());
         self.prefixes.evict(cache.missing(next.most_positions()).saturating_sub(self.pool.free()));
         if !self.pool.grow(&mut cache, next.most_positions()) {
             return false;

@@ -1,82 +1,65 @@
-//! One running request: its Tokens, its KV Cache, and what it has told its caller.
+//! One running request: its Tokens, its KV Cache, and what it needs from the next pass.
 
 use std::time::Duration;
 
-use tokio::sync::OwnedSemaphorePermit;
-
 use super::{
-    Event, FinishReason, Generation, Response, draft::Record, generation::EventSender,
-    request::Checked, text::TextStream,
+    FinishReason,
+    draft::Record,
+    report::{Report, not_finite},
+    request::Settings,
+    sample::Draw,
 };
 use crate::{
     error::{InferenceError, Result},
     model::{KvCache, Model, Output, Span, Want},
-    ops,
 };
 
-/// A request on its way to the engine thread.
-pub(super) struct Job {
-    request: Checked,
-    events: EventSender,
-    place: Option<OwnedSemaphorePermit>,
-}
-
-impl Job {
-    pub fn new(request: Checked, place: Option<OwnedSemaphorePermit>) -> (Self, Generation) {
-        let (events, generation) = Generation::channel();
-        (Self { request, events, place }, generation)
-    }
-}
-
 pub(super) struct Sequence {
-    request: Checked,
-    events: EventSender,
-    /// Its place in the batch or the queue, until it ends.
-    place: Option<OwnedSemaphorePermit>,
+    report: Report,
     pub cache: KvCache,
     /// The Prompt, then what has been generated.
     pub tokens: Vec<u32>,
-    /// How much of the Prompt the prefix cache supplied.
-    cached_tokens: usize,
     pub record: Record,
-    logprobs: Vec<f32>,
-    text: TextStream,
-    completion: String,
 }
 
 impl Sequence {
-    pub fn new(Job { request, events, place }: Job, model: &Model) -> Self {
-        Self {
-            events,
-            place,
-            cache: KvCache::default(),
-            tokens: request.prompt_ids.clone(),
-            cached_tokens: 0,
-            record: Record::default(),
-            logprobs: Vec::new(),
-            text: TextStream::after(&model.tokenizer, &request.prompt_ids),
-            completion: String::new(),
-            request,
-        }
+    pub fn new(report: Report) -> Self {
+        let tokens = report.request.prompt.ids.clone();
+        Self { report, cache: KvCache::default(), tokens, record: Record::default() }
     }
 
     /// The sequence with the cache that it will run in.
-    pub fn started(self, cache: KvCache) -> Self {
-        Self { cached_tokens: cache.len(), cache, ..self }
+    pub fn started(mut self, cache: KvCache) -> Self {
+        self.report.cached_tokens = cache.len();
+        Self { cache, ..self }
+    }
+
+    fn settings(&self) -> &Settings {
+        &self.report.request.settings
+    }
+
+    fn prompt_length(&self) -> usize {
+        self.report.request.prompt.ids.len()
     }
 
     /// False once it has ended or its caller has gone.
     pub fn is_wanted(&self) -> bool {
-        !self.events.is_closed()
+        self.report.is_wanted()
     }
 
-    pub fn age(&self) -> Duration {
-        self.request.arrived.elapsed()
+    /// Whether it should stop waiting to start, if that may take `limit`.
+    pub fn is_late(&self, limit: Duration) -> bool {
+        !self.report.request.patient && self.report.request.arrived.elapsed() > limit
     }
 
     /// The most positions that its cache can come to hold. The last Token is never fed back.
     pub fn most_positions(&self) -> usize {
-        self.request.prompt_ids.len() + self.request.max_tokens - 1
+        self.prompt_length() + self.report.request.max_tokens.saturating_sub(1)
+    }
+
+    /// The Tokens before the first whose output is needed, which the prefix cache may supply.
+    pub fn shareable(&self) -> &[u32] {
+        if self.is_scoring() { &[] } else { &self.tokens[..self.tokens.len() - 1] }
     }
 
     pub fn uncached(&self) -> usize {
@@ -85,24 +68,49 @@ impl Sequence {
 
     /// Whether it has had its first Token.
     pub fn has_begun(&self) -> bool {
-        !self.generated().is_empty()
+        self.tokens.len() > self.prompt_length()
+    }
+
+    /// Whether it is in a Prompt whose every position needs output.
+    fn is_scoring(&self) -> bool {
+        self.settings().scores_prompt() && !self.has_begun()
     }
 
     /// How many more Tokens it may generate.
     pub fn remaining(&self) -> usize {
-        self.request.max_tokens - self.generated().len()
+        self.prompt_length() + self.report.request.max_tokens - self.tokens.len()
     }
 
-    fn generated(&self) -> &[u32] {
-        &self.tokens[self.request.prompt_ids.len()..]
+    /// What [`pick`](Self::pick) needs from the Model.
+    pub fn picks_from(&self) -> Want {
+        if self.settings().sampling.is_plain() { Want::Argmax } else { Want::Logits }
+    }
+
+    /// The Token after `tokens`, which are this sequence's and maybe some drafts. `None` if the
+    /// logits are not finite.
+    pub fn pick(&self, output: &Output, tokens: &[u32]) -> Result<Option<u32>> {
+        let (request, prompt_length) = (&self.report.request, self.prompt_length());
+        let draw = Draw { seed: request.seed, choice: request.choice, tokens, prompt_length };
+        match output {
+            Output::Argmax(token) => Ok(*token),
+            Output::Logits(logits) => self.settings().sampling.pick(logits, draw),
+        }
+    }
+
+    pub fn ends_at(&self, token: u32, model: &Model) -> bool {
+        model.end_tokens.contains(&token) && !self.settings().ignore_end
     }
 
     /// The next `count` Tokens that are not cached, then `drafts`. If they are the last, it asks for
     /// the Token after them, and after each draft.
     pub fn span(&self, count: usize, drafts: &[u32]) -> Span<'_> {
         let start = self.cache.len();
-        let outputs = usize::from(start + count == self.tokens.len()) + drafts.len();
-        let want = if self.request.logprobs { Want::Logits } else { Want::Argmax };
+        let outputs = match self.is_scoring() {
+            true => count,
+            false => usize::from(start + count == self.tokens.len()) + drafts.len(),
+        };
+        let scored = self.settings().logprobs || self.settings().scores.is_some();
+        let want = if scored { Want::Logits } else { self.picks_from() };
         let tokens = [&self.tokens[start..][..count], drafts].concat();
         Span { tokens, cache: &self.cache, start, outputs, want }
     }
@@ -111,79 +119,55 @@ impl Sequence {
     /// Returns how many were.
     pub fn accept(&mut self, outputs: Vec<Output>, drafts: &[u32], model: &Model) -> Result<usize> {
         let known = self.tokens.len();
+        let mut outputs = outputs.into_iter();
+        if self.is_scoring() {
+            for (position, output) in (self.cache.len() + 1..known).zip(&mut outputs) {
+                self.report.score_prompt(position, output.logits().unwrap_or_default())?;
+            }
+        }
         let mut accepted = 0;
         for output in outputs {
-            self.advance(output, model)?;
+            if let Some((reason, end_token)) = self.advance(&output, model)? {
+                let generated = &self.tokens[self.prompt_length()..];
+                self.report.finish(generated, reason, end_token);
+                break;
+            }
             match drafts.get(accepted) {
-                Some(draft) if self.tokens.get(known + accepted) == Some(draft) => accepted += 1,
+                Some(draft) if self.tokens[known + accepted] == *draft => accepted += 1,
                 _ => break,
             }
         }
         Ok(accepted)
     }
 
-    /// Takes the Model's output for the last known position, and ends the Generation if it is time.
-    fn advance(&mut self, output: Output, model: &Model) -> Result<()> {
-        let token = match &output {
-            Output::Argmax(token) => *token,
-            Output::Logits(logits) => ops::argmax(logits),
-        };
-        let token = token.ok_or_else(|| {
-            InferenceError::GenerationError(format!(
-                "the logits at position {} are NaN or infinite, so the weights are damaged: copy \
-                 them again, or let --download-only check a cached Model",
-                self.tokens.len() - 1
-            ))
-        })?;
-        if model.end_tokens.contains(&token) {
-            return self.finish(FinishReason::Stop);
+    /// Takes the Model's output for the last known position. If that ends the Generation, says why,
+    /// and with which end-of-text Token.
+    fn advance(
+        &mut self,
+        output: &Output,
+        model: &Model,
+    ) -> Result<Option<(FinishReason, Option<u32>)>> {
+        let token = self.pick(output, &self.tokens)?;
+        let token = token.ok_or_else(|| not_finite(self.tokens.len() - 1))?;
+        if !self.has_begun() {
+            self.report.begin();
         }
-        if let Output::Logits(logits) = &output {
-            let logit = f64::from(logits[token as usize]);
-            self.logprobs.push((logit - ops::log_sum_exp(logits)) as f32);
+        if self.remaining() > 0 {
+            let silent = model.end_tokens.contains(&token);
+            let bytes = if silent { Vec::new() } else { model.tokenizer.bytes_of(token)? };
+            let stopped = self.report.push(token, &bytes, output.logits());
+            if self.ends_at(token, model) {
+                return Ok(Some((FinishReason::Stop, Some(token))));
+            }
+            self.tokens.push(token);
+            if stopped {
+                return Ok(Some((FinishReason::Stop, None)));
+            }
         }
-        self.tokens.push(token);
-        let piece = self.text.push(token)?;
-        self.say(piece);
-        if self.remaining() == 0 {
-            return self.finish(FinishReason::Length);
-        }
-        Ok(())
+        Ok((self.remaining() == 0).then_some((FinishReason::Length, None)))
     }
 
     pub fn fail(&mut self, error: InferenceError) {
-        self.end_with(Err(error));
-    }
-
-    fn say(&mut self, piece: String) {
-        if !piece.is_empty() {
-            self.completion.push_str(&piece);
-            let _ = self.events.unbounded_send(Ok(Event::Text { text: piece }));
-        }
-    }
-
-    fn finish(&mut self, finish_reason: FinishReason) -> Result<()> {
-        let rest = self.text.flush()?;
-        self.say(rest);
-        let response = Response {
-            text: format!("{}{}", self.request.prompt, self.completion),
-            tokens_generated: self.generated().len(),
-            time_ms: self.request.arrived.elapsed().as_millis() as u64,
-            completion: std::mem::take(&mut self.completion),
-            token_ids: self.generated().to_vec(),
-            prompt_tokens: self.request.prompt_ids.len(),
-            cached_tokens: self.cached_tokens,
-            finish_reason,
-            logprobs: self.request.logprobs.then(|| std::mem::take(&mut self.logprobs)),
-        };
-        self.end_with(Ok(Event::Done(response)));
-        Ok(())
-    }
-
-    fn end_with(&mut self, event: Result<Event>) {
-        // First, so that a caller who asks again at once finds the place free.
-        self.place = None;
-        let _ = self.events.unbounded_send(event);
-        self.events.close_channel();
+        self.report.fail(error);
     }
 }

@@ -5,15 +5,16 @@ use std::{sync::Mutex, time::Duration};
 use futures::{FutureExt, executor::block_on};
 use proptest::prelude::*;
 
-use super::{request::Checked, *};
+use super::*;
 use crate::{
     model::testing::{self, Spy, tokens},
-    ops::testing::{bits, fastest},
+    ops::testing::fastest,
 };
 
 struct Rig {
     coordinator: Coordinator,
     pool: BlockPool,
+    rules: Rules,
 }
 
 impl Rig {
@@ -26,13 +27,17 @@ impl Rig {
         let mut options = EngineOptions { drafts: Drafts::None, ..Default::default() };
         set(&mut options);
         let pool = BlockPool::new(blocks);
-        Self { coordinator: Coordinator::new(model, pool.clone(), &options).unwrap(), pool }
+        let rules = Rules::new(&model, &options, blocks * BLOCK_SIZE);
+        Self { coordinator: Coordinator::new(model, pool.clone(), &options).unwrap(), pool, rules }
     }
 
     fn submit(&mut self, prompt_ids: Vec<u32>, max_tokens: usize, logprobs: bool) -> Generation {
-        let arrived = std::time::Instant::now();
-        let request = Checked { prompt: String::new(), prompt_ids, max_tokens, logprobs, arrived };
-        let (job, generation) = Job::new(request, None);
+        self.send(Request::new(prompt_ids).max_tokens(max_tokens).logprobs(logprobs))
+    }
+
+    fn send(&mut self, request: Request) -> Generation {
+        let checked = self.rules.check(vec![request.prompt], request.settings).unwrap().remove(0);
+        let (job, generation) = Report::new(checked, None);
         self.coordinator.accept(job);
         generation
     }
@@ -66,9 +71,7 @@ fn outcome(generation: Generation) -> Result<Response> {
 struct Arrival {
     /// Steps since the previous arrival.
     delay: usize,
-    prompt: Vec<u32>,
-    max_tokens: usize,
-    logprobs: bool,
+    request: Request,
     /// The step, counted from its arrival, at which its caller leaves.
     cancel: Option<usize>,
 }
@@ -81,15 +84,39 @@ fn arrival() -> impl Strategy<Value = Arrival> {
         },
     );
     let cancel = proptest::option::weighted(0.25, 0..12_usize);
-    (0..6_usize, prompt, 1..40_usize, any::<bool>(), cancel).prop_map(
-        |(delay, prompt, max_tokens, logprobs, cancel)| Arrival {
-            delay,
-            prompt,
-            max_tokens,
-            logprobs,
-            cancel,
+    let settings = (
+        1..40_usize,
+        0..6,
+        any::<u64>(),
+        any::<[bool; 2]>(),
+        proptest::option::weighted(0.3, 0..4_usize),
+    );
+    (0..6_usize, prompt, settings, cancel).prop_map(
+        |(delay, prompt, (max_tokens, sampling, seed, [logprobs, echo], scores), cancel)| {
+            let request = Request::new(prompt)
+                .max_tokens(max_tokens)
+                .logprobs(logprobs)
+                .seed(seed)
+                .echo(echo);
+            let mut request = match sampling {
+                0 => request.temperature(1.0).stop(["e ", "th"]),
+                1 => request.temperature(0.7).top_k(40).top_p(0.9).presence_penalty(0.5),
+                2 => request.repetition_penalty(1.3),
+                _ => request,
+            };
+            request.settings.scores = scores;
+            Arrival { delay, request, cancel }
         },
     )
+}
+
+/// All that an ended Generation said, without what depends on the load. Equal floats print the same.
+fn transcript(generation: Generation) -> Vec<String> {
+    let steady = |event: Result<Event>| match event.unwrap() {
+        Event::Done(response) => Event::Done(Response { time_ms: 0, cached_tokens: 0, ..response }),
+        event => event,
+    };
+    generation.map(|event| format!("{:?}", steady(event))).collect()
 }
 
 #[test]
@@ -112,7 +139,7 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
         let mut last = 0;
         while coming.peek().is_some() || !rig.coordinator.scheduler.is_idle() {
             while let Some(arrival) = coming.next_if(|next| step >= last + next.delay) {
-                let generation = rig.submit(arrival.prompt.clone(), arrival.max_tokens, arrival.logprobs);
+                let generation = rig.send(arrival.request.clone());
                 live.push((arrival, step, generation));
                 last = step;
             }
@@ -125,11 +152,10 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
         let seen = spy.logits();
         for (arrival, _, generation) in live {
             let (model, solo_spy) = Spy::on(testing::tiny(fastest()));
-            let solo = Rig::of(model, 8, |_| {}).answer(arrival.prompt.clone(), arrival.max_tokens, true);
-            let loaded = outcome(generation).unwrap();
-            prop_assert_eq!(&loaded.token_ids, &solo.token_ids);
-            prop_assert_eq!(&loaded.completion, &solo.completion);
-            prop_assert_eq!(loaded.logprobs.map(|row| bits(&row)), solo.logprobs.filter(|_| arrival.logprobs).map(|row| bits(&row)));
+            let mut alone = Rig::of(model, 8, |_| {});
+            let solo = alone.send(arrival.request.clone());
+            alone.run();
+            prop_assert_eq!(transcript(generation), transcript(solo));
             prop_assert!(solo_spy.logits().is_subset(&seen), "some logits differ from the solo run's");
         }
 

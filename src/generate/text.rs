@@ -1,58 +1,43 @@
-//! Turning Tokens into text piece by piece, although a character may span several of them.
+//! Turning the bytes of Tokens into text piece by piece, although a character may span several.
 
-use std::sync::Arc;
-
-use crate::{error::Result, model::Tokenizer};
-
-/// Prompt Tokens kept as context: enough to hold any whole character.
-const CONTEXT: usize = 4;
-
-/// Decodes a short window of Tokens again at each step and hands out what is new. The window starts
-/// with Tokens already handed out, because some decoders treat the first Token differently.
+/// Gives what `String::from_utf8_lossy` would for all the bytes together.
+#[derive(Clone, Default)]
 pub(super) struct TextStream {
-    tokenizer: Arc<Tokenizer>,
-    window: Vec<u32>,
-    /// How many Tokens at the window's start are only context.
-    context: usize,
-    /// How many bytes of the window's text are handed out. `None` stands for all of the context's.
-    sent: Option<usize>,
+    /// The first bytes of a character.
+    held: Vec<u8>,
+    /// Code points handed out.
+    length: usize,
 }
 
 impl TextStream {
-    pub fn after(tokenizer: &Arc<Tokenizer>, prompt: &[u32]) -> Self {
-        let window = prompt[prompt.len().saturating_sub(CONTEXT)..].to_vec();
-        Self { tokenizer: Arc::clone(tokenizer), context: window.len(), window, sent: None }
+    /// Goes on from the same bytes, but counts code points from `length`.
+    pub fn counting_from(&self, length: usize) -> Self {
+        Self { held: self.held.clone(), length }
     }
 
-    /// The text that `token` makes certain. It may be empty.
-    pub fn push(&mut self, token: u32) -> Result<String> {
-        self.window.push(token);
-        let mut piece = self.unsent()?;
-        // A trailing U+FFFD may be the first bytes of a character that the next Token completes.
-        let certain = piece.trim_end_matches(char::REPLACEMENT_CHARACTER).len();
-        if certain == piece.len() && certain > 0 {
-            self.window.drain(..self.context);
-            (self.context, self.sent) = (self.window.len(), None);
-        } else {
-            piece.truncate(certain);
-            self.sent = self.sent.map(|sent| sent + certain);
-        }
-        Ok(piece)
+    /// The code point in which `bytes` start, and the text that they make certain, which may be empty.
+    pub fn push(&mut self, bytes: &[u8]) -> (usize, String) {
+        let known = self.held.len();
+        self.held.extend(bytes);
+        let abandoned = known > 0 && !bytes.is_empty() && is_broken(&self.held[..=known]);
+        let offset = self.length + usize::from(abandoned);
+
+        let last = self.held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let certain = self.held.len() - if is_broken(last) { 0 } else { last.len() };
+        let piece = String::from_utf8_lossy(self.held.drain(..certain).as_slice()).into_owned();
+        self.length += piece.chars().count();
+        (offset, piece)
     }
 
-    /// What was held back, with U+FFFD for an unfinished character.
-    pub fn flush(&mut self) -> Result<String> {
-        self.unsent()
+    /// U+FFFD if a character is unfinished.
+    pub fn flush(&mut self) -> String {
+        String::from_utf8_lossy(&std::mem::take(&mut self.held)).into_owned()
     }
+}
 
-    fn unsent(&mut self) -> Result<String> {
-        let sent = match self.sent {
-            Some(sent) => sent,
-            None => *self.sent.insert(self.tokenizer.decode(&self.window[..self.context])?.len()),
-        };
-        let mut text = self.tokenizer.decode(&self.window)?;
-        Ok(text.split_off(text.floor_char_boundary(sent)))
-    }
+/// Whether no further bytes could make `bytes` valid.
+fn is_broken(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).is_err_and(|error| error.error_len().is_some())
 }
 
 #[cfg(test)]
@@ -60,21 +45,29 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::testing;
+    use crate::model::{Tokenizer, testing};
 
-    fn stream(tokenizer: &Arc<Tokenizer>, prompt: &str, tokens: &[u32]) -> Vec<String> {
-        let mut stream = TextStream::after(tokenizer, &tokenizer.encode(prompt).unwrap());
-        let mut pieces: Vec<String> = tokens.iter().map(|&id| stream.push(id).unwrap()).collect();
-        pieces.push(stream.flush().unwrap());
+    fn pieces(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
+        let mut stream = TextStream::default();
+        let mut pieces: Vec<String> =
+            tokens.iter().map(|&id| stream.push(&tokenizer.bytes_of(id).unwrap()).1).collect();
+        pieces.push(stream.flush());
         pieces
     }
 
     #[test]
     fn a_character_is_held_until_whole_and_replaced_if_never_finished() {
         let tokenizer = testing::tokenizer();
-        let emoji = tokenizer.encode("😀").unwrap();
-        assert_eq!(stream(&tokenizer, "é", &emoji), ["", "", "", "😀", ""]);
-        assert_eq!(stream(&tokenizer, "\u{fffd}", &emoji[..2]), ["", "", "\u{fffd}"]);
+        let emoji = tokenizer.encode("😀", false).unwrap();
+        assert_eq!(pieces(&tokenizer, &emoji), ["", "", "", "😀", ""]);
+        assert_eq!(pieces(&tokenizer, &emoji[..2]), ["", "", "\u{fffd}"]);
+    }
+
+    #[test]
+    fn offsets_count_code_points() {
+        let mut stream = TextStream::default();
+        let tokens: [&[u8]; 6] = [b"a\xc3", b"\xa9", b"\xf0\x9f", b"b", b"", b"\xc3\xa9c"];
+        assert_eq!(tokens.map(|bytes| stream.push(bytes).0), [0, 1, 2, 3, 4, 4]);
     }
 
     #[test]
@@ -82,8 +75,8 @@ mod tests {
         let tokenizer = testing::tokenizer();
         // Any byte, any merged Token, and ids that the Tokenizer does not know.
         let tokens = proptest::collection::vec(0_u32..330, 0..40);
-        proptest!(crate::ops::testing::seeded(2000), |(prompt in "\\PC{1,6}", tokens in tokens)| {
-            prop_assert_eq!(stream(&tokenizer, &prompt, &tokens).concat(), tokenizer.decode(&tokens).unwrap());
+        proptest!(crate::ops::testing::seeded(2000), |(tokens in tokens)| {
+            prop_assert_eq!(pieces(&tokenizer, &tokens).concat(), tokenizer.decode(&tokens).unwrap());
         });
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-use super::{Tokenizer, file_error, source::Files, unreadable};
+use super::{file_error, source::Files, unreadable};
 use crate::error::{InferenceError, Result};
 
 /// No size in a real configuration comes near this, and below it products cannot overflow.
@@ -116,35 +116,15 @@ impl Config {
 }
 
 /// The Tokens that end a Generation: those of `generation_config.json`, else of `config.json`.
-pub(super) fn end_tokens(
-    config: &Config,
-    files: &Files,
-    tokenizer: &Tokenizer,
-) -> Result<Vec<u32>> {
+pub(super) fn end_tokens(config: &Config, files: &Files) -> Result<Vec<u32>> {
     let mut ends = None;
     if let Some(path) = &files.generation_config {
         let generation = Config::read(path)?;
         generation.warn_of_decoding_settings();
         ends = generation.end_tokens()?;
     }
-    let ends = match ends {
-        Some(ends) => ends,
-        None => config.end_tokens()?.unwrap_or_default(),
-    };
-
-    // This file only feeds a warning, and Python may have written Infinity into it.
-    if let Some(Ok(settings)) = files.tokenizer_config.as_deref().map(Config::read) {
-        // Either the Token's text, or an object with the text under "content".
-        let named = settings.get::<Value>("eos_token")?.unwrap_or_default();
-        if let Some(text) = named.as_str().or(named["content"].as_str())
-            && let Some(id) = tokenizer.id_of(text)
-            && !ends.contains(&id)
-        {
-            tracing::warn!(
-                "the Tokenizer's end Token {text} ({id}) will not end a Generation, only {ends:?} \
-                 will: add it to eos_token_id in generation_config.json if it should"
-            );
-        }
+    match ends {
+        Some(ends) => Ok(ends),
+        None => Ok(config.end_tokens()?.unwrap_or_default()),
     }
-    Ok(ends)
 }

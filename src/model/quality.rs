@@ -27,7 +27,7 @@ fn int8_quality() {
         [Precision::F32, Precision::Int8].map(|at| load(DEFAULT_MODEL, backend(at)));
 
     let (mut positions, mut agreed, mut losses) = (0, 0, (0.0, 0.0));
-    for window in exact.tokenizer.encode(&text).unwrap().chunks_exact(WINDOW).take(WINDOWS) {
+    for window in exact.tokenizer.encode(&text, true).unwrap().chunks_exact(WINDOW).take(WINDOWS) {
         let [(a, exact_loss), (b, int8_loss)] = [&exact, &int8].map(|model| score(model, window));
         positions += a.len();
         agreed += a.iter().zip(&b).filter(|(a, b)| a == b).count();

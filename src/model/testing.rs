@@ -59,8 +59,7 @@ pub(super) fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<V
             .unwrap();
         for (i, outputs) in live.iter().zip(outputs) {
             for output in outputs {
-                let Output::Logits(row) = output else { panic!("logits were asked for") };
-                all[*i].extend(row);
+                all[*i].extend(output.logits().unwrap());
             }
         }
     }
@@ -114,7 +113,7 @@ impl Network for Watched {
         (self.gate)(&rows.tokens)?;
         let hidden = self.inner.hidden(rows, attention)?;
         if let (Some(spy), Some(hidden)) = (&self.spy, &hidden) {
-            let logits = self.head().logits(hidden)?;
+            let logits = self.head().logits(hidden, Weights::Exact)?;
             spy.0.lock().unwrap().extend(logits.chunks(self.limits().vocabulary).map(bits));
         }
         Ok(hidden)

@@ -4,7 +4,10 @@ use super::{
     testing::{logits, tiny, tokens},
     *,
 };
-use crate::ops::testing::{assert_close, bits, fastest, reference, tuned};
+use crate::ops::{
+    Weights,
+    testing::{assert_close, bits, fastest, reference, tuned},
+};
 
 #[test]
 fn logits_are_the_same_bits_for_any_batch_chunking_threads_and_instruction_set() {
@@ -67,9 +70,8 @@ fn a_pass_returns_only_what_each_span_wants() {
     };
     let spans = [span(0, 2, Want::Argmax), span(1, 0, Want::Logits), span(2, 1, Want::Logits)];
     let argmax = |row: usize| Output::Argmax(ops::argmax(rows[row]));
-    assert_eq!(
-        model.forward(&mut *storage, &spans, Weights::Exact).unwrap(),
-        [vec![argmax(18), argmax(19)], vec![], vec![Output::Logits(rows[19].to_vec())]]
-    );
+    let outputs = model.forward(&mut *storage, &spans, Weights::Exact).unwrap();
+    assert_eq!(outputs[..2], [vec![argmax(18), argmax(19)], vec![]]);
+    assert_eq!(outputs[2].iter().map(Output::logits).collect::<Vec<_>>(), [Some(rows[19])]);
     assert_eq!(model.forward(&mut *storage, &spans[1..2], Weights::Exact).unwrap(), [vec![]]);
 }

@@ -1,19 +1,33 @@
 //! The Tokenizer, as `tokenizer.json` defines it.
 
 use std::{
+    collections::BTreeMap,
     fmt::Display,
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     sync::OnceLock,
 };
 
-use super::{config::read_text, file_error};
+use serde_json::Value;
+use tokenizers::Decoder;
+
+use super::{
+    config::{Config, read_text},
+    file_error,
+    source::Files,
+};
 use crate::error::{InferenceError, Result};
 
-/// Share one: each clone of the underlying type leaks a cache.
-pub(crate) struct Tokenizer {
+/// The keys in `tokenizer_config.json` that name special Tokens.
+const ROLES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
+
+/// What maps a Model's text to Tokens and back. See [`Engine::tokenizer`](crate::Engine::tokenizer).
+pub struct Tokenizer {
+    /// Never cloned: each clone leaks a cache.
     inner: tokenizers::Tokenizer,
     longest_token: OnceLock<usize>,
+    /// The text of the Token for each of the [`ROLES`] that has one.
+    special: BTreeMap<&'static str, String>,
 }
 
 impl Tokenizer {
@@ -29,6 +43,7 @@ impl Tokenizer {
         Ok(Self {
             inner: inner.map_err(|error| Self::damaged(path, error))?,
             longest_token: OnceLock::new(),
+            special: BTreeMap::new(),
         })
     }
 
@@ -36,24 +51,102 @@ impl Tokenizer {
         file_error(path, format!("not a valid Tokenizer ({cause}): copy or download it again"))
     }
 
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(guarded(|| self.inner.encode_fast(text, true))?.get_ids().to_vec())
+    /// Takes what `tokenizer_config.json` adds. `ends` are the Tokens that end a Generation.
+    pub(super) fn configure(&mut self, files: &Files, ends: &[u32]) -> Result<()> {
+        // A Model runs without this file, and Python may have written Infinity into it.
+        if let Some(Ok(settings)) = files.tokenizer_config.as_deref().map(Config::read) {
+            for role in ROLES {
+                // Either the Token's text, or an object with the text under "content".
+                let named = settings.get::<Value>(role)?.unwrap_or_default();
+                let text = named.as_str().or(named["content"].as_str());
+                self.special.extend(text.map(|text| (role, text.to_owned())));
+            }
+        }
+        match (self.eos_token(), ends.first()) {
+            (Some(text), _) => {
+                if let Some(id) = self.inner.token_to_id(text).filter(|id| !ends.contains(id)) {
+                    tracing::warn!(
+                        "the Tokenizer's end Token {text} ({id}) will not end a Generation, only \
+                         {ends:?} will: add it to eos_token_id in generation_config.json if it should"
+                    );
+                }
+            }
+            (None, Some(&end)) => {
+                self.special.extend(self.inner.id_to_token(end).map(|text| ("eos_token", text)));
+            }
+            (None, None) => {}
+        }
+        Ok(())
     }
 
-    /// Special Tokens are printed. Ids that the Tokenizer lacks have no text.
+    /// The text of the Token that marks the start of a text, if the Model names one.
+    pub fn bos_token(&self) -> Option<&str> {
+        self.special.get("bos_token").map(String::as_str)
+    }
+
+    /// The text of the end-of-text Token.
+    pub fn eos_token(&self) -> Option<&str> {
+        self.special.get("eos_token").map(String::as_str)
+    }
+
+    /// The Tokens of `text`, with or without those that the Tokenizer puts around a Prompt.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        Ok(guarded(|| self.inner.encode_fast(text, add_special_tokens))?.get_ids().to_vec())
+    }
+
+    /// [`encode`](Self::encode), and the code point at which each Token starts.
+    pub(crate) fn encode_with_offsets(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+    ) -> Result<(Vec<u32>, Vec<usize>)> {
+        let encoding = guarded(|| self.inner.encode_char_offsets(text, add_special_tokens))?;
+        let mut covered = 0;
+        // A range may leave out its Token's leading space, and is (0, 0) for a Token that was added.
+        let start = |&(start, end): &(usize, usize)| {
+            let start = if end == 0 { covered } else { start.min(covered) };
+            covered = covered.max(end);
+            start
+        };
+        Ok((encoding.get_ids().to_vec(), encoding.get_offsets().iter().map(start).collect()))
+    }
+
+    /// The text of `ids`. Special Tokens are printed, and ids that the Tokenizer lacks have no text.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         Ok(guarded(|| self.inner.decode(ids, false))?)
     }
 
-    pub fn id_of(&self, token: &str) -> Option<u32> {
-        self.inner.token_to_id(token)
+    /// What a Token stands for in the middle of a text, which may be part of a character. Empty for
+    /// an id that the Tokenizer lacks.
+    pub fn bytes_of(&self, id: u32) -> Result<Vec<u8>> {
+        let Some(token) = self.inner.id_to_token(id) else { return Ok(Vec::new()) };
+        let decode = |tokens: &[&str]| match self.inner.get_decoder() {
+            Some(decoder) => guarded(|| decoder.decode(tokens.iter().map(|&t| t.into()).collect())),
+            None => Ok(tokens.join(" ")),
+        };
+        // Decoders treat the first and the last Token differently, so it goes between two others.
+        let (between, pair) = (decode(&["a", &token, "a"])?, decode(&["a", "a"])?);
+        let inside = |(before, after)| between.strip_prefix(before)?.strip_suffix(after);
+        let text = pair.split_at_checked(1).and_then(inside).unwrap_or(&token);
+        let raw = text.contains(char::REPLACEMENT_CHARACTER).then(|| spelled_bytes(&token));
+        Ok(raw.flatten().unwrap_or_else(|| text.into()))
     }
 
     /// No Token stands for more bytes of text than this.
-    pub fn longest_token(&self) -> usize {
+    pub(crate) fn longest_token(&self) -> usize {
         let measure = || self.inner.get_vocab(true).keys().map(String::len).max().unwrap_or(1);
         *self.longest_token.get_or_init(measure)
     }
+}
+
+/// The bytes of a Token that is `<0xE2>` or the like, or is in GPT-2's alphabet of bytes.
+fn spelled_bytes(token: &str) -> Option<Vec<u8>> {
+    if let Some(digits) = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')) {
+        return hex::decode(digits).ok();
+    }
+    // Visible Latin-1 characters stand for themselves. The other bytes follow in order from U+0100.
+    let hidden = || (0..=b' ').chain(0x7f..=0xa0).chain([0xad]);
+    token.chars().map(|c| u8::try_from(c).ok().or_else(|| hidden().nth(c as usize - 256))).collect()
 }
 
 /// The library panics on some inconsistent files. That must fail one request, not a thread.

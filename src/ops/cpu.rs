@@ -30,7 +30,7 @@ use self::{
     pool::Pool,
 };
 pub(crate) use self::{
-    reduce::{argmax, log_sum_exp},
+    reduce::{argmax, log_sum_exp, softmax_weights},
     simd::{Isa, LANES},
 };
 use super::{

@@ -90,7 +90,7 @@ impl Table for Rows {
         })
     }
 
-    fn logits(&self, x: &Tensor) -> Result<Vec<f32>> {
+    fn logits(&self, x: &Tensor, _: Weights) -> Result<Vec<f32>> {
         Ok(matmul(x, &self.0.t()?)?.flatten_all()?.to_vec1()?)
     }
 }

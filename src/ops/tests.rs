@@ -77,7 +77,7 @@ fn int8_layers_are_near_the_reference_and_have_fixed_bits() {
             values(linear.forward(&cut(&x, inputs, &rows), Epilogue::Gelu, Weights::Exact))
         });
         check_on(&backends, 0.01, 14, |backend, rows| {
-            table(backend).logits(&cut(&x, inputs, &rows)).unwrap()
+            table(backend).logits(&cut(&x, inputs, &rows), Weights::Exact).unwrap()
         });
         check_on(&backends, 0.001, 1, |backend, _| {
             values(table(backend).embed(&[outputs as u32 - 1], None))
@@ -128,7 +128,7 @@ fn a_table_embeds_and_scores() {
         values(table.embed(&ids[rows.clone()], Some(&cut(&x, inputs, &rows))))
     });
     check(9, |backend, rows| {
-        backend.table(matrix).unwrap().logits(&cut(&x, inputs, &rows)).unwrap()
+        backend.table(matrix).unwrap().logits(&cut(&x, inputs, &rows), Weights::Exact).unwrap()
     });
 }
 

@@ -1,6 +1,6 @@
 //! The one place where an error becomes a status and a body.
 
-use std::{fmt::Display, time::Duration};
+use std::{collections::BTreeMap, fmt::Display, time::Duration};
 
 use axum::{
     Json,
@@ -8,16 +8,21 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
+use utoipa::{
+    IntoResponses, ToSchema,
+    openapi::{self, Content, Ref, RefOr},
+};
 use vllm_inferencer::InferenceError;
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct ApiError {
     #[serde(skip)]
     status: StatusCode,
+    #[schema(inline)]
     error: Details,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Details {
     message: String,
     r#type: &'static str,
@@ -37,9 +42,15 @@ impl ApiError {
     }
 
     pub fn not_found(uri: &Uri) -> Self {
-        let message =
-            format!("there is no route {}: try POST /generate or GET /health", uri.path());
+        let message = format!("there is no route {}: GET /openapi.json lists them", uri.path());
         Self::new(StatusCode::NOT_FOUND, "not_found", message)
+    }
+
+    pub fn unknown_model(name: &str, served: &str) -> Self {
+        let message = format!("there is no model \"{name:.200}\" here: this server runs {served}");
+        let mut error = Self::new(StatusCode::NOT_FOUND, "model_not_found", message);
+        error.error.param = Some("model".into());
+        error
     }
 
     pub fn wrong_method(method: &Method, uri: &Uri) -> Self {
@@ -98,5 +109,18 @@ impl IntoResponse for ApiError {
             response.headers_mut().insert(RETRY_AFTER, HeaderValue::from(1));
         }
         response
+    }
+}
+
+impl IntoResponses for ApiError {
+    fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
+        let response = |(statuses, meaning): (&str, &str)| {
+            let body = Content::new(Some(Ref::from_schema_name(Self::name())));
+            let response = openapi::ResponseBuilder::new().description(meaning);
+            (statuses.to_owned(), response.content("application/json", body).into())
+        };
+        [("4XX", "The request is wrong"), ("5XX", "The server is not ready, is full, or failed")]
+            .map(response)
+            .into()
     }
 }

@@ -1,26 +1,55 @@
-//! The routes.
+//! The routes, and their description.
 
 use std::sync::Arc;
 
 use axum::{
     Json, Router,
-    body::Body,
-    extract,
-    http::{Method, StatusCode, Uri},
-    response::{IntoResponse, Response},
+    http::{Method, Uri, header::CONTENT_SECURITY_POLICY},
+    response::{Html, IntoResponse},
     routing::{get, post},
 };
-use serde::Serialize;
-use vllm_inferencer::{InferenceError, Request};
+use utoipa::OpenApi;
 
-use super::{body, error::ApiError, state::State, stream};
+use super::{
+    error::ApiError,
+    generate, health,
+    openai::{completions, models},
+    state::State,
+    tokens,
+};
 
-type Shared = extract::State<Arc<State>>;
+/// The page runs its own script and talks to this server. It may do nothing else.
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
+    connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+#[derive(OpenApi)]
+#[openapi(
+    paths(
+        generate::generate,
+        health::health,
+        completions::complete,
+        models::list,
+        models::one,
+        tokens::tokenize,
+        tokens::detokenize,
+        tokens::info
+    ),
+    components(schemas(ApiError))
+)]
+struct Description;
 
 pub fn router(state: &Arc<State>) -> Router {
     Router::new()
-        .route("/generate", post(generate))
-        .route("/health", get(health))
+        .route("/generate", post(generate::generate))
+        .route("/health", get(health::health))
+        .route("/v1/completions", post(completions::complete))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*id}", get(models::one))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
+        .route("/tokenizer_info", get(tokens::info))
+        .route("/openapi.json", get(description))
+        .route("/", get(page))
         .fallback(async |uri: Uri| ApiError::not_found(&uri))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::wrong_method(&method, &uri)
@@ -28,39 +57,13 @@ pub fn router(state: &Arc<State>) -> Router {
         .with_state(Arc::clone(state))
 }
 
-async fn generate(state: Shared, body: Body) -> Result<Response, ApiError> {
-    let accepted = state.accept();
-    // Read even if refused: closing on an unread body can cost the client our answer.
-    let body = body::read(body, state.client_timeout).await?;
-    let (engine, accepted) = accepted?;
-    let submit = move || {
-        let request = Request::from_json(body.bytes())?;
-        Ok::<_, InferenceError>((request.wants_stream(), engine.submit(request)?))
-    };
-    let (streamed, generation) = tokio::task::spawn_blocking(submit)
-        .await
-        .map_err(|_| InferenceError::TokenizationError("it crashed on this Prompt".into()))??;
-    if streamed {
-        return Ok(stream::respond(generation, accepted).await?);
-    }
-    Ok(Json(generation.response().await?).into_response())
+async fn description() -> impl IntoResponse {
+    let mut description = Description::openapi();
+    // The manifest names none, and an empty one is not valid.
+    description.info.license = None;
+    Json(description)
 }
 
-#[derive(Serialize)]
-struct Health {
-    status: &'static str,
-    model: String,
-    /// Null while loading.
-    device: Option<String>,
-    version: &'static str,
-}
-
-async fn health(state: Shared) -> (StatusCode, Json<Health>) {
-    let (code, status) = match state.readiness() {
-        Ok(_) => (StatusCode::OK, "ok"),
-        Err(status) => (StatusCode::SERVICE_UNAVAILABLE, status),
-    };
-    let device = state.engine().map(|engine| engine.device().to_string());
-    let version = env!("CARGO_PKG_VERSION");
-    (code, Json(Health { status, model: state.model.clone(), device, version }))
+async fn page() -> impl IntoResponse {
+    ([(CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("page.html")))
 }

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::Duration,
@@ -11,10 +11,12 @@ use std::{
 use tokio::sync::watch;
 use vllm_inferencer::Engine;
 
-use super::error::ApiError;
+use super::{error::ApiError, openai::models::Names};
+
+pub type Shared = axum::extract::State<Arc<State>>;
 
 pub struct State {
-    pub model: String,
+    pub names: Names,
     pub client_timeout: Duration,
     engine: OnceLock<Engine>,
     draining: AtomicBool,
@@ -28,9 +30,9 @@ pub struct Accepted {
 }
 
 impl State {
-    pub fn new(model: &str, client_timeout: Duration) -> Self {
+    pub fn new(names: Names, client_timeout: Duration) -> Self {
         Self {
-            model: model.to_owned(),
+            names,
             client_timeout,
             engine: OnceLock::new(),
             draining: AtomicBool::new(false),
@@ -51,10 +53,14 @@ impl State {
         if self.draining.load(SeqCst) { Err("draining") } else { self.engine().ok_or("loading") }
     }
 
+    pub fn ready(&self) -> Result<&Engine, ApiError> {
+        self.readiness().map_err(ApiError::not_ready)
+    }
+
     pub fn accept(&self) -> Result<(Engine, Accepted), ApiError> {
         // Counted before the check, so that `drain` cannot miss it.
         let accepted = Accepted { _token: self.accepted.subscribe() };
-        Ok((self.readiness().map_err(ApiError::not_ready)?.clone(), accepted))
+        Ok((self.ready()?.clone(), accepted))
     }
 
     /// Turns new requests away and waits for the accepted ones.

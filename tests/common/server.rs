@@ -92,7 +92,11 @@ impl Server {
     }
 
     pub fn generate(&self, body: &Value) -> Reply {
-        self.send("POST", "/generate", &[], body.to_string().as_bytes())
+        self.post("/generate", body)
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> Reply {
+        self.send("POST", path, &[], body.to_string().as_bytes())
     }
 
     /// Sends a `/generate` request and returns the connection once the server has accepted it.
@@ -175,13 +179,22 @@ impl Reply {
 
     /// The data of each server-sent event.
     pub fn events(&self) -> Vec<Value> {
+        self.events_before("")
+    }
+
+    /// The chunks of an OpenAI stream.
+    pub fn chunks(&self) -> Vec<Value> {
+        self.events_before("data: [DONE]\n\n")
+    }
+
+    fn events_before(&self, closing: &str) -> Vec<Value> {
         assert_eq!(
             (self.status, self.headers["content-type"].to_str().unwrap()),
             (200, "text/event-stream")
         );
         let data =
             |event: &str| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap();
-        self.body.split_terminator("\n\n").map(data).collect()
+        self.body.strip_suffix(closing).unwrap().split_terminator("\n\n").map(data).collect()
     }
 
     /// Asserts the error shape, with this status and field, and a message that has all the `words`.

@@ -102,8 +102,8 @@ impl Vectors {
         Ok(Self { forms: Forms::load(cpu, rows)?, coarse: None })
     }
 
-    fn scores(&self, x: &[f32]) -> Vec<f32> {
-        match self.forms.pick(Weights::Exact) {
+    fn scores(&self, x: &[f32], weights: Weights) -> Vec<f32> {
+        match self.forms.pick(weights) {
             Form::Exact(exact) => matmul(&self.forms.cpu, x, exact, Finish::default()),
             Form::Copy(screen) => screen.estimates(&self.forms.cpu, x),
         }
@@ -133,8 +133,8 @@ impl Table for Vectors {
         }
     }
 
-    fn logits(&self, x: &Tensor) -> Result<Vec<f32>> {
-        Ok(self.scores(&to_host(x)?))
+    fn logits(&self, x: &Tensor, weights: Weights) -> Result<Vec<f32>> {
+        Ok(self.scores(&to_host(x)?, weights))
     }
 
     fn argmax(&self, x: &Tensor, weights: Weights) -> Result<Vec<Option<u32>>> {
@@ -147,7 +147,7 @@ impl Table for Vectors {
         {
             return Ok(winners.into_iter().map(Some).collect());
         }
-        Ok(self.scores(&x).chunks(widths[1]).map(argmax).collect())
+        Ok(self.scores(&x, Weights::Exact).chunks(widths[1]).map(argmax).collect())
     }
 
     fn build_copy(&mut self, samples: &Tensor) -> Result<()> {

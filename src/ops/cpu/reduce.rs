@@ -12,6 +12,11 @@ pub(crate) fn log_sum_exp(logits: &[f32]) -> f64 {
     Isa::detect().run(LogSumExp(logits))
 }
 
+/// The softmax of finite logits at a `temperature` above 0, scaled so that the largest weight is 1.
+pub(crate) fn softmax_weights(logits: &[f32], temperature: f64) -> Vec<f32> {
+    Isa::detect().run(SoftmaxWeights(logits, (temperature.recip() as f32).min(f32::MAX)))
+}
+
 struct Argmax<'a>(&'a [f32]);
 
 impl Kernel for Argmax<'_> {
@@ -51,6 +56,22 @@ impl Kernel for LogSumExp<'_> {
             total += f64::from(s.sum(sums));
         }
         f64::from(largest) + total.ln()
+    }
+}
+
+struct SoftmaxWeights<'a>(&'a [f32], f32);
+
+impl Kernel for SoftmaxWeights<'_> {
+    type Output = Vec<f32>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> Vec<f32> {
+        let (largest, scale) = (s.splat(s.largest(self.0)), s.splat(self.1));
+        let mut weights = self.0.to_vec();
+        for chunk in weights.chunks_mut(LANES) {
+            s.store(s.exp(s.mul(s.sub(s.load_or(chunk, 0.0), largest), scale)), chunk);
+        }
+        weights
     }
 }
 

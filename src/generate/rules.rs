@@ -1,0 +1,182 @@
+//! Encoding a request and checking it against the Model, before the engine thread sees it.
+
+use std::{sync::Arc, time::Instant};
+
+use super::{
+    EngineOptions, Prompt,
+    request::{Length, Settings, empty_prompt},
+    text::TextStream,
+};
+use crate::{
+    error::{InferenceError, Result},
+    model::{Limits, Model, Tokenizer},
+};
+
+/// One sequence that the Model can run.
+#[derive(Clone)]
+pub(super) struct Checked {
+    pub prompt: Arc<Encoded>,
+    pub settings: Arc<Settings>,
+    pub max_tokens: usize,
+    pub seed: u64,
+    /// Which of its Prompt's continuations it is.
+    pub choice: usize,
+    pub arrived: Instant,
+    /// Whether it goes on with work already begun, which the queue's time limit must not undo.
+    pub patient: bool,
+}
+
+/// A Prompt as both text and Tokens.
+#[derive(Default)]
+pub(super) struct Encoded {
+    pub text: String,
+    pub ids: Vec<u32>,
+    /// Where in `text` each Token starts, in code points, if the Prompt is to be scored.
+    pub offsets: Vec<usize>,
+    /// Ids may end inside a character, which then belongs to the completion.
+    pub unfinished: TextStream,
+}
+
+/// What requests are checked against.
+pub(super) struct Rules {
+    pub tokenizer: Arc<Tokenizer>,
+    pub limits: Limits,
+    /// How many positions the whole KV pool holds.
+    pub pool: usize,
+    pub options: EngineOptions,
+}
+
+impl Rules {
+    pub fn new(model: &Model, options: &EngineOptions, pool: usize) -> Self {
+        let tokenizer = Arc::clone(&model.tokenizer);
+        Self { tokenizer, limits: model.limits(), pool, options: options.clone() }
+    }
+
+    /// The checks beyond [`Request::check_without_model`](super::Request::check_without_model).
+    pub fn check(&self, prompts: Vec<Prompt>, settings: Settings) -> Result<Vec<Checked>> {
+        let arrived = Instant::now();
+        self.require_known("logit_bias", settings.sampling.logit_bias.keys())?;
+        let settings = Arc::new(settings);
+        let check = |prompt| {
+            let prompt = Arc::new(self.encode(prompt, settings.scores_prompt())?);
+            Ok(Checked {
+                max_tokens: self.max_tokens(prompt.ids.len(), settings.length)?,
+                prompt,
+                settings: Arc::clone(&settings),
+                seed: settings.sampling.seed.unwrap_or_else(rand::random),
+                choice: 0,
+                arrived,
+                patient: false,
+            })
+        };
+        let count = prompts.len();
+        let numbered = |(index, prompt)| match check(prompt) {
+            Err(InferenceError::InvalidInput { param, code, message }) if count > 1 => {
+                let message = format!("{message} (the Prompt at index {index})");
+                Err(InferenceError::InvalidInput { param, code, message })
+            }
+            outcome => outcome,
+        };
+        prompts.into_iter().enumerate().map(numbered).collect()
+    }
+
+    fn max_tokens(&self, length: usize, wanted: Length) -> Result<usize> {
+        let context = self.limits.context;
+        let room = context.saturating_sub(length);
+        let max_tokens = match wanted {
+            Length::UpTo(0) if length <= context => 0,
+            _ if room == 0 => {
+                return Err(too_long(
+                    "prompt",
+                    format!(
+                        "prompt has {length} Tokens, which leaves no room in the context of \
+                         {context}: shorten it"
+                    ),
+                ));
+            }
+            Length::Asked(asked) if asked > room => {
+                return Err(too_long(
+                    "max_tokens",
+                    format!(
+                        "max_tokens is {asked}, but a Prompt of {length} Tokens leaves room for \
+                         {room} in the context of {context}: lower it or shorten the Prompt"
+                    ),
+                ));
+            }
+            Length::Asked(asked) => asked,
+            Length::UpTo(most) => most.min(self.options.max_tokens_limit).min(room),
+        };
+        // Never cut to fit the pool: its size must not change an answer.
+        if length + max_tokens > self.pool {
+            return Err(too_long(
+                if length < self.pool { "max_tokens" } else { "prompt" },
+                format!(
+                    "a Prompt of {length} Tokens and max_tokens of {max_tokens} exceed the whole KV \
+                     Cache of {} Tokens: ask for less, or raise --kv-cache-mb",
+                    self.pool
+                ),
+            ));
+        }
+        Ok(max_tokens)
+    }
+
+    fn encode(&self, prompt: Prompt, with_offsets: bool) -> Result<Encoded> {
+        let encoded = match prompt {
+            Prompt::Text(text) => self.encode_text(text, with_offsets)?,
+            Prompt::Tokens(ids) => {
+                self.max_tokens(ids.len(), Length::UpTo(0))?;
+                let mut encoded = Encoded::default();
+                for &id in &ids {
+                    let (offset, piece) = encoded.unfinished.push(&self.tokenizer.bytes_of(id)?);
+                    encoded.offsets.push(offset);
+                    encoded.text.push_str(&piece);
+                }
+                Encoded { ids, ..encoded }
+            }
+        };
+        if encoded.ids.is_empty() {
+            return Err(empty_prompt());
+        }
+        self.require_known("prompt", &encoded.ids)?;
+        Ok(encoded)
+    }
+
+    fn encode_text(&self, text: String, with_offsets: bool) -> Result<Encoded> {
+        // Encoding megabytes takes seconds, so what cannot fit is refused by its size alone.
+        let (bytes, context) = (text.len(), self.limits.context);
+        if bytes > context && bytes > context * self.tokenizer.longest_token() {
+            return Err(too_long(
+                "prompt",
+                format!(
+                    "prompt has {bytes} bytes, too many for the context of {context} Tokens: shorten it"
+                ),
+            ));
+        }
+        let (ids, offsets) = match with_offsets {
+            true => self.tokenizer.encode_with_offsets(&text, true)?,
+            false => (self.tokenizer.encode(&text, true)?, Vec::new()),
+        };
+        Ok(Encoded { text, ids, offsets, unfinished: TextStream::default() })
+    }
+
+    fn require_known<'a>(&self, param: &str, ids: impl IntoIterator<Item = &'a u32>) -> Result<()> {
+        let vocabulary = self.limits.vocabulary;
+        let Some(&id) = ids.into_iter().find(|&&id| id as usize >= vocabulary) else {
+            return Ok(());
+        };
+        let message = match self.tokenizer.decode(&[id])?.as_str() {
+            "" => {
+                format!("{param} holds Token {id}, but the vocabulary ends at {}", vocabulary - 1)
+            }
+            text => format!(
+                "{param} holds Token {id} ({text}), but the Model has only {vocabulary} \
+                 embeddings: leave it out, or resize them to match the Tokenizer"
+            ),
+        };
+        Err(InferenceError::invalid(param, message))
+    }
+}
+
+fn too_long(param: &str, message: String) -> InferenceError {
+    InferenceError::refused(Some(param), "context_length_exceeded", message)
+}

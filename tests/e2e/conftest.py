@@ -1,0 +1,46 @@
+"""Servers on free loopback ports, for real clients to call. Run these through `make e2e`."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures"
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
+BINARY = os.environ.get("BINARY", TARGET / "debug/vllm_inferencer")
+GPT2 = "openai-community/gpt2"
+
+os.environ["NO_PROXY"] = "127.0.0.1"
+
+
+def cases(name):
+    return [json.loads(line) for line in (FIXTURES / name).read_text("utf-8").splitlines()]
+
+
+@contextmanager
+def serve(folder, *flags):
+    log = folder / "server.log"
+    settings = {k: v for k, v in os.environ.items() if not k.startswith("INFERENCER_")}
+    command = [BINARY, "--port", "0", "--device", "cpu", *flags]
+    with log.open("w") as sink, subprocess.Popen(command, stderr=sink, env=settings) as server:
+        try:
+            deadline = time.monotonic() + 600
+            while "serving" not in log.read_text():
+                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            yield re.search(r"listening on (\S+)", log.read_text())[1]
+            assert server.poll() is None and "panicked" not in log.read_text(), log.read_text()
+        finally:
+            server.kill()
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("gpt2")) as url:
+        yield url

@@ -1,0 +1,96 @@
+"""The page at / in headless Chromium. Screenshots go to target/e2e."""
+
+import os
+import shutil
+
+import pytest
+from conftest import GPT2, TARGET, cases
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=120_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        path = shutil.which(os.environ.get("CHROMIUM", "chromium"))
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser):
+    page = browser.new_page(viewport={"width": 900, "height": 640})
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+
+    def go(url):
+        page.on("request", lambda r: r.url.startswith((url, "data:")) or problems.append(r.url))
+        page.goto(url)
+        page.get_by_label("Temperature").fill("0")
+        return page
+
+    yield go
+    page.close()
+    assert not problems
+
+
+def generate(page, prompt, max_tokens):
+    page.get_by_label("Max Tokens").fill(str(max_tokens))
+    page.get_by_label("Prompt").fill(prompt)
+    page.keyboard.press("Control+Enter")
+
+
+def test_tokens_are_shaded_and_show_their_alternatives(visit, gpt2):
+    page, case = visit(gpt2), cases("gpt2_greedy.jsonl")[0]
+    expect(page.locator("#model")).to_contain_text(GPT2)
+    generate(page, case["prompt"], case["max_tokens"])
+    expect(page.get_by_role("status")).to_contain_text(f"Done. {case['max_tokens']} Tokens")
+    expect(page.get_by_role("status")).to_contain_text("tokens/s")
+    assert page.get_by_label("Output").text_content() == case["prompt"] + case["completion"]
+    tokens = page.locator(".token")
+    shades = tokens.evaluate_all("all => all.map(one => getComputedStyle(one).backgroundColor)")
+    assert len(set(shades)) > 10
+    tokens.nth(2).hover()
+    expect(page.get_by_role("tooltip").locator("div")).to_have_count(5)
+    expect(page.locator(".chosen")).to_contain_text(f'"{tokens.nth(2).text_content()}"')
+    page.screenshot(path=TARGET / "e2e/wide.png")
+
+
+def test_it_works_by_keyboard_on_a_narrow_screen(visit, gpt2):
+    page = visit(gpt2)
+    page.set_viewport_size({"width": 320, "height": 640})
+    generate(page, "x" * 60 + " Once upon a time", 20)
+    expect(page.get_by_role("status")).to_contain_text("Done.")
+    for _ in range(5):
+        page.keyboard.press("Tab")
+    expect(page.get_by_label("Output")).to_be_focused()
+    for token in page.locator(".token").all():
+        page.keyboard.press("ArrowRight")
+        expect(token).to_contain_class("current")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    page.screenshot(path=TARGET / "e2e/narrow.png", full_page=True)
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("tooltip")).to_be_hidden()
+
+
+@pytest.mark.parametrize("by_key", [False, True])
+def test_a_generation_can_be_stopped(visit, gpt2, by_key):
+    page = visit(gpt2)
+    generate(page, "Once upon a time", 512)
+    expect(page.locator(".token").first).to_be_visible()
+    if by_key:
+        page.keyboard.press("Escape")
+    else:
+        page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("status")).to_contain_text("Stopped.")
+    assert page.locator(".token").count() < 512
+
+
+def test_output_is_never_markup_and_errors_are_shown(visit, gpt2):
+    page = visit(gpt2)
+    generate(page, "<b>bold</b> " * 8, 14)
+    expect(page.get_by_role("status")).to_contain_text("Done.")
+    assert "<b>bold</b>" in "".join(page.locator(".token").all_text_contents())
+    assert page.locator("b").count() == 0
+    generate(page, "a", 513)
+    expect(page.get_by_role("status")).to_contain_text("max_tokens must be from 1 to 512")
