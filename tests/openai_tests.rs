@@ -2,6 +2,8 @@
 
 mod common;
 
+use std::collections::{BTreeMap, HashSet};
+
 use common::{
     binary, cases,
     server::{Reply, Server},
@@ -22,7 +24,7 @@ fn items(value: &Value) -> &[Value] {
 
 /// The choices that the chunks of a stream add up to.
 fn assemble(chunks: &[Value]) -> Value {
-    let mut choices = std::collections::BTreeMap::<u64, Value>::new();
+    let mut choices = BTreeMap::<u64, Value>::new();
     for part in chunks.iter().flat_map(|chunk| items(&chunk["choices"])) {
         assert!(part["text"] != "" || !part["finish_reason"].is_null(), "an empty chunk");
         let index = part["index"].as_u64().unwrap();
@@ -157,10 +159,18 @@ fn bias_penalties_and_ignore_eos_take_effect() {
         tokens(json!({"logit_bias": {"319": 100}, "max_tokens": 1})),
         json!(["token_id:319"])
     );
-    let variety =
-        |extra| items(&tokens(extra)).iter().collect::<std::collections::HashSet<_>>().len();
+
+    let server = Server::gpt2(&[]);
+    let variety = |name: &str, penalty: i32| {
+        let body =
+            json!({"prompt": "Once upon a time", "temperature": 0, "logprobs": 0, name: penalty});
+        items(&first_choice(&server, body)["logprobs"]["tokens"])
+            .iter()
+            .collect::<HashSet<_>>()
+            .len()
+    };
     for name in ["presence_penalty", "frequency_penalty"] {
-        assert!(variety(json!({name: 2})) > variety(json!({name: -2})));
+        assert!(variety(name, 2) > variety(name, -2));
     }
 }
 

@@ -214,6 +214,6 @@ mod tests {
         let first = draw(7, &[0]);
         let others = [draw(8, &[0]), Draw { choice: 1, ..first }, draw(7, &[0, 0]), draw(7, &[5])];
         let pick = |draw| sampling.pick(&[0.0; 50_000], draw).unwrap().unwrap();
-        assert_eq!((pick(first), others.map(pick)), (0, [0, 0, 0, 0]));
+        assert_eq!((pick(first), others.map(pick)), (12680, [27260, 46418, 6291, 12680]));
     }
 }

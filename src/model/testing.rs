@@ -8,8 +8,8 @@ use std::{
 use candle_core::Tensor;
 
 use super::{
-    BlockPool, KvCache, Limits, Model, ModelLoader, Network, Output, Rows, Span, Tokenizer, Want,
-    hub, source::Source,
+    BlockPool, KvCache, Limits, Model, ModelLoader, Network, Rows, Span, Tokenizer, Want, hub,
+    source::Source,
 };
 use crate::{
     error::Result,

@@ -50,7 +50,7 @@ impl GenerateBody {
     }
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize)]
 #[serde(untagged)]
 enum GenerateEvent {
     Text { delta: String },
@@ -59,7 +59,7 @@ enum GenerateEvent {
 
 /// Continue a Prompt, with Greedy Sampling by default.
 #[utoipa::path(post, path = "/generate", request_body = GenerateBody, responses(
-    (status = OK, description = "The Generation", content((Response = "application/json"), (GenerateEvent = "text/event-stream"))),
+    (status = OK, description = "The Generation. A stream has events with a `delta`, then this object", content((Response = "application/json"), ("text/event-stream"))),
     ApiError,
 ))]
 pub async fn generate(call: Call) -> Result<Reply, ApiError> {

@@ -5,6 +5,7 @@ import json
 import lm_eval
 import pytest
 from conftest import GPT2
+from lm_eval.tasks import TaskManager
 
 # Model-written. The first choice is the right one.
 QUESTIONS = [
@@ -44,7 +45,7 @@ def evaluate(tmp_path_factory):
 
     def run(model, **settings):
         tasks = [{"task": n, "doc_to_text": "text"} | common | t for n, t in TASKS.items()]
-        manager = lm_eval.tasks.TaskManager(include_defaults=False)
+        manager = TaskManager(include_defaults=False)
         outcome = lm_eval.simple_evaluate(
             model, settings, tasks, device="cpu", task_manager=manager, bootstrap_iters=0
         )

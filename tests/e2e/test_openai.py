@@ -4,6 +4,9 @@ import openai
 import pytest
 from conftest import GPT2, cases
 
+# The client marks /v1/completions so.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 @pytest.fixture(scope="module")
 def client(gpt2):
@@ -13,7 +16,11 @@ def client(gpt2):
 def test_a_greedy_completion_is_that_of_transformers(client):
     case = cases("gpt2_greedy.jsonl")[0]
     answer = client.completions.create(
-        model="gpt2", prompt=case["prompt"], max_tokens=case["max_tokens"], temperature=0, logprobs=1
+        model="gpt2",
+        prompt=case["prompt"],
+        max_tokens=case["max_tokens"],
+        temperature=0,
+        logprobs=1,
     )
     (choice,) = answer.choices
     assert (choice.text, choice.finish_reason) == (case["completion"], case["finish_reason"])

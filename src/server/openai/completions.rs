@@ -1,7 +1,5 @@
 //! `POST /v1/completions`.
 
-use std::collections::HashMap;
-
 use axum::response::Response;
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
