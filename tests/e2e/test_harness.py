@@ -43,11 +43,11 @@ def evaluate(tmp_path_factory):
     source = {"data_files": {"test": str(data)}, "cache_dir": str(folder)}
     common = {"dataset_path": "json", "dataset_kwargs": source, "test_split": "test"}
 
-    def run(model, **settings):
+    def run(back_end, **settings):
         tasks = [{"task": n, "doc_to_text": "text"} | common | t for n, t in TASKS.items()]
         manager = TaskManager(include_defaults=False)
         outcome = lm_eval.simple_evaluate(
-            model, settings, tasks, device="cpu", task_manager=manager, bootstrap_iters=0
+            back_end, settings, tasks, device="cpu", task_manager=manager, bootstrap_iters=0
         )
         chosen, written = (outcome["samples"][name] for name in TASKS)
         return {
