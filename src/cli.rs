@@ -1,13 +1,14 @@
-//! The command line: one Generation printed as it grows, a file of them, or a download.
+//! The command line: one Generation printed as it grows, a file of them, a chat, or a download.
 
 mod args;
 pub mod batch;
+pub mod chat;
 mod input;
 mod terminal;
 
 use std::{path::Path, time::Duration};
 
-use vllm_inferencer::{Engine, Event, InferenceError, Result};
+use vllm_inferencer::{Chat, Engine, Event, InferenceError, Request, Response, Result};
 
 pub use self::{
     args::Args,
@@ -19,6 +20,7 @@ use self::{input::TextFile, terminal::print};
 pub enum Mode<'a> {
     Download,
     Generate(Prompt<'a>),
+    Chat,
     Batch(&'a Path),
     Serve,
 }
@@ -38,36 +40,55 @@ pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
         Prompt::Text(text) => text.to_owned(),
         Prompt::File(path) => TextFile::open(path)?.into_prompt()?,
     };
-    let request = args.request(&prompt)?;
-    // What needs no Model to be refused should not wait for a download.
-    let options = args.engine_options();
-    request.check_without_model(&options)?;
+    let (request, opening) = match args.chat {
+        true if !prompt.is_empty() => (args.request(Chat::new().message("user", &prompt))?, ""),
+        _ => (args.request(&prompt)?, prompt.as_str()),
+    };
+    Speaker::start(args, &request)?.answer(request, opening).map(drop)
+}
 
-    let model = args.loader().load()?;
-    let description = model.to_string();
-    let generation = Engine::start(model, options)?.submit(request)?;
+/// An Engine whose answers are printed.
+struct Speaker {
+    engine: Engine,
+    description: String,
+    json: bool,
+}
 
-    let json = args.json || args.logprobs;
-    if !json {
-        print(&prompt)?;
+impl Speaker {
+    /// Loads the Model, unless a request `like` this can be refused without waiting for a download.
+    fn start(args: &Args, like: &Request) -> Result<Self> {
+        let options = args.engine_options();
+        like.check_without_model(&options)?;
+        let model = args.loader().load()?;
+        let description = model.to_string();
+        Ok(Self {
+            engine: Engine::start(model, options)?,
+            description,
+            json: args.json || args.logprobs,
+        })
     }
-    for event in generation {
-        match event {
-            Ok(Event::Text { text, .. }) if !json => print(text)?,
-            Ok(Event::Done(response)) => {
-                let body = if json { to_json(&response)? } else { String::new() };
-                print(format_args!("{body}\n"))?;
-                let time = Duration::from_millis(response.time_ms);
-                terminal::say_speed(&description, response.tokens_generated, time);
-            }
-            Ok(_) => {}
-            Err(error) => {
-                print(if json { "" } else { "\n" })?;
-                return Err(error);
+
+    /// Prints `opening` and the completion as it grows, or the JSON response.
+    fn answer(&self, request: Request, opening: &str) -> Result<Response> {
+        let generation = self.engine.submit(request)?;
+        let show = |text: &str| if self.json { Ok(()) } else { print(text) };
+        show(opening)?;
+        for event in generation {
+            match event {
+                Ok(Event::Text { text, .. }) => show(&text)?,
+                Ok(Event::Done(response)) => {
+                    let body = if self.json { to_json(&response)? } else { String::new() };
+                    print(format_args!("{body}\n"))?;
+                    let time = Duration::from_millis(response.time_ms);
+                    terminal::say_speed(&self.description, response.tokens_generated, time);
+                    return Ok(response);
+                }
+                Ok(_) => {}
+                Err(error) => return show("\n").and(Err(error)),
             }
         }
+        Err(InferenceError::GenerationError("it ended without an answer".into()))
     }
-    Ok(())
 }
 
 fn to_json(value: &impl serde::Serialize) -> Result<String> {

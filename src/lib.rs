@@ -25,5 +25,5 @@ pub use generate::{
     Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Prompt, Request,
     Response, Score,
 };
-pub use model::{DEFAULT_MODEL, DownloadProgress, Model, ModelLoader, Tokenizer};
+pub use model::{Chat, DEFAULT_MODEL, DownloadProgress, Model, ModelLoader, Tokenizer};
 pub use ops::{Device, Kernels, Precision};

@@ -27,6 +27,7 @@ fn run(args: &Args) -> Result<()> {
     match mode {
         Mode::Download => cli::download(args),
         Mode::Generate(prompt) => cli::generate(args, prompt),
+        Mode::Chat => cli::chat::run(args),
         Mode::Batch(path) => cli::batch::run(args, path),
         Mode::Serve => server::serve(args.loader(), args.engine_options(), &args.server),
     }

@@ -1,15 +1,19 @@
-//! Loading a Model, and what every architecture offers.
+//! Loading a Model.
 
+mod architecture;
 mod cache;
+mod chat;
 mod checkpoint;
 mod config;
 mod copies;
 mod forward;
 mod gpt2;
 mod hub;
+mod llama;
 mod memory;
 #[cfg(test)]
 mod quality;
+mod rope;
 mod source;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -25,18 +29,23 @@ use std::{
     thread::{self, available_parallelism},
 };
 
-use candle_core::Tensor;
-
 pub(crate) use self::{
+    architecture::Limits,
     cache::{Block, BlockPool, KvCache},
     copies::Piece,
     forward::{Output, Span, Want},
 };
-use self::{checkpoint::Checkpoint, config::Config, forward::Rows, gpt2::Gpt2, source::Source};
-pub use self::{hub::DownloadProgress, tokenizer::Tokenizer};
+use self::{
+    architecture::{Architecture, Network},
+    checkpoint::Checkpoint,
+    config::Config,
+    forward::Rows,
+    source::Source,
+};
+pub use self::{chat::Chat, hub::DownloadProgress, tokenizer::Tokenizer};
 use crate::{
     error::{InferenceError, Result},
-    ops::{self, Attention, Backend, Device, Kernels, KvShape, Linear, Precision, Table},
+    ops::{self, Attention, Backend, Device, Format, Kernels, Precision},
 };
 
 /// The Model that runs unless another is named: GPT-2 Small, at a pinned commit.
@@ -133,10 +142,12 @@ impl ModelLoader {
         // Fetching the configuration settles which commit is to be checked.
         source.config()?;
         source.repair()?;
-        let (_, files, folder) = Self::locate(&source)?;
+        let path = source.config()?;
+        Architecture::from_config(&Config::read(&path)?)?;
+        let files = source.files()?;
         Checkpoint::open(&files.weights)?;
         Tokenizer::read(&files.tokenizer)?;
-        Ok(folder)
+        Ok(path.with_file_name(""))
     }
 
     /// Loads the Model, downloading it first if it is not cached.
@@ -152,12 +163,14 @@ impl ModelLoader {
             Err(_) if source.repair()? => Self::read(source, &*backend),
             parts => parts,
         };
-        let (network, tokenizer, end_tokens) = parts.map_err(|error| match error {
-            InferenceError::GenerationError(cause) => InferenceError::ModelLoadingError(cause),
-            error => error,
-        })?;
+        let Parts { network, format, tokenizer, end_tokens } =
+            parts.map_err(|error| match error {
+                InferenceError::GenerationError(cause) => InferenceError::ModelLoadingError(cause),
+                error => error,
+            })?;
         let tokenizer = Arc::new(tokenizer);
-        let mut model = Model { name: self.model.clone(), backend, network, tokenizer, end_tokens };
+        let mut model =
+            Model { name: self.model.clone(), backend, network, format, tokenizer, end_tokens };
         if model.precision() == Precision::Int8 {
             // The layers made their own copies as they loaded. The head needs the whole Model first.
             model.build_copy(Piece::Screen)?;
@@ -165,36 +178,35 @@ impl ModelLoader {
         Ok(model)
     }
 
-    /// The configuration, the weight files and their folder. The configuration is judged first, so
-    /// that an unsupported Model is refused before its weights are downloaded.
-    fn locate(source: &Source) -> Result<(Config, source::Files, PathBuf)> {
-        let path = source.config()?;
-        let config = Config::read(&path)?;
-        gpt2::Settings::from_config(&config)?;
-        Ok((config, source.files()?, path.with_file_name("")))
-    }
-
-    fn read(
-        source: &Source,
-        backend: &dyn Backend,
-    ) -> Result<(Box<dyn Network>, Tokenizer, Vec<u32>)> {
-        let (config, files, _) = Self::locate(source)?;
+    fn read(source: &Source, backend: &dyn Backend) -> Result<Parts> {
+        // The configuration is judged first, so that a Model which cannot run is not downloaded.
+        let config = Config::read(&source.config()?)?;
+        let architecture = Architecture::from_config(&config)?;
+        memory::require_room(
+            backend,
+            architecture.parameters() * backend.weight_bytes(Format::Bf16) as f64,
+        )?;
+        let files = source.files()?;
+        let checkpoint = Checkpoint::open(&files.weights)?;
+        memory::require_room(backend, checkpoint.loaded_bytes(backend))?;
         let (network, tokenizer) = thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::read(&files.tokenizer));
-            let network = Checkpoint::open(&files.weights).and_then(|checkpoint| {
-                if backend.device() == Device::Cpu {
-                    checkpoint.require_room(backend.precision())?;
-                }
-                Gpt2::load(gpt2::Settings::from_config(&config)?, &checkpoint, backend)
-            });
-            (network, tokenizer.join())
+            (architecture.load(&checkpoint, backend), tokenizer.join())
         });
         let mut tokenizer =
             tokenizer.unwrap_or_else(|_| Err(Tokenizer::damaged(&files.tokenizer, "")))?;
         let end_tokens = config::end_tokens(&config, &files)?;
         tokenizer.configure(&files, &end_tokens)?;
-        Ok((Box::new(network?), tokenizer, end_tokens))
+        Ok(Parts { network: network?, format: checkpoint.format(), tokenizer, end_tokens })
     }
+}
+
+/// What a Model's files hold.
+struct Parts {
+    network: Box<dyn Network>,
+    format: Format,
+    tokenizer: Tokenizer,
+    end_tokens: Vec<u32>,
 }
 
 /// A language model on its device, with its Tokenizer. An [`Engine`](crate::Engine) runs it.
@@ -202,31 +214,10 @@ pub struct Model {
     name: String,
     backend: Box<dyn Backend>,
     network: Box<dyn Network>,
+    /// How most of its weights were stored.
+    format: Format,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) end_tokens: Vec<u32>,
-}
-
-/// One architecture, written against the operations in [`ops`].
-trait Network: Send {
-    fn limits(&self) -> Limits;
-
-    fn kv_shape(&self) -> KvShape;
-
-    /// Runs the blocks and returns the final hidden state of `rows.wanted`, if there are any.
-    fn hidden(&self, rows: &Rows, attention: &mut dyn Attention) -> Result<Option<Tensor>>;
-
-    fn head(&self) -> &dyn Table;
-
-    /// The head and the linear layers, to build their copies.
-    fn layers_mut(&mut self) -> (&mut dyn Table, Vec<&mut dyn Linear>);
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
-    /// The longest Sequence Length.
-    pub context: usize,
-    /// Token ids lie below this.
-    pub vocabulary: usize,
 }
 
 impl Model {
@@ -242,6 +233,11 @@ impl Model {
 
     pub(crate) fn precision(&self) -> Precision {
         self.backend.precision()
+    }
+
+    /// The bytes that an exact pass reads for each weight.
+    pub(crate) fn weight_bytes(&self) -> usize {
+        self.backend.weight_bytes(self.format)
     }
 
     /// Whether extra rows in a pass are cheap enough to speculate with.

@@ -122,6 +122,11 @@ pub(crate) trait Backend: fmt::Display + Send {
         Precision::F32
     }
 
+    /// How many bytes it keeps for each weight that is `stored` in this format.
+    fn weight_bytes(&self, _stored: Format) -> usize {
+        size_of::<f32>()
+    }
+
     /// Whether `build_copy` does anything to its layers.
     fn has_copies(&self) -> bool {
         false
@@ -129,7 +134,9 @@ pub(crate) trait Backend: fmt::Display + Send {
 
     fn table(&self, rows: Matrix) -> Result<Box<dyn Table>>;
     fn layer_norm(&self, weight: Vec<f32>, bias: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>>;
-    fn linear(&self, weight: Matrix, bias: Vec<f32>) -> Result<Box<dyn Linear>>;
+    fn rms_norm(&self, weight: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>>;
+    fn linear(&self, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Box<dyn Linear>>;
+    fn rotary(&self, shape: KvShape, norms: Option<HeadNorms>) -> Result<Box<dyn Rotary>>;
     fn attention(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn Attention>>;
 }
 
@@ -137,6 +144,16 @@ pub(crate) trait Backend: fmt::Display + Send {
 pub(crate) trait Stored: Sync {
     /// Fills `out` with the values from index `start` on, widened to FP32.
     fn read(&self, start: usize, out: &mut [f32]) -> Result<()>;
+
+    /// A format that holds all of them exactly.
+    fn format(&self) -> Format;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Format {
+    F32,
+    Bf16,
+    F16,
 }
 
 /// A stored matrix that maps `inputs` values to `outputs` values.
@@ -184,6 +201,19 @@ pub(crate) trait Norm: Send {
     fn forward(&self, x: &Tensor) -> Result<Tensor>;
 }
 
+/// Rotary positions, in the form that pairs dimension `i` of a head with `i + head_size / 2`.
+pub(crate) trait Rotary: Send {
+    /// `qkv` with its queries and keys turned. A row of `angles` is that row's cosines, then its sines.
+    fn forward(&self, qkv: &Tensor, angles: &Tensor) -> Result<Tensor>;
+}
+
+/// The gains of an RMS norm over each head, which comes before the rotation.
+pub(crate) struct HeadNorms {
+    pub queries: Vec<f32>,
+    pub keys: Vec<f32>,
+    pub epsilon: f32,
+}
+
 pub(crate) trait Linear: Send {
     /// `x · weight + bias`, then the epilogue.
     fn forward(&self, x: &Tensor, then: Epilogue, weights: Weights) -> Result<Tensor>;
@@ -200,6 +230,8 @@ pub(crate) enum Epilogue<'a> {
     Keep,
     /// GELU in its tanh form.
     Gelu,
+    /// Multiplies by the SiLU of these values, which makes SwiGLU.
+    Gate(&'a Tensor),
     Add(&'a Tensor),
 }
 
@@ -208,7 +240,7 @@ pub(crate) trait Attention {
     /// Starts a pass whose rows are the `sequences`' new positions, one sequence after another.
     fn begin(&mut self, sequences: Vec<Placement>) -> Result<()>;
 
-    /// Stores the keys and values in `qkv` (`[tokens, 3 × width]`) and attends with its queries.
+    /// Stores the keys and values in `qkv` (`[tokens, qkv_width]`) and attends with its queries.
     fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor>;
 }
 
@@ -225,18 +257,30 @@ pub(crate) struct Placement {
 pub(crate) struct KvShape {
     pub layers: usize,
     pub heads: usize,
+    /// Each serves as many consecutive query heads.
+    pub kv_heads: usize,
     pub head_size: usize,
 }
 
 impl KvShape {
+    /// The size of a position's queries.
     pub fn width(self) -> usize {
         self.heads * self.head_size
+    }
+
+    /// The size of its keys, and of its values.
+    pub fn kv_width(self) -> usize {
+        self.kv_heads * self.head_size
+    }
+
+    pub fn qkv_width(self) -> usize {
+        self.width() + 2 * self.kv_width()
     }
 
     /// The most memory that any backend uses for one block.
     pub fn block_bytes(self) -> usize {
         let padded_head = self.head_size.next_multiple_of(cpu::LANES);
-        2 * self.layers * self.heads * padded_head * BLOCK_SIZE * size_of::<f32>()
+        2 * self.layers * self.kv_heads * padded_head * BLOCK_SIZE * size_of::<f32>()
     }
 }
 

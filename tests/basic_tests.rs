@@ -10,6 +10,7 @@ fn matches_transformers(model: &str, files: &[&str], kernels: Kernels, logprobs:
     files.iter().flat_map(|file| cases(file)).for_each(|case| case.check(&engine, logprobs));
 }
 
+const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const GPT2: [&str; 2] = ["gpt2_greedy.jsonl", "gpt2_edges.jsonl"];
 
 #[test]
@@ -30,6 +31,18 @@ fn gpt2_matches_transformers_on_reference_kernels() {
 #[test]
 fn distilgpt2_matches_transformers() {
     matches_transformers("distilbert/distilgpt2", &["distilgpt2.jsonl"], Kernels::Tuned, true);
+}
+
+#[test]
+fn smollm2_matches_transformers_on_prompts_and_chats() {
+    let cases = cases("smollm2.jsonl");
+    assert!(cases.iter().any(|case| case.prompt_ids.len() > 2000));
+    assert!(cases.iter().any(|case| case.messages.len() > 2 && case.finish_reason == "stop"));
+    let tuned = engine(SMOLLM2, Kernels::Tuned, |_| {});
+    for logprobs in [false, true] {
+        cases.iter().for_each(|case| case.check(&tuned, logprobs));
+    }
+    cases[0].check(&engine(SMOLLM2, Kernels::Reference, |_| {}), true);
 }
 
 #[test]

@@ -75,6 +75,8 @@ fn bad_requests_get_400_with_the_field_and_the_server_carries_on() {
             &["120", "room for 8"],
         ),
         (json!({"prompt": "#".repeat(2_000_000)}), Some("prompt"), &["2000000 bytes"]),
+        (json!({"prompt": "a", "x": vec![json!({}); 40_000]}), None, &["32768 objects"]),
+        (json!({"prompt": "\"}".repeat(80_000)}), Some("prompt"), &["160000 bytes"]),
         (json!(["a"]), None, &["JSON object"]),
     ];
     for (body, param, words) in table {

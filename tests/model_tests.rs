@@ -8,7 +8,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use common::{Run, assert_mentions, binary, cases, edit_weights, engine, run, tiny, tiny_copy};
+use common::{
+    Run, assert_mentions, binary, cases, edit_weights, engine, run, set, tiny, tiny_copy,
+};
 use serde_json::{Value, json};
 use vllm_inferencer::{FinishReason, Kernels, Request};
 
@@ -23,15 +25,11 @@ fn generate(folder: &Path) -> Run {
     run(binary(&["--prompt", "Once upon a time", "--model"]).arg(folder))
 }
 
-fn set(path: &Path, key: &str, value: Value) {
-    let mut object: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
-    object[key] = value;
-    fs::write(path, object.to_string()).unwrap();
-}
-
 #[test]
 fn folders_saved_by_transformers_match_it() {
-    for variant in ["plain", "f16", "bf16_sharded", "options"] {
+    for variant in
+        ["plain", "f16", "bf16_sharded", "options", "llama", "llama_biases", "qwen2", "qwen3"]
+    {
         gives_output_of(tiny(variant).as_ref(), variant);
     }
 }
@@ -163,6 +161,59 @@ fn unsupported_or_mismatched_configurations_are_refused_by_name() {
         set(&folder.path().join("config.json"), key, value.clone());
         generate(folder.path()).fails(1, words);
     }
+}
+
+#[test]
+fn llama_options_that_are_not_supported_are_refused_by_name() {
+    let table: &[(&str, Value, &[&str])] = &[
+        ("model_type", json!("mistral"), &["\"mistral\"", "qwen3"]),
+        (
+            "architectures",
+            json!(["Qwen3ForSequenceClassification"]),
+            &["Qwen3ForSequenceClassification"],
+        ),
+        ("hidden_act", json!("gelu"), &["hidden_act \"gelu\""]),
+        ("use_sliding_window", json!(true), &["use_sliding_window"]),
+        ("layer_types", json!(["sliding_attention"]), &["sliding_attention"]),
+        ("rope_scaling", json!({"type": "yarn", "factor": 4}), &["\"yarn\""]),
+        ("rope_parameters", json!({"rope_type": "linear"}), &["\"linear\""]),
+        ("rope_parameters", json!({"rope_type": "llama3"}), &["factor is missing"]),
+        ("rope_parameters", json!({"rope_theta": 0}), &["rope_theta is 0"]),
+        ("partial_rotary_factor", json!(0.5), &["partial_rotary_factor"]),
+        ("num_key_value_heads", json!(3), &["not a multiple"]),
+        ("head_dim", json!(7), &["head_dim is 7"]),
+        ("head_dim", json!(8), &["q_proj.weight has shape"]),
+    ];
+    for (key, value, words) in table {
+        let folder = tiny_copy("qwen3");
+        set(&folder.path().join("config.json"), key, value.clone());
+        generate(folder.path()).fails(1, words);
+    }
+}
+
+#[test]
+fn the_old_spelling_of_rope_scaling_means_the_same() {
+    let folder = tiny_copy("llama");
+    let path = folder.path().join("config.json");
+    let mut rope =
+        serde_json::from_slice::<Value>(&fs::read(&path).unwrap()).unwrap()["rope_parameters"]
+            .take();
+    set(&path, "rope_parameters", Value::Null);
+    set(&path, "rope_theta", rope["rope_theta"].take());
+    rope["type"] = rope["rope_type"].take();
+    set(&path, "rope_scaling", rope);
+    gives_output_of(folder.path(), "llama");
+}
+
+#[test]
+fn a_model_too_large_for_the_memory_is_refused_before_its_weights_are_looked_for() {
+    let folder = tiny_copy("qwen3");
+    fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+    for key in ["hidden_size", "intermediate_size"] {
+        set(&folder.path().join("config.json"), key, json!(1 << 24));
+    }
+    let refused = run(binary(&["--prompt", "a", "--device", "cpu", "--model"]).arg(folder.path()));
+    refused.fails(1, &["take at least 3221", "may use"]);
 }
 
 #[test]

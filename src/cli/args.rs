@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, path::PathBuf, thread::available_parallelism, time::Duration};
 
 use clap::{
-    CommandFactory, Parser,
+    ArgGroup, CommandFactory, Parser,
     builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser},
     error::{ContextKind, ContextValue},
 };
@@ -18,6 +18,7 @@ use crate::server::{Given, Sampling, ServerOptions, seconds};
 /// POST /generate, GET /health, the OpenAI routes and a page to try it.
 #[derive(Parser)]
 #[command(version, args_override_self = true)]
+#[command(group = ArgGroup::new("generating").args(["prompt", "prompt_file", "input", "chat"]).multiple(true))]
 pub struct Args {
     /// The text to continue, taken verbatim
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, group = "source")]
@@ -35,20 +36,24 @@ pub struct Args {
     #[arg(long, value_name = "FORMAT", requires = "input")]
     pub input_format: Option<Format>,
 
-    /// How many Tokens to generate at most [default: 50]
-    #[arg(long, value_name = "N", requires = "source", allow_negative_numbers = true)]
+    /// Converse through the Model's chat template: a line of stdin a message, or one turn with a Prompt
+    #[arg(long, conflicts_with = "input")]
+    pub chat: bool,
+
+    /// How many Tokens to generate at most [default: 50, or --max-tokens-limit with --chat]
+    #[arg(long, value_name = "N", requires = "generating", allow_negative_numbers = true)]
     max_tokens: Option<usize>,
 
     /// Print the /generate response instead of the text
-    #[arg(long, requires = "source")]
+    #[arg(long, requires = "generating")]
     pub json: bool,
 
     /// Like --json, with the log-probability of each generated Token
-    #[arg(long, requires = "source")]
+    #[arg(long, requires = "generating")]
     pub logprobs: bool,
 
     /// Fetch and verify the Model, print its folder and exit
-    #[arg(long, conflicts_with = "source")]
+    #[arg(long, conflicts_with = "generating")]
     download_only: bool,
 
     #[command(flatten, next_help_heading = "Sampling")]
@@ -159,13 +164,16 @@ impl Args {
             (Some(text), _, _) => Mode::Generate(Prompt::Text(text)),
             (_, Some(path), _) => Mode::Generate(Prompt::File(path)),
             (_, _, Some(path)) => Mode::Batch(path),
+            _ if self.chat => Mode::Chat,
             _ if self.download_only => Mode::Download,
             _ => Mode::Serve,
         }
     }
 
-    pub fn request(&self, prompt: &str) -> Result<Request> {
-        let request = Request::new(prompt).logprobs(self.logprobs);
+    pub fn request(&self, prompt: impl Into<vllm_inferencer::Prompt>) -> Result<Request> {
+        let request = Request::new(prompt)
+            .logprobs(self.logprobs)
+            .given(self.chat.then_some(usize::MAX), Request::up_to);
         self.sampling.apply(request.given(self.max_tokens, Request::max_tokens))
     }
 

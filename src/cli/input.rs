@@ -45,9 +45,13 @@ impl TextFile {
                 (Box::new(file), about.is_file().then_some(about.len()))
             };
             let mut opening = Vec::new();
-            source.by_ref().take(2).read_to_end(&mut opening)?;
-            if opening.starts_with(b"\xef") {
-                source.by_ref().take(1).read_to_end(&mut opening)?;
+            // A terminal would block on more than it must give, and again after its end.
+            source.by_ref().take(1).read_to_end(&mut opening)?;
+            match opening[..] {
+                [] => source = Box::new(io::empty()),
+                [0xef] => _ = source.by_ref().take(2).read_to_end(&mut opening)?,
+                [0xfe | 0xff] => _ = source.by_ref().take(1).read_to_end(&mut opening)?,
+                _ => {}
             }
             let (encoding, mark) = Encoding::for_bom(&opening).unwrap_or((UTF_8, 0));
             let rest = Cursor::new(opening.split_off(mark)).chain(source);

@@ -27,6 +27,11 @@ pub fn say(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
+/// Shows that it is the user's turn to type.
+pub fn invite() {
+    let _ = write!(io::stderr(), "> ");
+}
+
 /// The closing line: what ran where, and how fast.
 pub fn say_speed(model: &str, tokens: usize, time: Duration) {
     let seconds = time.as_secs_f64().max(1e-3);

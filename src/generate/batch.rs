@@ -2,7 +2,9 @@
 
 use std::{collections::VecDeque, future::poll_fn, task::Poll, time::Instant};
 
-use super::{Engine, Event, Generation, Prompt, Request, report::Place, rules::Checked};
+use super::{
+    Engine, EngineOptions, Event, Generation, Prompt, Request, report::Place, rules::Checked,
+};
 use crate::error::{InferenceError, Result};
 
 const MOST_SEQUENCES: usize = 2048;
@@ -12,6 +14,9 @@ const MOST_ENTRIES: usize = 1 << 18;
 
 /// Sequences in the Engine at once. More would gain little speed.
 const MOST_LANES: usize = 16;
+
+/// Prompt Tokens of one Batch that a newcomer may find ahead of it. Enough to fill every pass.
+const PREFILL_AHEAD: usize = 400;
 
 /// Generations that were asked for together. Dropping it cancels them all.
 ///
@@ -28,6 +33,10 @@ struct Lane {
     index: usize,
     generation: Generation,
     place: Place,
+    /// Its Prompt's length until its first event, then 0.
+    prefill: usize,
+    /// The most positions that it can take in the KV pool.
+    positions: usize,
 }
 
 impl Engine {
@@ -52,7 +61,7 @@ impl Engine {
         let each = |one: Checked| (0..choices).map(move |choice| Checked { choice, ..one.clone() });
         let waiting = checked.into_iter().flat_map(each).enumerate().collect();
         let mut batch = Batch { engine: self.clone(), waiting, lanes: Vec::new() };
-        batch.fill(place)?;
+        batch.fill(Some(place))?;
         Ok(batch)
     }
 }
@@ -80,27 +89,38 @@ impl Batch {
         })
         .await;
         let (index, event) = (self.lanes[at].index, event?);
-        if let Event::Done(_) = event {
-            let place = self.lanes.remove(at).place;
-            self.fill(place)?;
-        }
+        self.lanes[at].prefill = 0;
+        let freed = matches!(event, Event::Done(_)).then(|| self.lanes.remove(at).place);
+        self.fill(freed)?;
         Ok((index, event))
     }
 
-    /// Starts the next sequence in `place`, and more in free places, up to half of the batch.
-    fn fill(&mut self, place: Place) -> Result<()> {
-        let most = (self.engine.rules.options.max_batch / 2).min(MOST_LANES);
-        let mut free = Some(place);
-        while let Some(place) = free
+    /// Starts as many sequences as leave room for others. The first may have the `held` place.
+    fn fill(&mut self, mut held: Option<Place>) -> Result<()> {
+        while let Some((_, next)) = self.waiting.front()
+            && (self.lanes.is_empty() || self.may_widen(next))
+            && let Some(place) = held.take().or_else(|| self.engine.take_place().ok())
             && let Some((index, request)) = self.waiting.pop_front()
         {
+            let (prefill, positions) = (request.prompt.ids.len(), request.positions());
             let request = Checked { arrived: Instant::now(), patient: index > 0, ..request };
             let generation = self.engine.enqueue(request, place.clone())?;
-            self.lanes.push(Lane { index, generation, place });
-            let wanted = self.lanes.len() < most && !self.waiting.is_empty();
-            free = if wanted { self.engine.take_place().ok() } else { None };
+            self.lanes.push(Lane { index, generation, place, prefill, positions });
         }
         Ok(())
+    }
+
+    /// Whether `next` may run beside the others: a Batch takes at most half of the KV pool, and widens
+    /// only while half of the Engine's batch is free.
+    fn may_widen(&self, next: &Checked) -> bool {
+        let (rules, sum) =
+            (&self.engine.rules, |of: fn(&Lane) -> usize| self.lanes.iter().map(of).sum::<usize>());
+        let EngineOptions { max_batch, max_queue, .. } = rules.options;
+        let taken = max_batch + max_queue - self.engine.places.available_permits();
+        self.lanes.len() < MOST_LANES
+            && taken < max_batch / 2
+            && sum(|lane| lane.prefill) < PREFILL_AHEAD
+            && sum(|lane| lane.positions) + next.positions() <= rules.pool / 2
     }
 }
 
@@ -132,4 +152,27 @@ fn check_entries(checked: &[Checked], choices: usize) -> Result<()> {
              alternatives, but may have {MOST_ENTRIES}: split the request"
         ),
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{model::testing, ops::testing::fastest};
+
+    #[test]
+    fn batches_leave_room_for_others() {
+        let engine = Engine::start(
+            testing::tiny(fastest()),
+            EngineOptions { max_queue: 0, ..Default::default() },
+        )
+        .unwrap();
+        let batch = |length| {
+            engine.submit_batch(vec![vec![1; length].into()], 100, Request::new("")).unwrap()
+        };
+        assert_eq!(batch(1).lanes.len(), MOST_LANES);
+        futures::executor::block_on(engine.submit(Request::new("a")).unwrap().response()).unwrap();
+        assert_eq!(batch(100).lanes.len(), 4);
+        let _many: Vec<Batch> = (0..20).map(|_| batch(1)).collect();
+        engine.generate(Request::new("a")).unwrap();
+    }
 }

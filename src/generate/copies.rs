@@ -47,7 +47,7 @@ impl Copies {
             scheduler.is_idle()
                 || scheduler.decoding_ahead().is_some_and(|(streams, passes)| {
                     passes >= PASSES_THAT_REPAY
-                        && (*piece == Piece::Screen || draft::suits_model_drafts(streams))
+                        && (*piece == Piece::Screen || draft::suits_model_drafts(model, streams))
                 })
         };
         let Some(piece) = self.unbuilt.pop_front_if(due) else { return false };

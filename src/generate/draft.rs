@@ -6,7 +6,7 @@ use super::{Drafts, ngram, schedule::Turn, sequence::Sequence};
 use crate::{
     error::Result,
     model::{Model, Span, Want},
-    ops::{Attention, Precision, Weights},
+    ops::{Attention, Weights},
 };
 
 /// With the Token before them, this many drafts fill two tiles of the matmul.
@@ -21,25 +21,30 @@ const FADING: f32 = 0.97;
 /// Drafts must promise this much more speed than none, since the costs below are rough.
 const LEAST_GAIN: f32 = 1.1;
 
-/// The time of a pass over `rows` rows, in units of one FP32 row. It is bound by memory until there
+/// The bytes of a weight in the copy that drafts.
+const DRAFT_BYTES: usize = 1;
+
+/// The time of a pass over `rows` rows with weights of so many `bytes`, in units of one FP32 row.
+/// It is bound by memory until there
 /// are enough rows to be bound by arithmetic. Measured on 2 cores: more cores make rows cheaper, so
 /// there it errs towards too few drafts.
-fn cost(precision: Precision, rows: usize) -> f32 {
+fn cost(bytes: usize, rows: usize) -> f32 {
     let rows = rows as f32;
-    match precision {
-        Precision::F32 => f32::max(0.94 + 0.06 * rows, 0.25 + 0.115 * rows),
-        Precision::Int8 => f32::max(0.3 + 0.03 * rows, 0.08 + 0.095 * rows),
+    match bytes {
+        DRAFT_BYTES => f32::max(0.3 + 0.03 * rows, 0.08 + 0.095 * rows),
+        2 => f32::max(0.55 + 0.06 * rows, 0.2 + 0.125 * rows),
+        _ => f32::max(0.94 + 0.06 * rows, 0.25 + 0.115 * rows),
     }
 }
 
 /// How many drafts give the most Tokens for the time, when each of `streams` sequences has as many,
 /// each is right with chance `rate`, and making one for all of them costs `drafting`.
-fn best_length(precision: Precision, streams: usize, rate: f32, drafting: f32) -> usize {
-    let (mut best, mut fastest) = (0, LEAST_GAIN / cost(precision, streams));
+fn best_length(bytes: usize, streams: usize, rate: f32, drafting: f32) -> usize {
+    let (mut best, mut fastest) = (0, LEAST_GAIN / cost(bytes, streams));
     let mut tokens = 1.0;
     for drafts in 1..=MOST_DRAFTS {
         tokens += rate.powi(drafts as i32);
-        let speed = tokens / (drafts as f32 * drafting + cost(precision, streams * (drafts + 1)));
+        let speed = tokens / (drafts as f32 * drafting + cost(bytes, streams * (drafts + 1)));
         if speed > fastest {
             (best, fastest) = (drafts, speed);
         }
@@ -56,9 +61,9 @@ fn fit(best: usize, remaining: usize) -> usize {
 }
 
 /// Whether so many streams leave enough arithmetic idle for the Model's own drafts to pay.
-pub(super) fn suits_model_drafts(streams: usize) -> bool {
+pub(super) fn suits_model_drafts(model: &Model, streams: usize) -> bool {
     let rate = Record::default().rate(Source::Model);
-    best_length(Precision::F32, streams, rate, cost(Precision::Int8, streams)) > 0
+    best_length(model.weight_bytes(), streams, rate, cost(DRAFT_BYTES, streams)) > 0
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -128,15 +133,15 @@ impl Growing<'_> {
 
 impl Drafter<'_> {
     pub fn fill(mut self, turns: &mut [Turn]) {
-        let (streams, precision) = (turns.len(), self.model.precision());
+        let (streams, bytes) = (turns.len(), self.model.weight_bytes());
         let length = |sequence: &Sequence, source, drafting| {
-            let best = best_length(precision, streams, sequence.record.rate(source), drafting);
+            let best = best_length(bytes, streams, sequence.record.rate(source), drafting);
             fit(best, sequence.remaining())
         };
 
         let mut growing = Vec::new();
         for sequence in turns.iter().map(|turn| &self.running[turn.index]) {
-            let drafting = cost(Precision::Int8, streams);
+            let drafting = cost(DRAFT_BYTES, streams);
             let wanted =
                 if self.sources.by_model() { length(sequence, Source::Model, drafting) } else { 0 };
             let tokens = sequence.tokens.clone();
@@ -207,7 +212,7 @@ mod tests {
     use super::*;
 
     fn by_model(streams: usize, rate: f32) -> usize {
-        best_length(Precision::F32, streams, rate, cost(Precision::Int8, streams))
+        best_length(4, streams, rate, cost(DRAFT_BYTES, streams))
     }
 
     #[test]
@@ -215,7 +220,7 @@ mod tests {
         let lengths = [1, 2, 4, 16, 64].map(|streams| by_model(streams, 0.99));
         assert!(lengths.is_sorted_by(|a, b| a >= b), "{lengths:?}");
         assert!(lengths[0] >= 8 && lengths[2] > 0 && lengths[3] == 0, "{lengths:?}");
-        assert_eq!(best_length(Precision::F32, 16, 0.95, 0.0), 0);
+        assert_eq!(best_length(4, 16, 0.95, 0.0), 0);
     }
 
     #[test]

@@ -44,7 +44,7 @@ pub enum Drafts {
     /// Every source below.
     #[default]
     All,
-    /// An int8 copy of the Model's own layers, which adds a quarter to their memory.
+    /// An int8 copy of the Model's own layers, which takes a byte for each weight.
     Model,
     /// Earlier n-grams of the same sequence.
     Ngram,

@@ -117,7 +117,12 @@ impl Report {
     }
 
     pub fn finish(&mut self, generated: &[u32], reason: FinishReason, end_token: Option<u32>) {
-        let rest = self.text.flush();
+        // Bytes that only the Prompt left unfinished are no completion.
+        let rest = if generated.is_empty() && !self.request.settings.echo {
+            String::new()
+        } else {
+            self.text.flush()
+        };
         let finish_reason = if self.say(&rest, true) { FinishReason::Stop } else { reason };
         self.send_scores(usize::MAX);
         self.logprobs.truncate(generated.len());

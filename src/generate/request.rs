@@ -3,7 +3,10 @@
 use std::ops::RangeInclusive;
 
 use super::{EngineOptions, sample::Sampling};
-use crate::error::{InferenceError, Result};
+use crate::{
+    error::{InferenceError, Result},
+    model::Chat,
+};
 
 const DEFAULT_MAX_TOKENS: usize = 50;
 const MOST_ALTERNATIVES: usize = 20;
@@ -17,6 +20,8 @@ pub enum Prompt {
     Text(String),
     /// Token ids, taken as they are.
     Tokens(Vec<u32>),
+    /// A conversation, which the Model's chat template turns into text.
+    Chat(Chat),
 }
 
 impl From<String> for Prompt {
@@ -43,6 +48,12 @@ impl From<Vec<u32>> for Prompt {
     }
 }
 
+impl From<Chat> for Prompt {
+    fn from(chat: Chat) -> Self {
+        Self::Chat(chat)
+    }
+}
+
 /// A Prompt, and how to continue it.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -59,6 +70,7 @@ pub(super) struct Settings {
     /// None is empty.
     pub stop: Vec<String>,
     pub ignore_end: bool,
+    pub add_special: Option<bool>,
     pub logprobs: bool,
     /// How many alternatives each [`Score`](super::Score) has, if those are wanted.
     pub scores: Option<usize>,
@@ -168,6 +180,13 @@ impl Request {
         self
     }
 
+    /// Whether the Tokenizer adds its special Tokens, such as a start Token. By default it does for
+    /// text, and not for a chat, whose template has them.
+    pub fn add_special_tokens(mut self, add: bool) -> Self {
+        self.settings.add_special = Some(add);
+        self
+    }
+
     /// Whether to fill in [`Response::logprobs`](crate::Response::logprobs).
     pub fn logprobs(mut self, logprobs: bool) -> Self {
         self.settings.logprobs = logprobs;
@@ -199,6 +218,9 @@ impl Prompt {
         match self {
             Self::Text(text) if text.is_empty() => Err(empty_prompt()),
             Self::Tokens(ids) if ids.is_empty() => Err(empty_prompt()),
+            Self::Chat(chat) if chat.messages.is_empty() => {
+                Err(InferenceError::invalid("messages", "messages is empty: give at least one"))
+            }
             _ => Ok(()),
         }
     }
@@ -243,9 +265,10 @@ fn within(name: &str, value: f64, range: RangeInclusive<f64>) -> Result<()> {
     if range.contains(&value) {
         return Ok(());
     }
-    let (least, most) = range.into_inner();
+    let ((least, most), value) = (range.into_inner(), format!("{value:?}"));
+    let value = value.trim_end_matches(".0");
     Err(InferenceError::invalid(
         name,
-        format!("{name} must be from {least} to {most}, not {value:?}"),
+        format!("{name} must be from {least} to {most}, not {value}"),
     ))
 }

@@ -26,6 +26,12 @@ pub(super) struct Checked {
     pub patient: bool,
 }
 
+impl Checked {
+    pub fn positions(&self) -> usize {
+        self.prompt.ids.len() + self.max_tokens
+    }
+}
+
 /// A Prompt as both text and Tokens.
 #[derive(Default)]
 pub(super) struct Encoded {
@@ -58,7 +64,7 @@ impl Rules {
         self.require_known("logit_bias", settings.sampling.logit_bias.keys())?;
         let settings = Arc::new(settings);
         let check = |prompt| {
-            let prompt = Arc::new(self.encode(prompt, settings.scores_prompt())?);
+            let prompt = Arc::new(self.encode(prompt, &settings)?);
             Ok(Checked {
                 max_tokens: self.max_tokens(prompt.ids.len(), settings.length)?,
                 prompt,
@@ -120,9 +126,17 @@ impl Rules {
         Ok(max_tokens)
     }
 
-    fn encode(&self, prompt: Prompt, with_offsets: bool) -> Result<Encoded> {
+    fn encode(&self, prompt: Prompt, settings: &Settings) -> Result<Encoded> {
+        let (add_special, with_offsets) = (settings.add_special, settings.scores_prompt());
         let encoded = match prompt {
-            Prompt::Text(text) => self.encode_text(text, with_offsets)?,
+            Prompt::Text(text) => {
+                self.encode_text(text, add_special.unwrap_or(true), with_offsets)?
+            }
+            Prompt::Chat(chat) => self.encode_text(
+                self.tokenizer.render(&chat)?,
+                add_special.unwrap_or(false),
+                with_offsets,
+            )?,
             Prompt::Tokens(ids) => {
                 self.max_tokens(ids.len(), Length::UpTo(0))?;
                 let mut encoded = Encoded::default();
@@ -141,7 +155,7 @@ impl Rules {
         Ok(encoded)
     }
 
-    fn encode_text(&self, text: String, with_offsets: bool) -> Result<Encoded> {
+    fn encode_text(&self, text: String, add_special: bool, with_offsets: bool) -> Result<Encoded> {
         // Encoding megabytes takes seconds, so what cannot fit is refused by its size alone.
         let (bytes, context) = (text.len(), self.limits.context);
         if bytes > context && bytes > context * self.tokenizer.longest_token() {
@@ -153,8 +167,8 @@ impl Rules {
             ));
         }
         let (ids, offsets) = match with_offsets {
-            true => self.tokenizer.encode_with_offsets(&text, true)?,
-            false => (self.tokenizer.encode(&text, true)?, Vec::new()),
+            true => self.tokenizer.encode_with_offsets(&text, add_special)?,
+            false => (self.tokenizer.encode(&text, add_special)?, Vec::new()),
         };
         Ok(Encoded { text, ids, offsets, unfinished: TextStream::default() })
     }

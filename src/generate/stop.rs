@@ -8,8 +8,14 @@ pub(super) struct StopWatch {
 impl StopWatch {
     /// The text that `piece` shows to be no part of any of the `stops`, and whether one has come.
     pub fn push(&mut self, stops: &[String], piece: &str) -> (String, bool) {
+        let known = self.held.len();
         self.held.push_str(piece);
-        if let Some(start) = stops.iter().filter_map(|stop| self.held.find(stop)).min() {
+        // A new match ends in `piece`.
+        let find = |stop: &String| {
+            let from = self.held.floor_char_boundary(known.saturating_sub(stop.len()));
+            Some(from + self.held[from..].find(stop)?)
+        };
+        if let Some(start) = stops.iter().filter_map(find).min() {
             self.held.truncate(start);
             return (self.flush(), true);
         }

@@ -127,8 +127,8 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
     let sources = proptest::sample::select(
         &[Drafts::All, Drafts::All, Drafts::Model, Drafts::Ngram, Drafts::None][..],
     );
-    proptest!(crate::ops::testing::seeded(150), |(arrivals in arrivals, (blocks, max_batch, prefix_cache, kv_cache) in setups, drafts in sources, early in 0..14)| {
-        let (model, spy) = Spy::on(testing::tiny(fastest()));
+    proptest!(crate::ops::testing::seeded(150), |(arrivals in arrivals, (blocks, max_batch, prefix_cache, kv_cache) in setups, drafts in sources, early in 0..14, variant in proptest::sample::select(&["plain", "qwen3"][..]))| {
+        let (model, spy) = Spy::on(testing::variant(variant, fastest()));
         let mut rig = Rig::of(model, blocks, |options| {
             (options.max_batch, options.prefix_cache, options.kv_cache) = (max_batch, prefix_cache, kv_cache);
             options.drafts = drafts;
@@ -151,7 +151,7 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
 
         let seen = spy.logits();
         for (arrival, _, generation) in live {
-            let (model, solo_spy) = Spy::on(testing::tiny(fastest()));
+            let (model, solo_spy) = Spy::on(testing::variant(variant, fastest()));
             let mut alone = Rig::of(model, 8, |_| {});
             let solo = alone.send(arrival.request.clone());
             alone.run();

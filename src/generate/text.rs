@@ -57,10 +57,22 @@ mod tests {
 
     #[test]
     fn a_character_is_held_until_whole_and_replaced_if_never_finished() {
-        let tokenizer = testing::tokenizer();
+        let tokenizer = testing::tokenizer("plain");
         let emoji = tokenizer.encode("😀", false).unwrap();
         assert_eq!(pieces(&tokenizer, &emoji), ["", "", "", "😀", ""]);
         assert_eq!(pieces(&tokenizer, &emoji[..2]), ["", "", "\u{fffd}"]);
+    }
+
+    #[test]
+    fn sentencepiece_spaces_and_byte_fallback_come_out_as_they_went_in() {
+        let tokenizer = testing::tokenizer("llama");
+        let emoji = tokenizer.encode("😀", false).unwrap();
+        assert_eq!(pieces(&tokenizer, &emoji), [" ", "", "", "", "😀", ""]);
+        proptest!(crate::ops::testing::seeded(500), |(text in "( |the|a|é|😀|東|\n|\u{fffd}){1,20}")| {
+            // Encoding puts a space first, which a continuation must keep.
+            let tokens = tokenizer.encode(&text, false).unwrap();
+            prop_assert_eq!(pieces(&tokenizer, &tokens).concat(), format!(" {text}"));
+        });
     }
 
     #[test]
@@ -72,7 +84,7 @@ mod tests {
 
     #[test]
     fn pieces_add_up_to_the_whole_text() {
-        let tokenizer = testing::tokenizer();
+        let tokenizer = testing::tokenizer("plain");
         // Any byte, any merged Token, and ids that the Tokenizer does not know.
         let tokens = proptest::collection::vec(0_u32..330, 0..40);
         proptest!(crate::ops::testing::seeded(2000), |(tokens in tokens)| {

@@ -17,10 +17,10 @@ use safetensors::{
     tensor::{Metadata, TensorInfo},
 };
 
-use super::{file_error, memory, unreadable};
+use super::{file_error, unreadable};
 use crate::{
     error::{InferenceError, Result},
-    ops::{Matrix, Order, Precision, Stored},
+    ops::{Backend, Format, Matrix, Order, Precision, Stored},
 };
 
 /// The format's own limit on a header.
@@ -30,9 +30,8 @@ pub(super) struct Checkpoint {
     shards: Vec<Shard>,
     /// The shard that holds each tensor.
     homes: HashMap<String, usize>,
-    /// The size of the weights in FP32, and of the largest tensor.
-    bytes: u64,
-    largest: u64,
+    /// How many weights each tensor has, and in which format.
+    sizes: Vec<(usize, Format)>,
 }
 
 struct Shard {
@@ -48,34 +47,39 @@ impl Checkpoint {
         let shards: Vec<Shard> =
             paths.iter().map(|path| Shard::open(path)).collect::<Result<_>>()?;
         let mut homes = HashMap::new();
-        let (mut bytes, mut largest) = (0, 0);
+        let mut sizes = Vec::new();
         for (index, shard) in shards.iter().enumerate() {
             for (name, info) in shard.header.tensors() {
                 // Attention masks have four dimensions, and are never read.
                 if info.shape.len() <= 2 {
-                    let size = (info.shape.iter().product::<usize>() * size_of::<f32>()) as u64;
-                    (bytes, largest) = (bytes + size, largest.max(size));
+                    sizes.push((info.shape.iter().product(), format_of(info)));
                 }
                 homes.insert(name, index);
             }
         }
-        Ok(Self { shards, homes, bytes, largest })
+        Ok(Self { shards, homes, sizes })
     }
 
-    /// Refuses weights that cannot fit in the memory that this process may use.
-    pub fn require_room(&self, precision: Precision) -> Result<()> {
-        // Int8 holds one tensor in FP32 while it copies it.
+    fn largest(&self) -> (usize, Format) {
+        self.sizes.iter().copied().max_by_key(|(count, _)| *count).unwrap_or((0, Format::F32))
+    }
+
+    /// The format of its largest tensor.
+    pub fn format(&self) -> Format {
+        self.largest().1
+    }
+
+    /// The memory that `backend` needs to load it.
+    pub fn loaded_bytes(&self, backend: &dyn Backend) -> f64 {
         let bytes =
-            if precision == Precision::Int8 { self.bytes / 4 + self.largest } else { self.bytes };
-        match memory::read().map(|memory| memory.limit) {
-            Some(limit) if bytes > limit => Err(InferenceError::ModelLoadingError(format!(
-                "its weights take {} MiB, but this process may use {} MiB: raise the limit \
-                 or use a smaller Model",
-                bytes >> 20,
-                limit >> 20
-            ))),
-            _ => Ok(()),
-        }
+            |&(count, format): &(usize, Format)| count as f64 * backend.weight_bytes(format) as f64;
+        // Int8 holds one tensor as it is stored while it copies it.
+        let held = if backend.precision() == Precision::Int8 {
+            self.largest().0 * size_of::<f32>()
+        } else {
+            0
+        };
+        self.sizes.iter().map(bytes).sum::<f64>() + held as f64
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -97,6 +101,14 @@ impl Checkpoint {
             Some(info) => return Ok(StoredTensor { shard, info }),
         };
         Err(file_error(&shard.path, problem))
+    }
+}
+
+fn format_of(info: &TensorInfo) -> Format {
+    match info.dtype {
+        Dtype::BF16 => Format::Bf16,
+        Dtype::F16 => Format::F16,
+        _ => Format::F32,
     }
 }
 
@@ -142,8 +154,27 @@ pub(super) struct StoredTensor<'a> {
 }
 
 impl StoredTensor<'_> {
+    fn count(&self) -> usize {
+        self.info.shape.iter().product()
+    }
+
+    /// Whether `other`, which has the same shape, has the same values.
+    pub fn equals(&self, other: &Self) -> Result<bool> {
+        const PIECE: usize = 1 << 16;
+        let (mut ours, mut theirs) = (vec![0.0; PIECE], vec![0.0; PIECE]);
+        for start in (0..self.count()).step_by(PIECE) {
+            let length = PIECE.min(self.count() - start);
+            self.read(start, &mut ours[..length])?;
+            other.read(start, &mut theirs[..length])?;
+            if ours != theirs {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     pub fn to_vec(&self) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; self.info.shape.iter().product()];
+        let mut values = vec![0.0; self.count()];
         self.read(0, &mut values)?;
         Ok(values)
     }
@@ -185,5 +216,29 @@ impl Stored for StoredTensor<'_> {
             halves.reinterpret_cast::<bf16>().convert_to_f32_slice(out);
         }
         Ok(())
+    }
+
+    fn format(&self) -> Format {
+        format_of(self.info)
+    }
+}
+
+/// Tensors one after another, of which there is at least one.
+pub(super) struct Stacked<'a>(pub Vec<StoredTensor<'a>>);
+
+impl Stored for Stacked<'_> {
+    fn read(&self, mut start: usize, mut out: &mut [f32]) -> Result<()> {
+        for part in &self.0 {
+            let skipped = start.min(part.count());
+            let (piece, rest) = out.split_at_mut(out.len().min(part.count() - skipped));
+            part.read(skipped, piece)?;
+            (start, out) = (start - skipped, rest);
+        }
+        Ok(())
+    }
+
+    fn format(&self) -> Format {
+        let first = self.0[0].format();
+        if self.0.iter().all(|part| part.format() == first) { first } else { Format::F32 }
     }
 }

@@ -35,7 +35,7 @@ const DECODING_SETTINGS: [(&str, f64); 16] = [
     ("sequence_bias", f64::NAN),
 ];
 
-/// A JSON file as text, in whichever Unicode encoding its last editor saved it.
+/// A file as text, in whichever Unicode encoding its last editor saved it.
 pub(super) fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).map_err(|error| unreadable(path, error))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
@@ -76,6 +76,44 @@ impl Config {
             }
         }
         Ok(default)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.values.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    /// The first object under `keys` that is not empty, or an empty one.
+    pub fn part(&self, keys: &[&str]) -> Result<Self> {
+        let mut values = Map::new();
+        for key in keys {
+            if values.is_empty() {
+                values = self.get(key)?.unwrap_or_default();
+            }
+        }
+        Ok(Self { path: self.path.clone(), values })
+    }
+
+    /// A number above 0, which must be there unless it has a `default`.
+    pub fn positive(&self, key: &str, default: Option<f32>) -> Result<f32> {
+        match self.get(key)?.or(default) {
+            Some(number) if number > 0.0 && number.is_finite() => Ok(number),
+            Some(number) => Err(self.error(format!("{key} is {number}, not a positive number"))),
+            None => Err(self.error(format!("{key} is missing"))),
+        }
+    }
+
+    /// What a norm adds to its variance.
+    pub fn epsilon(&self, key: &str, default: f32) -> Result<f32> {
+        match self.get(key)?.unwrap_or(default) {
+            epsilon @ 0.0..=1.0 => Ok(epsilon),
+            epsilon => Err(self.error(format!("{key} is {epsilon}, outside 0 to 1"))),
+        }
+    }
+
+    /// Refuses a list under `key` that holds any but the `known` values.
+    pub fn require_each_of(&self, key: &str, known: &[&str]) -> Result<()> {
+        let values: Vec<String> = self.get(key)?.unwrap_or_default();
+        values.into_iter().try_for_each(|value| self.require_one_of(key, Some(value), known))
     }
 
     pub fn require_one_of(&self, key: &str, value: Option<String>, known: &[&str]) -> Result<()> {

@@ -31,12 +31,11 @@ impl Model {
         }
         if let Some(memory) = memory::read() {
             let spare = memory.limit.saturating_sub(memory.used + kv_bytes as u64);
-            // A byte for each of the head's weights and a little more; in all, under a third of FP32.
-            let screen =
-                (self.limits().vocabulary * self.network.kv_shape().width() * 9 / 8) as u64;
+            // A byte for each of the head's weights and a little more; in all, a third more than a byte a weight.
+            let screen = (self.limits().vocabulary * self.limits().width * 9 / 8) as u64;
             let fitting = if spare < screen {
                 0
-            } else if spare < memory.used / 3 {
+            } else if spare < memory.used * 4 / (3 * self.weight_bytes() as u64) {
                 1
             } else {
                 pieces.len()

@@ -2,7 +2,9 @@
 
 use candle_core::Tensor;
 
-use super::{Limits, Network, Rows, checkpoint::Checkpoint, config::Config};
+use super::{
+    Limits, Network, Rows, architecture::Vocabulary, checkpoint::Checkpoint, config::Config,
+};
 use crate::{
     error::Result,
     ops::{self, Attention, Backend, Epilogue, KvShape, Linear, Norm, Order, Table},
@@ -16,9 +18,9 @@ const TANH_GELUS: [&str; 3] = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"];
 
 /// What `config.json` says. Absent keys have the defaults of transformers.
 pub(super) struct Settings {
-    limits: Limits,
-    shape: KvShape,
-    inner: usize,
+    pub limits: Limits,
+    pub shape: KvShape,
+    pub inner: usize,
     epsilon: f32,
     scale_by_head_size: bool,
     scale_by_depth: bool,
@@ -27,34 +29,27 @@ pub(super) struct Settings {
 
 impl Settings {
     pub fn from_config(config: &Config) -> Result<Self> {
-        config.require_one_of("model_type", config.get("model_type")?, &["gpt2"])?;
-        for class in config.get::<Vec<String>>("architectures")?.unwrap_or_default() {
-            config.require_one_of("architectures", Some(class), &CLASSES)?;
-        }
+        config.require_each_of("architectures", &CLASSES)?;
         let activation = config.get("activation_function")?.or_else(|| Some("gelu_new".into()));
         config.require_one_of("activation_function", activation, &TANH_GELUS)?;
-        for option in ["add_cross_attention", "pruned_heads", "quantization_config", "auto_map"] {
-            config.require_unset(option)?;
-        }
+        config.require_unset("add_cross_attention")?;
+        config.require_unset("pruned_heads")?;
 
         let width = config.size(&["hidden_size", "n_embd"], 768)?;
         let heads = config.size(&["num_attention_heads", "n_head"], 12)?;
         if !width.is_multiple_of(heads) {
             return Err(config.error(format!("n_embd {width} is not a multiple of n_head {heads}")));
         }
-        let epsilon = config.get("layer_norm_epsilon")?.unwrap_or(1e-5);
-        if !(0.0..=1.0).contains(&epsilon) {
-            return Err(config.error(format!("layer_norm_epsilon is {epsilon}, outside 0 to 1")));
-        }
         let layers = config.size(&["num_hidden_layers", "n_layer"], 12)?;
         Ok(Self {
             limits: Limits {
                 context: config.size(&["max_position_embeddings", "n_positions"], 1024)?,
                 vocabulary: config.size(&["vocab_size"], 50257)?,
+                width,
             },
-            shape: KvShape { layers, heads, head_size: width / heads },
+            shape: KvShape { layers, heads, kv_heads: heads, head_size: width / heads },
             inner: config.size(&["n_inner"], 4 * width)?,
-            epsilon,
+            epsilon: config.epsilon("layer_norm_epsilon", 1e-5)?,
             scale_by_head_size: config.get("scale_attn_weights")?.unwrap_or(true),
             scale_by_depth: config.get("scale_attn_by_inverse_layer_idx")?.unwrap_or(false),
             tied: config.get("tie_word_embeddings")?.unwrap_or(true),
@@ -70,12 +65,10 @@ impl Settings {
 
 pub(super) struct Gpt2 {
     settings: Settings,
-    tokens: Box<dyn Table>,
+    vocabulary: Vocabulary,
     positions: Box<dyn Table>,
     blocks: Vec<Block>,
     final_norm: Box<dyn Norm>,
-    /// `None` when the head is the Token embedding.
-    head: Option<Box<dyn Table>>,
 }
 
 struct Block {
@@ -94,12 +87,9 @@ impl Gpt2 {
         backend: &dyn Backend,
     ) -> Result<Self> {
         let Settings { limits, shape, inner, .. } = settings;
-        let width = shape.width();
+        let width = limits.width;
         let root = if checkpoint.has("transformer.wpe.weight") { "transformer." } else { "" };
 
-        let table = |name: &str, rows| {
-            backend.table(checkpoint.tensor(name, &[rows, width])?.matrix(Order::OutputsByInputs))
-        };
         let norm = |name: &str| {
             let part =
                 |part| checkpoint.tensor(&format!("{root}{name}.{part}"), &[width])?.to_vec();
@@ -108,7 +98,7 @@ impl Gpt2 {
         let linear = |name: &str, inputs, outputs| {
             let weight = checkpoint.tensor(&format!("{root}{name}.weight"), &[inputs, outputs])?;
             let bias = checkpoint.tensor(&format!("{root}{name}.bias"), &[outputs])?.to_vec()?;
-            backend.linear(weight.matrix(Order::InputsByOutputs), bias)
+            backend.linear(weight.matrix(Order::InputsByOutputs), Some(bias))
         };
         let block = |layer: usize| {
             Ok(Block {
@@ -124,16 +114,16 @@ impl Gpt2 {
             tracing::warn!("the weights have more layers than the {} in config.json", shape.layers);
         }
 
-        // Of two tied tensors, a file may keep either name.
-        let (embedding, head) = (format!("{root}wte.weight"), "lm_head.weight");
-        let head_only = settings.tied && checkpoint.has(head) && !checkpoint.has(&embedding);
-        let own_head = !head_only && (checkpoint.has(head) || !settings.tied);
+        let embedding = format!("{root}wte.weight");
+        let vocabulary = Vocabulary::load(checkpoint, backend, &embedding, limits, settings.tied)?;
+        let positions =
+            checkpoint.tensor(&format!("{root}wpe.weight"), &[limits.context, width])?;
         Ok(Self {
-            tokens: table(if head_only { head } else { &embedding }, limits.vocabulary)?,
-            positions: table(&format!("{root}wpe.weight"), limits.context)?,
+            vocabulary,
+            positions: backend.table(positions.matrix(Order::OutputsByInputs))?,
             blocks: (0..shape.layers).map(block).collect::<Result<_>>()?,
             final_norm: norm("ln_f")?,
-            head: own_head.then(|| table(head, limits.vocabulary)).transpose()?,
+
             settings,
         })
     }
@@ -150,7 +140,7 @@ impl Network for Gpt2 {
 
     fn hidden(&self, rows: &Rows, attention: &mut dyn Attention) -> Result<Option<Tensor>> {
         let weights = rows.weights;
-        let x = self.tokens.embed(&rows.tokens, None)?;
+        let x = self.vocabulary.embedding.embed(&rows.tokens, None)?;
         let mut x = self.positions.embed(&rows.positions, Some(&x))?;
         for (layer, block) in self.blocks.iter().enumerate() {
             let qkv =
@@ -173,16 +163,13 @@ impl Network for Gpt2 {
     }
 
     fn head(&self) -> &dyn Table {
-        &**self.head.as_ref().unwrap_or(&self.tokens)
+        self.vocabulary.head()
     }
 
     fn layers_mut(&mut self) -> (&mut dyn Table, Vec<&mut dyn Linear>) {
         let linears = self.blocks.iter_mut().flat_map(|block| {
             [&mut block.qkv, &mut block.attention_out, &mut block.mlp_up, &mut block.mlp_down]
         });
-        (
-            &mut **self.head.as_mut().unwrap_or(&mut self.tokens),
-            linears.map(|linear| &mut **linear as _).collect(),
-        )
+        (self.vocabulary.head_mut(), linears.map(|linear| &mut **linear as _).collect())
     }
 }

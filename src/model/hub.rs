@@ -178,7 +178,10 @@ impl Repository {
     pub fn fetch_optional(&self, name: &str) -> Result<Option<PathBuf>> {
         let marker = self.absence_marker(name);
         let absent = !self.refresh && marker.as_deref().is_some_and(Path::exists);
-        if absent || self.environment.offline {
+        if absent
+            || self.environment.offline
+            || self.is_pinned() && self.download(name).checksum.is_none()
+        {
             return Ok(self.cached(name));
         }
         let file = self.fetch(name)?;
@@ -219,10 +222,14 @@ impl Repository {
         Ok(repaired)
     }
 
+    /// Whether its files are those in [`DEFAULT_CHECKSUMS`].
+    fn is_pinned(&self) -> bool {
+        self.id == DEFAULT_MODEL && self.commit() == Some(DEFAULT_COMMIT)
+    }
+
     fn download<'a>(&'a self, name: &'a str) -> Download<'a> {
         let revision = self.commit().unwrap_or(&self.revision);
-        let pinned = self.id == DEFAULT_MODEL && revision == DEFAULT_COMMIT;
-        let known = DEFAULT_CHECKSUMS.iter().find(|(file, _)| pinned && *file == name);
+        let known = DEFAULT_CHECKSUMS.iter().find(|(file, _)| self.is_pinned() && *file == name);
         Download { repository: self, revision, name, checksum: known.map(|(_, sum)| *sum) }
     }
 

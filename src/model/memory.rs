@@ -2,6 +2,11 @@
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::{
+    error::{InferenceError, Result},
+    ops::{Backend, Device},
+};
+
 /// In bytes.
 pub(super) struct Memory {
     /// The machine's memory, or the container's limit if that is lower.
@@ -21,4 +26,19 @@ pub(super) fn read() -> Option<Memory> {
     let limits = [Some(system.total_memory()), container.map(|limits| limits.total_memory)];
     let limit = limits.into_iter().flatten().filter(|&bytes| bytes > 0).min()?;
     Some(Memory { limit, used: process.memory() })
+}
+
+/// Refuses weights of so many `bytes` if they cannot fit in the memory that this process may use.
+pub(super) fn require_room(backend: &dyn Backend, bytes: f64) -> Result<()> {
+    match read().filter(|_| backend.device() == Device::Cpu) {
+        Some(Memory { limit, .. }) if bytes > limit as f64 => {
+            Err(InferenceError::ModelLoadingError(format!(
+                "its weights take at least {:.0} MiB, but this process may use {} MiB: raise the limit \
+             or use a smaller Model",
+                bytes / f64::from(1 << 20),
+                limit >> 20
+            )))
+        }
+        _ => Ok(()),
+    }
 }

@@ -26,6 +26,7 @@ pub(super) enum Source {
 pub(super) struct Files {
     pub tokenizer: PathBuf,
     pub tokenizer_config: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
     pub generation_config: Option<PathBuf>,
     pub weights: Vec<PathBuf>,
 }
@@ -124,6 +125,7 @@ impl Source {
         let files = Files {
             tokenizer,
             tokenizer_config: self.optional_file("tokenizer_config.json")?,
+            chat_template: self.optional_file("chat_template.jinja")?,
             generation_config: self.optional_file("generation_config.json")?,
             weights: self.weights()?,
         };

@@ -19,14 +19,18 @@ use crate::{
     },
 };
 
-const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/tiny/plain");
+pub(crate) const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/tiny");
 
-pub(crate) fn tokenizer() -> Arc<Tokenizer> {
-    Arc::new(Tokenizer::read(format!("{TINY}/tokenizer.json").as_ref()).unwrap())
+pub(crate) fn tokenizer(variant: &str) -> Tokenizer {
+    Tokenizer::read(format!("{TINY}/{variant}/tokenizer.json").as_ref()).unwrap()
 }
 
 pub(crate) fn tiny(backend: Box<dyn Backend>) -> Model {
-    load(TINY, backend)
+    variant("plain", backend)
+}
+
+pub(crate) fn variant(name: &str, backend: Box<dyn Backend>) -> Model {
+    load(&format!("{TINY}/{name}"), backend)
 }
 
 pub(crate) fn load(name: &str, backend: Box<dyn Backend>) -> Model {

@@ -11,6 +11,11 @@ use crate::ops::{
 
 #[test]
 fn logits_are_the_same_bits_for_any_batch_chunking_threads_and_instruction_set() {
+    ["plain", "llama", "llama_biases", "qwen3"].into_iter().for_each(check_arrangements);
+}
+
+fn check_arrangements(variant: &str) {
+    let tiny = |backend| testing::variant(variant, backend);
     let (ours, short, long) = (tokens(1, 70), tokens(2, 9), tokens(3, 100));
     let models: Vec<Model> = tuned().into_iter().map(tiny).collect();
     let expected = logits(&models[0], &[&ours], 70).remove(0);
@@ -29,10 +34,28 @@ fn logits_are_the_same_bits_for_any_batch_chunking_threads_and_instruction_set()
 /// fails here.
 #[test]
 fn logits_are_the_same_bits_on_every_machine() {
-    let logits = logits(&tiny(fastest()), &[&tokens(1, 70)], 70).remove(0);
-    let hash =
-        bits(&logits).iter().fold(0_u64, |hash, &x| hash.wrapping_mul(31).wrapping_add(x.into()));
-    assert_eq!(hash, 10_388_674_809_087_217_159);
+    let hash = |variant| {
+        let logits = logits(&testing::variant(variant, fastest()), &[&tokens(1, 70)], 70).remove(0);
+        bits(&logits).iter().fold(0_u64, |hash, &x| hash.wrapping_mul(31).wrapping_add(x.into()))
+    };
+    assert_eq!(["plain", "llama", "qwen3"].map(hash), [10_388_674_809_087_217_159, 0, 0]);
+}
+
+#[test]
+fn each_configuration_gives_the_logits_of_transformers() {
+    #[derive(serde::Deserialize)]
+    struct Expected {
+        ids: Vec<u32>,
+        last_logits: Vec<f32>,
+    }
+    for variant in ["llama", "llama_biases", "qwen2", "qwen3"] {
+        let file = std::fs::read(format!("{}/{variant}_logits.json", testing::TINY)).unwrap();
+        let Expected { ids, last_logits } = serde_json::from_slice(&file).unwrap();
+        for backend in [fastest(), reference()] {
+            let all = logits(&testing::variant(variant, backend), &[&ids], 50).remove(0);
+            assert_close(&all[all.len() - last_logits.len()..], &last_logits, 2e-4);
+        }
+    }
 }
 
 #[test]

@@ -12,6 +12,7 @@ use serde_json::Value;
 use tokenizers::Decoder;
 
 use super::{
+    chat::{self, Chat, Template},
     config::{Config, read_text},
     file_error,
     source::Files,
@@ -26,8 +27,11 @@ pub struct Tokenizer {
     /// Never cloned: each clone leaks a cache.
     inner: tokenizers::Tokenizer,
     longest_token: OnceLock<usize>,
+    /// What [`bytes_of`](Self::bytes_of) gave for each Token.
+    bytes: OnceLock<Vec<OnceLock<Box<[u8]>>>>,
     /// The text of the Token for each of the [`ROLES`] that has one.
     special: BTreeMap<&'static str, String>,
+    template: Option<Template>,
 }
 
 impl Tokenizer {
@@ -43,7 +47,9 @@ impl Tokenizer {
         Ok(Self {
             inner: inner.map_err(|error| Self::damaged(path, error))?,
             longest_token: OnceLock::new(),
+            bytes: OnceLock::new(),
             special: BTreeMap::new(),
+            template: None,
         })
     }
 
@@ -54,7 +60,16 @@ impl Tokenizer {
     /// Takes what `tokenizer_config.json` adds. `ends` are the Tokens that end a Generation.
     pub(super) fn configure(&mut self, files: &Files, ends: &[u32]) -> Result<()> {
         // A Model runs without this file, and Python may have written Infinity into it.
-        if let Some(Ok(settings)) = files.tokenizer_config.as_deref().map(Config::read) {
+        let read = |path| {
+            Config::read(path)
+                .inspect_err(|error| {
+                    tracing::warn!("going on without the Tokenizer's settings: {error}")
+                })
+                .ok()
+        };
+        let settings = files.tokenizer_config.as_deref().and_then(read);
+        self.template = Template::find(files, settings.as_ref())?;
+        if let Some(settings) = settings {
             for role in ROLES {
                 // Either the Token's text, or an object with the text under "content".
                 let named = settings.get::<Value>(role)?.unwrap_or_default();
@@ -89,6 +104,19 @@ impl Tokenizer {
         self.special.get("eos_token").map(String::as_str)
     }
 
+    /// The Jinja source of the Model's chat template, if it has one.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.template.as_ref().map(|template| template.source.as_str())
+    }
+
+    /// The Prompt that the chat template makes of `chat`, with all its special Tokens.
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        self.template
+            .as_ref()
+            .ok_or_else(|| chat::no_chat("no chat template"))?
+            .render(chat, &self.special)
+    }
+
     /// The Tokens of `text`, with or without those that the Tokenizer puts around a Prompt.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         Ok(guarded(|| self.inner.encode_fast(text, add_special_tokens))?.get_ids().to_vec())
@@ -119,6 +147,16 @@ impl Tokenizer {
     /// What a Token stands for in the middle of a text, which may be part of a character. Empty for
     /// an id that the Tokenizer lacks.
     pub fn bytes_of(&self, id: u32) -> Result<Vec<u8>> {
+        let slots =
+            self.bytes.get_or_init(|| vec![OnceLock::new(); self.inner.get_vocab_size(false)]);
+        let Some(slot) = slots.get(id as usize) else { return self.spell(id) };
+        if let Some(bytes) = slot.get() {
+            return Ok(bytes.to_vec());
+        }
+        self.spell(id).inspect(|bytes| _ = slot.set(bytes[..].into()))
+    }
+
+    fn spell(&self, id: u32) -> Result<Vec<u8>> {
         let Some(token) = self.inner.id_to_token(id) else { return Ok(Vec::new()) };
         let decode = |tokens: &[&str]| match self.inner.get_decoder() {
             Some(decoder) => guarded(|| decoder.decode(tokens.iter().map(|&t| t.into()).collect())),

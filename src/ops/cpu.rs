@@ -14,9 +14,11 @@ mod panels;
 mod pool;
 mod quantized;
 mod reduce;
+mod rotary;
 mod screen;
 mod simd;
 mod tile;
+mod widen;
 
 use std::{fmt, sync::Arc};
 
@@ -24,17 +26,19 @@ use candle_core::Tensor;
 
 use self::{
     attention::KvPool,
-    custom::apply,
+    custom::{apply, apply_with},
     layers::{Dense, Vectors},
-    norm::LayerNorm,
+    norm::RowNorm,
     pool::Pool,
+    rotary::Rotation,
 };
 pub(crate) use self::{
     reduce::{argmax, log_sum_exp, softmax_weights},
     simd::{Isa, LANES},
 };
 use super::{
-    Attention, Backend, Device, KvShape, Linear, Matrix, Norm, Placement, Precision, Table,
+    Attention, Backend, Device, Format, HeadNorms, KvShape, Linear, Matrix, Norm, Placement,
+    Precision, Rotary, Table,
 };
 use crate::error::Result;
 
@@ -78,6 +82,14 @@ impl Backend for Cpu {
         self.precision
     }
 
+    fn weight_bytes(&self, stored: Format) -> usize {
+        match (self.precision, stored) {
+            (Precision::Int8, _) => 1,
+            (_, Format::Bf16 | Format::F16) => 2,
+            (_, Format::F32) => 4,
+        }
+    }
+
     fn has_copies(&self) -> bool {
         true
     }
@@ -87,10 +99,21 @@ impl Backend for Cpu {
     }
 
     fn layer_norm(&self, weight: Vec<f32>, bias: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>> {
-        Ok(Box::new(On(self.clone(), LayerNorm { weight, bias, epsilon })))
+        Ok(Box::new(On(self.clone(), RowNorm { weight, bias: Some(bias), epsilon })))
     }
 
-    fn linear(&self, weight: Matrix, bias: Vec<f32>) -> Result<Box<dyn Linear>> {
+    fn rms_norm(&self, weight: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>> {
+        Ok(Box::new(On(self.clone(), RowNorm { weight, bias: None, epsilon })))
+    }
+
+    fn rotary(&self, shape: KvShape, norms: Option<HeadNorms>) -> Result<Box<dyn Rotary>> {
+        let norms = norms.map(|HeadNorms { queries, keys, epsilon }| {
+            [queries, keys].map(|weight| RowNorm { weight, bias: None, epsilon })
+        });
+        Ok(Box::new(On(self.clone(), Rotation { shape, norms })))
+    }
+
+    fn linear(&self, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Box<dyn Linear>> {
         Ok(Box::new(Dense::load(self, weight, bias)?))
     }
 
@@ -102,10 +125,19 @@ impl Backend for Cpu {
 /// A layer's data, with the CPU that it runs on.
 struct On<T>(Cpu, T);
 
-impl Norm for On<LayerNorm> {
+impl Norm for On<RowNorm> {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let Self(cpu, norm) = self;
-        apply("layer-norm", x, [norm.weight.len(); 2], |x| norm.forward(cpu, x))
+        apply("norm", x, [norm.weight.len(); 2], |x| norm.forward(cpu, x))
+    }
+}
+
+impl Rotary for On<Rotation> {
+    fn forward(&self, qkv: &Tensor, angles: &Tensor) -> Result<Tensor> {
+        let Self(cpu, rotation) = self;
+        let (angles, widths) =
+            (Some((angles, rotation.shape.head_size)), [rotation.shape.qkv_width(); 2]);
+        apply_with("rotary", qkv, angles, widths, |qkv, angles| rotation.forward(cpu, qkv, angles))
     }
 }
 
@@ -116,8 +148,8 @@ impl Attention for On<KvPool> {
 
     fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
         let Self(cpu, pool) = self;
-        let width = pool.shape().width();
+        let widths = [pool.shape().qkv_width(), pool.shape().width()];
         let pass = pool.layer(layer);
-        apply("attention", qkv, [3 * width, width], |qkv| pass.attend(cpu, qkv, scale))
+        apply("attention", qkv, widths, |qkv| pass.attend(cpu, qkv, scale))
     }
 }

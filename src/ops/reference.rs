@@ -9,8 +9,8 @@ use candle_core::{DType, DeviceLocation, Tensor};
 use candle_transformers::utils::build_causal_mask;
 
 use super::{
-    Attention, BLOCK_SIZE, Backend, Device, Epilogue, KvShape, Linear, Matrix, Norm, Order,
-    Placement, Table, Weights,
+    Attention, BLOCK_SIZE, Backend, Device, Epilogue, HeadNorms, KvShape, Linear, Matrix, Norm,
+    Order, Placement, Rotary, Table, Weights,
 };
 use crate::error::{InferenceError, Result};
 
@@ -63,16 +63,31 @@ impl Backend for Reference {
         Ok(Box::new(LayerNorm { weight: self.vector(weight)?, bias: self.vector(bias)?, epsilon }))
     }
 
-    fn linear(&self, weight: Matrix, bias: Vec<f32>) -> Result<Box<dyn Linear>> {
-        Ok(Box::new(Dense { weight: self.matrix(weight)?, bias: self.vector(bias)? }))
+    fn rms_norm(&self, weight: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>> {
+        Ok(Box::new(RmsNorm { weight: self.vector(weight)?, epsilon }))
+    }
+
+    fn linear(&self, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Box<dyn Linear>> {
+        let bias = bias.map(|bias| self.vector(bias)).transpose()?;
+        Ok(Box::new(Dense { weight: self.matrix(weight)?, bias }))
+    }
+
+    fn rotary(&self, shape: KvShape, norms: Option<HeadNorms>) -> Result<Box<dyn Rotary>> {
+        let norms = match norms {
+            Some(HeadNorms { queries, keys, epsilon }) => {
+                Some([self.rms_norm(queries, epsilon)?, self.rms_norm(keys, epsilon)?])
+            }
+            None => None,
+        };
+        Ok(Box::new(Rotation { shape, norms }))
     }
 
     fn attention(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn Attention>> {
         let slots = blocks * BLOCK_SIZE;
         let layers = (0..shape.layers)
             .map(|_| {
-                check_size(slots * 2 * shape.width())?;
-                Ok(Tensor::zeros((slots, 2 * shape.width()), DType::F32, &self.device)?)
+                check_size(slots * 2 * shape.kv_width())?;
+                Ok(Tensor::zeros((slots, 2 * shape.kv_width()), DType::F32, &self.device)?)
             })
             .collect::<Result<_>>()?;
         Ok(Box::new(Pool { shape, layers, sequences: Vec::new() }))
@@ -109,17 +124,58 @@ impl Norm for LayerNorm {
     }
 }
 
+struct RmsNorm {
+    weight: Tensor,
+    epsilon: f32,
+}
+
+impl Norm for RmsNorm {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(candle_nn::ops::rms_norm(x, &self.weight, self.epsilon)?)
+    }
+}
+
+struct Rotation {
+    shape: KvShape,
+    /// For the queries and for the keys.
+    norms: Option<[Box<dyn Norm>; 2]>,
+}
+
+impl Rotary for Rotation {
+    fn forward(&self, qkv: &Tensor, angles: &Tensor) -> Result<Tensor> {
+        let (shape, rows, half) = (self.shape, qkv.dim(0)?, self.shape.head_size / 2);
+        let (cosines, sines) =
+            (angles.narrow(1, 0, half)?.contiguous()?, angles.narrow(1, half, half)?.contiguous()?);
+        let turn = |part: usize, start: usize, width: usize| -> Result<Tensor> {
+            let mut x =
+                qkv.narrow(1, start, width)?.contiguous()?.reshape(((), shape.head_size))?;
+            if let Some(norms) = &self.norms {
+                x = norms[part].forward(&x)?;
+            }
+            let x = x.reshape((1, rows, (), shape.head_size))?;
+            Ok(candle_nn::rotary_emb::rope_thd(&x, &cosines, &sines)?.reshape((rows, width))?)
+        };
+        let (width, kv_width) = (shape.width(), shape.kv_width());
+        let values = qkv.narrow(1, width + kv_width, kv_width)?.contiguous()?;
+        Ok(Tensor::cat(&[turn(0, 0, width)?, turn(1, width, kv_width)?, values], 1)?)
+    }
+}
+
 struct Dense {
     weight: Tensor,
-    bias: Tensor,
+    bias: Option<Tensor>,
 }
 
 impl Linear for Dense {
     fn forward(&self, x: &Tensor, then: Epilogue, _: Weights) -> Result<Tensor> {
-        let y = matmul(x, &self.weight.t()?)?.broadcast_add(&self.bias)?;
+        let mut y = matmul(x, &self.weight.t()?)?;
+        if let Some(bias) = &self.bias {
+            y = y.broadcast_add(bias)?;
+        }
         Ok(match then {
             Epilogue::Keep => y,
             Epilogue::Gelu => y.gelu()?,
+            Epilogue::Gate(gate) => (y * gate.silu()?)?,
             Epilogue::Add(residual) => (y + residual)?,
         })
     }
@@ -127,7 +183,7 @@ impl Linear for Dense {
 
 struct Pool {
     shape: KvShape,
-    /// `[slots, 2 × width]` for each layer: a position's keys, then its values.
+    /// `[slots, 2 × kv_width]` for each layer: a position's keys, then its values.
     layers: Vec<Tensor>,
     sequences: Vec<Sequence>,
 }
@@ -155,14 +211,16 @@ impl Attention for Pool {
     }
 
     fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
-        let KvShape { heads, head_size, .. } = self.shape;
-        let width = self.shape.width();
+        let KvShape { heads, kv_heads, head_size, .. } = self.shape;
+        let (width, kv_width) = (self.shape.width(), self.shape.kv_width());
         let pool = &self.layers[layer];
-        // [tokens, some multiple of width] to [heads, tokens, head_size]
-        let split_heads = |x: &Tensor, part: usize| {
-            let x = x.narrow(1, part * width, width)?;
-            x.reshape(((), heads, head_size))?.transpose(0, 1)?.contiguous()
+        // Some columns of [tokens, _] to [their heads, tokens, head_size]
+        let split_heads = |x: &Tensor, start: usize, width: usize| {
+            let x = x.narrow(1, start, width)?;
+            x.reshape(((), width / head_size, head_size))?.transpose(0, 1)?.contiguous()
         };
+        // The query heads that share a key head become more rows of one product.
+        let regroup = |x: Tensor, groups: usize| x.reshape((groups, (), x.dim(2)?));
         let hidden = Tensor::new(f32::NEG_INFINITY, qkv.device())?;
 
         let mut outputs = Vec::new();
@@ -172,7 +230,7 @@ impl Attention for Pool {
             let own = qkv.narrow(0, row, new.len())?;
             row += new.len();
 
-            let fresh = own.narrow(1, width, 2 * width)?.contiguous()?;
+            let fresh = own.narrow(1, width, 2 * kv_width)?.contiguous()?;
             let mut at = new.start;
             while at < new.end {
                 let run = (BLOCK_SIZE - at % BLOCK_SIZE).min(new.end - at);
@@ -181,12 +239,15 @@ impl Attention for Pool {
             }
 
             let known = pool.index_select(slots, 0)?;
-            let (keys, values) = (split_heads(&known, 0)?, split_heads(&known, 1)?);
-            let scores = (matmul(&split_heads(&own, 0)?, &keys.t()?)? * f64::from(scale))?;
+            let (keys, values) =
+                (split_heads(&known, 0, kv_width)?, split_heads(&known, kv_width, kv_width)?);
+            let queries = regroup(split_heads(&own, 0, width)?, kv_heads)?;
+            let scores = regroup((matmul(&queries, &keys.t()?)? * f64::from(scale))?, heads)?;
             let shape = scores.shape();
             let scores =
                 mask.broadcast_as(shape)?.where_cond(&hidden.broadcast_as(shape)?, &scores)?;
-            let mixed = matmul(&candle_nn::ops::softmax_last_dim(&scores)?, &values)?;
+            let shares = regroup(candle_nn::ops::softmax_last_dim(&scores)?, kv_heads)?;
+            let mixed = regroup(matmul(&shares, &values)?, heads)?;
             outputs.push(mixed.transpose(0, 1)?.reshape((new.len(), width))?);
         }
         Ok(Tensor::cat(&outputs, 0)?)

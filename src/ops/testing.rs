@@ -2,7 +2,7 @@
 
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Backend, Precision, Stored, cpu, reference::Reference};
+use super::{Backend, Format, Precision, Stored, cpu, reference::Reference};
 use crate::error::Result;
 
 pub(crate) fn reference() -> Box<dyn Backend> {
@@ -51,6 +51,33 @@ impl Stored for Vec<f32> {
     fn read(&self, start: usize, out: &mut [f32]) -> Result<()> {
         out.copy_from_slice(&self[start..][..out.len()]);
         Ok(())
+    }
+
+    fn format(&self) -> Format {
+        Format::F32
+    }
+}
+
+/// Values that a 16-bit format holds.
+pub(crate) struct Narrow(pub Vec<f32>, Format);
+
+impl Narrow {
+    pub fn rounding(values: &[f32], format: Format) -> Self {
+        let round = |&value: &f32| match format {
+            Format::Bf16 => half::bf16::from_f32(value).to_f32(),
+            _ => half::f16::from_f32(value).to_f32(),
+        };
+        Self(values.iter().map(round).collect(), format)
+    }
+}
+
+impl Stored for Narrow {
+    fn read(&self, start: usize, out: &mut [f32]) -> Result<()> {
+        self.0.read(start, out)
+    }
+
+    fn format(&self) -> Format {
+        self.1
     }
 }
 

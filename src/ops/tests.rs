@@ -1,7 +1,7 @@
 //! Each tuned operation against the reference, and against itself bit for bit.
 
 use super::{
-    testing::{assert_close, bits, noise, reference, tuned, tuned_at},
+    testing::{Narrow, assert_close, bits, noise, reference, tuned, tuned_at},
     *,
 };
 
@@ -47,15 +47,79 @@ fn linear_with_each_epilogue_order_and_awkward_shape() {
         let weight = noise(3, inputs * outputs);
         for order in [Order::InputsByOutputs, Order::OutputsByInputs] {
             let matrix = Matrix { values: &weight, inputs, outputs, order };
-            for epilogue in 0..3 {
+            for epilogue in 0..4 {
                 check(rows, |backend, rows| {
                     let residual = cut(&residual, outputs, &rows);
-                    let then = [Epilogue::Keep, Epilogue::Gelu, Epilogue::Add(&residual)][epilogue];
-                    let linear = backend.linear(matrix, noise(4, outputs)).unwrap();
+                    let then = [
+                        Epilogue::Keep,
+                        Epilogue::Gelu,
+                        Epilogue::Add(&residual),
+                        Epilogue::Gate(&residual),
+                    ][epilogue];
+                    let linear = backend.linear(matrix, Some(noise(4, outputs))).unwrap();
                     values(linear.forward(&cut(&x, inputs, &rows), then, Weights::Exact))
                 });
             }
         }
+    }
+}
+
+#[test]
+fn weights_of_16_bits_give_the_bits_of_their_fp32_values() {
+    for (format, inputs, outputs) in [
+        (Format::Bf16, 37, 50),
+        (Format::F16, 37, 50),
+        (Format::Bf16, 1, 1),
+        (Format::F16, 256, 33),
+    ] {
+        let (x, narrow) =
+            (noise(1, 20 * inputs), Narrow::rounding(&noise(2, inputs * outputs), format));
+        for (backend, order) in
+            tuned().iter().flat_map(|b| [(b, Order::InputsByOutputs), (b, Order::OutputsByInputs)])
+        {
+            let all = |stored: &dyn Stored| {
+                let mut table =
+                    backend.table(Matrix { values: stored, inputs, outputs, order }).unwrap();
+                table.build_copy(&tensor(&x, inputs)).unwrap();
+                let mut all = values(table.embed(&[0, outputs as u32 - 1], None));
+                for x in [1, 2, 3, 4, 5, 6, 20].map(|rows| cut(&x, inputs, &(0..rows))) {
+                    all.extend(table.logits(&x, Weights::Exact).unwrap());
+                    all.extend(table.logits(&x, Weights::Draft).unwrap());
+                    all.extend(
+                        table
+                            .argmax(&x, Weights::Exact)
+                            .unwrap()
+                            .iter()
+                            .map(|id| id.unwrap() as f32),
+                    );
+                }
+                bits(&all)
+            };
+            assert_eq!(all(&narrow), all(&narrow.0), "{backend}, {format:?}");
+        }
+    }
+    let spoilt = Narrow::rounding(&[1.0, 1e9], Format::F16);
+    let matrix = Matrix { values: &spoilt, inputs: 2, outputs: 1, order: Order::OutputsByInputs };
+    assert!(tuned()[0].table(matrix).is_err());
+}
+
+#[test]
+fn rotary_positions_with_and_without_head_norms() {
+    for (head_size, normed) in [(2, false), (10, true), (64, false), (64, true)] {
+        let shape = KvShape { layers: 1, heads: 4, kv_heads: 2, head_size };
+        let (qkv, angles) = (noise(1, 20 * shape.qkv_width()), noise(2, 20 * head_size));
+        check(20, |backend, rows| {
+            let norms = HeadNorms {
+                queries: noise(3, head_size),
+                keys: noise(4, head_size),
+                epsilon: 1e-3,
+            };
+            let rotary = backend.rotary(shape, normed.then_some(norms)).unwrap();
+            values(
+                rotary
+                    .forward(&cut(&qkv, shape.qkv_width(), &rows), &cut(&angles, head_size, &rows)),
+            )
+        });
     }
 }
 
@@ -73,7 +137,7 @@ fn int8_layers_are_near_the_reference_and_have_fixed_bits() {
             table
         };
         check_on(&backends, 0.01, 14, |backend, rows| {
-            let linear = backend.linear(matrix, noise(4, outputs)).unwrap();
+            let linear = backend.linear(matrix, Some(noise(4, outputs))).unwrap();
             values(linear.forward(&cut(&x, inputs, &rows), Epilogue::Gelu, Weights::Exact))
         });
         check_on(&backends, 0.01, 14, |backend, rows| {
@@ -90,7 +154,7 @@ fn int8_keeps_nan_and_does_not_overflow() {
     let product = |backend: &dyn Backend, weight: &Vec<f32>, x: &[f32]| {
         let matrix =
             Matrix { values: weight, inputs: 4096, outputs: 1, order: Order::InputsByOutputs };
-        let linear = backend.linear(matrix, vec![0.0]).unwrap();
+        let linear = backend.linear(matrix, None).unwrap();
         values(linear.forward(&tensor(x, 4096), Epilogue::Keep, Weights::Exact))[0]
     };
     let ones = vec![1.0; 4096];
@@ -107,12 +171,15 @@ fn int8_keeps_nan_and_does_not_overflow() {
 }
 
 #[test]
-fn layer_norm_with_an_offset_mean() {
+fn norms_with_an_offset_mean() {
     for width in [1, 5, 16, 100] {
         let x: Vec<f32> = noise(1, 20 * width).iter().map(|x| x * 3.0 + 40.0).collect();
         check(20, |backend, rows| {
             let norm = backend.layer_norm(noise(2, width), noise(3, width), 1e-5).unwrap();
             values(norm.forward(&cut(&x, width, &rows)))
+        });
+        check(20, |backend, rows| {
+            values(backend.rms_norm(noise(2, width), 1e-5).unwrap().forward(&cut(&x, width, &rows)))
         });
     }
 }
@@ -134,7 +201,7 @@ fn a_table_embeds_and_scores() {
 
 /// Attends over `rows` of a sequence, after caching its earlier rows in a pool full of NaN.
 fn attend(backend: &dyn Backend, shape: KvShape, qkv: &[f32], rows: Range<usize>) -> Vec<f32> {
-    let width = 3 * shape.width();
+    let width = shape.qkv_width();
     let mut pool = backend.attention(shape, 5).unwrap();
     let mut pass = |positions: Range<usize>, blocks: &[u32], qkv: Tensor| {
         pool.begin(vec![Placement { positions, blocks: blocks.to_vec() }]).unwrap();
@@ -150,16 +217,17 @@ fn attend(backend: &dyn Backend, shape: KvShape, qkv: &[f32], rows: Range<usize>
 
 #[test]
 fn attention_reads_block_tables_and_nothing_uncommitted() {
-    for (heads, head_size) in [(3, 5), (1, 48), (2, 64)] {
-        let shape = KvShape { layers: 2, heads, head_size };
-        let qkv: Vec<f32> = noise(1, 41 * 3 * shape.width()).iter().map(|x| x * 2.0).collect();
+    for (heads, kv_heads, head_size) in [(3, 3, 5), (1, 1, 48), (2, 2, 64), (6, 2, 20), (4, 1, 16)]
+    {
+        let shape = KvShape { layers: 2, heads, kv_heads, head_size };
+        let qkv: Vec<f32> = noise(1, 41 * shape.qkv_width()).iter().map(|x| x * 2.0).collect();
         check(41, |backend, rows| attend(backend, shape, &qkv, rows));
     }
 }
 
 #[test]
 fn a_later_nan_does_not_reach_earlier_rows() {
-    let shape = KvShape { layers: 2, heads: 1, head_size: 16 };
+    let shape = KvShape { layers: 2, heads: 1, kv_heads: 1, head_size: 16 };
     let mut qkv = noise(1, 6 * 48);
     qkv[5 * 48..].fill(f32::NAN);
     for backend in tuned() {
@@ -171,7 +239,7 @@ fn a_later_nan_does_not_reach_earlier_rows() {
 
 #[test]
 fn two_sequences_may_not_write_one_block() {
-    let shape = KvShape { layers: 1, heads: 1, head_size: 16 };
+    let shape = KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 16 };
     let mut pool = tuned()[0].attention(shape, 3).unwrap();
     let place = |positions, blocks: [u32; 2]| Placement { positions, blocks: blocks.to_vec() };
     assert!(pool.begin(vec![place(16..17, [0, 1]), place(16..17, [0, 2])]).is_ok());

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequest, Request};
 use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
 use utoipa::ToSchema;
 use vllm_inferencer::{Engine, InferenceError};
 
@@ -50,5 +51,12 @@ pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, InferenceError> {
     let crashed = |_| InferenceError::HttpError("it crashed on this request".into());
-    tokio::task::spawn_blocking(work).await.map_err(crashed)
+    let (report, outcome) = oneshot::channel();
+    tokio::task::spawn_blocking(move || {
+        // The client may have left while this waited for a thread.
+        if !report.is_closed() {
+            let _ = report.send(work());
+        }
+    });
+    outcome.await.map_err(crashed)
 }

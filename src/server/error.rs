@@ -77,6 +77,17 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, "broken_body", format!("cannot read the body: {cause}"))
     }
 
+    /// The error for a route that has another name for a field.
+    pub fn renaming(mut self, field: &str, name: &str) -> Self {
+        if self.error.param.as_deref() == Some(field) {
+            self.error.param = Some(name.into());
+            if let Some(rest) = self.error.message.strip_prefix(field) {
+                self.error.message = format!("{name}{rest}");
+            }
+        }
+        self
+    }
+
     pub fn not_ready(status: &'static str) -> Self {
         let message = format!("the server is {status}: try again when /health answers 200");
         Self::new(StatusCode::SERVICE_UNAVAILABLE, status, message)

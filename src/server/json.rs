@@ -5,11 +5,19 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 use vllm_inferencer::{InferenceError, Result};
 
+/// Each takes up to a kilobyte to parse, however short it is.
+const MOST_CONTAINERS: usize = 1 << 15;
+
 /// The fields that a body's type does not have.
 pub type Rest = Map<String, Value>;
 
 /// Every field of `T` must be optional, so that each can be tried alone. Null means absent.
 pub fn read<T: DeserializeOwned + ToSchema>(body: &[u8]) -> Result<T> {
+    if containers(body) > MOST_CONTAINERS {
+        let message =
+            format!("the body has over {MOST_CONTAINERS} objects and arrays: split the request");
+        return Err(InferenceError::refused(None, "invalid_json", message));
+    }
     let mut body =
         serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))?;
     make_whole(&mut body);
@@ -46,6 +54,20 @@ pub fn refuse_unknown<T: ToSchema>(rest: &Rest) -> Result<()> {
         schemas.fields(&schemas.root).into_iter().map(|(name, _)| name).collect();
     let message = format!("unknown field {name}: the fields are {}", known.join(", "));
     Err(InferenceError::refused(Some(&name), "unknown_field", message))
+}
+
+/// The objects and arrays that `json` closes.
+fn containers(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_string = !in_string,
+            b'}' | b']' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 /// Data-frame libraries write 3 as 3.0.
@@ -105,7 +127,10 @@ impl Schemas {
                 let field = |(name, schema)| format!("{name}: {}", self.describe(schema));
                 let mut fields: Vec<String> = self.fields(schema).into_iter().map(field).collect();
                 fields.extend(
-                    schema.get("additionalProperties").map(|each| field(("each value", each))),
+                    schema
+                        .get("additionalProperties")
+                        .filter(|each| each.is_object())
+                        .map(|each| field(("each value", each))),
                 );
                 format!("an object ({})", fields.join("; "))
             }

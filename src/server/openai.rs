@@ -1,6 +1,7 @@
 //! The routes under `/v1`, as OpenAI's clients speak them.
 
 mod answer;
+pub mod chat;
 pub mod completions;
 pub mod models;
 mod options;

@@ -13,7 +13,7 @@ use utoipa::OpenApi;
 use super::{
     error::ApiError,
     generate, health,
-    openai::{completions, models},
+    openai::{chat, completions, models},
     state::State,
     tokens,
 };
@@ -28,6 +28,7 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style
         generate::generate,
         health::health,
         completions::complete,
+        chat::chat,
         models::list,
         models::one,
         tokens::tokenize,
@@ -43,6 +44,7 @@ pub fn router(state: &Arc<State>) -> Router {
         .route("/generate", post(generate::generate))
         .route("/health", get(health::health))
         .route("/v1/completions", post(completions::complete))
+        .route("/v1/chat/completions", post(chat::chat))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::one))
         .route("/tokenize", post(tokens::tokenize))

@@ -6,11 +6,11 @@ use utoipa::ToSchema;
 use vllm_inferencer::{InferenceError, Request, Result};
 
 #[derive(clap::Args, Deserialize, ToSchema)]
-#[group(requires = "source")]
+#[group(requires = "generating")]
 pub struct Sampling {
-    /// How freely Tokens are drawn. 0 is Greedy Sampling, the default except on the OpenAI routes
+    /// How freely Tokens are drawn. 0 is Greedy Sampling and the default; on the OpenAI routes the default is 1 and the most is 2
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    #[schema(minimum = 0, maximum = 100)]
+    #[schema(minimum = 0)]
     pub temperature: Option<f64>,
 
     /// Draw from only this many of the likeliest Tokens; 0 and -1 mean all

@@ -93,9 +93,10 @@ fn check_length(name: &str, length: usize, unit: &str) -> Result<(), InferenceEr
 pub struct TokenizerInfo {
     bos_token: Option<String>,
     eos_token: Option<String>,
+    chat_template: Option<String>,
 }
 
-/// The special Tokens.
+/// The special Tokens and the chat template.
 #[utoipa::path(get, path = "/tokenizer_info", responses(
     (status = OK, description = "Their text, or null", body = TokenizerInfo),
     ApiError,
@@ -105,5 +106,6 @@ pub async fn info(state: Shared) -> Result<Json<TokenizerInfo>, ApiError> {
     Ok(Json(TokenizerInfo {
         bos_token: tokenizer.bos_token().map(str::to_owned),
         eos_token: tokenizer.eos_token().map(str::to_owned),
+        chat_template: tokenizer.chat_template().map(str::to_owned),
     }))
 }

@@ -14,7 +14,7 @@ use std::{
 
 use serde::Deserialize;
 use tempfile::TempDir;
-use vllm_inferencer::{Device, Engine, EngineOptions, Event, Kernels, ModelLoader, Request};
+use vllm_inferencer::{Chat, Device, Engine, EngineOptions, Event, Kernels, ModelLoader, Request};
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
@@ -32,6 +32,13 @@ pub fn tiny_copy(variant: &str) -> TempDir {
         fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
     }
     copy
+}
+
+/// Sets one key of a JSON file.
+pub fn set(path: &Path, key: &str, value: serde_json::Value) {
+    let mut object: serde_json::Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    object[key] = value;
+    fs::write(path, object.to_string()).unwrap();
 }
 
 /// Rewrites the tensors of the single-file checkpoint in `folder`.
@@ -59,6 +66,9 @@ pub fn tiny_with_nan() -> TempDir {
 /// One Generation by transformers.
 #[derive(Deserialize)]
 pub struct Case {
+    /// What `prompt` was rendered from, if it is a chat.
+    #[serde(default)]
+    pub messages: Vec<serde_json::Value>,
     pub prompt: String,
     pub max_tokens: usize,
     pub prompt_ids: Vec<u32>,
@@ -84,7 +94,14 @@ pub fn engine(model: &str, kernels: Kernels, set: impl FnOnce(&mut EngineOptions
 
 impl Case {
     pub fn request(&self) -> Request {
-        Request::new(&self.prompt).max_tokens(self.max_tokens)
+        let add = |chat: Chat, message: &serde_json::Value| {
+            chat.message(message["role"].as_str().unwrap(), message["content"].as_str().unwrap())
+        };
+        let request = match self.messages[..] {
+            [] => Request::new(&self.prompt),
+            _ => Request::new(self.messages.iter().fold(Chat::new(), add)),
+        };
+        request.max_tokens(self.max_tokens)
     }
 
     /// Asserts that `engine` gives this case's Tokens, text (whole and in pieces) and logprobs.

@@ -15,6 +15,7 @@ FIXTURES = ROOT / "tests/fixtures"
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 BINARY = os.environ.get("BINARY", TARGET / "debug/vllm_inferencer")
 GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 os.environ["NO_PROXY"] = "127.0.0.1"
 
@@ -43,4 +44,10 @@ def serve(folder, *flags):
 @pytest.fixture(scope="session")
 def gpt2(tmp_path_factory):
     with serve(tmp_path_factory.mktemp("gpt2")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def smollm2(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("smollm2"), "--model", SMOLLM2) as url:
         yield url

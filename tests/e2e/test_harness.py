@@ -15,8 +15,8 @@ QUESTIONS = [
     ("She poured herself a cup of", ["coffee", "gravel", "crème brûlée 😀"]),
     ("Monday, Tuesday, Wednesday,", ["Thursday", "January"]),
     ("Seven times eight is", ["fifty-six", "a", "the same"]),
-    # Longer than the context, so that the harness cuts it to exactly fit.
-    ("The dog barked. " * 300 + "The dog", ["barked", "sang"]),
+    # 1,023 Tokens with the first choice: the most that the harness sends.
+    ("The dog barked. " * 203 + "It got dark. The dog", ["barked", "sang"]),
 ]
 TASKS = {
     "choose": {

@@ -94,3 +94,17 @@ def test_output_is_never_markup_and_errors_are_shown(visit, gpt2):
     assert page.locator("b").count() == 0
     generate(page, "a", 513)
     expect(page.get_by_role("status")).to_contain_text("max_tokens must be from 1 to 512")
+
+
+def test_a_model_with_a_template_chats(visit, smollm2):
+    page = visit(smollm2)
+    expect(page.get_by_label("Mode")).to_have_value("Chat")
+    for turn, question in enumerate(["What is the capital of France?", "And of Italy?"]):
+        generate(page, question, 40)
+        expect(page.locator(".user")).to_have_count(turn + 1)
+        expect(page.get_by_role("status")).to_contain_text("Done.")
+    expect(page.get_by_label("Output")).to_contain_text("Rome")
+    page.locator(".token").last.hover()
+    page.screenshot(path=TARGET / "e2e/chat.png")
+    page.get_by_role("button", name="New chat").click()
+    expect(page.get_by_label("Output")).to_be_empty()

@@ -11,6 +11,7 @@ use super::{
     memory::{Buffer, Shared, Unwritten},
     simd::{Kernel, LANES, Line, Simd},
     tile::{Ahead, Rows, TILE_ROWS, accumulate, tiles, two_panels_fit, with_height},
+    widen::F32,
 };
 use crate::{
     error::{InferenceError, Result},
@@ -19,7 +20,7 @@ use crate::{
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block of keys is one panel");
 
-/// Laid out `[block][layer][head][keys, values]`, so unused blocks are never touched.
+/// Laid out `[block][layer][key head][keys, values]`, so unused blocks are never touched.
 pub(super) struct KvPool {
     shape: KvShape,
     lines: Buffer<Line>,
@@ -77,38 +78,68 @@ pub(super) struct Layer<'a> {
 
 impl Layer<'_> {
     pub fn attend(&self, cpu: &Cpu, qkv: &[f32], scale: f32) -> Vec<f32> {
-        let KvShape { heads, .. } = self.shape;
+        let KvShape { heads, kv_heads, .. } = self.shape;
         let rows = self.sequences.last().map_or(0, |(row, last)| row + last.positions.len());
         let fill = |out: Unwritten| {
-            cpu.pool.run(self.sequences.len() * heads, |task| {
-                let (row, placement) = &self.sequences[task / heads];
-                let (row, head) = (*row, task % heads);
-                cpu.isa.run(Head { layer: self, placement, row, head, qkv, scale, out: &out });
-            });
+            let each_head = |count: usize, write: bool, read: bool| {
+                cpu.pool.run(self.sequences.len() * count, |task| {
+                    let (row, placement) = &self.sequences[task / count];
+                    let (row, head) = (*row, task % count * (heads / count));
+                    let kv_head = head * kv_heads / heads;
+                    let head =
+                        Head { layer: self, placement, row, head, kv_head, qkv, scale, out: &out };
+                    cpu.isa.run(Work { head, write, read });
+                });
+            };
+            if kv_heads == heads {
+                each_head(heads, true, true);
+            } else {
+                each_head(kv_heads, true, false);
+                each_head(heads, false, true);
+            }
         };
         // SAFETY: each task writes its head's columns in all of its sequence's rows.
         unsafe { Unwritten::fill(rows * self.shape.width(), fill) }
     }
 }
 
-/// One head of one sequence.
+/// One query head of one sequence.
 struct Head<'a> {
     layer: &'a Layer<'a>,
     placement: &'a Placement,
     /// The row of the first new position.
     row: usize,
     head: usize,
+    kv_head: usize,
     qkv: &'a [f32],
     scale: f32,
     out: &'a Unwritten<'a>,
 }
 
-impl Kernel for Head<'_> {
+/// Keys and values that several heads share are all written before any is read.
+struct Work<'a> {
+    head: Head<'a>,
+    write: bool,
+    read: bool,
+}
+
+impl Kernel for Work<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        self.write(s);
+        if self.write {
+            self.head.write(s);
+        }
+        if self.read {
+            self.head.attend(s);
+        }
+    }
+}
+
+impl Head<'_> {
+    #[inline(always)]
+    fn attend<S: Simd>(&self, s: S) {
         let positions = &self.placement.positions;
         let count = positions.end.div_ceil(BLOCK_SIZE);
         let blocks: Vec<Block> = (0..count).map(|index| self.block(index)).collect();
@@ -140,26 +171,25 @@ impl Head<'_> {
     /// The first line of this head in the sequence's `index`th block.
     #[inline(always)]
     fn first_line(&self, index: usize) -> usize {
-        let KvShape { layers, heads, .. } = self.layer.shape;
+        let KvShape { layers, kv_heads, .. } = self.layer.shape;
         let block = self.placement.blocks[index] as usize;
-        ((block * layers + self.layer.index) * heads + self.head) * 2 * self.half()
+        ((block * layers + self.layer.index) * kv_heads + self.kv_head) * 2 * self.half()
     }
 
     #[inline(always)]
     fn block(&self, index: usize) -> Block<'_> {
-        // SAFETY: only this task writes this head of this sequence's blocks (see `begin`), and it
+        // SAFETY: only one task writes this key head of this sequence's blocks (see `begin`), and it
         // has finished doing so.
         let lines = unsafe { self.layer.lines.get(self.first_line(index), 2 * self.half()) };
         let (keys, values) = lines.split_at(self.half());
         Block { keys, values: values.as_chunks().0 }
     }
 
-    /// Where this head starts in a matrix of `parts` widths, in the row of `position`.
+    /// Where `head` starts in the row of `position`, in a matrix so `wide`.
     #[inline(always)]
-    fn offset(&self, position: usize, parts: usize) -> usize {
-        let shape = self.layer.shape;
-        let row = self.row + position - self.placement.positions.start;
-        row * parts * shape.width() + self.head * shape.head_size
+    fn offset(&self, position: usize, wide: usize, head: usize) -> usize {
+        (self.row + position - self.placement.positions.start) * wide
+            + head * self.layer.shape.head_size
     }
 
     #[inline(always)]
@@ -170,11 +200,11 @@ impl Head<'_> {
             // SAFETY: `begin` checked that no other sequence uses this block.
             let block = unsafe { self.layer.lines.get_mut(first, 2 * self.half()) };
             let (keys, values) = block.split_at_mut(self.half());
-            let row = &self.qkv[self.offset(position, 3)..];
+            let row = &self.qkv[self.offset(position, shape.qkv_width(), self.kv_head)..];
             for (line, &key) in keys.iter_mut().zip(&row[shape.width()..][..shape.head_size]) {
                 line[slot] = key;
             }
-            let value = &row[2 * shape.width()..][..shape.head_size];
+            let value = &row[shape.width() + shape.kv_width()..][..shape.head_size];
             for (panel, part) in values.chunks_mut(BLOCK_SIZE).zip(value.chunks(LANES)) {
                 panel[slot] = s.line(s.load_or(part, 0.0));
             }
@@ -211,9 +241,16 @@ impl Head<'_> {
                 // The next head's keys follow these values.
                 let ahead = stream::<R, P>(values, self.half());
                 if start + BLOCK_SIZE <= first + 1 {
-                    accumulate(s, &mut sums, rows, values, BLOCK_SIZE, ahead);
+                    accumulate::<S, F32, R, P>(s, &mut sums, rows, values, BLOCK_SIZE, ahead);
                 } else {
-                    accumulate(s, &mut sums, rows, values, first + 1 - start, ahead);
+                    accumulate::<S, F32, R, P>(
+                        s,
+                        &mut sums,
+                        rows,
+                        values,
+                        first + 1 - start,
+                        ahead,
+                    );
                 }
             }
             for later in 1..R {
@@ -231,7 +268,8 @@ impl Head<'_> {
                     let column = (panel + p) * LANES;
                     if column < head_size {
                         let mixed = s.line(s.div(sum, s.splat(totals[r])));
-                        let at = self.offset(first + r, 1) + column;
+                        let at =
+                            self.offset(first + r, self.layer.shape.width(), self.head) + column;
                         // SAFETY: only this task writes this head's columns of these rows.
                         unsafe { self.out.write(at, &mixed, LANES.min(head_size - column)) };
                     }
@@ -250,8 +288,8 @@ impl Head<'_> {
         scores: &mut [Line],
     ) {
         let shape = self.layer.shape;
-        let values = &self.qkv[self.offset(first, 3)..];
-        let queries = Rows { values, row_step: 3 * shape.width(), depth_step: 1 };
+        let values = &self.qkv[self.offset(first, shape.qkv_width(), self.head)..];
+        let queries = Rows { values, row_step: shape.qkv_width(), depth_step: 1 };
         let last = blocks.len() - 1;
         for index in (0..=last).step_by(P) {
             let mut keys: [&[Line]; P] = [&[]; P];
@@ -260,7 +298,7 @@ impl Head<'_> {
             }
             let mut sums = [[s.splat(0.0); P]; R];
             // This block's values follow its keys.
-            accumulate(
+            accumulate::<S, F32, R, P>(
                 s,
                 &mut sums,
                 queries,

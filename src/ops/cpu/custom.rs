@@ -5,10 +5,11 @@ use candle_core::{CpuStorage, CustomOp1, CustomOp2, Layout, Shape, Tensor};
 use crate::error::Result;
 
 /// A kernel from `[rows, widths[0]]` to `[rows, widths[1]]` as a Candle operation. The optional
-/// second operand has the shape of the result.
+/// second operand has as many rows, and its kernel gets an empty slice without it.
 struct Op<F> {
     name: &'static str,
     widths: [usize; 2],
+    second_width: usize,
     kernel: F,
 }
 
@@ -24,13 +25,13 @@ pub(super) fn apply(
 pub(super) fn apply_with(
     name: &'static str,
     x: &Tensor,
-    second: Option<&Tensor>,
+    second: Option<(&Tensor, usize)>,
     widths: [usize; 2],
-    kernel: impl Fn(&[f32], Option<&[f32]>) -> Vec<f32>,
+    kernel: impl Fn(&[f32], &[f32]) -> Vec<f32>,
 ) -> Result<Tensor> {
-    let op = Op { name, widths, kernel };
+    let op = Op { name, widths, second_width: second.map_or(0, |(_, width)| width), kernel };
     Ok(match second {
-        Some(second) => x.apply_op2_no_bwd(second, &op)?,
+        Some((second, _)) => x.apply_op2_no_bwd(second, &op)?,
         None => x.apply_op1_no_bwd(&op)?,
     })
 }
@@ -46,7 +47,7 @@ fn operand<'a>(
     }
 }
 
-impl<F: Fn(&[f32], Option<&[f32]>) -> Vec<f32>> Op<F> {
+impl<F: Fn(&[f32], &[f32]) -> Vec<f32>> Op<F> {
     fn run(
         &self,
         (storage, layout): (&CpuStorage, &Layout),
@@ -55,13 +56,14 @@ impl<F: Fn(&[f32], Option<&[f32]>) -> Vec<f32>> Op<F> {
         let (rows, _) = layout.shape().dims2()?;
         let [input, output] = self.widths.map(|width| [rows, width]);
         let x = operand(storage, layout, input)?;
-        let second =
-            second.map(|(storage, layout)| operand(storage, layout, output)).transpose()?;
+        let second = second.map_or(Ok(&[][..]), |(storage, layout)| {
+            operand(storage, layout, [rows, self.second_width])
+        })?;
         Ok((CpuStorage::F32((self.kernel)(x, second)), Shape::from_dims(&output)))
     }
 }
 
-impl<F: Fn(&[f32], Option<&[f32]>) -> Vec<f32>> CustomOp1 for Op<F> {
+impl<F: Fn(&[f32], &[f32]) -> Vec<f32>> CustomOp1 for Op<F> {
     fn name(&self) -> &'static str {
         self.name
     }
@@ -71,7 +73,7 @@ impl<F: Fn(&[f32], Option<&[f32]>) -> Vec<f32>> CustomOp1 for Op<F> {
     }
 }
 
-impl<F: Fn(&[f32], Option<&[f32]>) -> Vec<f32>> CustomOp2 for Op<F> {
+impl<F: Fn(&[f32], &[f32]) -> Vec<f32>> CustomOp2 for Op<F> {
     fn name(&self) -> &'static str {
         self.name
     }

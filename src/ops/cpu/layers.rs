@@ -1,11 +1,11 @@
-//! The layers that hold weights: in FP32, as an int8 copy, or both.
+//! The layers that hold weights: as stored, as an int8 copy, or both.
 
 use candle_core::Tensor;
 
 use super::{
     Cpu,
     custom::{apply, apply_with},
-    matmul::{Finish, matmul},
+    matmul::Finish,
     panels::Panels,
     quantized::Quantized,
     screen::Screen,
@@ -55,14 +55,14 @@ impl<C> Forms<C> {
 
 pub(super) struct Dense {
     weight: Forms<Quantized<8>>,
-    bias: Vec<f32>,
+    bias: Option<Vec<f32>>,
 }
 
 impl Dense {
-    pub fn load(cpu: &Cpu, weight: Matrix, bias: Vec<f32>) -> Result<Self> {
+    pub fn load(cpu: &Cpu, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Self> {
         let mut dense = Self { weight: Forms::load(cpu, weight)?, bias };
         if cpu.precision == Precision::Int8 {
-            // At once, so that the FP32 layers are never all in memory together.
+            // At once, so that the exact layers are never all in memory together.
             dense.build_copy()?;
         }
         Ok(dense)
@@ -72,15 +72,20 @@ impl Dense {
 impl Linear for Dense {
     fn forward(&self, x: &Tensor, then: Epilogue, weights: Weights) -> Result<Tensor> {
         let cpu = &self.weight.cpu;
-        let (gelu, residual) = match then {
-            Epilogue::Keep => (false, None),
-            Epilogue::Gelu => (true, None),
-            Epilogue::Add(residual) => (false, Some(residual)),
+        let second = match then {
+            Epilogue::Keep | Epilogue::Gelu => None,
+            Epilogue::Gate(second) | Epilogue::Add(second) => Some((second, self.weight.widths[1])),
         };
-        apply_with("linear", x, residual, self.weight.widths, |x, residual| {
-            let finish = Finish { row_scales: None, bias: Some(&self.bias), gelu, residual };
+        apply_with("linear", x, second, self.weight.widths, |x, second| {
+            let finish = Finish { bias: self.bias.as_deref(), ..Finish::default() };
+            let finish = match then {
+                Epilogue::Keep => finish,
+                Epilogue::Gelu => Finish { gelu: true, ..finish },
+                Epilogue::Gate(_) => Finish { gate: Some(second), ..finish },
+                Epilogue::Add(_) => Finish { residual: Some(second), ..finish },
+            };
             match self.weight.pick(weights) {
-                Form::Exact(exact) => matmul(cpu, x, exact, finish),
+                Form::Exact(exact) => exact.multiply(cpu, x, finish),
                 Form::Copy(copy) => copy.multiply(cpu, x, finish),
             }
         })
@@ -104,7 +109,7 @@ impl Vectors {
 
     fn scores(&self, x: &[f32], weights: Weights) -> Vec<f32> {
         match self.forms.pick(weights) {
-            Form::Exact(exact) => matmul(&self.forms.cpu, x, exact, Finish::default()),
+            Form::Exact(exact) => exact.multiply(&self.forms.cpu, x, Finish::default()),
             Form::Copy(screen) => screen.estimates(&self.forms.cpu, x),
         }
     }

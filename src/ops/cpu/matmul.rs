@@ -49,6 +49,8 @@ pub(super) struct Finish<'a> {
     pub row_scales: Option<&'a [f32]>,
     pub bias: Option<&'a [f32]>,
     pub gelu: bool,
+    /// The sum is multiplied by the SiLU of these.
+    pub gate: Option<&'a [f32]>,
     pub residual: Option<&'a [f32]>,
 }
 
@@ -116,8 +118,8 @@ impl Output<'_> {
             // The last value, since a row need not start on a cache line.
             let at = row * self.width + (panel + 1) * LANES - 1;
             self.values.prefetch(at);
-            if let Some(residual) = self.finish.residual {
-                prefetch(residual.as_ptr().wrapping_add(at).cast());
+            if let Some(second) = self.finish.residual.or(self.finish.gate) {
+                prefetch(second.as_ptr().wrapping_add(at).cast());
             }
         }
     }
@@ -133,7 +135,7 @@ impl Output<'_> {
             return;
         }
         let count = LANES.min(self.width - column);
-        let Finish { row_scales, bias, gelu, residual } = self.finish;
+        let Finish { row_scales, bias, gelu, gate, residual } = self.finish;
         for (row, sum) in (first_row..).zip(sums) {
             let at = row * self.width + column;
             let mut y = s.load(sum);
@@ -145,6 +147,9 @@ impl Output<'_> {
             }
             if gelu {
                 y = s.gelu(y);
+            }
+            if let Some(gate) = gate {
+                y = s.mul(y, s.silu(s.load_or(&gate[at..], 0.0)));
             }
             if let Some(residual) = residual {
                 y = s.add(y, s.load_or(&residual[at..], 0.0));
@@ -199,13 +204,14 @@ impl<W: Operand> Product<'_, W> {
                 self.out.prefetch(rows.clone(), first);
                 let mut sums = [[[0.0; LANES]; TILE_ROWS]; P];
                 with_height!(rows.len(), R => {
-                                    let tile = self.weights.tile::<S, R, P>(s, &self.x[rows.start * depth..], first, ahead);
-                for r in 0..R {
-                                        for p in 0..P {
-                                            sums[p][r] = s.line(tile[r][p]);
-                                        }
-                                    }
-                                });
+                    let x = &self.x[rows.start * depth..];
+                    let tile = self.weights.tile::<S, R, P>(s, x, first, ahead);
+                    for r in 0..R {
+                        for p in 0..P {
+                            sums[p][r] = s.line(tile[r][p]);
+                        }
+                    }
+                });
                 for (panel, sums) in (first..).zip(&sums) {
                     // SAFETY: each band and group belongs to one task.
                     unsafe { self.out.store(s, &sums[..rows.len()], rows.start, panel) };

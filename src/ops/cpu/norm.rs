@@ -1,4 +1,4 @@
-//! Layer normalisation.
+//! Layer and RMS normalisation.
 
 use super::{
     Cpu,
@@ -7,13 +7,14 @@ use super::{
 
 const ROWS_PER_TASK: usize = 8;
 
-pub(super) struct LayerNorm {
+pub(super) struct RowNorm {
     pub weight: Vec<f32>,
-    pub bias: Vec<f32>,
+    /// Without one it is an RMS norm, which leaves the mean in.
+    pub bias: Option<Vec<f32>>,
     pub epsilon: f32,
 }
 
-impl LayerNorm {
+impl RowNorm {
     pub fn forward(&self, cpu: &Cpu, x: &[f32]) -> Vec<f32> {
         let width = self.weight.len();
         let mut out = vec![0.0; x.len()];
@@ -28,7 +29,7 @@ impl LayerNorm {
 }
 
 struct Row<'a> {
-    norm: &'a LayerNorm,
+    norm: &'a RowNorm,
     x: &'a [f32],
     out: &'a mut [f32],
 }
@@ -38,12 +39,20 @@ impl Kernel for Row<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { norm, x, out } = self;
+        self.norm.row(s, self.x, self.out);
+    }
+}
+
+impl RowNorm {
+    #[inline(always)]
+    pub fn row<S: Simd>(&self, s: S, x: &[f32], out: &mut [f32]) {
         let count = x.len() as f32;
 
         let mut total = s.splat(0.0);
-        for chunk in x.chunks(LANES) {
-            total = s.add(total, s.load_or(chunk, 0.0));
+        if self.bias.is_some() {
+            for chunk in x.chunks(LANES) {
+                total = s.add(total, s.load_or(chunk, 0.0));
+            }
         }
         let mean = s.sum(total) / count;
 
@@ -52,12 +61,16 @@ impl Kernel for Row<'_> {
             let centred = s.sub(s.load_or(chunk, mean), s.splat(mean));
             squares = s.fma(centred, centred, squares);
         }
-        let scale = s.splat(1.0 / (s.sum(squares) / count + norm.epsilon).sqrt());
+        let scale = s.splat(1.0 / (s.sum(squares) / count + self.epsilon).sqrt());
 
         for at in (0..x.len()).step_by(LANES) {
             let unit = s.mul(s.sub(s.load_or(&x[at..], 0.0), s.splat(mean)), scale);
-            let weight = s.load_or(&norm.weight[at..], 0.0);
-            s.store(s.fma(unit, weight, s.load_or(&norm.bias[at..], 0.0)), &mut out[at..]);
+            let weight = s.load_or(&self.weight[at..], 0.0);
+            let y = match &self.bias {
+                Some(bias) => s.fma(unit, weight, s.load_or(&bias[at..], 0.0)),
+                None => s.mul(unit, weight),
+            };
+            s.store(y, &mut out[at..]);
         }
     }
 }

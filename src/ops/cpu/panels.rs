@@ -1,19 +1,27 @@
-//! The layout of a weight matrix: panels of 16 outputs, one cache line for each input.
+//! The layout of a weight matrix: panels of 16 outputs, with a cache line for each input, or for each
+//! two if the weights have 16 bits.
+
+use std::{borrow::Cow, marker::PhantomData};
 
 use super::{
-    matmul::{GROUP, Operand},
+    Cpu,
+    matmul::{Finish, GROUP, Operand, matmul},
     memory::{Buffer, Shared},
     pool::Pool,
-    simd::{LANES, Line, Simd},
+    simd::{Kernel, LANES, Line, Simd},
     tile::{Ahead, Rows, accumulate},
+    widen::{Widen, pack, unpack, with_format},
 };
 use crate::{
-    error::Result,
-    ops::{Matrix, Order},
+    error::{InferenceError, Result},
+    ops::{Format, Matrix, Order},
 };
 
 pub(super) struct Panels {
     lines: Buffer<Line>,
+    format: Format,
+    /// Lines in a panel.
+    length: usize,
     inputs: usize,
     outputs: usize,
 }
@@ -22,7 +30,10 @@ impl Panels {
     /// Reads the matrix 16 stored rows at a time, straight into place.
     pub fn load(pool: &Pool, matrix: Matrix) -> Result<Self> {
         let Matrix { values, inputs, outputs, order } = matrix;
-        let mut lines = Buffer::resident(pool, outputs.div_ceil(GROUP * LANES) * GROUP * inputs)?;
+        let format = values.format();
+        let per_line = with_format!(format, W => W::INPUTS_PER_LINE);
+        let length = inputs.div_ceil(per_line);
+        let mut lines = Buffer::resident(pool, outputs.div_ceil(GROUP * LANES) * GROUP * length)?;
         let shared = Shared::<Line>::new(&mut lines);
         let (rows, width) = match order {
             Order::InputsByOutputs => (inputs, outputs),
@@ -33,76 +44,142 @@ impl Panels {
             let count = LANES.min(rows - first);
             let mut piece = vec![0.0; LANES * width];
             values.read(first * width, &mut piece[..count * width])?;
+            if format == Format::F16 && !piece.iter().all(|value| value.is_finite()) {
+                let problem = "its F16 weights hold NaN or infinity: save it as BF16 or F32, or copy it again";
+                return Err(InferenceError::ModelLoadingError(problem.into()));
+            }
             match order {
                 Order::InputsByOutputs => {
                     for (panel, column) in (0..outputs).step_by(LANES).enumerate() {
+                        let start = panel * length + first / per_line;
                         // SAFETY: only this task writes these inputs' lines.
-                        let lines = unsafe { shared.get_mut(panel * inputs + first, count) };
-                        for (line, row) in lines.iter_mut().zip(piece.chunks(width)) {
-                            match row[column..].first_chunk() {
-                                Some(whole) => *line = *whole,
-                                None => line[..outputs - column].copy_from_slice(&row[column..]),
-                            }
-                        }
+                        let lines = unsafe { shared.get_mut(start, count.div_ceil(per_line)) };
+                        fill(format, lines, count, |input| match piece[input * width..][column..width].first_chunk() {
+                            Some(whole) => *whole,
+                            None => std::array::from_fn(|lane| {
+                                if column + lane < width { piece[input * width + column + lane] } else { 0.0 }
+                            }),
+                        });
                     }
                 }
                 Order::OutputsByInputs => {
                     // SAFETY: only this task writes this panel.
-                    let lines = unsafe { shared.get_mut(task * inputs, inputs) };
-                    for (input, line) in lines.iter_mut().enumerate() {
-                        *line = std::array::from_fn(|lane| piece[lane * width + input]);
-                    }
+                    let lines = unsafe { shared.get_mut(task * length, length) };
+                    fill(format, lines, inputs, |input| std::array::from_fn(|lane| piece[lane * width + input]));
                 }
             }
             Ok(())
         })?;
-        Ok(Self { lines, inputs, outputs })
+        Ok(Self { lines, format, length, inputs, outputs })
     }
 
     pub fn inputs(&self) -> usize {
         self.inputs
     }
 
-    /// The matrix with only these inputs.
-    pub fn select_inputs(&self, pool: &Pool, inputs: &[usize]) -> Result<Self> {
-        let mut lines = Buffer::lazy(self.lines.len() / self.inputs * inputs.len())?;
-        pool.for_chunks(&mut lines, inputs.len(), |panel, lines| {
-            lines
-                .iter_mut()
-                .zip(inputs)
-                .for_each(|(line, &input)| *line = self.panel(panel)[input]);
-        });
-        Ok(Self { lines, inputs: inputs.len(), outputs: self.outputs })
+    pub fn outputs(&self) -> usize {
+        self.outputs
     }
 
+    /// `x · self`, for `x` of `[rows, inputs]`.
+    pub fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32> {
+        with_format!(self.format, W => matmul(cpu, x, &Known::<W>(self, PhantomData), finish))
+    }
+
+    /// What [`multiply`](Self::multiply) gives for one row and one panel.
     #[inline(always)]
-    pub fn panel(&self, index: usize) -> &[Line] {
-        &self.lines[index * self.inputs..][..self.inputs]
+    pub fn multiply_panel<S: Simd>(&self, s: S, x: &[f32], panel: usize) -> Line {
+        with_format!(self.format, W => {
+            let known = Known::<W>(self, PhantomData);
+            let ahead = Ahead { from: [known.address(panel).wrapping_add(1024)], step: Known::<W>::STEP_BYTES };
+            s.line(known.tile::<S, 1, 1>(s, x, panel, ahead)[0][0])
+        })
+    }
+
+    /// The matrix with only these inputs, in FP32.
+    pub fn select_inputs(&self, pool: &Pool, inputs: &[usize]) -> Result<Self> {
+        let length = inputs.len();
+        let mut lines = Buffer::<Line>::lazy(self.lines.len() / self.length * length)?;
+        pool.for_chunks(&mut lines, length, |panel, lines| {
+            for (line, &input) in lines.iter_mut().zip(inputs) {
+                *line = self.line(panel, input).map(|lane| unpack(self.format, lane, input));
+            }
+        });
+        Ok(Self { lines, format: Format::F32, length, inputs: length, outputs: self.outputs })
+    }
+
+    /// One panel in FP32: a line for each input.
+    pub fn widened(&self, cpu: &Cpu, panel: usize) -> Cow<'_, [Line]> {
+        match self.format {
+            Format::F32 => self.stored(panel).into(),
+            _ => cpu.isa.run(WidenPanel(self, panel)).into(),
+        }
     }
 
     /// The weights of one output, in input order.
     pub fn output(&self, index: usize) -> impl Iterator<Item = f32> {
-        self.panel(index / LANES).iter().map(move |line| line[index % LANES])
+        let weight =
+            move |input| unpack(self.format, self.line(index / LANES, input)[index % LANES], input);
+        (0..self.inputs).map(weight)
+    }
+
+    #[inline(always)]
+    fn stored(&self, panel: usize) -> &[Line] {
+        &self.lines[panel * self.length..][..self.length]
+    }
+
+    #[inline(always)]
+    fn line(&self, panel: usize, input: usize) -> &Line {
+        &self.stored(panel)[with_format!(self.format, W => input / W::INPUTS_PER_LINE)]
     }
 }
 
-impl Operand for Panels {
+/// Puts the weights of so many `inputs` into `lines`, which are zero.
+#[inline(always)]
+fn fill(format: Format, lines: &mut [Line], inputs: usize, weights: impl Fn(usize) -> Line) {
+    with_format!(format, W => for input in 0..inputs {
+        for (lane, value) in lines[input / W::INPUTS_PER_LINE].iter_mut().zip(weights(input)) {
+            pack(format, lane, input, value);
+        }
+    })
+}
+
+struct WidenPanel<'a>(&'a Panels, usize);
+
+impl Kernel for WidenPanel<'_> {
+    type Output = Vec<Line>;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> Vec<Line> {
+        let Self(panels, panel) = self;
+        let (stored, mut lines) = (panels.stored(panel), Vec::with_capacity(panels.inputs));
+        with_format!(panels.format, W => for input in 0..panels.inputs {
+            lines.push(s.line(W::widen(s, &stored[input / W::INPUTS_PER_LINE], input)));
+        });
+        lines
+    }
+}
+
+/// Panels whose format is known to the compiler.
+struct Known<'a, W>(&'a Panels, PhantomData<W>);
+
+impl<W: Widen> Operand for Known<'_, W> {
     type Input = f32;
 
-    const STEP_BYTES: usize = size_of::<Line>();
+    const STEP_BYTES: usize = size_of::<Line>() / W::INPUTS_PER_LINE;
 
     fn outputs(&self) -> usize {
-        self.outputs
+        self.0.outputs
     }
 
     #[inline(always)]
     fn depth(&self) -> usize {
-        self.inputs
+        self.0.inputs
     }
 
     #[inline(always)]
     fn address(&self, panel: usize) -> *const u8 {
-        self.panel(panel).as_ptr().cast()
+        self.0.stored(panel).as_ptr().cast()
     }
 
     #[inline(always)]
@@ -115,11 +192,11 @@ impl Operand for Panels {
     ) -> [[S::F; P]; R] {
         let mut panels: [&[Line]; P] = [&[]; P];
         for (p, panel) in panels.iter_mut().enumerate() {
-            *panel = self.panel(first_panel + p);
+            *panel = self.0.stored(first_panel + p);
         }
         let mut sums = [[s.splat(0.0); P]; R];
         let rows = Rows { values: x, row_step: 1, depth_step: R };
-        accumulate(s, &mut sums, rows, panels, self.inputs, Some(ahead));
+        accumulate::<S, W, R, P>(s, &mut sums, rows, panels, self.0.inputs, Some(ahead));
         sums
     }
 }

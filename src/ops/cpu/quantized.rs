@@ -64,7 +64,7 @@ impl<const BITS: usize> Quantized<BITS> {
             let (pairs, scales) = unsafe {
                 (all_pairs.get_mut(panel * length, length), all_scales.get_mut(panel * runs, runs))
             };
-            let lines = source.panel(panel);
+            let lines = &source.widened(cpu, panel);
             squares[0] = cpu.isa.run(RoundPanel::<BITS> { lines, copied: &copied, pairs, scales });
         });
         Ok((Self { pairs, scales, inputs, outputs }, squares))

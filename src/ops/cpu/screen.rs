@@ -1,4 +1,4 @@
-//! The output head's FP32 argmax, for a quarter of its bytes.
+//! The output head's FP32 argmax, for one byte a weight.
 //!
 //! Every Token is scored with an int8 copy, each score's error is bounded, and only the Tokens that
 //! could still win are scored in FP32. A few huge dimensions of the hidden state would make the
@@ -18,11 +18,10 @@
 
 use super::{
     Cpu,
-    matmul::{Finish, Operand, matmul},
+    matmul::Finish,
     panels::Panels,
     quantized::{Quantized, row_error},
     simd::{Kernel, LANES, Line, Simd},
-    tile::Ahead,
 };
 use crate::error::Result;
 
@@ -114,7 +113,7 @@ impl<const BITS: usize> Screen<BITS> {
         let huge: Vec<f32> =
             rows().flat_map(|row| self.exact_inputs.iter().map(|&k| row[k])).collect();
         let rest: Vec<f32> = rows().flat_map(|row| self.without_exact(row)).collect();
-        let exact = matmul(cpu, &huge, &self.exact, Finish::default());
+        let exact = self.exact.multiply(cpu, &huge, Finish::default());
         self.rest.multiply(cpu, &rest, Finish { residual: Some(&exact), ..Finish::default() })
     }
 
@@ -204,10 +203,8 @@ impl Rescore<'_> {
     /// Improves `best`, a logit and its Token, with the true logits of one panel.
     #[inline(always)]
     fn score<S: Simd>(&self, s: S, panel: usize, best: &mut (f32, usize)) {
-        let ahead =
-            Ahead { from: [self.head.address(panel).wrapping_add(1024)], step: Panels::STEP_BYTES };
-        let [[logits]] = self.head.tile::<S, 1, 1>(s, self.x, panel, ahead);
-        for (token, logit) in (panel * LANES..self.head.outputs()).zip(s.line(logits)) {
+        let logits = self.head.multiply_panel(s, self.x, panel);
+        for (token, logit) in (panel * LANES..self.head.outputs()).zip(logits) {
             if logit > best.0 || logit == best.0 && token < best.1 {
                 *best = (logit, token);
             }

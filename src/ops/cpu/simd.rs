@@ -97,7 +97,7 @@ pub(super) trait Simd: Copy {
     fn splat(self, x: f32) -> Self::F;
     fn load(self, line: &Line) -> Self::F;
     fn line(self, x: Self::F) -> Line;
-    fn abs(self, x: Self::F) -> Self::F;
+
     fn add(self, a: Self::F, b: Self::F) -> Self::F;
     fn sub(self, a: Self::F, b: Self::F) -> Self::F;
     fn mul(self, a: Self::F, b: Self::F) -> Self::F;
@@ -106,8 +106,20 @@ pub(super) trait Simd: Copy {
     fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     /// `if a < b { yes } else { no }`. Hardware `min` and `max` disagree about NaN; this does not.
     fn if_less(self, a: Self::F, b: Self::F, yes: Self::F, no: Self::F) -> Self::F;
-    /// Moves the low mantissa bits into the exponent field.
-    fn mantissa_to_exponent(self, x: Self::F) -> Self::F;
+    /// Only for values that are not NaN, and not both zero.
+    fn smaller(self, a: Self::F, b: Self::F) -> Self::F;
+
+    // These work on the bits of each lane.
+    fn and(self, x: Self::F, mask: u32) -> Self::F;
+    fn or(self, a: Self::F, b: Self::F) -> Self::F;
+    fn add_bits(self, x: Self::F, number: u32) -> Self::F;
+    fn shift_left(self, x: Self::F, places: u32) -> Self::F;
+    fn shift_right(self, x: Self::F, places: u32) -> Self::F;
+
+    #[inline(always)]
+    fn abs(self, x: Self::F) -> Self::F {
+        self.and(x, u32::MAX >> 1)
+    }
 
     /// The first 16 of `values`, with `filler` in the lanes beyond its end.
     #[inline(always)]
@@ -192,7 +204,7 @@ pub(super) trait Simd: Copy {
         for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
             series = self.fma(series, r, self.splat(1.0 / factorial));
         }
-        let y = self.mul(series, self.mantissa_to_exponent(rounded));
+        let y = self.mul(series, self.shift_left(rounded, 23));
         self.if_less(x, self.splat(-80.0), self.splat(0.0), y)
     }
 
@@ -201,8 +213,19 @@ pub(super) trait Simd: Copy {
     fn gelu(self, x: Self::F) -> Self::F {
         const LINEAR: f32 = -std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
         let slope = self.fma(self.mul(x, x), self.splat(0.044715 * LINEAR), self.splat(LINEAR));
+        self.logistic_times(x, self.mul(x, slope))
+    }
+
+    #[inline(always)]
+    fn silu(self, x: Self::F) -> Self::F {
+        self.logistic_times(x, self.sub(self.splat(0.0), x))
+    }
+
+    /// `x / (1 + exp(power))`.
+    #[inline(always)]
+    fn logistic_times(self, x: Self::F, power: Self::F) -> Self::F {
         // The cap keeps the quotient clear of the denormal range, where some CPUs crawl.
-        let (power, cap) = (self.mul(x, slope), self.splat(60.0));
+        let cap = self.splat(60.0);
         let power = self.if_less(cap, power, cap, power);
         self.div(x, self.add(self.splat(1.0), self.exp(power)))
     }
@@ -259,8 +282,8 @@ where
     }
 
     #[inline(always)]
-    fn abs(self, x: Self::F) -> Self::F {
-        each!(x => cast(self.0.and_u32s(cast(x), self.0.splat_u32s(u32::MAX >> 1))))
+    fn smaller(self, a: Self::F, b: Self::F) -> Self::F {
+        each!(a, b => self.0.min_f32s(a, b))
     }
 
     #[inline(always)]
@@ -310,8 +333,28 @@ where
     }
 
     #[inline(always)]
-    fn mantissa_to_exponent(self, x: Self::F) -> Self::F {
-        each!(x => cast(self.0.wrapping_dyn_shl_u32s(cast(x), self.0.splat_u32s(23))))
+    fn and(self, x: Self::F, mask: u32) -> Self::F {
+        each!(x => cast(self.0.and_u32s(cast(x), self.0.splat_u32s(mask))))
+    }
+
+    #[inline(always)]
+    fn add_bits(self, x: Self::F, number: u32) -> Self::F {
+        each!(x => cast(self.0.add_u32s(cast(x), self.0.splat_u32s(number))))
+    }
+
+    #[inline(always)]
+    fn shift_left(self, x: Self::F, places: u32) -> Self::F {
+        each!(x => cast(self.0.wrapping_dyn_shl_u32s(cast(x), self.0.splat_u32s(places))))
+    }
+
+    #[inline(always)]
+    fn shift_right(self, x: Self::F, places: u32) -> Self::F {
+        each!(x => cast(self.0.wrapping_dyn_shr_u32s(cast(x), self.0.splat_u32s(places))))
+    }
+
+    #[inline(always)]
+    fn or(self, a: Self::F, b: Self::F) -> Self::F {
+        each!(a, b => cast(self.0.or_u32s(cast(a), cast(b))))
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use super::simd::{Line, Simd, prefetch};
+use super::{
+    simd::{Line, Simd, prefetch},
+    widen::Widen,
+};
 
 /// The most rows in a tile. Six rows of 16 lanes take 12 of AVX2's 16 registers.
 pub(super) const TILE_ROWS: usize = 6;
@@ -15,7 +18,7 @@ pub(super) struct Rows<'a> {
     pub depth_step: usize,
 }
 
-/// Memory to fetch during a tile: one address for each panel, advancing `step` bytes a line.
+/// Memory to fetch during a tile: one address for each panel, advancing `step` bytes an input.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead<const P: usize> {
     pub from: [*const u8; P],
@@ -25,7 +28,7 @@ pub(super) struct Ahead<const P: usize> {
 /// `sums[r][p] += Σₖ rows[r][k] × panels[p][k]` for `k` below `depth`, as one chain of fused
 /// multiply-adds in the order of `k`.
 #[inline(always)]
-pub(super) fn accumulate<S: Simd, const R: usize, const P: usize>(
+pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
     s: S,
     sums: &mut [[S::F; P]; R],
     rows: Rows,
@@ -37,7 +40,7 @@ pub(super) fn accumulate<S: Simd, const R: usize, const P: usize>(
     let Rows { values, row_step, depth_step } = rows;
     assert!(depth > 0 && (R - 1) * row_step + (depth - 1) * depth_step < values.len());
     for panel in panels {
-        assert!(panel.len() >= depth);
+        assert!(panel.len() * W::INPUTS_PER_LINE >= depth);
     }
     let mut held = *sums;
     macro_rules! step {
@@ -45,8 +48,9 @@ pub(super) fn accumulate<S: Simd, const R: usize, const P: usize>(
             let mut weights = [s.splat(0.0); P];
             for p in 0..P {
                 // SAFETY: `k` is below `depth`, which the lengths were checked against.
-                weights[p] = s.load(unsafe { &*panels[p].as_ptr().add($k) });
-                if let Some(Ahead { from, step }) = ahead {
+                let line = unsafe { &*panels[p].as_ptr().add($k / W::INPUTS_PER_LINE) };
+                weights[p] = W::widen(s, line, $k);
+                if let (Some(Ahead { from, step }), 0) = (ahead, $k % W::INPUTS_PER_LINE) {
                     prefetch(from[p].wrapping_add(step.wrapping_mul($k)));
                 }
             }

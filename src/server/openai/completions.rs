@@ -26,6 +26,8 @@ struct CompletionBody {
     prompt: Option<Prompts>,
     /// By default 16, or the room that the context leaves. 0 only scores the Prompt.
     max_tokens: Option<usize>,
+    /// Another name for `max_tokens`.
+    max_completion_tokens: Option<usize>,
     /// Puts the Prompt before the completion, and scores it too.
     echo: Option<bool>,
     /// Scores each Token, with this many of the likeliest beside it.
@@ -66,7 +68,8 @@ impl Prompts {
 ))]
 pub async fn complete(call: Call) -> Result<Response, ApiError> {
     let submit = call.prepare(|body: CompletionBody, engine, state| {
-        let CompletionBody { prompt, max_tokens, echo, logprobs, options, rest } = body;
+        let CompletionBody { prompt, echo, logprobs, options, rest, .. } = body;
+        let max_tokens = body.max_tokens.or(body.max_completion_tokens);
         state.names.require(options.model.as_deref())?;
         let prompts = json::required("prompt", prompt)?.into_vec();
         let request =

@@ -31,6 +31,8 @@ pub struct Options {
     frequency_penalty: Option<f64>,
     /// Go on after an end-of-text Token.
     ignore_eos: Option<bool>,
+    /// Whether the Tokenizer adds its start Token, if it has one. By default only to plain text.
+    add_special_tokens: Option<bool>,
     #[serde(flatten)]
     sampling: Sampling,
 }
@@ -83,7 +85,8 @@ impl Options {
             .logit_bias(biases)
             .given(self.presence_penalty, Request::presence_penalty)
             .given(self.frequency_penalty, Request::frequency_penalty)
-            .given(self.ignore_eos, Request::ignore_eos);
+            .given(self.ignore_eos, Request::ignore_eos)
+            .given(self.add_special_tokens, Request::add_special_tokens);
         self.sampling.apply(request)
     }
 
@@ -98,6 +101,8 @@ impl Options {
             "include_stop_str_in_output": [false], "truncate_prompt_tokens": [], "prompt_logprobs": [],
             "prompt_embeds": [], "return_tokens_as_token_ids": [false], "structured_outputs": [], "grammar": [""],
             "json_schema": [], "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [],
+            "echo": [false], "add_generation_prompt": [true], "continue_final_message": [false],
+            "chat_template": [], "documents": [[]],
         });
         for (name, value) in rest {
             if let Some(Value::Array(allowed)) = neutral.get(name)

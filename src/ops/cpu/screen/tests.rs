@@ -67,7 +67,7 @@ fn build(cpu: &Cpu, case: &Case) -> (Panels, Vec<f32>, Vec<f32>) {
     }
     case.spikes.iter().for_each(|&(at, factor)| weights[at % (tokens * width)] *= factor);
 
-    let first = matmul(cpu, &x[..width], &panels(cpu, &weights, width), Finish::default());
+    let first = panels(cpu, &weights, width).multiply(cpu, &x[..width], Finish::default());
     let winner = weights[argmax(&first).unwrap_or(0) as usize * width..][..width].to_vec();
     for &(token, nudge) in &case.rivals {
         let nudged =
@@ -85,7 +85,7 @@ fn the_bound_holds_and_the_winner_is_the_whole_heads() {
         proptest!(seeded(1500), |(case in case())| {
             let (head, x, samples) = build(&cpu, &case);
             let screen = Screen::new(&cpu, &head, &samples).unwrap();
-            let logits = matmul(&cpu, &x, &head, Finish::default());
+            let logits = head.multiply(&cpu, &x, Finish::default());
             let estimates = screen.estimates(&cpu, &x);
             for (at, (logit, estimate)) in logits.iter().zip(estimates).enumerate() {
                 let (row, token) = (at / case.tokens, at % case.tokens);
@@ -157,7 +157,7 @@ fn the_four_bit_screen_nearly_always_finds_the_winner_with_the_same_bits_everywh
         let estimates = coarse.estimates(&cpu, &x);
         assert!(*first.get_or_insert_with(|| estimates.clone()) == estimates);
 
-        let logits = matmul(&cpu, &x, &head, Finish::default());
+        let logits = head.multiply(&cpu, &x, Finish::default());
         let winners = coarse.likely_argmax(&cpu, &x, &head).unwrap();
         let right =
             logits.chunks(tokens).zip(winners).filter(|(row, winner)| argmax(row) == Some(*winner));

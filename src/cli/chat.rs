@@ -1,0 +1,50 @@
+//! `--chat` without a Prompt: each line of stdin is a message, and each reply goes to stdout.
+
+use std::io::{IsTerminal, stdin};
+
+use vllm_inferencer::{Chat, InferenceError, Result};
+
+use super::{Args, Speaker, input::TextFile, say, terminal};
+
+pub fn run(args: &Args) -> Result<()> {
+    let greeting = Chat::new().message("user", "Hello");
+    let request = args.request(greeting.clone())?;
+    let speaker = Speaker::start(args, &request)?;
+    // A Model that cannot chat should say so before anything is typed.
+    speaker.engine.tokenizer().render(&greeting)?;
+
+    let typing = stdin().is_terminal();
+    if typing {
+        say(format_args!(
+            "Chatting with {}. /new starts again, and Ctrl-D ends.",
+            speaker.description
+        ));
+        terminal::invite();
+    }
+    let (mut chat, mut lines) = (Chat::new(), TextFile::open("-".as_ref())?);
+    while let Some(line) = lines.next_line()? {
+        let turn = line.text.and_then(|text| match text.trim() {
+            "" => Ok(chat.clone()),
+            "/new" => Ok(Chat::new()),
+            _ => {
+                let asked = chat.clone().message("user", text);
+                let reply = speaker.answer(request.clone().prompt(asked.clone()), "")?;
+                Ok(asked.message("assistant", reply.completion))
+            }
+        });
+        match turn {
+            Ok(longer) => chat = longer,
+            Err(error @ InferenceError::InvalidInput { .. }) if typing => {
+                say(format_args!("error: {error}. That message was dropped; /new starts again."));
+            }
+            Err(error) => return Err(error),
+        }
+        if typing {
+            terminal::invite();
+        }
+    }
+    if typing {
+        say("");
+    }
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! The angles of rotary positions. They go through `libm`, so that every platform gets the same bits.
+
+use std::f32::consts::TAU;
+
+use super::config::Config;
+use crate::error::Result;
+
+/// Radians a position, for each pair of a head's dimensions. FP32 throughout, as in transformers.
+pub(super) struct Frequencies(Vec<f32>);
+
+impl Frequencies {
+    pub fn from_config(config: &Config, head_size: usize) -> Result<Self> {
+        if !head_size.is_multiple_of(2) {
+            return Err(
+                config.error(format!("head_dim is {head_size}, but rotary positions need it even"))
+            );
+        }
+        // Before transformers 5, the base stood beside `rope_scaling`. Now all is in `rope_parameters`.
+        let rope = config.part(&["rope_scaling", "rope_parameters"])?;
+        for place in [config, &rope] {
+            if place.positive("partial_rotary_factor", Some(1.0))? != 1.0 {
+                return Err(
+                    config.error("partial_rotary_factor is not supported: use a Model without it")
+                );
+            }
+        }
+        if rope.has("full_attention") {
+            return Err(
+                config.error("rope_parameters by layer type are not supported: give one set")
+            );
+        }
+        let kind: String = rope.get("rope_type")?.or(rope.get("type")?).unwrap_or("default".into());
+        config.require_one_of("rope_type", Some(kind.clone()), &["default", "llama3"])?;
+
+        let base =
+            rope.positive("rope_theta", Some(config.positive("rope_theta", Some(10_000.0))?))?;
+        let plain = |pair: usize| {
+            let power = (2 * pair) as f32 / head_size as f32;
+            1.0 / libm::pow(base.into(), power.into()) as f32
+        };
+        let mut frequencies = Self((0..head_size / 2).map(plain).collect());
+        if kind == "llama3" {
+            frequencies.stretch(&rope, config.positive("max_position_embeddings", None).ok())?;
+        }
+        Ok(frequencies)
+    }
+
+    /// Llama 3 slows the long waves by a factor, keeps the short ones, and blends those between.
+    fn stretch(&mut self, rope: &Config, context: Option<f32>) -> Result<()> {
+        let factor = rope.positive("factor", None)?;
+        let (low, high) =
+            (rope.positive("low_freq_factor", None)?, rope.positive("high_freq_factor", None)?);
+        let trained = rope.positive("original_max_position_embeddings", context)?;
+        if high <= low {
+            return Err(rope.error("high_freq_factor must be above low_freq_factor"));
+        }
+        for frequency in &mut self.0 {
+            let turns = trained / (TAU / *frequency);
+            let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+            *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
+        }
+        Ok(())
+    }
+
+    /// For each of the `positions`, its cosines and then its sines.
+    pub fn angles(&self, positions: &[u32]) -> Vec<f32> {
+        let mut angles = Vec::with_capacity(positions.len() * 2 * self.0.len());
+        for &position in positions {
+            for wave in [libm::cosf, libm::sinf] {
+                angles.extend(self.0.iter().map(|frequency| wave(position as f32 * frequency)));
+            }
+        }
+        angles
+    }
+}
