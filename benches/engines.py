@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import models
+from models import GPT2
 
 BINARY = os.environ.get(
     "BINARY", str(Path(__file__).parent.parent / "target/release/vllm_inferencer")
@@ -101,8 +102,12 @@ def ours(*flags: str, binary: str = BINARY, logprobs: bool = False) -> Iterator[
 
 
 @contextmanager
-def llama_cpp(precision: str, slots: int, *flags: str) -> Iterator[Generate]:
-    command = [str(models.TOOLS / "llama-server"), "--model", str(models.gguf_file(precision))]
+def llama_cpp(model: str, precision: str, slots: int, *flags: str) -> Iterator[Generate]:
+    command = [
+        str(models.TOOLS / "llama-server"),
+        "--model",
+        str(models.gguf_file(model, precision)),
+    ]
     command += [
         "--threads",
         str(THREADS),
@@ -127,23 +132,25 @@ def llama_cpp(precision: str, slots: int, *flags: str) -> Iterator[Generate]:
 
 
 @cache
-def tokenizer() -> Any:
+def tokenizer(model: str = GPT2) -> Any:
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_pretrained(models.MODEL)
+    return Tokenizer.from_pretrained(model)
 
 
 @cache
-def ctranslate2_model(compute_type: str) -> Any:
+def ctranslate2_model(model: str, compute_type: str) -> Any:
     import ctranslate2
 
-    folder = str(models.ctranslate2_folder())
+    folder = str(models.ctranslate2_folder(model))
     return ctranslate2.Generator(folder, compute_type=compute_type, intra_threads=THREADS)
 
 
-def ctranslate2_generate(compute_type: str, prompts: list[str], tokens: int) -> list[list[int]]:
-    results = ctranslate2_model(compute_type).generate_batch(
-        [tokenizer().encode(prompt).tokens for prompt in prompts],
+def ctranslate2_generate(
+    model: str, compute_type: str, prompts: list[str], tokens: int
+) -> list[list[int]]:
+    results = ctranslate2_model(model, compute_type).generate_batch(
+        [tokenizer(model).encode(prompt).tokens for prompt in prompts],
         min_length=tokens,
         max_length=tokens,
         include_prompt_in_result=False,
@@ -152,22 +159,22 @@ def ctranslate2_generate(compute_type: str, prompts: list[str], tokens: int) -> 
 
 
 @cache
-def transformers_model(dtype: str) -> tuple[Any, Any]:
+def transformers_model(name: str, dtype: str) -> tuple[Any, Any]:
     import torch
     import transformers
 
     torch.set_num_threads(THREADS)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    encoder = transformers.AutoTokenizer.from_pretrained(models.MODEL, padding_side="left")
+    encoder = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     encoder.pad_token = encoder.eos_token
-    return encoder, transformers.AutoModelForCausalLM.from_pretrained(
-        models.MODEL, dtype=dtype
-    ).eval()
+    return encoder, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
 
 
-def transformers_generate(dtype: str, prompts: list[str], tokens: int) -> list[list[int]]:
-    encoder, model = transformers_model(dtype)
+def transformers_generate(
+    name: str, dtype: str, prompts: list[str], tokens: int
+) -> list[list[int]]:
+    encoder, model = transformers_model(name, dtype)
     inputs = encoder(prompts, return_tensors="pt", padding=True)
     ids = model.generate(**inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
     generated: list[list[int]] = ids[:, -tokens:].tolist()
@@ -176,33 +183,36 @@ def transformers_generate(dtype: str, prompts: list[str], tokens: int) -> list[l
 
 @contextmanager
 def library(
-    generate: Callable[[str, list[str], int], list[list[int]]], precision: str
+    generate: Callable[[str, str, list[str], int], list[list[int]]], model: str, precision: str
 ) -> Iterator[Generate]:
     """A peer that is a Python library, called directly: it pays for no HTTP."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-        yield lambda prompts, tokens: worker.submit(generate, precision, prompts, tokens).result()
+        yield lambda prompts, tokens: worker.submit(
+            generate, model, precision, prompts, tokens
+        ).result()
 
 
-def llama_cpp_forms(name: str, precision: str, slots: int, ngram_drafts: int) -> Engines:
+def llama_cpp_forms(model: str, precision: str, slots: int, ngram_drafts: int) -> Engines:
     """llama.cpp as it comes, and with its n-gram speculation at the best length that we found."""
-    forms = {name: llama_cpp(precision, slots)}
+    name = f"llama.cpp {precision.upper()}"
+    forms = {name: llama_cpp(model, precision, slots)}
     if ngram_drafts:
         flags = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3"]
         flags += ["--spec-ngram-simple-size-m", str(ngram_drafts)]
-        forms[f"{name}, n-gram drafts"] = llama_cpp(precision, slots, *flags)
+        forms[f"{name}, n-gram drafts"] = llama_cpp(model, precision, slots, *flags)
     return forms
 
 
-def fp32_peers(slots: int, ngrams: bool = False) -> Engines:
+def fp32_peers(slots: int, ngrams: bool = False, model: str = GPT2) -> Engines:
     return {
-        CT2: library(ctranslate2_generate, "float32"),
-        **llama_cpp_forms(LLAMA, "f32", slots, 8 if ngrams else 0),
-        "transformers FP32": library(transformers_generate, "float32"),
+        CT2: library(ctranslate2_generate, model, "float32"),
+        **llama_cpp_forms(model, "f32", slots, 8 if ngrams else 0),
+        "transformers FP32": library(transformers_generate, model, "float32"),
     }
 
 
 def int8_peers(slots: int, ngrams: bool = False) -> Engines:
     return {
-        "CTranslate2 int8": library(ctranslate2_generate, "int8"),
-        **llama_cpp_forms("llama.cpp Q8_0", "q8_0", slots, 3 if ngrams else 0),
+        "CTranslate2 int8": library(ctranslate2_generate, GPT2, "int8"),
+        **llama_cpp_forms(GPT2, "q8_0", slots, 3 if ngrams else 0),
     }

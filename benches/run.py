@@ -16,6 +16,7 @@ from engines import THREADS
 PARTS: dict[str, Callable[[], None]] = {
     "one-stream": throughput.one_stream,
     "many-streams": throughput.many_streams,
+    "smollm2": throughput.smollm2,
     "prefill": single.prefill,
     "whole-process": single.whole_process,
     "kv-cache": single.kv_cache,
@@ -29,7 +30,8 @@ PARTS: dict[str, Callable[[], None]] = {
 
 def describe_setup() -> None:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    print(f"GPT-2 Small on {THREADS} cores of: {cpu[1] if cpu else 'an unnamed CPU'}")
+    print(f"{THREADS} cores of: {cpu[1] if cpu else 'an unnamed CPU'}")
+    print("The Model is GPT-2 Small, unless a part says otherwise.")
     peers = [f"{name} {version(name)}" for name in ("ctranslate2", "transformers", "torch")]
     peers += [path.stem for path in (models.TOOLS.parent / "conda-meta").glob("llama.cpp-*")]
     print(f"Peers: {', '.join(peers)}")

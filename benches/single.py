@@ -36,7 +36,11 @@ def run_process(command: list[str]) -> tuple[float, float]:
 
 def whole_process() -> None:
     """From start to exit with the files cached, for "Once upon a time". The median of 9."""
-    llama = [str(models.TOOLS / "llama-completion"), "--model", str(models.gguf_file("f32"))]
+    llama = [
+        str(models.TOOLS / "llama-completion"),
+        "--model",
+        str(models.gguf_file(models.GPT2, "f32")),
+    ]
     llama += ["--threads", str(THREADS), "--temp", "0", "--no-warmup", "--no-conversation"]
     commands = {
         OURS: [BINARY, "--device", "cpu", "--prompt", STORY, "--max-tokens"],

@@ -7,6 +7,7 @@ from pathlib import Path
 import engines
 from engines import CT2, LLAMA, OURS, Engines, fp32_peers, int8_peers
 from measure import PROMPTS, TOKENS, Sample, compare, speed, table, take_turns, target
+from models import SMOLLM2
 
 INT8 = f"{OURS} --precision int8"
 NO_SPECULATION = f"{OURS} --no-speculation"
@@ -29,11 +30,11 @@ def repetition(sample: Sample) -> float:
 
 
 def require_same_tokens(samples: Mapping[str, list[Sample]], names: list[str]) -> None:
-    """A speed counts only for the FP32 output."""
-    expected = [sample.ids for sample in samples[CT2]]
+    """A speed counts only for the FP32 output. Only the peers go on after an end Token."""
     for name in names:
-        if [sample.ids for sample in samples[name]] != expected:
-            raise RuntimeError(f"{name} and {CT2} generated different Tokens")
+        for ours, theirs in zip(samples[name], samples[CT2]):
+            if any(a != b[: len(a)] for a, b in zip(ours.ids, theirs.ids)):
+                raise RuntimeError(f"{name} and {CT2} generated different Tokens")
 
 
 def chart(speeds: Mapping[str, float]) -> None:
@@ -130,3 +131,22 @@ def many_streams() -> None:
         speeds[INT8] / max(speeds[name] for name in int8),
         least=1,
     )
+
+
+def smollm2() -> None:
+    """SmolLM2-135M-Instruct at full precision: each Prompt alone, then all at once, twice."""
+    for streams, least in ((1, 1.5), (len(PROMPTS), 1)):
+        peers = {**fp32_peers(streams, streams == 1, SMOLLM2)}
+        peers |= engines.llama_cpp_forms(SMOLLM2, "f16", streams, 8 if streams == 1 else 0)
+        peers |= engines.llama_cpp_forms(SMOLLM2, "bf16", streams, 0)
+        ours: Engines = {
+            OURS: engines.ours("--model", SMOLLM2),
+            NO_SPECULATION: engines.ours("--model", SMOLLM2, "--no-speculation"),
+        }
+        batches = [[prompt] for prompt in PROMPTS] if streams == 1 else [PROMPTS] * 2
+        samples = take_turns({**ours, **peers}, batches, TOKENS)
+        require_same_tokens(samples, list(ours))
+        speeds = {name: speed(runs) for name, runs in samples.items()}
+        compare(f"Tokens/s, {streams} at once", speeds)
+        best = max(speeds[name] for name in peers)
+        target(f"{streams} at once, times the fastest peer", speeds[OURS] / best, least=least)

@@ -38,7 +38,10 @@ fn logits_are_the_same_bits_on_every_machine() {
         let logits = logits(&testing::variant(variant, fastest()), &[&tokens(1, 70)], 70).remove(0);
         bits(&logits).iter().fold(0_u64, |hash, &x| hash.wrapping_mul(31).wrapping_add(x.into()))
     };
-    assert_eq!(["plain", "llama", "qwen3"].map(hash), [10_388_674_809_087_217_159, 0, 0]);
+    assert_eq!(
+        ["plain", "llama", "qwen3"].map(hash),
+        [10_388_674_809_087_217_159, 12_245_952_567_310_470_183, 14_100_694_004_407_642_567]
+    );
 }
 
 #[test]
