@@ -108,7 +108,7 @@ impl Engine {
 
     /// The longest Sequence Length that the Model and the KV pool both allow.
     pub fn max_sequence_length(&self) -> usize {
-        self.rules.limits.context.min(self.rules.pool)
+        self.rules.context()
     }
 
     /// The Model's Token ids lie below this.

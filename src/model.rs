@@ -196,7 +196,7 @@ impl ModelLoader {
         let mut tokenizer =
             tokenizer.unwrap_or_else(|_| Err(Tokenizer::damaged(&files.tokenizer, "")))?;
         let end_tokens = config::end_tokens(&config, &files)?;
-        tokenizer.configure(&files, &end_tokens)?;
+        tokenizer.configure(&files, config.get("bos_token_id").unwrap_or(None), &end_tokens)?;
         Ok(Parts { network: network?, format: checkpoint.format(), tokenizer, end_tokens })
     }
 }

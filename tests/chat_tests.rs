@@ -68,7 +68,7 @@ fn text_parts_the_developer_role_and_template_variables_reach_the_template() {
     let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
     let other = json!([{"role": "developer", "content": "s"}, {"role": "user", "content": parts, "tool_calls": null}]);
     let expected = scores(plain.clone(), Value::Null);
-    assert_eq!(scores(other, json!({"messages": []})), expected);
+    assert_eq!(scores(other, json!({"unused": 1})), expected);
     assert_ne!(scores(plain, json!({"terse": true})), expected);
 }
 
@@ -91,6 +91,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("response_format", json!({"type": "json_object"}), "not supported"),
         ("max_completion_tokens", json!(0), "max_completion_tokens must be from 1"),
         ("max_completion_tokens", json!(250), "leaves room"),
+        ("chat_template_kwargs", json!({"tools": []}), "tools cannot be set"),
         ("top_logprobs", json!(2), "needs"),
     ] {
         let mut body = json!({"messages": one("user", json!("Hi"))});
@@ -156,4 +157,15 @@ fn the_terminal_keeps_the_conversation_until_it_starts_again() {
     assert_eq!(single.strip_suffix('\n'), first["completion"].as_str());
     assert_eq!(again["cached_tokens"], (first["prompt_tokens"].as_u64().unwrap() - 1) / 16 * 16);
     run(binary(&flags).args(["--input", "-"])).fails(2, &["--chat"]);
+}
+
+#[test]
+fn a_sentencepiece_reply_has_its_start_token_and_no_leading_space() {
+    let folder = tiny_copy("llama");
+    fs::write(folder.path().join("tokenizer_config.json"), "{}").unwrap();
+    let server = Server::spawn(binary(&["--model"]).arg(folder.path())).ready();
+    assert_eq!(server.get("/tokenizer_info").ok()["bos_token"], "<s>");
+    let word = server.post("/tokenize", &json!({"prompt": "a"})).ok()["tokens"][1].to_string();
+    let body = json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "logit_bias": {word: 100}});
+    assert_eq!(chat(&server, &body).ok()["choices"][0]["message"]["content"], "a a a");
 }

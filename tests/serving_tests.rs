@@ -99,7 +99,7 @@ fn a_request_beyond_the_whole_pool_is_400_and_memory_stays_in_the_budget() {
     let too_big = json!({"prompt": "Hello", "max_tokens": 200});
     server.generate(&too_big).fails(400, Some("max_tokens"), &["128 Tokens", "--kv-cache-mb"]);
     let by_default = json!({"prompt": " and".repeat(100)});
-    server.generate(&by_default).fails(400, Some("max_tokens"), &["max_tokens of 50"]);
+    assert_eq!(server.generate(&by_default).ok()["tokens_generated"], 28);
 
     let ask = |n: usize| json!({"prompt": format!("{n}{}", " and".repeat(100)), "max_tokens": 2});
     // Long enough for the int8 copies to be built.

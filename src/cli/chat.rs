@@ -11,7 +11,11 @@ pub fn run(args: &Args) -> Result<()> {
     let request = args.request(greeting.clone())?;
     let speaker = Speaker::start(args, &request)?;
     // A Model that cannot chat should say so before anything is typed.
-    speaker.engine.tokenizer().render(&greeting)?;
+    if let Err(error @ InferenceError::InvalidInput { code: "no_chat_template", .. }) =
+        speaker.engine.tokenizer().render(&greeting)
+    {
+        return Err(error);
+    }
 
     let typing = stdin().is_terminal();
     if typing {

@@ -14,7 +14,7 @@ const DEFAULT_KV_CACHE_MB: u64 = 768;
 const LARGEST_COUNT: usize = 1 << 24;
 
 /// How an [`Engine`](super::Engine) works. Start from the default and set fields. None of them
-/// changes the text of an answer.
+/// changes a Token of an answer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EngineOptions {

@@ -39,6 +39,8 @@ pub(super) struct Encoded {
     pub ids: Vec<u32>,
     /// Where in `text` each Token starts, in code points, if the Prompt is to be scored.
     pub offsets: Vec<usize>,
+    /// Whether the completion is a text of its own, as a reply is.
+    pub is_chat: bool,
     /// Ids may end inside a character, which then belongs to the completion.
     pub unfinished: TextStream,
 }
@@ -86,44 +88,38 @@ impl Rules {
         prompts.into_iter().enumerate().map(numbered).collect()
     }
 
-    fn max_tokens(&self, length: usize, wanted: Length) -> Result<usize> {
-        let context = self.limits.context;
-        let room = context.saturating_sub(length);
-        let max_tokens = match wanted {
-            Length::UpTo(0) if length <= context => 0,
-            _ if room == 0 => {
-                return Err(too_long(
-                    "prompt",
-                    format!(
-                        "prompt has {length} Tokens, which leaves no room in the context of \
-                         {context}: shorten it"
-                    ),
-                ));
-            }
-            Length::Asked(asked) if asked > room => {
-                return Err(too_long(
-                    "max_tokens",
-                    format!(
-                        "max_tokens is {asked}, but a Prompt of {length} Tokens leaves room for \
-                         {room} in the context of {context}: lower it or shorten the Prompt"
-                    ),
-                ));
-            }
-            Length::Asked(asked) => asked,
-            Length::UpTo(most) => most.min(self.options.max_tokens_limit).min(room),
-        };
-        // Never cut to fit the pool: its size must not change an answer.
-        if length + max_tokens > self.pool {
-            return Err(too_long(
-                if length < self.pool { "max_tokens" } else { "prompt" },
-                format!(
-                    "a Prompt of {length} Tokens and max_tokens of {max_tokens} exceed the whole KV \
-                     Cache of {} Tokens: ask for less, or raise --kv-cache-mb",
-                    self.pool
-                ),
-            ));
+    /// The longest Sequence Length.
+    pub fn context(&self) -> usize {
+        self.limits.context.min(self.pool)
+    }
+
+    /// The limit, in words, with the remedy if that is a flag.
+    fn describe_context(&self) -> String {
+        match self.pool < self.limits.context {
+            true => format!("the whole KV Cache of {} Tokens (--kv-cache-mb)", self.pool),
+            false => format!("the context of {} Tokens", self.limits.context),
         }
-        Ok(max_tokens)
+    }
+
+    fn max_tokens(&self, length: usize, wanted: Length) -> Result<usize> {
+        let (context, limit) = (self.context(), self.describe_context());
+        let room = context.saturating_sub(length);
+        match wanted {
+            Length::UpTo(0) if length <= context => Ok(0),
+            _ if room == 0 => Err(too_long(
+                "prompt",
+                format!("prompt has {length} Tokens, which leaves no room in {limit}: shorten it"),
+            )),
+            Length::Asked(asked) if asked > room => Err(too_long(
+                "max_tokens",
+                format!(
+                    "max_tokens is {asked}, but a Prompt of {length} Tokens leaves room for {room} \
+                     in {limit}: lower it or shorten the Prompt"
+                ),
+            )),
+            Length::Asked(asked) => Ok(asked),
+            Length::UpTo(most) => Ok(most.min(self.options.max_tokens_limit).min(room)),
+        }
     }
 
     fn encode(&self, prompt: Prompt, settings: &Settings) -> Result<Encoded> {
@@ -132,11 +128,13 @@ impl Rules {
             Prompt::Text(text) => {
                 self.encode_text(text, add_special.unwrap_or(true), with_offsets)?
             }
-            Prompt::Chat(chat) => self.encode_text(
-                self.tokenizer.render(&chat)?,
-                add_special.unwrap_or(false),
-                with_offsets,
-            )?,
+            Prompt::Chat(chat) => {
+                let text = self.tokenizer.render(&chat)?;
+                Encoded {
+                    is_chat: true,
+                    ..self.encode_text(text, add_special.unwrap_or(false), with_offsets)?
+                }
+            }
             Prompt::Tokens(ids) => {
                 self.max_tokens(ids.len(), Length::UpTo(0))?;
                 let mut encoded = Encoded::default();
@@ -157,12 +155,13 @@ impl Rules {
 
     fn encode_text(&self, text: String, add_special: bool, with_offsets: bool) -> Result<Encoded> {
         // Encoding megabytes takes seconds, so what cannot fit is refused by its size alone.
-        let (bytes, context) = (text.len(), self.limits.context);
+        let (bytes, context) = (text.len(), self.context());
         if bytes > context && bytes > context * self.tokenizer.longest_token() {
             return Err(too_long(
                 "prompt",
                 format!(
-                    "prompt has {bytes} bytes, too many for the context of {context} Tokens: shorten it"
+                    "prompt has {bytes} bytes, too many for {}: shorten it",
+                    self.describe_context()
                 ),
             ));
         }
@@ -170,7 +169,7 @@ impl Rules {
             true => self.tokenizer.encode_with_offsets(&text, add_special)?,
             false => (self.tokenizer.encode(&text, add_special)?, Vec::new()),
         };
-        Ok(Encoded { text, ids, offsets, unfinished: TextStream::default() })
+        Ok(Encoded { text, ids, offsets, ..Encoded::default() })
     }
 
     fn require_known<'a>(&self, param: &str, ids: impl IntoIterator<Item = &'a u32>) -> Result<()> {

@@ -154,7 +154,13 @@ impl Sequence {
         }
         if self.remaining() > 0 {
             let silent = model.end_tokens.contains(&token);
-            let bytes = if silent { Vec::new() } else { model.tokenizer.bytes_of(token)? };
+            let bytes = match silent {
+                true => Vec::new(),
+                false if self.report.request.prompt.is_chat && !self.has_begun() => {
+                    model.tokenizer.opening_bytes_of(token)?
+                }
+                false => model.tokenizer.bytes_of(token)?,
+            };
             let stopped = self.report.push(token, &bytes, output.logits());
             if self.ends_at(token, model) {
                 return Ok(Some((FinishReason::Stop, Some(token))));

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use minijinja::{Environment, Error, ErrorKind, syntax::SyntaxConfig, value::Serde};
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::{Map, Value};
 
 use super::{
     config::{Config, read_text},
@@ -26,8 +27,14 @@ const FUEL: u64 = 20_000_000;
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Chat {
-    pub(crate) messages: Vec<Value>,
+    pub(crate) messages: Vec<Message>,
     variables: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Message {
+    role: String,
+    content: String,
 }
 
 impl Chat {
@@ -38,12 +45,12 @@ impl Chat {
 
     /// Adds a message. The usual roles are `system`, `user` and `assistant`.
     pub fn message(mut self, role: &str, content: impl Into<String>) -> Self {
-        self.messages.push(json!({"role": role, "content": content.into()}));
+        self.messages.push(Message { role: role.into(), content: content.into() });
         self
     }
 
-    /// Sets a variable of the template, such as Qwen3's `enable_thinking`. Those that transformers
-    /// itself sets, such as `messages` and `tools`, cannot be changed.
+    /// Sets a variable of the template, such as Qwen3's `enable_thinking`. A request is refused if
+    /// that is `messages`, `add_generation_prompt`, `tools` or `documents`.
     pub fn variable(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
         self.variables.insert(name.into(), value.into());
         self
@@ -81,6 +88,9 @@ impl Template {
                 .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
             jinja.set_fuel(Some(FUEL));
             jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+            jinja.add_test("iterable", |value: minijinja::Value| {
+                !value.is_none() && value.try_iter().is_ok()
+            });
             jinja.add_function("raise_exception", |message: String| -> Result<(), Error> {
                 Err(Error::new(ErrorKind::InvalidOperation, message))
             });
@@ -102,25 +112,27 @@ impl Template {
         let jinja = self.compiled.as_ref().map_err(|error| {
             no_chat(&format!("a chat template that does not compile ({error})"))
         })?;
-        let mut context = chat.variables.clone();
-        context
-            .extend(special_tokens.iter().map(|(&role, text)| (role.into(), text.as_str().into())));
-        let fixed = [
-            ("messages", json!(chat.messages)),
-            ("add_generation_prompt", json!(true)),
-            ("tools", Value::Null),
-            ("documents", Value::Null),
+        let fixed: [(&str, minijinja::Value); 4] = [
+            ("messages", Serde(&chat.messages).into()),
+            ("add_generation_prompt", true.into()),
+            ("tools", ().into()),
+            ("documents", ().into()),
         ];
-        context.extend(fixed.map(|(name, value)| (name.into(), value)));
-        jinja.get_template(NAME).and_then(|template| template.render(Serde(context))).map_err(
-            |error| {
-                let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
-                InferenceError::invalid(
-                    "messages",
-                    format!("the Model's chat template refused the messages: {cause:.500}"),
-                )
-            },
-        )
+        if let Some((name, _)) = fixed.iter().find(|(name, _)| chat.variables.contains_key(*name)) {
+            let message = format!("the template variable {name} cannot be set: leave it out");
+            return Err(InferenceError::invalid("chat_template_kwargs", message));
+        }
+        let special = special_tokens.iter().map(|(&role, text)| (role, text.as_str().into()));
+        let variables =
+            chat.variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into()));
+        let context = minijinja::Value::from_pairs(special.chain(variables).chain(fixed));
+        jinja.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| {
+            let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
+            InferenceError::invalid(
+                "messages",
+                format!("the Model's chat template fails on these messages: {cause:.500}"),
+            )
+        })
     }
 }
 
@@ -156,6 +168,14 @@ mod tests {
     #[test]
     fn a_template_can_tell_the_date() {
         assert!(render("{{ strftime_now('%Y') }}").unwrap().parse::<u32>().unwrap() > 2000);
+    }
+
+    #[test]
+    fn none_is_not_iterable_and_a_message_starts_with_its_role() {
+        assert_eq!(
+            render("{{ 1 if tools is iterable else messages[0] | first }}").unwrap(),
+            "role"
+        );
     }
 
     #[test]

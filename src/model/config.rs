@@ -78,8 +78,9 @@ impl Config {
         Ok(default)
     }
 
-    pub fn has(&self, key: &str) -> bool {
-        self.values.get(key).is_some_and(|value| !value.is_null())
+    /// Whether the key is there, even as null.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.values.contains_key(key)
     }
 
     /// The first object under `keys` that is not empty, or an empty one.

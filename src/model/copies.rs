@@ -42,7 +42,7 @@ impl Model {
             };
             if fitting < pieces.len() {
                 tracing::warn!(
-                    "too little memory for the int8 copies, so it is slower: lower --kv-cache-mb"
+                    "too little memory for the int8 copies, so it is slower: add some, or lower --kv-cache-mb"
                 );
                 pieces.truncate(fitting);
             }

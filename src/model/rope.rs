@@ -24,7 +24,7 @@ impl Frequencies {
                 );
             }
         }
-        if rope.has("full_attention") {
+        if rope.mentions("full_attention") {
             return Err(
                 config.error("rope_parameters by layer type are not supported: give one set")
             );

@@ -57,8 +57,14 @@ impl Tokenizer {
         file_error(path, format!("not a valid Tokenizer ({cause}): copy or download it again"))
     }
 
-    /// Takes what `tokenizer_config.json` adds. `ends` are the Tokens that end a Generation.
-    pub(super) fn configure(&mut self, files: &Files, ends: &[u32]) -> Result<()> {
+    /// Takes what `tokenizer_config.json` adds. The Model's `start` and `ends` stand in for the special
+    /// Tokens that it does not name.
+    pub(super) fn configure(
+        &mut self,
+        files: &Files,
+        mut start: Option<u32>,
+        ends: &[u32],
+    ) -> Result<()> {
         // A Model runs without this file, and Python may have written Infinity into it.
         let read = |path| {
             Config::read(path)
@@ -75,7 +81,12 @@ impl Tokenizer {
                 let named = settings.get::<Value>(role)?.unwrap_or_default();
                 let text = named.as_str().or(named["content"].as_str());
                 self.special.extend(text.map(|text| (role, text.to_owned())));
+                // Null says that there is no such Token.
+                start = start.filter(|_| role != "bos_token" || !settings.mentions(role));
             }
+        }
+        if let Some(text) = start.and_then(|id| self.inner.id_to_token(id)) {
+            self.special.entry("bos_token").or_insert(text);
         }
         match (self.eos_token(), ends.first()) {
             (Some(text), _) => {
@@ -154,6 +165,15 @@ impl Tokenizer {
             return Ok(bytes.to_vec());
         }
         self.spell(id).inspect(|bytes| _ = slot.set(bytes[..].into()))
+    }
+
+    /// What a Token stands for at the start of a text, where SentencePiece drops its space.
+    pub(crate) fn opening_bytes_of(&self, id: u32) -> Result<Vec<u8>> {
+        let mut bytes = self.bytes_of(id)?;
+        if bytes.starts_with(b" ") && !self.decode(&[id])?.starts_with(' ') {
+            bytes.remove(0);
+        }
+        Ok(bytes)
     }
 
     fn spell(&self, id: u32) -> Result<Vec<u8>> {
