@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: build run ctest1 ctest3 lint-python e2e-tools e2e bench cuda-check
+.PHONY: build run ctest1 ctest3 lint-python e2e-tools e2e kernel-test bench cuda-check
 
 # Tools that only development needs are installed here.
 TOOLS ?= $(HOME)/.cache/vllm_inferencer
@@ -55,6 +55,19 @@ e2e: e2e-tools
 	$(CARGO) test --quiet --no-run --test cli_tests
 	$(TOOLS)/e2e/bin/pytest -p no:cacheprovider tests/e2e $(ARGS)
 
+SHIM := $(abspath $(or $(CARGO_TARGET_DIR),target))/kernel-shim.so
+SANITIZER := 'env', 'LD_PRELOAD=$(shell g++ -print-file-name=libasan.so 2>/dev/null)', 'ASAN_OPTIONS=detect_leaks=0'
+
+$(SHIM): tests/kernels/shim.cpp src/ops/cuda/kernels.cu
+	mkdir -p $(@D)
+	g++ -std=c++20 -O1 -g -Wall -Werror -Wno-unknown-pragmas -fno-strict-aliasing -shared -fPIC \
+	  -fsanitize=address,undefined -fno-sanitize-recover=all -o $@ $<
+
+# The CUDA kernels on the host, against the reference.
+kernel-test: $(SHIM)
+	KERNEL_SHIM=$< $(CARGO) test --lib --config "target.'cfg(unix)'.runner = [$(SANITIZER)]" \
+	  -- --include-ignored ops::cuda
+
 $(TOOLS)/peers/ready:
 	$(call conda_env,python=3.12 pip 'llama.cpp=*=cpu*' pytorch-cpu)
 	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib
@@ -73,6 +86,7 @@ $(TOOLS)/cuda/ready:
 	touch $@
 
 # Builds for CUDA on a machine with no GPU, and tests what the binary does there.
+# make cuda-check CUDA_COMPUTE_CAP=90 does that for an H100.
 cuda-check: TOOLKIT := $(TOOLS)/cuda/targets/x86_64-linux
 cuda-check: export PATH := $(TOOLS)/cuda/bin:$(PATH)
 cuda-check: export CUDA_ROOT = $(TOOLKIT)
@@ -80,4 +94,7 @@ cuda-check: export CUDA_COMPUTE_CAP ?= 86
 cuda-check: export LIBRARY_PATH = $(TOOLKIT)/lib:$(TOOLKIT)/lib/stubs
 cuda-check: export LD_LIBRARY_PATH = $(TOOLKIT)/lib:$(TOOLKIT)/lib/stubs
 cuda-check: $(TOOLS)/cuda/ready
+	nvcc --cubin --std=c++17 --gpu-architecture=sm_$(CUDA_COMPUTE_CAP) --Werror=all-warnings \
+	  --ptxas-options=--verbose,--warn-on-spills,--warn-on-local-memory-usage -o /dev/null src/ops/cuda/kernels.cu
+	cargo clippy --release --features cuda --target-dir target/cuda --all-targets -- -D warnings
 	$(CARGO) test --release --features cuda --target-dir target/cuda --test cli_tests

@@ -68,6 +68,18 @@ pub(crate) fn candle_message(error: &candle_core::Error) -> String {
     }
 }
 
+/// A failure of Candle, CUDA or cuBLAS, with the remedy if the GPU's memory ran out.
+pub(crate) fn device_failure(cause: String) -> InferenceError {
+    let is_full = ["OUT_OF_MEMORY", "ALLOC_FAILED"].iter().any(|sign| cause.contains(sign));
+    InferenceError::GenerationError(match is_full {
+        true => format!(
+            "the GPU is out of memory: lower --kv-cache-mb or --max-batch, stop what else uses it, \
+             or use a smaller Model ({cause})"
+        ),
+        false => cause,
+    })
+}
+
 /// The error followed by those of its causes that it does not already quote.
 pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
     let causes = std::iter::successors(error.source(), |cause| cause.source());
@@ -78,7 +90,7 @@ pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
 
 impl From<candle_core::Error> for InferenceError {
     fn from(error: candle_core::Error) -> Self {
-        Self::GenerationError(candle_message(&error))
+        device_failure(candle_message(&error))
     }
 }
 
@@ -105,5 +117,19 @@ impl From<serde_json::Error> for InferenceError {
         // A record of `--input` has a line number of its own, which "line 1" would contradict.
         let cause = error.to_string().replace(" at line 1 column", " at column");
         Self::refused(None, "invalid_json", format!("not valid JSON: {cause}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_gpu_is_named_with_its_remedy() {
+        let error =
+            candle_core::Error::msg(r#"DriverError(CUDA_ERROR_OUT_OF_MEMORY, "out of memory")"#);
+        assert!(
+            InferenceError::from(error).to_string().contains("out of memory: lower --kv-cache-mb")
+        );
     }
 }

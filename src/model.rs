@@ -61,6 +61,7 @@ pub struct ModelLoader {
     kernels: Option<Kernels>,
     precision: Precision,
     threads: Option<NonZeroUsize>,
+    graphs: bool,
 }
 
 impl Default for ModelLoader {
@@ -79,6 +80,7 @@ impl ModelLoader {
             kernels: None,
             precision: Precision::F32,
             threads: None,
+            graphs: true,
         }
     }
 
@@ -129,6 +131,12 @@ impl ModelLoader {
         self
     }
 
+    /// Whether the tuned CUDA kernels run each decoding step as one graph, as they do by default.
+    pub fn cuda_graphs(mut self, graphs: bool) -> Self {
+        self.graphs = graphs;
+        self
+    }
+
     /// The Hub id or folder that will be loaded.
     pub fn name(&self) -> &str {
         &self.model
@@ -154,7 +162,10 @@ impl ModelLoader {
     pub fn load(&self) -> Result<Model> {
         let source = Source::open(&self.model, &self.hub)?;
         let threads = self.threads.or(available_parallelism().ok()).map_or(1, usize::from);
-        self.load_on(&source, ops::select(self.device, self.kernels, self.precision, threads)?)
+        self.load_on(
+            &source,
+            ops::select(self.device, self.kernels, self.precision, threads, self.graphs)?,
+        )
     }
 
     fn load_on(&self, source: &Source, backend: Box<dyn Backend>) -> Result<Model> {

@@ -4,6 +4,8 @@
 //! belong to which sequence.
 
 mod cpu;
+#[cfg(any(feature = "cuda", test))]
+mod cuda;
 mod device;
 mod reference;
 #[cfg(test)]
@@ -26,9 +28,9 @@ pub(crate) const BLOCK_SIZE: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kernels {
-    /// This crate's own kernels. They exist for the CPU only.
+    /// This crate's own kernels.
     Tuned,
-    /// Plain Candle operations: the oracle for the tuned kernels, and what CUDA runs.
+    /// Plain Candle operations: the oracle for the tuned kernels, and CUDA's default.
     Reference,
 }
 
@@ -83,32 +85,26 @@ pub(crate) fn select(
     kernels: Option<Kernels>,
     precision: Precision,
     threads: usize,
+    graphs: bool,
 ) -> Result<Box<dyn Backend>> {
-    let kernels = match (precision, kernels, device) {
-        (Precision::F32, ..) => kernels,
+    let device = match (precision, kernels, device) {
+        (Precision::F32, ..) => device,
         (_, Some(Kernels::Reference), _) | (_, _, Device::Cuda(_)) => {
             return Err(InferenceError::invalid(
                 "precision",
                 "int8 runs only on the tuned CPU kernels: drop --kernels and --device, or use f32",
             ));
         }
-        _ => Some(Kernels::Tuned),
-    };
-    let device = match (device, kernels) {
-        (Device::Auto, Some(Kernels::Tuned)) => Device::Cpu,
-        (Device::Cuda(_), Some(Kernels::Tuned)) => {
-            return Err(InferenceError::invalid(
-                "kernels",
-                "there are no tuned CUDA kernels: use --kernels reference or --device cpu",
-            ));
-        }
-        _ => device,
+        _ => Device::Cpu,
     }
     .open()?;
-    if device.is_cpu() && kernels != Some(Kernels::Reference) {
-        Ok(Box::new(cpu::Cpu::new(cpu::Isa::detect(), threads)?.at(precision)))
-    } else {
-        Ok(Box::new(reference::Reference::new(device)))
+    match (device.is_cpu(), kernels, graphs) {
+        (true, None | Some(Kernels::Tuned), _) => {
+            Ok(Box::new(cpu::Cpu::new(cpu::Isa::detect(), threads)?.at(precision)))
+        }
+        #[cfg(feature = "cuda")]
+        (false, Some(Kernels::Tuned), graphs) => cuda::open(device, graphs),
+        _ => Ok(Box::new(reference::Reference::new(device))),
     }
 }
 
@@ -204,7 +200,7 @@ pub(crate) trait Norm: Send {
 /// Rotary positions, in the form that pairs dimension `i` of a head with `i + head_size / 2`.
 pub(crate) trait Rotary: Send {
     /// `qkv` with its queries and keys turned. A row of `angles` is that row's cosines, then its sines.
-    fn forward(&self, qkv: &Tensor, angles: &Tensor) -> Result<Tensor>;
+    fn forward(&self, qkv: &Tensor, angles: &[f32]) -> Result<Tensor>;
 }
 
 /// The gains of an RMS norm over each head, which comes before the rotation.
@@ -242,6 +238,16 @@ pub(crate) trait Attention {
 
     /// Stores the keys and values in `qkv` (`[tokens, qkv_width]`) and attends with its queries.
     fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor>;
+
+    /// The pass's activation `x` with only these `rows`, of which there is at least one.
+    fn keep_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        reference::gather(x, rows)
+    }
+
+    /// Ends the pass. A backend may put work off until here, or until the head needs it.
+    fn end(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Where one sequence's part of a pass lies in the pool.
@@ -282,9 +288,4 @@ impl KvShape {
         let padded_head = self.head_size.next_multiple_of(cpu::LANES);
         2 * self.layers * self.kv_heads * padded_head * BLOCK_SIZE * size_of::<f32>()
     }
-}
-
-/// The rows of `x` at `rows`, which must not be empty.
-pub(crate) fn select_rows(x: &Tensor, rows: &[u32]) -> Result<Tensor> {
-    reference::gather(x, rows)
 }

@@ -1,13 +1,15 @@
 """Compare a prebuilt binary with transformers on one GPU: python tests/gpu_check.py BINARY
 
-Needs only PyTorch and transformers. It checks logprobs, then reports the speed of both, our GPU
-memory and the GPU's utilisation. Where GPT-2 cannot be had, it makes a seeded random checkpoint of
-the same shape. `--device cpu` runs the same comparison without a GPU. Exits 1 if a check fails.
+Needs only PyTorch and transformers. For both sets of kernels it checks logprobs, batches against
+solo runs and graphs against plain launches, runs compute-sanitizer, and reports speed, GPU memory
+and utilisation. Where GPT-2 cannot be had, it makes a seeded random checkpoint of the same shape.
+`--device cpu --streams 1 4` runs the comparisons without a GPU. Exits 1 if a check fails.
 """
 
 import argparse
 import json
 import random
+import shutil
 import socket
 import statistics
 import subprocess
@@ -15,9 +17,10 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import tokenizers
@@ -32,13 +35,32 @@ WORDS = ["river", "stone", "market", "seven", "quietly", "the", "of", "opened", 
 SHAPES = [(1, 24), (4, 64), (15, 20), (16, 20), (17, 20), (200, 16), (1016, 8)]
 
 
-def random_checkpoint(folder: str) -> None:
-    """GPT-2's shape. At the usual initial scale the output is one Token repeated, which would hide
-    a broken mask, so the blocks are made strong enough to outweigh the embedding."""
+# Prompt Tokens of requests sent at once. They end at different steps, and so pass through buckets.
+BATCH = [1, 2, 3, 5, 8, 13, 15, 16, 17, 21, 31, 32, 33, 34, 40, 55, 64, 70, 89, 150]
+
+NEW_TOKENS = 64
+SECONDS_A_MEASUREMENT = 3.0
+
+# No compilation by transformers starts after this, so that a run stays under 8 minutes.
+LAST_COMPILATION = time.monotonic() + 330
+
+# A small Model with all that GPT-2 lacks: RMS and head norms, rotary positions, grouped heads.
+QWEN3 = {"hidden_size": 200, "intermediate_size": 333, "num_hidden_layers": 2, "head_dim": 80}
+QWEN3 |= {
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "vocab_size": 300,
+    "eos_token_id": 299,
+}
+
+
+def random_checkpoint(folder: str, config: Any) -> None:
+    """At the usual initial scale the output is one Token repeated, which would hide a broken mask,
+    so the blocks are made strong enough to outweigh the embedding."""
     torch.manual_seed(0)
-    model: Any = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+    model: Any = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        is_gain = "ln_" in name and name.endswith("weight")
+        is_gain = ("ln_" in name or "norm" in name) and name.endswith("weight")
         parameter.normal_(1.0 if is_gain else 0.0, 0.1 if "wte" in name or "wpe" in name else 0.05)
     model.save_pretrained(folder)
 
@@ -63,7 +85,7 @@ def find_checkpoint(binary: str, choice: str, scratch: str) -> str:
         if choice != GPT2:
             sys.exit(found.returncode)
     print("Using a seeded random checkpoint of GPT-2's shape.")
-    random_checkpoint(scratch)
+    random_checkpoint(scratch, transformers.GPT2Config())
     return scratch
 
 
@@ -101,7 +123,8 @@ def nvidia_smi(field: str, device: str) -> float:
 
 
 class Check:
-    def __init__(self, folder: str, device: str) -> None:
+    def __init__(self, binary: str, folder: str, device: str) -> None:
+        self.command = [binary, "--model", folder, "--device", device, "--max-batch", "128"]
         self.device = device
         self.encoder = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -109,54 +132,142 @@ class Check:
         self.passed = True
 
     def report(self, what: str, passed: bool) -> None:
-        print(f"{'ok  ' if passed else 'FAIL'} {what}", flush=True)
+        print(f"{'ok  ' if passed else 'FAIL'} {self.model.config.model_type}, {what}", flush=True)
         self.passed &= passed
 
-    def prompt(self, tokens: int) -> str:
+    def body(self, tokens: int, max_tokens: int) -> dict[str, Any]:
         text = " ".join(random.Random(tokens).choices(WORDS, k=tokens))
-        return str(self.encoder.decode(self.encoder.encode(text).ids[:tokens]))
+        prompt = self.encoder.decode(self.encoder.encode(text).ids[:tokens])
+        return {"prompt": prompt, "max_tokens": max_tokens}
 
-    def parity(self, url: str, label: str, shapes: list[tuple[int, int]]) -> None:
-        """Scores our Tokens with transformers, so that a near tie cannot derail the comparison."""
-        seen: list[int] = []
-        for length, max_tokens in shapes:
-            body = {"prompt": self.prompt(length), "max_tokens": max_tokens}
-            ours = call(url, {**body, "logprobs": True})
-            ids = ours["token_ids"]
-            seen += ids
-            sequence = self.encoder.encode(body["prompt"]).ids + ids
-            logits = self.model(torch.tensor([sequence], device=self.device)).logits
-            rows = logits[0, -len(ids) - 1 :].log_softmax(-1).cpu()
-            stopped = ours["finish_reason"] == "stop"
-            picks = [*ids, self.model.config.eos_token_id] if stopped else ids
-            theirs = rows[range(len(picks)), picks]
-            behind = (rows[: len(picks)].max(-1).values - theirs).max().item()
-            error = max(
-                (abs(a - b) for a, b in zip(ours["logprobs"], theirs.tolist())), default=0.0
-            )
-            self.report(
-                f"{label}, {length} + {len(ids)} Tokens: logprob error {error:.1e}, "
-                f"behind the best by {behind:.1e}",
-                error <= TOLERANCE and behind <= TOLERANCE and call(url, body)["token_ids"] == ids,
-            )
-        self.report(
-            f"{label}: {len(set(seen))} different Tokens in {len(seen)}", len(set(seen)) >= 8
+    def error(self, body: dict[str, Any], ours: Any) -> float:
+        """How far a logprob is from transformers', or a Token behind its best. Scoring our own
+        Tokens keeps a near tie from derailing the comparison."""
+        ids = ours["token_ids"]
+        sequence = self.encoder.encode(body["prompt"]).ids + ids
+        logits = self.model(torch.tensor([sequence], device=self.device)).logits
+        rows = logits[0, -len(ids) - 1 :].log_softmax(-1).cpu()
+        picks = [*ids, self.model.config.eos_token_id] if ours["finish_reason"] == "stop" else ids
+        theirs = rows[range(len(picks)), picks]
+        behind: float = (rows[: len(picks)].max(-1).values - theirs).max().item()
+        errors = (abs(a - b) for a, b in zip(ours.get("logprobs", []), theirs.tolist()))
+        return max([behind, *errors])
+
+    def solo(self, url: str, label: str, shapes: list[tuple[int, int]]) -> list[Any]:
+        """Each shape with logprobs, and with the argmax alone."""
+        bodies = [self.body(*shape) | {"logprobs": on} for shape in shapes for on in (True, False)]
+        answers = [call(url, body) for body in bodies]
+        error = max(map(self.error, bodies, answers))
+        variety = len({token for answer in answers for token in answer["token_ids"]})
+        what = f"{label}: error {error:.1e} against transformers, {variety} different Tokens"
+        self.report(what, error <= TOLERANCE and variety >= 8)
+        return [(answer["token_ids"], answer.get("logprobs")) for answer in answers]
+
+    def batched(self, url: str, label: str) -> None:
+        for logprobs in (True, False):
+            bodies = [self.body(n, 6 + at) | {"logprobs": logprobs} for at, n in enumerate(BATCH)]
+            with ThreadPoolExecutor(len(bodies)) as clients:
+                together = list(clients.map(partial(call, url), bodies))
+            alone = [call(url, body) for body in bodies]
+            same = sum(a["token_ids"] == b["token_ids"] for a, b in zip(together, alone))
+            error = max(map(self.error, bodies * 2, together + alone))
+            what = f"{label}, batched: {same} of {len(bodies)} as alone, error {error:.1e}"
+            # One may part ways at a near tie.
+            self.report(what, error <= TOLERANCE and same >= len(bodies) - 1)
+
+    def correctness(self, kernels: str) -> None:
+        command = [*self.command, "--kernels", kernels, "--no-prefix-cache"]
+        with serve([*command, "--no-kv-cache"]) as url:
+            self.solo(url, f"{kernels}, no KV Cache", SHAPES[2:5])
+        with serve(command) as url:
+            answers = self.solo(url, kernels, SHAPES)
+        with serve(command[:-1]) as url:
+            self.batched(url, kernels)
+        if kernels == "tuned":
+            with serve([*command, "--no-cuda-graphs"]) as url:
+                same = self.solo(url, "tuned, no graphs", SHAPES) == answers
+            self.report("graphs give the bits of plain launches", same)
+
+    def sanitize(self) -> None:
+        sanitizer = shutil.which("compute-sanitizer") or shutil.which(
+            "/usr/local/cuda/bin/compute-sanitizer"
         )
+        if not sanitizer or self.device == "cpu":
+            print("SKIPPED: compute-sanitizer, which needs a GPU and must be on the PATH")
+            return
+        lines = "\n".join(json.dumps(self.body(n, 4 + at)) for at, n in enumerate(BATCH[:12]))
+        for tool in ("memcheck", "racecheck"):
+            command = [sanitizer, "--tool", tool, "--error-exitcode", "9"]
+            # racecheck takes minutes over cuBLAS's own kernels.
+            ours = "regex=^(gather|normalise|few_rows|finish|rotate|attend|argmax)$"
+            command += ["--kernel-name", ours] if tool == "racecheck" else []
+            command += [*self.command, "--kernels", "tuned", "--input", "-"]
+            ran = subprocess.run(command, input=lines, text=True, capture_output=True, timeout=60)
+            details = "" if ran.returncode == 0 else f": {ran.stdout[-2000:]}{ran.stderr[-500:]}"
+            self.report(f"compute-sanitizer {tool}{details}", ran.returncode == 0)
 
-    def our_speed(self, url: str, seconds: float) -> float:
-        tokens, start = 0, time.perf_counter()
-        while time.perf_counter() - start < seconds:
-            tokens += call(url, {"prompt": self.prompt(4), "max_tokens": 64})["tokens_generated"]
-        return tokens / (time.perf_counter() - start)
+    def our_speed(self, url: str, streams: int) -> float:
+        body, start = self.body(4, NEW_TOKENS), time.perf_counter()
 
-    def their_speed(self) -> float:
-        inputs = torch.tensor([self.encoder.encode(self.prompt(4)).ids], device=self.device)
+        def client(_: int) -> int:
+            tokens = 0
+            while time.perf_counter() - start < SECONDS_A_MEASUREMENT:
+                tokens += call(url, body)["tokens_generated"]
+            return tokens
+
+        with ThreadPoolExecutor(streams) as clients:
+            return sum(clients.map(client, range(streams))) / (time.perf_counter() - start)
+
+    def p95_at_100_a_second(self, url: str) -> float:
+        body, start = self.body(4, 32), time.perf_counter()
+
+        def client(index: int) -> float:
+            due = start + index / 100
+            time.sleep(max(0.0, due - time.perf_counter()))
+            call(url, body)
+            return time.perf_counter() - due
+
+        with ThreadPoolExecutor(128) as clients:
+            return statistics.quantiles(clients.map(client, range(300)), n=20)[-1]
+
+    def watching_the_gpu(self, work: Callable[[], float]) -> tuple[float, float]:
+        """What `work` gives, and the GPU's median utilisation meanwhile."""
+        load = []
+        with ThreadPoolExecutor(1) as thread:
+            outcome = thread.submit(work)
+            while self.device != "cpu" and not outcome.done():
+                time.sleep(0.2)
+                load.append(nvidia_smi("utilization.gpu", self.device))
+        return outcome.result(), statistics.median(load or [float("nan")])
+
+    def our_speeds(self, kernels: str, all_streams: list[int]) -> None:
+        with serve([*self.command, "--kernels", kernels]) as url:
+            for streams in all_streams:
+                speed, load = self.watching_the_gpu(partial(self.our_speed, url, streams))
+                print(f"{kernels}, {streams} streams: {speed:.0f} Tokens/s, GPU {load:.0f}% busy")
+            if self.device == "cpu":
+                print("SKIPPED: GPU memory and 100 requests a second, as the device is the CPU")
+                return
+            if kernels == "tuned":
+                print(f"tuned, 100 requests a second: p95 {self.p95_at_100_a_second(url):.3f} s")
+            memory = nvidia_smi("memory.used", self.device)
+        time.sleep(1)  # the driver frees a dead process's memory a moment later
+        memory -= nvidia_smi("memory.used", self.device)
+        self.report(f"{kernels}: {memory:.0f} MiB on the GPU (0.5 to 2 GB)", 477 <= memory <= 1907)
+
+    def their_speed(self, streams: int, cache: str | None) -> str:
+        """On a GPU, a static cache makes generate() compile the decoding step."""
+        if cache and time.monotonic() > LAST_COMPILATION:
+            return "SKIPPED, for lack of time"
+        ids = self.encoder.encode(self.body(4, 1)["prompt"]).ids
+        inputs = torch.tensor([ids] * streams, device=self.device)
+        length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         times = []
-        for _ in range(3):
+        for _ in range(4):
             start = time.perf_counter()
-            self.model.generate(inputs, min_new_tokens=64, max_new_tokens=64, do_sample=False).cpu()
+            self.model.generate(inputs, **length, do_sample=False, cache_implementation=cache).cpu()
             times.append(time.perf_counter() - start)
-        return 64 / min(times)
+        return f"{streams * NEW_TOKENS / min(times):.0f} Tokens/s"
 
 
 def main() -> None:
@@ -164,49 +275,30 @@ def main() -> None:
     parser.add_argument("binary")
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N or cpu")
     parser.add_argument("--model", default=GPT2, help="a Hub id, a folder, or 'random'")
+    parser.add_argument("--streams", type=int, nargs="*", default=[1, 16, 128], help="for speed")
     args = parser.parse_args()
-    on_gpu = args.device != "cpu"
-    if on_gpu and not torch.cuda.is_available():
+    if args.device != "cpu" and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU: check nvidia-smi, or use --device cpu")
     torch.set_grad_enabled(False)
     torch.set_float32_matmul_precision("highest")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = find_checkpoint(args.binary, args.model, scratch)
-        check = Check(folder, args.device)
-        command = [
-            args.binary,
-            "--model",
-            folder,
-            "--device",
-            args.device,
-            "--kernels",
-            "reference",
-        ]
-        with serve([*command, "--no-kv-cache"]) as url:
-            check.parity(url, "no KV Cache", SHAPES[2:5])
-        with serve(command) as url:
-            check.parity(url, "KV Cache", SHAPES)
-            load = []
-            with ThreadPoolExecutor(1) as client:
-                speed = client.submit(check.our_speed, url, 5.0)
-                while on_gpu and not speed.done():
-                    time.sleep(0.2)
-                    load.append(nvidia_smi("utilization.gpu", args.device))
-            memory = nvidia_smi("memory.used", args.device) if on_gpu else 0.0
-        if on_gpu:
-            time.sleep(1)  # the driver frees a dead process's memory a moment later
-            memory -= nvidia_smi("memory.used", args.device)
-            check.report(f"GPU memory: {memory:.0f} MiB (0.5 to 2 GB)", 477 <= memory <= 1907)
-            print(f"GPU utilisation: {statistics.median(load):.0f}% (the aim is above 60%)")
-        else:
-            print("SKIPPED: GPU memory and utilisation, because the device is the CPU")
-        ours, theirs = speed.result(), check.their_speed()
-        print(f"Tokens a second, one stream: ours {ours:.1f}, transformers {theirs:.1f}")
-    print("PASSED" if check.passed else "FAILED")
-    sys.exit(0 if check.passed else 1)
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as small:
+        gpt2 = Check(args.binary, find_checkpoint(args.binary, args.model, scratch), args.device)
+        random_checkpoint(small, transformers.AutoConfig.for_model("qwen3", **QWEN3))
+        qwen3 = Check(args.binary, small, args.device)
+        for kernels in ("reference", "tuned"):
+            qwen3.correctness(kernels)
+            gpt2.correctness(kernels)
+            gpt2.our_speeds(kernels, args.streams)
+        qwen3.sanitize()
+    passed = gpt2.passed and qwen3.passed
+    print("PASSED" if passed else "FAILED", flush=True)
+    for cache, label in ((None, "eager"), ("static", "compiled with a static cache")):
+        for streams in args.streams:
+            print(f"transformers {label}, {streams} streams: {gpt2.their_speed(streams, cache)}")
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

@@ -92,6 +92,10 @@ struct ModelArgs {
     #[arg(long, env = "INFERENCER_KERNELS")]
     kernels: Option<Kernels>,
 
+    /// Launch the tuned CUDA kernels one by one. The output is the same
+    #[arg(long, env = "INFERENCER_NO_CUDA_GRAPHS", value_parser = BoolishValueParser::new())]
+    no_cuda_graphs: bool,
+
     /// f32, which is exact, or int8, which is faster and smaller but changes the output
     #[arg(long, env = "INFERENCER_PRECISION", default_value = "f32")]
     precision: Precision,
@@ -183,12 +187,12 @@ impl Args {
     }
 
     pub fn loader(&self) -> ModelLoader {
-        let ModelArgs { model, revision, offline, device, kernels, precision, threads: _ } =
-            &self.model;
+        let ModelArgs { model, revision, offline, device, kernels, precision, .. } = &self.model;
         let mut loader = ModelLoader::new(model)
             .offline(*offline)
             .device(*device)
             .precision(*precision)
+            .cuda_graphs(!self.model.no_cuda_graphs)
             .threads(self.threads())
             .on_progress(terminal::download_bar());
         if let Some(revision) = revision {

@@ -96,6 +96,7 @@ impl Model {
             Some(hidden) => self.outputs(&hidden, &wants, weights)?,
             None => Vec::new(),
         };
+        attention.end()?;
         let mut outputs = outputs.into_iter();
         Ok(spans.iter().map(|span| outputs.by_ref().take(span.outputs).collect()).collect())
     }

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    ops::{self, Attention, Backend, Epilogue, KvShape, Linear, Norm, Order, Table},
+    ops::{Attention, Backend, Epilogue, KvShape, Linear, Norm, Order, Table},
 };
 
 /// Classes of transformers whose weights hold a language-model head, or can tie one.
@@ -151,8 +151,8 @@ impl Network for Gpt2 {
                 if rows.wanted.is_empty() {
                     return Ok(None);
                 }
-                x = ops::select_rows(&x, &rows.wanted)?;
-                mixed = ops::select_rows(&mixed, &rows.wanted)?;
+                x = attention.keep_rows(&x, &rows.wanted)?;
+                mixed = attention.keep_rows(&mixed, &rows.wanted)?;
             }
             x = block.attention_out.forward(&mixed, Epilogue::Add(&x), weights)?;
             let inner =

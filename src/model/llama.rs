@@ -12,8 +12,8 @@ use super::{
 use crate::{
     error::Result,
     ops::{
-        self, Attention, Backend, Epilogue, HeadNorms, KvShape, Linear, Matrix, Norm, Order,
-        Rotary, Table,
+        Attention, Backend, Epilogue, HeadNorms, KvShape, Linear, Matrix, Norm, Order, Rotary,
+        Table,
     },
 };
 
@@ -189,7 +189,6 @@ impl Network for Llama {
         let (weights, head_size) = (rows.weights, self.settings.shape.head_size);
         let mut x = self.vocabulary.embedding.embed(&rows.tokens, None)?;
         let angles = self.settings.frequencies.angles(&rows.positions);
-        let angles = Tensor::from_vec(angles, (rows.positions.len(), head_size), x.device())?;
         for (layer, block) in self.blocks.iter().enumerate() {
             let qkv =
                 block.qkv.forward(&block.attention_norm.forward(&x)?, Epilogue::Keep, weights)?;
@@ -200,8 +199,8 @@ impl Network for Llama {
                 if rows.wanted.is_empty() {
                     return Ok(None);
                 }
-                x = ops::select_rows(&x, &rows.wanted)?;
-                mixed = ops::select_rows(&mixed, &rows.wanted)?;
+                x = attention.keep_rows(&x, &rows.wanted)?;
+                mixed = attention.keep_rows(&mixed, &rows.wanted)?;
             }
             x = block.attention_out.forward(&mixed, Epilogue::Add(&x), weights)?;
             let normed = block.mlp_norm.forward(&x)?;

@@ -44,7 +44,7 @@ pub(crate) fn tokens(seed: u64, count: usize) -> Vec<u32> {
 }
 
 /// The logits at every position of each sequence, fed side by side `chunk` Tokens a pass.
-pub(super) fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<Vec<f32>> {
+pub(crate) fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<Vec<f32>> {
     let (pool, mut storage) = (BlockPool::new(32), model.kv_storage(32).unwrap());
     let mut caches: Vec<KvCache> = sequences.iter().map(|_| KvCache::default()).collect();
     let mut all = vec![Vec::new(); sequences.len()];

@@ -26,7 +26,7 @@ use candle_core::Tensor;
 
 use self::{
     attention::KvPool,
-    custom::{apply, apply_with},
+    custom::apply,
     layers::{Dense, Vectors},
     norm::RowNorm,
     pool::Pool,
@@ -133,11 +133,11 @@ impl Norm for On<RowNorm> {
 }
 
 impl Rotary for On<Rotation> {
-    fn forward(&self, qkv: &Tensor, angles: &Tensor) -> Result<Tensor> {
+    fn forward(&self, qkv: &Tensor, angles: &[f32]) -> Result<Tensor> {
         let Self(cpu, rotation) = self;
-        let (angles, widths) =
-            (Some((angles, rotation.shape.head_size)), [rotation.shape.qkv_width(); 2]);
-        apply_with("rotary", qkv, angles, widths, |qkv, angles| rotation.forward(cpu, qkv, angles))
+        apply("rotary", qkv, [rotation.shape.qkv_width(); 2], |qkv| {
+            rotation.forward(cpu, qkv, angles)
+        })
     }
 }
 

@@ -28,13 +28,15 @@ impl Device {
             Self::Cuda(_) if !built_with_cuda => Err(InferenceError::ModelLoadingError(format!(
                 "{self} was asked for, but this build has no CUDA support: {CUDA_BUILD}"
             ))),
-            Self::Cuda(ordinal) => candle_core::Device::new_cuda(ordinal).map_err(|error| {
-                InferenceError::ModelLoadingError(format!(
-                    "cannot use {self} ({}): check nvidia-smi and CUDA_VISIBLE_DEVICES, or use \
+            Self::Cuda(ordinal) => {
+                candle_core::Device::new_cuda_with_stream(ordinal).map_err(|error| {
+                    InferenceError::ModelLoadingError(format!(
+                        "cannot use {self} ({}): check nvidia-smi and CUDA_VISIBLE_DEVICES, or use \
                      --device cpu",
-                    crate::error::candle_message(&error)
-                ))
-            }),
+                        crate::error::candle_message(&error)
+                    ))
+                })
+            }
             Self::Auto if built_with_cuda => Self::Cuda(0).open().or_else(|error| {
                 tracing::warn!("running on the CPU: {error}");
                 Self::Cpu.open()

@@ -14,8 +14,9 @@ use super::{
 };
 use crate::error::{InferenceError, Result};
 
+#[derive(Clone)]
 pub(super) struct Reference {
-    device: candle_core::Device,
+    pub device: candle_core::Device,
 }
 
 impl Reference {
@@ -23,13 +24,13 @@ impl Reference {
         Self { device }
     }
 
-    fn vector(&self, values: Vec<f32>) -> Result<Tensor> {
+    pub fn vector(&self, values: Vec<f32>) -> Result<Tensor> {
         let length = values.len();
         Ok(Tensor::from_vec(values, length, &self.device)?)
     }
 
     /// The matrix as `[outputs, inputs]`, packed.
-    fn matrix(&self, matrix: Matrix) -> Result<Tensor> {
+    pub fn matrix(&self, matrix: Matrix) -> Result<Tensor> {
         let Matrix { inputs, outputs, .. } = matrix;
         let mut values = vec![0.0; inputs * outputs];
         matrix.values.read(0, &mut values)?;
@@ -142,8 +143,9 @@ struct Rotation {
 }
 
 impl Rotary for Rotation {
-    fn forward(&self, qkv: &Tensor, angles: &Tensor) -> Result<Tensor> {
+    fn forward(&self, qkv: &Tensor, angles: &[f32]) -> Result<Tensor> {
         let (shape, rows, half) = (self.shape, qkv.dim(0)?, self.shape.head_size / 2);
+        let angles = Tensor::from_slice(angles, (rows, shape.head_size), qkv.device())?;
         let (cosines, sines) =
             (angles.narrow(1, 0, half)?.contiguous()?, angles.narrow(1, half, half)?.contiguous()?);
         let turn = |part: usize, start: usize, width: usize| -> Result<Tensor> {

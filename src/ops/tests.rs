@@ -115,10 +115,10 @@ fn rotary_positions_with_and_without_head_norms() {
                 epsilon: 1e-3,
             };
             let rotary = backend.rotary(shape, normed.then_some(norms)).unwrap();
-            values(
-                rotary
-                    .forward(&cut(&qkv, shape.qkv_width(), &rows), &cut(&angles, head_size, &rows)),
-            )
+            values(rotary.forward(
+                &cut(&qkv, shape.qkv_width(), &rows),
+                &angles[rows.start * head_size..rows.end * head_size],
+            ))
         });
     }
 }

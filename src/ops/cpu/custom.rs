@@ -5,11 +5,11 @@ use candle_core::{CpuStorage, CustomOp1, CustomOp2, Layout, Shape, Tensor};
 use crate::error::Result;
 
 /// A kernel from `[rows, widths[0]]` to `[rows, widths[1]]` as a Candle operation. The optional
-/// second operand has as many rows, and its kernel gets an empty slice without it.
+/// second operand has the shape of the result, and its kernel gets an empty slice without it.
 struct Op<F> {
     name: &'static str,
     widths: [usize; 2],
-    second_width: usize,
+
     kernel: F,
 }
 
@@ -25,13 +25,13 @@ pub(super) fn apply(
 pub(super) fn apply_with(
     name: &'static str,
     x: &Tensor,
-    second: Option<(&Tensor, usize)>,
+    second: Option<&Tensor>,
     widths: [usize; 2],
     kernel: impl Fn(&[f32], &[f32]) -> Vec<f32>,
 ) -> Result<Tensor> {
-    let op = Op { name, widths, second_width: second.map_or(0, |(_, width)| width), kernel };
+    let op = Op { name, widths, kernel };
     Ok(match second {
-        Some((second, _)) => x.apply_op2_no_bwd(second, &op)?,
+        Some(second) => x.apply_op2_no_bwd(second, &op)?,
         None => x.apply_op1_no_bwd(&op)?,
     })
 }
@@ -56,9 +56,8 @@ impl<F: Fn(&[f32], &[f32]) -> Vec<f32>> Op<F> {
         let (rows, _) = layout.shape().dims2()?;
         let [input, output] = self.widths.map(|width| [rows, width]);
         let x = operand(storage, layout, input)?;
-        let second = second.map_or(Ok(&[][..]), |(storage, layout)| {
-            operand(storage, layout, [rows, self.second_width])
-        })?;
+        let second =
+            second.map_or(Ok(&[][..]), |(storage, layout)| operand(storage, layout, output))?;
         Ok((CpuStorage::F32((self.kernel)(x, second)), Shape::from_dims(&output)))
     }
 }

@@ -74,7 +74,7 @@ impl Linear for Dense {
         let cpu = &self.weight.cpu;
         let second = match then {
             Epilogue::Keep | Epilogue::Gelu => None,
-            Epilogue::Gate(second) | Epilogue::Add(second) => Some((second, self.weight.widths[1])),
+            Epilogue::Gate(second) | Epilogue::Add(second) => Some(second),
         };
         apply_with("linear", x, second, self.weight.widths, |x, second| {
             let finish = Finish { bias: self.bias.as_deref(), ..Finish::default() };

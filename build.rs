@@ -1,0 +1,29 @@
+//! Compiles the tuned CUDA kernels to PTX, in the CUDA build only.
+
+use std::{env, path::Path, process::Command};
+
+const SOURCE: &str = "src/ops/cuda/kernels.cu";
+
+fn main() {
+    println!("cargo::rerun-if-changed={SOURCE}");
+    println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
+    if env::var_os("CARGO_FEATURE_CUDA").is_none() {
+        return;
+    }
+    // The driver compiles PTX for any later GPU, and 7.5 is the oldest that CUDA 13 knows.
+    let capability = env::var("CUDA_COMPUTE_CAP").unwrap_or("75".into()).replace('.', "");
+    let ptx = Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("kernels.ptx");
+    let mut nvcc = Command::new("nvcc");
+    nvcc.args([
+        "--ptx",
+        "--std=c++17",
+        &format!("--gpu-architecture=compute_{capability}"),
+        SOURCE,
+        "-o",
+    ]);
+    match nvcc.arg(ptx).status() {
+        Ok(status) if status.success() => {}
+        Ok(_) => println!("cargo::error=nvcc could not compile {SOURCE}"),
+        Err(error) => println!("cargo::error=cannot run nvcc ({error}): put it on the PATH"),
+    }
+}

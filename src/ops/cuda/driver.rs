@@ -1,0 +1,180 @@
+//! The [`Driver`] for a real GPU: Candle's stream, our PTX and cuBLAS.
+
+use std::{collections::HashMap, fmt::Debug, sync::Arc};
+
+use candle_core::{
+    CudaDevice, Storage, Tensor,
+    cuda::cudarc::{
+        cublas::{self, CudaBlas, sys::cublasOperation_t},
+        driver::{
+            CudaFunction, CudaGraph, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result,
+            sys,
+        },
+    },
+};
+
+use super::{
+    Driver, Gpu, Graph,
+    launch::{Launch, THREADS},
+};
+use crate::{
+    error::{InferenceError, Result, device_failure},
+    ops::Backend,
+};
+
+const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
+const KERNELS: [&str; 7] =
+    ["gather", "normalise", "few_rows", "finish", "rotate", "attend", "argmax"];
+
+/// What NVIDIA advises for cuBLAS on its largest GPUs. With its own, it would allocate inside graphs.
+const WORKSPACE_BYTES: usize = 32 << 20;
+
+struct Cuda {
+    stream: Arc<CudaStream>,
+    kernels: HashMap<&'static str, CudaFunction>,
+    /// In its default math mode, in which FP32 products do not use TF32.
+    blas: CudaBlas,
+    _workspace: Tensor,
+}
+
+/// `device` must have a stream of its own, since the default one cannot be captured.
+pub(in crate::ops) fn open(device: candle_core::Device, graphs: bool) -> Result<Box<dyn Backend>> {
+    let cuda: &CudaDevice = device.as_cuda_device()?;
+    // SAFETY: everything runs on this one stream, so no events are needed to order it.
+    unsafe { cuda.disable_event_tracking() };
+    let load =
+        |name| Ok((name, cuda.get_or_load_custom_func(name, "tuned", PTX)?.into_cuda_function()));
+    let workspace =
+        Tensor::zeros(WORKSPACE_BYTES / size_of::<f32>(), candle_core::DType::F32, &device)?;
+    let driver = Cuda {
+        stream: cuda.cuda_stream(),
+        kernels: KERNELS.into_iter().map(load).collect::<Result<_>>()?,
+        blas: CudaBlas::new(cuda.cuda_stream()).map_err(failed)?,
+        _workspace: workspace.clone(),
+    };
+    let start = driver.address(&workspace)?;
+    // SAFETY: the driver keeps the workspace for as long as the handle.
+    let status = unsafe {
+        cublas::sys::cublasSetWorkspace_v2(*driver.blas.handle(), start as _, WORKSPACE_BYTES)
+    };
+    status.result().map_err(failed)?;
+    Ok(Box::new(Gpu::new(device.clone(), Box::new(driver), graphs)))
+}
+
+fn failed(error: impl Debug) -> InferenceError {
+    device_failure(format!("{error:?}"))
+}
+
+impl Cuda {
+    /// # Safety
+    /// As for [`Driver::run`], unless the stream is capturing.
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        match *launch {
+            Launch::Kernel { name, blocks, ref words } => {
+                let blocks = i32::try_from(blocks).map_err(failed)?.cast_unsigned();
+                let size = LaunchConfig {
+                    grid_dim: (blocks, 1, 1),
+                    block_dim: (THREADS as u32, 1, 1),
+                    shared_mem_bytes: 0,
+                };
+                let mut call = self.stream.launch_builder(&self.kernels[name]);
+                words.iter().for_each(|word| _ = call.arg(word));
+                // SAFETY: every parameter of our kernels takes 64 bits; the rest is the caller's promise.
+                unsafe { call.launch(size) }.map(drop).map_err(failed)
+            }
+            Launch::Product { out, x, weights, rows, inputs, outputs } => {
+                let [n, k, m] =
+                    [rows, inputs, outputs].map(|size| i32::try_from(size).map_err(failed));
+                let (n, k, m) = (n?, k?, m?);
+                // cuBLAS is column-major, so it sees `weights` as [inputs, outputs], `x` as
+                // [inputs, rows] and `out` as [outputs, rows].
+                let (turned, straight) =
+                    (cublasOperation_t::CUBLAS_OP_T, cublasOperation_t::CUBLAS_OP_N);
+                let handle = *self.blas.handle();
+                // SAFETY: the caller's promise.
+                unsafe {
+                    cublas::result::sgemm(
+                        handle,
+                        turned,
+                        straight,
+                        m,
+                        n,
+                        k,
+                        &1.0,
+                        weights as _,
+                        k,
+                        x as _,
+                        k,
+                        &0.0,
+                        out as _,
+                        m,
+                    )
+                }
+                .map_err(failed)
+            }
+        }
+    }
+
+    /// The address of `tensor`, for a copy of so many `words` on this thread.
+    fn for_copy(&self, tensor: &Tensor, words: usize) -> Result<u64> {
+        assert!(words <= tensor.elem_count());
+        self.stream.context().bind_to_thread().map_err(failed)?;
+        self.address(tensor)
+    }
+}
+
+impl Driver for Cuda {
+    fn address(&self, tensor: &Tensor) -> Result<u64> {
+        let (storage, layout) = tensor.storage_and_layout();
+        match &*storage {
+            Storage::Cuda(storage) if layout.is_contiguous() => {
+                let (start, _) = storage.as_cuda_slice::<f32>()?.device_ptr(&self.stream);
+                Ok(start + (layout.start_offset() * size_of::<f32>()) as u64)
+            }
+            _ => Err(failed("a tensor is not packed on the GPU")),
+        }
+    }
+
+    fn write(&self, tensor: &Tensor, words: &[u32]) -> Result<()> {
+        let start = self.for_copy(tensor, words.len())?;
+        // SAFETY: the tensor is large enough, and pageable memory is staged before the call returns.
+        unsafe { result::memcpy_htod_async(start, words, self.stream.cu_stream()) }.map_err(failed)
+    }
+
+    fn read(&self, tensor: &Tensor, count: usize) -> Result<Vec<u32>> {
+        let (start, mut words) = (self.for_copy(tensor, count)?, vec![0; count]);
+        // SAFETY: the tensor is large enough, and `words` outlives the wait below.
+        let copy = unsafe { result::memcpy_dtoh_async(&mut words, start, self.stream.cu_stream()) };
+        copy.and(self.stream.synchronize()).map_err(failed)?;
+        Ok(words)
+    }
+
+    unsafe fn run(&self, launches: &[Launch]) -> Result<()> {
+        self.stream.context().bind_to_thread().map_err(failed)?;
+        // SAFETY: the caller's promise.
+        launches.iter().try_for_each(|launch| unsafe { self.launch(launch) })
+    }
+
+    fn capture(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
+        self.stream
+            .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+            .map_err(failed)?;
+        // SAFETY: nothing runs during a capture.
+        let recorded = unsafe { self.run(launches) };
+        // Even after a failure, or the stream would stay unusable.
+        let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0));
+        recorded?;
+        Ok(Box::new(Captured(graph.map_err(failed)?.ok_or_else(|| failed("an empty graph"))?)))
+    }
+}
+
+struct Captured(CudaGraph);
+
+// SAFETY: a graph may be used from any thread, one at a time, and the lock on its pass ensures that.
+unsafe impl Send for Captured {}
+
+impl Graph for Captured {
+    unsafe fn replay(&self) -> Result<()> {
+        self.0.launch().map_err(failed)
+    }
+}

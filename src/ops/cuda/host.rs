@@ -1,0 +1,105 @@
+//! The [`Driver`] for tests: the same kernel source, run on the host by `tests/kernels/shim.cpp`.
+
+use std::{
+    cell::Cell,
+    ffi::{CString, c_char},
+    sync::{LazyLock, Mutex},
+};
+
+use candle_core::{Device, Storage, Tensor};
+use libloading::Library;
+
+use super::{
+    Driver, Gpu, Graph,
+    launch::{Launch, THREADS},
+};
+use crate::{error::Result, ops::Backend};
+
+/// One launch at a time.
+static SHIM: LazyLock<Mutex<Library>> = LazyLock::new(|| {
+    let path = std::env::var("KERNEL_SHIM").expect("run this through `make kernel-test`");
+    // SAFETY: it is our own library.
+    Mutex::new(unsafe { Library::new(path) }.unwrap())
+});
+
+thread_local! {
+    /// The graphs that this thread has captured, and the replays of them.
+    pub(super) static GRAPHS: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+}
+
+pub(super) struct Host {
+    /// Without it, launches are dropped, which is enough to see how they are arranged.
+    pub computes: bool,
+}
+
+pub(super) fn on_host(computes: bool, graphs: bool) -> Box<dyn Backend> {
+    Box::new(Gpu::new(Device::Cpu, Box::new(Host { computes }), graphs))
+}
+
+impl Driver for Host {
+    fn address(&self, tensor: &Tensor) -> Result<u64> {
+        let (storage, layout) = tensor.storage_and_layout();
+        let Storage::Cpu(storage) = &*storage else { panic!("not on the host") };
+        assert!(layout.is_contiguous());
+        Ok(storage.as_slice::<f32>()?[layout.start_offset()..].as_ptr() as u64)
+    }
+
+    fn write(&self, tensor: &Tensor, words: &[u32]) -> Result<()> {
+        Ok(tensor.slice_set(
+            &Tensor::new(bytemuck::cast_slice::<_, f32>(words), &Device::Cpu)?,
+            0,
+            0,
+        )?)
+    }
+
+    fn read(&self, tensor: &Tensor, count: usize) -> Result<Vec<u32>> {
+        Ok(crate::ops::testing::bits(&tensor.flatten_all()?.to_vec1()?[..count]))
+    }
+
+    unsafe fn run(&self, launches: &[Launch]) -> Result<()> {
+        for launch in launches.iter().filter(|_| self.computes) {
+            match *launch {
+                // SAFETY: this is the shim's signature; the addresses are the caller's promise.
+                Launch::Kernel { name, blocks, ref words } => unsafe {
+                    type Entry =
+                        unsafe extern "C" fn(*const c_char, u32, u32, *const u64, usize) -> bool;
+                    let (shim, name) = (SHIM.lock().unwrap(), CString::new(name).unwrap());
+                    let entry = shim.get::<Entry>("launch").unwrap();
+                    let known = entry(
+                        name.as_ptr(),
+                        blocks as u32,
+                        THREADS as u32,
+                        words.as_ptr(),
+                        words.len(),
+                    );
+                    assert!(known, "{launch:?}");
+                },
+                // SAFETY: the caller's promise.
+                Launch::Product { out, x, weights, rows, inputs, outputs } => unsafe {
+                    // Whole copies, which the sanitizer checks.
+                    let matrix = |at: u64, rows| {
+                        let values = std::slice::from_raw_parts(at as *const f32, rows * inputs);
+                        Tensor::from_slice(values, (rows, inputs), &Device::Cpu)
+                    };
+                    let product = matrix(x, rows)?.matmul(&matrix(weights, outputs)?.t()?)?;
+                    let product: Vec<f32> = product.flatten_all()?.to_vec1()?;
+                    product.as_ptr().copy_to_nonoverlapping(out as *mut f32, product.len());
+                },
+            }
+        }
+        Ok(())
+    }
+
+    fn capture(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {
+        GRAPHS.with(|graphs| graphs.update(|(captured, replays)| (captured + 1, replays)));
+        Ok(Box::new((Self { ..*self }, launches.to_vec())))
+    }
+}
+
+impl Graph for (Host, Vec<Launch>) {
+    unsafe fn replay(&self) -> Result<()> {
+        GRAPHS.with(|graphs| graphs.update(|(captured, replays)| (captured, replays + 1)));
+        // SAFETY: the caller's promise.
+        unsafe { self.0.run(&self.1) }
+    }
+}

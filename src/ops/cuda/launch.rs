@@ -1,0 +1,110 @@
+//! What is launched, at which size, and the layout of what attention reads.
+
+use crate::ops::{BLOCK_SIZE, Placement};
+
+// These and the numbers of `Then` must equal those in `kernels.cu`.
+pub(super) const THREADS: usize = 256;
+pub(super) const FEW_ROWS: usize = 8;
+pub(super) const LARGEST_HEAD: usize = 256;
+pub(super) const WARPS: usize = THREADS / 32;
+
+/// No position, or no Token.
+pub(super) const NONE: u32 = u32::MAX;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Then {
+    Keep = 0,
+    Gelu = 1,
+    Gate = 2,
+    Add = 3,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Launch {
+    /// One of `kernels.cu`, on so many blocks of [`THREADS`].
+    Kernel { name: &'static str, blocks: usize, words: Vec<u64> },
+    /// `out = x · weightsᵀ` by cuBLAS, with `weights` as `[outputs, inputs]`.
+    Product { out: u64, x: u64, weights: u64, rows: usize, inputs: usize, outputs: usize },
+}
+
+/// A kernel's parameter.
+#[derive(Clone, Copy)]
+pub(super) enum Word {
+    Plain(u64),
+    /// The address of this index in the pass's inputs, which is not known until it runs.
+    Input(usize),
+}
+
+impl From<usize> for Word {
+    fn from(number: usize) -> Self {
+        Self::Plain(number as u64)
+    }
+}
+
+impl From<u64> for Word {
+    fn from(address: u64) -> Self {
+        Self::Plain(address)
+    }
+}
+
+impl From<f32> for Word {
+    fn from(number: f32) -> Self {
+        Self::Plain(f64::from(number).to_bits())
+    }
+}
+
+/// How many rows are computed for a pass of `rows`. Passes in one bucket have the same launches, and
+/// so share a graph.
+pub(super) fn bucket(rows: usize) -> usize {
+    if rows <= 16 { rows.next_power_of_two() } else { rows.next_multiple_of(16) }
+}
+
+/// The `Place` of each row in its bucket, and the block tables that those point into.
+pub(super) fn places(sequences: &[Placement]) -> (Vec<[u32; 3]>, Vec<u32>) {
+    let (mut places, mut tables) = (Vec::new(), Vec::new());
+    for Placement { positions, blocks } in sequences {
+        let place = |position| [position, positions.start, tables.len()].map(|n| n as u32);
+        places.extend(positions.clone().map(place));
+        tables.extend_from_slice(&blocks[..positions.end.div_ceil(BLOCK_SIZE)]);
+    }
+    places.resize(bucket(places.len()), [NONE, 0, 0]);
+    (places, tables)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buckets_are_few_and_waste_little() {
+        assert_eq!(
+            [1, 2, 3, 8, 9, 16, 17, 128, 129].map(bucket),
+            [1, 2, 4, 8, 16, 16, 32, 128, 144]
+        );
+    }
+
+    #[test]
+    fn each_row_knows_its_position_and_its_table() {
+        let sequences = [
+            Placement { positions: 15..17, blocks: vec![7, 3, 9] },
+            Placement { positions: 0..1, blocks: vec![5] },
+        ];
+        let expected = vec![[15, 15, 0], [16, 15, 0], [0, 0, 2], [NONE, 0, 0]];
+        assert_eq!(places(&sequences), (expected, vec![7, 3, 5]));
+    }
+
+    #[test]
+    fn the_kernels_have_the_same_constants() {
+        let constants = [
+            ("THREADS", THREADS),
+            ("FEW_ROWS", FEW_ROWS),
+            ("LARGEST_HEAD", LARGEST_HEAD),
+            ("BLOCK_SIZE", BLOCK_SIZE),
+        ];
+        for (name, value) in constants {
+            assert!(
+                include_str!("kernels.cu").contains(&format!("constexpr int {name} = {value};"))
+            );
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! Each kernel against the reference, and whole Models through the launches that a GPU would get.
+
+use candle_core::Device;
+
+use super::{
+    host::{GRAPHS, Host, on_host},
+    launch::{Word, bucket},
+    *,
+};
+use crate::{
+    model::testing::{logits, tokens, variant},
+    ops::{
+        Epilogue, Order, Placement, Weights, argmax,
+        testing::{assert_close, bits, noise, reference},
+    },
+};
+
+/// A backend, with a way to get values in and out of it.
+enum Bench {
+    Reference(Box<dyn Backend>),
+    Tuned(Gpu),
+}
+
+impl Bench {
+    /// New, so that its buffers have exactly the size asked for and the sanitizer sees any overrun.
+    fn tuned() -> Self {
+        Self::Tuned(Gpu::new(Device::Cpu, Box::new(Host { computes: true }), false))
+    }
+
+    fn backend(&self) -> &dyn Backend {
+        match self {
+            Self::Reference(backend) => &**backend,
+            Self::Tuned(gpu) => gpu,
+        }
+    }
+
+    fn put(&self, values: &[f32], width: usize) -> Tensor {
+        let rows = values.len() / width;
+        let Self::Tuned(gpu) = self else {
+            return Tensor::from_slice(values, (rows, width), &Device::Cpu).unwrap();
+        };
+        let mut pass = gpu.pass();
+        let ids = pass.input(&Vec::from_iter(0..rows as u32), bucket(rows));
+        let (table, (x, out)) =
+            (pass.input(&bits(values), values.len()), pass.output(rows, width).unwrap());
+        pass.kernel(
+            "gather",
+            bucket(rows),
+            &[out.into(), table, ids, Word::Plain(0), width.into()],
+        );
+        x
+    }
+
+    fn get(&self, x: Result<Tensor>) -> Vec<f32> {
+        match self {
+            Self::Reference(_) => x.unwrap().flatten_all().unwrap().to_vec1().unwrap(),
+            Self::Tuned(gpu) => {
+                bytemuck::cast_slice(&gpu.pass().read(&x.unwrap()).unwrap()).to_vec()
+            }
+        }
+    }
+}
+
+#[track_caller]
+fn check(compute: impl Fn(&Bench) -> Vec<f32>) {
+    assert_close(&compute(&Bench::tuned()), &compute(&Bench::Reference(reference())), 1e-4);
+}
+
+#[test]
+#[ignore = "SKIPPED: needs `make kernel-test`"]
+fn linear_with_each_epilogue_for_few_and_many_rows() {
+    for (rows, inputs, outputs) in
+        [(1, 1, 1), (2, 37, 9), (3, 260, 17), (8, 1028, 8), (9, 37, 50), (17, 4, 3)]
+    {
+        let weight = noise(1, inputs * outputs);
+        for epilogue in 0..4 {
+            check(|bench| {
+                let order = [Order::InputsByOutputs, Order::OutputsByInputs][epilogue % 2];
+                let bias = (epilogue != rows % 4).then(|| noise(2, outputs));
+                let linear = bench
+                    .backend()
+                    .linear(Matrix { values: &weight, inputs, outputs, order }, bias)
+                    .unwrap();
+                let (x, second) = (
+                    bench.put(&noise(3, rows * inputs), inputs),
+                    bench.put(&noise(4, rows * outputs), outputs),
+                );
+                let then = [
+                    Epilogue::Keep,
+                    Epilogue::Gelu,
+                    Epilogue::Gate(&second),
+                    Epilogue::Add(&second),
+                ][epilogue];
+                bench.get(linear.forward(&x, then, Weights::Exact))
+            });
+        }
+    }
+}
+
+#[test]
+#[ignore = "SKIPPED: needs `make kernel-test`"]
+fn norms_with_an_offset_mean() {
+    for (rows, width) in [(1, 1), (3, 37), (2, 256), (1, 777)] {
+        let x: Vec<f32> = noise(1, rows * width).iter().map(|x| x * 3.0 + 40.0).collect();
+        check(|bench| {
+            let norm = bench.backend().layer_norm(noise(2, width), noise(3, width), 1e-5).unwrap();
+            bench.get(norm.forward(&bench.put(&x, width)))
+        });
+        check(|bench| {
+            bench.get(
+                bench
+                    .backend()
+                    .rms_norm(noise(2, width), 0.5)
+                    .unwrap()
+                    .forward(&bench.put(&x, width)),
+            )
+        });
+    }
+}
+
+#[test]
+#[ignore = "SKIPPED: needs `make kernel-test`"]
+fn rotary_positions_with_and_without_head_norms() {
+    for (head_size, normed) in [(2, false), (10, true), (130, false), (130, true)] {
+        let shape = KvShape { layers: 1, heads: 6, kv_heads: 2, head_size };
+        check(|bench| {
+            let norms =
+                HeadNorms { queries: noise(3, head_size), keys: noise(4, head_size), epsilon: 0.1 };
+            let rotary = bench.backend().rotary(shape, normed.then_some(norms)).unwrap();
+            let qkv = bench.put(&noise(1, 3 * shape.qkv_width()), shape.qkv_width());
+            bench.get(rotary.forward(&qkv, &noise(2, 3 * head_size)))
+        });
+    }
+}
+
+#[test]
+#[ignore = "SKIPPED: needs `make kernel-test`"]
+fn a_table_embeds_and_refuses_an_id_that_it_lacks() {
+    let values = noise(1, 300 * 5);
+    check(|bench| {
+        let table = bench
+            .backend()
+            .table(Matrix {
+                values: &values,
+                inputs: 300,
+                outputs: 5,
+                order: Order::OutputsByInputs,
+            })
+            .unwrap();
+        assert!(table.embed(&[5], None).is_err());
+        bench.get(table.embed(&[4, 0, 4], Some(&bench.put(&noise(2, 900), 300))))
+    });
+}
+
+#[test]
+#[ignore = "SKIPPED: needs `make kernel-test`"]
+fn argmax_takes_the_lowest_index_of_a_tie_and_refuses_what_is_not_finite() {
+    // With one input of 1, the logits are the weights.
+    let changes: [&[(usize, f32)]; 6] = [
+        &[],
+        &[(999, 2.0)],
+        &[(700, 2.0), (444, 2.0), (513, 2.0)],
+        &[(300, f32::NAN)],
+        &[(0, f32::INFINITY)],
+        &[(999, f32::NEG_INFINITY)],
+    ];
+    let rows = changes.map(|changes| {
+        let mut row = noise(1, 1000);
+        changes.iter().for_each(|&(at, value)| row[at] = value);
+        row
+    });
+    for row in rows.into_iter().chain([vec![-3.0], vec![-1.0; 300]]) {
+        let bench = Bench::tuned();
+        let matrix =
+            Matrix { values: &row, inputs: 1, outputs: row.len(), order: Order::OutputsByInputs };
+        let winners =
+            bench.backend().table(matrix).unwrap().argmax(&bench.put(&[1.0; 9], 1), Weights::Exact);
+        assert_eq!(winners.unwrap(), [argmax(&row); 9]);
+    }
+}
+
+#[test]
+#[ignore = "SKIPPED: needs `make kernel-test`"]
+fn attention_reads_block_tables_and_nothing_uncommitted() {
+    // (heads, key heads, head size, positions before the pass): the last outlasts a round of the warps.
+    for (heads, kv_heads, head_size, known) in
+        [(3, 3, 5, 15), (4, 2, 70, 31), (1, 1, 256, 2), (1, 1, 8, 290)]
+    {
+        let shape = KvShape { layers: 2, heads, kv_heads, head_size };
+        let (width, blocks) = (shape.qkv_width(), (known + 3_usize).div_ceil(BLOCK_SIZE) as u32);
+        let long = |positions| Placement { positions, blocks: (1..=blocks).rev().collect() };
+        let short = |positions| Placement { positions, blocks: vec![0] };
+        check(|bench| {
+            let mut pool = bench.backend().attention(shape, blocks as usize + 1).unwrap();
+            let mut pass = |sequences, qkv: Vec<f32>| {
+                pool.begin(sequences).unwrap();
+                bench.get(pool.attend(1, &bench.put(&qkv, width), 2.0))
+            };
+            pass(vec![short(0..4), long(known..known + 3)], vec![f32::NAN; 7 * width]);
+            let mut all = pass(vec![long(0..known), short(0..1)], noise(1, (known + 1) * width));
+            all.extend(pass(vec![short(1..2), long(known..known + 2)], noise(2, 3 * width)));
+            all
+        });
+    }
+}
+
+#[test]
+#[ignore = "SKIPPED: needs `make kernel-test`"]
+fn whole_models_match_the_reference_and_a_replayed_graph_changes_nothing() {
+    // Three sequences, then two: the same bucket has different Tokens, positions and rows.
+    let sequences = [&tokens(1, 5)[..], &tokens(2, 3), &tokens(3, 5), &tokens(4, 5)];
+    for name in ["plain", "qwen3"] {
+        let expected = logits(&variant(name, reference()), &sequences, 5).concat();
+        let on_graphs = |graphs, chunk| {
+            logits(&variant(name, on_host(true, graphs)), &sequences, chunk).concat()
+        };
+        assert_close(&on_graphs(false, 5), &expected, 1e-3);
+        GRAPHS.take();
+        assert_close(&on_graphs(true, 1), &expected, 1e-3);
+        assert!(matches!(GRAPHS.get(), (1, 3..)), "{:?}", GRAPHS.get());
+    }
+}
+
+#[test]
+fn decoding_captures_one_graph_for_each_bucket() {
+    for name in ["plain", "llama", "qwen3"] {
+        // 5 sequences, then 4, 3, 2 and 1: the buckets are 8, 4, 4, 2 and 1.
+        let all = tokens(1, 100);
+        let sequences = [20, 40, 60, 80, 100].map(|length| &all[..length]);
+        GRAPHS.take();
+        logits(&variant(name, on_host(false, true)), &sequences, 1);
+        assert!(matches!(GRAPHS.take(), (4, 94..)), "{name}");
+        logits(&variant(name, on_host(false, true)), &sequences, 2);
+        logits(&variant(name, on_host(false, false)), &sequences, 1);
+        assert_eq!(GRAPHS.take(), (0, 0));
+    }
+}
+
+#[test]
+fn an_overwritten_activation_or_a_block_beyond_the_pool_is_an_error() {
+    let bench = Bench::tuned();
+    let (old, norm) = (bench.put(&[1.0], 1), bench.backend().rms_norm(vec![1.0], 0.0).unwrap());
+    (0..8).for_each(|_| _ = bench.put(&[1.0], 1));
+    assert!(norm.forward(&old).is_err());
+    let mut pool = bench
+        .backend()
+        .attention(KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 2 }, 2)
+        .unwrap();
+    assert!(pool.begin(vec![Placement { positions: 0..1, blocks: vec![2] }]).is_err());
+}
