@@ -18,8 +18,8 @@ enum Then { KEEP = 0, GELU = 1, GATE = 2, ADD = 3 };
 
 constexpr int WARPS = THREADS / WARP;
 
-// Two blocks a multiprocessor leave each thread enough registers not to spill.
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2) void
+// Three blocks a multiprocessor leave each thread 80 registers, which is just enough.
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 3) void
 
 __device__ inline float warp_sum(float x) {
     for (int gap = WARP / 2; gap > 0; gap /= 2) x += __shfl_xor_sync(ALL_LANES, x, gap);
@@ -86,7 +86,7 @@ KERNEL few_rows(float* __restrict__ out, const float* __restrict__ x, const floa
     float sums[FEW_ROWS] = {};
     // 16-byte loads, if every row is aligned for them.
     const Int wide = inputs % 4 == 0 ? inputs : 0;
-#pragma unroll 4
+#pragma unroll 2
     for (Int k = 4 * lane; k < wide; k += 4 * WARP) {
         const float4 w = *reinterpret_cast<const float4*>(weights + k);
 #pragma unroll
