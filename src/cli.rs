@@ -62,7 +62,7 @@ impl Speaker {
         let model = args.loader().load()?;
         let description = model.to_string();
         Ok(Self {
-            engine: Engine::start(model, options)?,
+            engine: crate::start_engine(model, options)?,
             description,
             json: args.json || args.logprobs,
         })

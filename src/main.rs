@@ -5,7 +5,7 @@ mod server;
 
 use std::process::ExitCode;
 
-use vllm_inferencer::{InferenceError, Result};
+use vllm_inferencer::{Engine, EngineOptions, InferenceError, Model, Result};
 
 use crate::cli::{Args, Mode};
 
@@ -31,6 +31,12 @@ fn run(args: &Args) -> Result<()> {
         Mode::Batch(path) => cli::batch::run(args, path),
         Mode::Serve => server::serve(args.loader(), args.engine_options(), &args.server),
     }
+}
+
+/// An Engine that lives until the process ends. Freeing a Model on a GPU would race with CUDA's own
+/// exit handlers.
+fn start_engine(model: Model, options: EngineOptions) -> Result<Engine> {
+    Engine::start(model, options).inspect(|engine| std::mem::forget(engine.clone()))
 }
 
 /// Makes `--threads` hold for the reference kernels too. Candle has no other way to size its pools,

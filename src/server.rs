@@ -128,7 +128,7 @@ async fn load(loader: ModelLoader, options: EngineOptions) -> Result<(Engine, St
     std::thread::Builder::new().name("loader".into()).spawn(move || {
         let _ = report.send(loader.load().and_then(|model| {
             let description = model.to_string();
-            Ok((Engine::start(model, options)?, description))
+            Ok((crate::start_engine(model, options)?, description))
         }));
     })?;
     loaded

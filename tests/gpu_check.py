@@ -38,6 +38,9 @@ SHAPES = [(1, 24), (4, 64), (15, 20), (16, 20), (17, 20), (200, 16), (1016, 8)]
 # Prompt Tokens of requests sent at once. They end at different steps, and so pass through buckets.
 BATCH = [1, 2, 3, 5, 8, 13, 15, 16, 17, 21, 31, 32, 33, 34, 40, 55, 64, 70, 89, 150]
 
+# Built once: that takes as long as a whole Generation.
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
 NEW_TOKENS = 64
 SECONDS_A_MEASUREMENT = 3.0
 
@@ -90,8 +93,7 @@ def find_checkpoint(binary: str, choice: str, scratch: str) -> str:
 
 
 def call(url: str, body: dict[str, Any] | None = None) -> Any:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(url, json.dumps(body).encode() if body else None, timeout=300) as response:
+    with DIRECT.open(url, json.dumps(body).encode() if body else None, timeout=300) as response:
         return json.load(response)
 
 
@@ -114,6 +116,15 @@ def serve(command: list[str]) -> Iterator[str]:
             yield f"{url}/generate"
         finally:
             process.kill()
+
+
+def run_lines(
+    command: list[str], bodies: list[dict[str, Any]], seconds: int = 300
+) -> subprocess.CompletedProcess[str]:
+    lines = "\n".join(map(json.dumps, bodies))
+    return subprocess.run(
+        [*command, "--input", "-"], input=lines, text=True, capture_output=True, timeout=seconds
+    )
 
 
 def nvidia_smi(field: str, device: str) -> float:
@@ -163,48 +174,56 @@ class Check:
         self.report(what, error <= TOLERANCE and variety >= 8)
         return [(answer["token_ids"], answer.get("logprobs")) for answer in answers]
 
-    def batched(self, url: str, label: str) -> None:
-        for logprobs in (True, False):
-            bodies = [self.body(n, 6 + at) | {"logprobs": logprobs} for at, n in enumerate(BATCH)]
-            with ThreadPoolExecutor(len(bodies)) as clients:
-                together = list(clients.map(partial(call, url), bodies))
-            alone = [call(url, body) for body in bodies]
-            same = sum(a["token_ids"] == b["token_ids"] for a, b in zip(together, alone))
-            error = max(map(self.error, bodies * 2, together + alone))
-            what = f"{label}, batched: {same} of {len(bodies)} as alone, error {error:.1e}"
-            # One may part ways at a near tie.
-            self.report(what, error <= TOLERANCE and same >= len(bodies) - 1)
+    def batched(self, flags: list[str], logprobs: bool, label: str) -> list[Any]:
+        """Through --input, which starts them all together."""
+        bodies = [self.body(n, 20 + at) | {"logprobs": logprobs} for at, n in enumerate(BATCH)]
+        ran = run_lines([*self.command, *flags], bodies)
+        answers = (
+            [json.loads(line) for line in ran.stdout.splitlines()] if not ran.returncode else []
+        )
+        error = max(map(self.error, bodies, answers), default=float("inf"))
+        self.report(f"{label}: error {error:.1e} against transformers", error <= TOLERANCE)
+        return [answer["token_ids"] for answer in answers]
 
     def correctness(self, kernels: str) -> None:
-        command = [*self.command, "--kernels", kernels, "--no-prefix-cache"]
+        flags = ["--kernels", kernels]
+        command = [*self.command, *flags, "--no-prefix-cache"]
         with serve([*command, "--no-kv-cache"]) as url:
             self.solo(url, f"{kernels}, no KV Cache", SHAPES[2:5])
         with serve(command) as url:
             answers = self.solo(url, kernels, SHAPES)
-        with serve(command[:-1]) as url:
-            self.batched(url, kernels)
+        alone = self.batched([*flags, "--max-batch", "1"], False, f"{kernels}, one at a time")
+        runs = {"batched": (flags, False), "batched with logprobs": (flags, True)}
         if kernels == "tuned":
+            runs["batched without graphs"] = ([*flags, "--no-cuda-graphs"], False)
             with serve([*command, "--no-cuda-graphs"]) as url:
-                same = self.solo(url, "tuned, no graphs", SHAPES) == answers
-            self.report("graphs give the bits of plain launches", same)
+                same_bits = self.solo(url, "tuned, no graphs", SHAPES) == answers
+            self.report("graphs give the bits of plain launches", same_bits)
+        for label, run in runs.items():
+            same = sum(a == b for a, b in zip(alone, self.batched(*run, f"{kernels}, {label}")))
+            # One may part ways at a near tie.
+            self.report(
+                f"{kernels}, {label}: {same} of {len(BATCH)} as alone", same >= len(BATCH) - 1
+            )
 
-    def sanitize(self) -> None:
-        sanitizer = shutil.which("compute-sanitizer") or shutil.which(
-            "/usr/local/cuda/bin/compute-sanitizer"
-        )
-        if not sanitizer or self.device == "cpu":
-            print("SKIPPED: compute-sanitizer, which needs a GPU and must be on the PATH")
+    def sanitize(self, *tools: str) -> None:
+        if self.device == "cpu":
+            print("SKIPPED: compute-sanitizer, as the device is the CPU")
             return
-        lines = "\n".join(json.dumps(self.body(n, 4 + at)) for at, n in enumerate(BATCH[:12]))
-        for tool in ("memcheck", "racecheck"):
+        sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+        bodies = [self.body(n, 8 + at) for at, n in enumerate(BATCH[:12])]
+        for tool in tools:
             command = [sanitizer, "--tool", tool, "--error-exitcode", "9"]
-            # racecheck takes minutes over cuBLAS's own kernels.
+            # The other tools take minutes over cuBLAS's own kernels.
             ours = "regex=^(gather|normalise|few_rows|finish|rotate|attend|argmax)$"
-            command += ["--kernel-name", ours] if tool == "racecheck" else []
-            command += [*self.command, "--kernels", "tuned", "--input", "-"]
-            ran = subprocess.run(command, input=lines, text=True, capture_output=True, timeout=60)
-            details = "" if ran.returncode == 0 else f": {ran.stdout[-2000:]}{ran.stderr[-500:]}"
-            self.report(f"compute-sanitizer {tool}{details}", ran.returncode == 0)
+            command += ["--kernel-name", ours] if tool != "memcheck" else []
+            try:
+                ran = run_lines([*command, *self.command, "--kernels", "tuned"], bodies, 40)
+                said = [line for line in ran.stdout.splitlines() if line.startswith("====")]
+                problem = "\n".join(said[:30] or [ran.stderr]) if ran.returncode else None
+            except (OSError, subprocess.TimeoutExpired) as error:
+                problem = f"could not run: {error}"
+            self.report(f"compute-sanitizer {tool}: {problem or 'clean'}", problem is None)
 
     def our_speed(self, url: str, streams: int) -> float:
         body, start = self.body(4, NEW_TOKENS), time.perf_counter()
@@ -292,7 +311,8 @@ def main() -> None:
             qwen3.correctness(kernels)
             gpt2.correctness(kernels)
             gpt2.our_speeds(kernels, args.streams)
-        qwen3.sanitize()
+        qwen3.sanitize("memcheck", "racecheck", "synccheck")
+        gpt2.sanitize("memcheck")
     passed = gpt2.passed and qwen3.passed
     print("PASSED" if passed else "FAILED", flush=True)
     for cache, label in ((None, "eager"), ("static", "compiled with a static cache")):

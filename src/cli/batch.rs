@@ -47,7 +47,7 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
 
     let model = args.loader().load()?;
     let description = model.to_string();
-    let engine = Engine::start(model, options)?;
+    let engine = crate::start_engine(model, options)?;
     let start = Instant::now();
     let bar = terminal::file_bar(file.size);
 

@@ -28,15 +28,13 @@ impl Device {
             Self::Cuda(_) if !built_with_cuda => Err(InferenceError::ModelLoadingError(format!(
                 "{self} was asked for, but this build has no CUDA support: {CUDA_BUILD}"
             ))),
-            Self::Cuda(ordinal) => {
-                candle_core::Device::new_cuda_with_stream(ordinal).map_err(|error| {
-                    InferenceError::ModelLoadingError(format!(
-                        "cannot use {self} ({}): check nvidia-smi and CUDA_VISIBLE_DEVICES, or use \
+            Self::Cuda(ordinal) => open_gpu(ordinal).map_err(|error| {
+                InferenceError::ModelLoadingError(format!(
+                    "cannot use {self} ({}): check nvidia-smi and CUDA_VISIBLE_DEVICES, or use \
                      --device cpu",
-                        crate::error::candle_message(&error)
-                    ))
-                })
-            }
+                    crate::error::candle_message(&error)
+                ))
+            }),
             Self::Auto if built_with_cuda => Self::Cuda(0).open().or_else(|error| {
                 tracing::warn!("running on the CPU: {error}");
                 Self::Cpu.open()
@@ -49,6 +47,17 @@ impl Device {
             }
         }
     }
+}
+
+/// With a stream of its own, since the default one cannot be captured in a graph.
+fn open_gpu(ordinal: usize) -> candle_core::Result<candle_core::Device> {
+    let device = candle_core::Device::new_cuda_with_stream(ordinal)?;
+    // SAFETY: everything runs on that one stream, so no events are needed to order it.
+    #[cfg(feature = "cuda")]
+    unsafe {
+        device.as_cuda_device()?.disable_event_tracking();
+    }
+    Ok(device)
 }
 
 /// Advice for a CPU-only build, if `dev` holds the NVIDIA driver's control node.

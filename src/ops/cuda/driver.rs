@@ -26,22 +26,19 @@ const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
 const KERNELS: [&str; 7] =
     ["gather", "normalise", "few_rows", "finish", "rotate", "attend", "argmax"];
 
-/// What NVIDIA advises for cuBLAS on its largest GPUs. With its own, it would allocate inside graphs.
-const WORKSPACE_BYTES: usize = 32 << 20;
+/// For cuBLAS, which would otherwise allocate inside graphs.
+const WORKSPACE_BYTES: usize = 8 << 20;
 
 struct Cuda {
     stream: Arc<CudaStream>,
     kernels: HashMap<&'static str, CudaFunction>,
     /// In its default math mode, in which FP32 products do not use TF32.
-    blas: CudaBlas,
+    blas: Arc<CudaBlas>,
     _workspace: Tensor,
 }
 
-/// `device` must have a stream of its own, since the default one cannot be captured.
 pub(in crate::ops) fn open(device: candle_core::Device, graphs: bool) -> Result<Box<dyn Backend>> {
     let cuda: &CudaDevice = device.as_cuda_device()?;
-    // SAFETY: everything runs on this one stream, so no events are needed to order it.
-    unsafe { cuda.disable_event_tracking() };
     let load =
         |name| Ok((name, cuda.get_or_load_custom_func(name, "tuned", PTX)?.into_cuda_function()));
     let workspace =
@@ -49,11 +46,11 @@ pub(in crate::ops) fn open(device: candle_core::Device, graphs: bool) -> Result<
     let driver = Cuda {
         stream: cuda.cuda_stream(),
         kernels: KERNELS.into_iter().map(load).collect::<Result<_>>()?,
-        blas: CudaBlas::new(cuda.cuda_stream()).map_err(failed)?,
+        blas: cuda.cublas_handle(),
         _workspace: workspace.clone(),
     };
     let start = driver.address(&workspace)?;
-    // SAFETY: the driver keeps the workspace for as long as the handle.
+    // SAFETY: the driver keeps the workspace for as long as it uses the handle.
     let status = unsafe {
         cublas::sys::cublasSetWorkspace_v2(*driver.blas.handle(), start as _, WORKSPACE_BYTES)
     };

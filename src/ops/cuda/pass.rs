@@ -200,12 +200,15 @@ impl Pass {
 
     fn run(&mut self, launches: Vec<Launch>) -> Result<()> {
         if let Some(seen) = self.graphs.get_mut(&launches) {
-            let graph = match seen {
-                Some(graph) => graph,
-                None => seen.insert(self.driver.capture(&launches)?),
-            };
-            // SAFETY: it holds exactly `launches`, for which see below.
-            return unsafe { graph.replay() };
+            match seen.take().map_or_else(|| self.driver.capture(&launches), Ok) {
+                // SAFETY: it holds exactly `launches`, for which see below.
+                Ok(graph) => return unsafe { seen.insert(graph).replay() },
+                Err(error) => {
+                    tracing::warn!("going on without CUDA graphs, which is slower: {error}");
+                    self.wants_graphs = false;
+                    self.graphs.clear();
+                }
+            }
         }
         // SAFETY: each address is a layer's, whose sizes and indices `layers.rs` checked, or is of a
         // buffer here that was made large enough. None of them is freed before the launches are.
