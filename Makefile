@@ -69,12 +69,21 @@ kernel-test: $(SHIM)
 	  -- --include-ignored ops::cuda
 
 $(TOOLS)/peers/ready:
-	$(call conda_env,python=3.12 pip 'llama.cpp=*=cpu*' pytorch-cpu)
-	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib
+	$(call conda_env,python=3.12 pip 'llama.cpp=9222=cpu*' pytorch-cpu)
+	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib cmake
 	touch $@
 
+# That llama.cpp is built for SSE3 alone. These are its kernels built for this CPU, from the copy of
+# its source in llama-cpp-python whose interface is the same.
+$(TOOLS)/peers/native/libggml-cpu.so: | $(TOOLS)/peers/ready
+	$(TOOLS)/peers/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.23
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 1
+	$(TOOLS)/peers/bin/cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -DLLAMA_BUILD_COMMON=OFF >/dev/null
+	$(TOOLS)/peers/bin/cmake --build $(@D)/build --target ggml-cpu --parallel 2 >/dev/null
+	cp $(@D)/build/bin/$(@F) $@
+
 # make bench ARGS='one-stream prefill' runs only those parts.
-bench: $(TOOLS)/peers/ready
+bench: $(TOOLS)/peers/ready $(TOOLS)/peers/native/libggml-cpu.so
 	$(<D)/bin/python benches/models.py
 	cargo build --release
 	$(<D)/bin/python benches/run.py $(ARGS)

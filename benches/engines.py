@@ -102,8 +102,15 @@ def ours(*flags: str, binary: str = BINARY, logprobs: bool = False) -> Iterator[
 
 
 @contextmanager
-def llama_cpp(model: str, precision: str, slots: int, *flags: str) -> Iterator[Generate]:
+def llama_cpp(
+    model: str, precision: str, slots: int, *flags: str, native: bool = False
+) -> Iterator[Generate]:
+    """`native` swaps the package's kernels for those built on this CPU."""
+    prefix = models.TOOLS.parent
+    swap = [f"LD_PRELOAD={prefix}/native/libggml-cpu.so", f"LD_LIBRARY_PATH={prefix}/lib"]
     command = [
+        "env",
+        *(swap if native else []),
         str(models.TOOLS / "llama-server"),
         "--model",
         str(models.gguf_file(model, precision)),
@@ -192,14 +199,16 @@ def library(
         ).result()
 
 
-def llama_cpp_forms(model: str, precision: str, slots: int, ngram_drafts: int) -> Engines:
+def llama_cpp_forms(
+    model: str, precision: str, slots: int, ngram_drafts: int, native: bool = False
+) -> Engines:
     """llama.cpp as it comes, and with its n-gram speculation at the best length that we found."""
-    name = f"llama.cpp {precision.upper()}"
-    forms = {name: llama_cpp(model, precision, slots)}
+    name = f"llama.cpp {precision.upper()}{', native' if native else ''}"
+    forms = {name: llama_cpp(model, precision, slots, native=native)}
     if ngram_drafts:
         flags = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3"]
         flags += ["--spec-ngram-simple-size-m", str(ngram_drafts)]
-        forms[f"{name}, n-gram drafts"] = llama_cpp(model, precision, slots, *flags)
+        forms[f"{name}, n-gram drafts"] = llama_cpp(model, precision, slots, *flags, native=native)
     return forms
 
 
@@ -207,6 +216,7 @@ def fp32_peers(slots: int, ngrams: bool = False, model: str = GPT2) -> Engines:
     return {
         CT2: library(ctranslate2_generate, model, "float32"),
         **llama_cpp_forms(model, "f32", slots, 8 if ngrams else 0),
+        **llama_cpp_forms(model, "f32", slots, 8 if ngrams else 0, native=True),
         "transformers FP32": library(transformers_generate, model, "float32"),
     }
 
@@ -215,4 +225,5 @@ def int8_peers(slots: int, ngrams: bool = False) -> Engines:
     return {
         "CTranslate2 int8": library(ctranslate2_generate, GPT2, "int8"),
         **llama_cpp_forms(GPT2, "q8_0", slots, 3 if ngrams else 0),
+        **llama_cpp_forms(GPT2, "q8_0", slots, 3 if ngrams else 0, native=True),
     }

@@ -137,8 +137,11 @@ def smollm2() -> None:
     """SmolLM2-135M-Instruct at full precision: each Prompt alone, then all at once, twice."""
     for streams, least in ((1, 1.5), (len(PROMPTS), 1)):
         peers = {**fp32_peers(streams, streams == 1, SMOLLM2)}
-        peers |= engines.llama_cpp_forms(SMOLLM2, "f16", streams, 8 if streams == 1 else 0)
-        peers |= engines.llama_cpp_forms(SMOLLM2, "bf16", streams, 0)
+        # The package's own kernels convert 16-bit weights in software, at a tenth of the speed.
+        peers |= engines.llama_cpp_forms(
+            SMOLLM2, "f16", streams, 8 if streams == 1 else 0, native=True
+        )
+        peers |= engines.llama_cpp_forms(SMOLLM2, "bf16", streams, 0, native=True)
         ours: Engines = {
             OURS: engines.ours("--model", SMOLLM2),
             NO_SPECULATION: engines.ours("--model", SMOLLM2, "--no-speculation"),
