@@ -28,6 +28,8 @@ fn the_owners_command_prints_the_text_and_one_line_about_it() {
 fn printed_text_equals_the_whole_text_when_characters_are_split() {
     for case in cases("tiny/plain.jsonl") {
         let run = run(&mut on_tiny(&[
+            "--device",
+            "cpu",
             "--prompt",
             &case.prompt,
             "--max-tokens",
@@ -136,7 +138,7 @@ fn cuda_without_a_gpu_is_an_error_and_auto_falls_back() {
 fn a_closed_pipe_ends_the_program_quietly() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let run: Run = run(on_tiny(&["--prompt", "a"]).stdout(Stdio::from(writer)));
+    let run: Run = run(on_tiny(&["--prompt", "a", "--device", "cpu"]).stdout(Stdio::from(writer)));
     assert_eq!((run.code, run.stderr.as_str()), (Some(0), ""));
 }
 
