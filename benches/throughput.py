@@ -136,8 +136,9 @@ def many_streams() -> None:
 def smollm2() -> None:
     """SmolLM2-135M-Instruct at full precision: each Prompt alone, then all at once, twice."""
     for streams, least in ((1, 1.5), (len(PROMPTS), 1)):
-        peers = {**fp32_peers(streams, streams == 1, SMOLLM2)}
-        # The package's own kernels convert 16-bit weights in software, at a tenth of the speed.
+        # The packaged llama.cpp converts 16-bit weights in software, and is far behind.
+        every = fp32_peers(streams, False, SMOLLM2)
+        peers = {name: engine for name, engine in every.items() if name != LLAMA}
         peers |= engines.llama_cpp_forms(
             SMOLLM2, "f16", streams, 8 if streams == 1 else 0, native=True
         )
