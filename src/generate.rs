@@ -5,8 +5,10 @@ mod copies;
 mod draft;
 mod generation;
 mod ngram;
+mod occupancy;
 mod options;
 mod prefix;
+mod prepared;
 mod report;
 mod request;
 mod rules;
@@ -33,13 +35,16 @@ use tokio::sync::{Semaphore, watch};
 pub use self::{
     batch::Batch,
     generation::{Event, FinishReason, Generation, Response},
+    occupancy::Occupancy,
     options::{Drafts, EngineOptions},
+    prepared::{Prepared, Progress},
     request::{Prompt, Request},
     score::Score,
 };
 use self::{
     copies::Copies,
     draft::Drafter,
+    occupancy::Gauges,
     report::{Place, Report},
     rules::{Checked, Rules},
     schedule::{Scheduler, Turn},
@@ -48,7 +53,7 @@ use self::{
 use crate::{
     error::{InferenceError, Result},
     model::{BlockPool, Model, Output, Span, Tokenizer},
-    ops::{Attention, BLOCK_SIZE, Device, Weights},
+    ops::{Attention, BLOCK_SIZE, Device, GpuMemory, Weights},
 };
 
 /// How long a new Engine waits for a request before it spends the time on building copies.
@@ -63,6 +68,8 @@ pub struct Engine {
     places: Arc<Semaphore>,
     rules: Arc<Rules>,
     device: Device,
+    gauges: Arc<Gauges>,
+    gpu_memory: Option<GpuMemory>,
     /// Closes when the engine thread ends.
     alive: watch::Receiver<()>,
 }
@@ -74,17 +81,20 @@ impl Engine {
         let blocks = options.kv_blocks(&model)?;
         let (jobs, inbox) = mpsc::channel();
         let (life, alive) = watch::channel(());
+        let gauges = Arc::new(Gauges::default());
         let engine = Self {
             jobs,
             places: Arc::new(Semaphore::new(options.max_batch + options.max_queue)),
             rules: Arc::new(Rules::new(&model, &options, blocks * BLOCK_SIZE)),
             device: model.device(),
+            gauges: Arc::clone(&gauges),
+            gpu_memory: model.gpu_memory(),
             alive,
         };
         let (report, ready) = mpsc::channel();
         thread::Builder::new().name("engine".into()).spawn(move || {
             let _life = life;
-            match Coordinator::new(model, BlockPool::new(blocks), &options) {
+            match Coordinator::new(model, BlockPool::new(blocks), &options, gauges) {
                 Ok(coordinator) => {
                     let _ = report.send(Ok(()));
                     coordinator.run(inbox);
@@ -137,6 +147,11 @@ impl Engine {
         futures::executor::block_on(self.submit(request)?.response())
     }
 
+    fn places_taken(&self) -> usize {
+        self.rules.options.max_batch + self.rules.options.max_queue
+            - self.places.available_permits()
+    }
+
     fn take_place(&self) -> Result<Place> {
         Arc::clone(&self.places).try_acquire_owned().map(Arc::new).map_err(|_| {
             let EngineOptions { max_batch, max_queue, .. } = self.rules.options;
@@ -167,12 +182,17 @@ struct Coordinator {
 }
 
 impl Coordinator {
-    fn new(mut model: Model, pool: BlockPool, options: &EngineOptions) -> Result<Self> {
+    fn new(
+        mut model: Model,
+        pool: BlockPool,
+        options: &EngineOptions,
+        gauges: Arc<Gauges>,
+    ) -> Result<Self> {
         let kv_bytes = pool.free() * model.block_bytes();
         Ok(Self {
             storage: model.kv_storage(pool.free())?,
             copies: Copies::plan(&mut model, options, kv_bytes),
-            scheduler: Scheduler::new(pool, options),
+            scheduler: Scheduler::new(pool, options, gauges),
             model,
         })
     }

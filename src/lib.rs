@@ -22,8 +22,8 @@ mod ops;
 
 pub use error::{InferenceError, Result};
 pub use generate::{
-    Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Prompt, Request,
-    Response, Score,
+    Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Occupancy, Prepared,
+    Progress, Prompt, Request, Response, Score,
 };
 pub use model::{Chat, DEFAULT_MODEL, DownloadProgress, Model, ModelLoader, Tokenizer};
 pub use ops::{Device, Kernels, Precision};

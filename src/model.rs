@@ -4,8 +4,10 @@ mod architecture;
 mod cache;
 mod chat;
 mod checkpoint;
+mod checksum;
 mod config;
 mod copies;
+mod fingerprint;
 mod forward;
 mod gpt2;
 mod hub;
@@ -39,13 +41,14 @@ use self::{
     architecture::{Architecture, Network},
     checkpoint::Checkpoint,
     config::Config,
+    fingerprint::Origin,
     forward::Rows,
     source::Source,
 };
 pub use self::{chat::Chat, hub::DownloadProgress, tokenizer::Tokenizer};
 use crate::{
     error::{InferenceError, Result},
-    ops::{self, Attention, Backend, Device, Format, Kernels, Precision},
+    ops::{self, Attention, Backend, Device, Format, GpuMemory, Kernels, Precision},
 };
 
 /// The Model that runs unless another is named: GPT-2 Small, at a pinned commit.
@@ -174,14 +177,21 @@ impl ModelLoader {
             Err(_) if source.repair()? => Self::read(source, &*backend),
             parts => parts,
         };
-        let Parts { network, format, tokenizer, end_tokens } =
+        let Parts { network, format, tokenizer, end_tokens, origin } =
             parts.map_err(|error| match error {
                 InferenceError::GenerationError(cause) => InferenceError::ModelLoadingError(cause),
                 error => error,
             })?;
         let tokenizer = Arc::new(tokenizer);
-        let mut model =
-            Model { name: self.model.clone(), backend, network, format, tokenizer, end_tokens };
+        let mut model = Model {
+            name: self.model.clone(),
+            backend,
+            network,
+            format,
+            tokenizer,
+            end_tokens,
+            origin,
+        };
         if model.precision() == Precision::Int8 {
             // The layers made their own copies as they loaded. The head needs the whole Model first.
             model.build_copy(Piece::Screen)?;
@@ -191,13 +201,15 @@ impl ModelLoader {
 
     fn read(source: &Source, backend: &dyn Backend) -> Result<Parts> {
         // The configuration is judged first, so that a Model which cannot run is not downloaded.
-        let config = Config::read(&source.config()?)?;
+        let path = source.config()?;
+        let config = Config::read(&path)?;
         let architecture = Architecture::from_config(&config)?;
         memory::require_room(
             backend,
             architecture.parameters() * backend.weight_bytes(Format::Bf16) as f64,
         )?;
         let files = source.files()?;
+        let origin = Origin::note(&path, &files);
         let checkpoint = Checkpoint::open(&files.weights)?;
         memory::require_room(backend, checkpoint.loaded_bytes(backend))?;
         let (network, tokenizer) = thread::scope(|scope| {
@@ -208,7 +220,7 @@ impl ModelLoader {
             tokenizer.unwrap_or_else(|_| Err(Tokenizer::damaged(&files.tokenizer, "")))?;
         let end_tokens = config::end_tokens(&config, &files)?;
         tokenizer.configure(&files, config.get("bos_token_id").unwrap_or(None), &end_tokens)?;
-        Ok(Parts { network: network?, format: checkpoint.format(), tokenizer, end_tokens })
+        Ok(Parts { network: network?, format: checkpoint.format(), tokenizer, end_tokens, origin })
     }
 }
 
@@ -218,6 +230,7 @@ struct Parts {
     format: Format,
     tokenizer: Tokenizer,
     end_tokens: Vec<u32>,
+    origin: Origin,
 }
 
 /// A language model on its device, with its Tokenizer. An [`Engine`](crate::Engine) runs it.
@@ -229,6 +242,7 @@ pub struct Model {
     format: Format,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) end_tokens: Vec<u32>,
+    origin: Origin,
 }
 
 impl Model {
@@ -240,6 +254,10 @@ impl Model {
     /// Where it runs. Never [`Device::Auto`].
     pub fn device(&self) -> Device {
         self.backend.device()
+    }
+
+    pub(crate) fn gpu_memory(&self) -> Option<GpuMemory> {
+        self.backend.gpu_memory()
     }
 
     pub(crate) fn precision(&self) -> Precision {

@@ -19,6 +19,7 @@ use candle_core::Tensor;
 
 pub(crate) use self::cpu::{argmax, log_sum_exp, softmax_weights};
 pub use self::device::Device;
+pub(crate) use self::device::GpuMemory;
 use crate::error::{InferenceError, Result};
 
 /// Positions in one block of the KV Cache.
@@ -113,6 +114,10 @@ pub(crate) fn select(
 /// `Display` describes the device and the kernels for a log line.
 pub(crate) trait Backend: fmt::Display + Send {
     fn device(&self) -> Device;
+
+    fn gpu_memory(&self) -> Option<GpuMemory> {
+        None
+    }
 
     fn precision(&self) -> Precision {
         Precision::F32

@@ -2,15 +2,8 @@
 
 use std::{collections::VecDeque, future::poll_fn, task::Poll, time::Instant};
 
-use super::{
-    Engine, EngineOptions, Event, Generation, Prompt, Request, report::Place, rules::Checked,
-};
-use crate::error::{InferenceError, Result};
-
-const MOST_SEQUENCES: usize = 2048;
-
-/// Echoed Tokens, scores and alternatives in one answer.
-const MOST_ENTRIES: usize = 1 << 18;
+use super::{Engine, Event, Generation, report::Place, rules::Checked};
+use crate::error::Result;
 
 /// Sequences in the Engine at once. More would gain little speed.
 const MOST_LANES: usize = 16;
@@ -39,34 +32,18 @@ struct Lane {
     positions: usize,
 }
 
-impl Engine {
-    /// Asks for `choices` continuations of each of the `prompts`, with the settings of `like`, whose
-    /// own Prompt is not used. Choice `c` of Prompt `p` has the index `p × choices + c`.
-    ///
-    /// All are checked before any starts, as in [`submit`](Self::submit). There may be 2,048, and they
-    /// need only one free place.
-    pub fn submit_batch(
-        &self,
-        prompts: Vec<Prompt>,
-        choices: usize,
-        like: Request,
-    ) -> Result<Batch> {
-        check_counts(prompts.len(), choices)?;
-        like.settings.check(&self.rules.options)?;
-        prompts.iter().try_for_each(Prompt::check)?;
-        let place = self.take_place()?;
-        let checked = self.rules.check(prompts, like.settings)?;
-        check_entries(&checked, choices)?;
-
-        let each = |one: Checked| (0..choices).map(move |choice| Checked { choice, ..one.clone() });
-        let waiting = checked.into_iter().flat_map(each).enumerate().collect();
-        let mut batch = Batch { engine: self.clone(), waiting, lanes: Vec::new() };
+impl Batch {
+    pub(super) fn start(
+        engine: Engine,
+        sequences: impl Iterator<Item = Checked>,
+        place: Place,
+    ) -> Result<Self> {
+        let mut batch =
+            Self { engine, waiting: sequences.enumerate().collect(), lanes: Vec::new() };
         batch.fill(Some(place))?;
         Ok(batch)
     }
-}
 
-impl Batch {
     /// The next event of any sequence, with its index. `None` after the last, or after an error.
     pub async fn next_event(&mut self) -> Option<Result<(usize, Event)>> {
         if self.lanes.is_empty() {
@@ -103,7 +80,10 @@ impl Batch {
             && let Some((index, request)) = self.waiting.pop_front()
         {
             let (prefill, positions) = (request.prompt.ids.len(), request.positions());
-            let request = Checked { arrived: Instant::now(), patient: index > 0, ..request };
+            let request = match index {
+                0 => request,
+                _ => Checked { arrived: Instant::now(), patient: true, ..request },
+            };
             let generation = self.engine.enqueue(request, place.clone())?;
             self.lanes.push(Lane { index, generation, place, prefill, positions });
         }
@@ -115,49 +95,17 @@ impl Batch {
     fn may_widen(&self, next: &Checked) -> bool {
         let (rules, sum) =
             (&self.engine.rules, |of: fn(&Lane) -> usize| self.lanes.iter().map(of).sum::<usize>());
-        let EngineOptions { max_batch, max_queue, .. } = rules.options;
-        let taken = max_batch + max_queue - self.engine.places.available_permits();
         self.lanes.len() < MOST_LANES
-            && taken < max_batch / 2
+            && self.engine.places_taken() < rules.options.max_batch / 2
             && sum(|lane| lane.prefill) < PREFILL_AHEAD
             && sum(|lane| lane.positions) + next.positions() <= rules.pool / 2
     }
 }
 
-fn check_counts(prompts: usize, choices: usize) -> Result<()> {
-    if (1..=MOST_SEQUENCES).contains(&prompts.saturating_mul(choices)) {
-        return Ok(());
-    }
-    Err(InferenceError::invalid(
-        if (1..=MOST_SEQUENCES).contains(&prompts) { "n" } else { "prompt" },
-        format!(
-            "Prompts times n must be from 1 to {MOST_SEQUENCES}, not {prompts} times {choices}"
-        ),
-    ))
-}
-
-fn check_entries(checked: &[Checked], choices: usize) -> Result<()> {
-    let entries = |Checked { prompt, settings, max_tokens, .. }: &Checked| {
-        let echoed = if settings.echo { prompt.ids.len() } else { 0 };
-        settings.scores.map_or(echoed, |alternatives| (echoed + max_tokens) * (alternatives + 1))
-    };
-    let total = checked.iter().map(entries).sum::<usize>().saturating_mul(choices);
-    if total <= MOST_ENTRIES {
-        return Ok(());
-    }
-    Err(InferenceError::invalid(
-        if checked[0].settings.scores.is_some() { "logprobs" } else { "echo" },
-        format!(
-            "the answer could have {total} entries for echoed or scored Tokens and their \
-             alternatives, but may have {MOST_ENTRIES}: split the request"
-        ),
-    ))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{model::testing, ops::testing::fastest};
+    use crate::{EngineOptions, Request, model::testing, ops::testing::fastest};
 
     #[test]
     fn batches_leave_room_for_others() {

@@ -6,14 +6,14 @@ use std::{
 };
 
 use futures::{StreamExt, channel::mpsc, executor::block_on};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Score;
 use crate::error::Result;
 
 /// A finished Generation: the body of a `POST /generate` response.
-#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
 #[non_exhaustive]
 pub struct Response {
     /// The Prompt followed by the completion.
@@ -35,13 +35,13 @@ pub struct Response {
     /// The natural logarithm of each generated Token's probability, if that was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logprobs: Option<Vec<f32>>,
-    /// The end-of-text Token that ended it, if one did.
+    /// The end-of-text Token that ended it, if one did. It is not serialised.
     #[serde(skip)]
     pub end_token: Option<u32>,
 }
 
 /// Why a Generation ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
@@ -52,7 +52,7 @@ pub enum FinishReason {
 }
 
 /// One step of a [`Generation`].
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub enum Event {
     /// The Prompt, before any of the completion, if [`echo`](crate::Request::echo) asked for it.

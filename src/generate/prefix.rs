@@ -1,5 +1,7 @@
 //! The prefix cache: full blocks of earlier sequences, found again by their Tokens.
 
+use std::sync::Arc;
+
 use lru::LruCache;
 
 use crate::{
@@ -7,14 +9,19 @@ use crate::{
     ops::BLOCK_SIZE,
 };
 
-/// The parent of every first block.
-const ROOT: u64 = 0;
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Parent {
+    /// Of a first block: its owner, so that owners share nothing.
+    Root(Option<Arc<str>>),
+    /// The serial of the block before.
+    Entry(u64),
+}
 
 /// A block's keys and values depend on its Tokens and on all before them, which `parent` stands
 /// for. The key holds the Tokens themselves, so a hash collision cannot cause a hit.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
-    parent: u64,
+    parent: Parent,
     tokens: [u32; BLOCK_SIZE],
 }
 
@@ -32,15 +39,15 @@ pub(super) struct PrefixCache {
 
 impl PrefixCache {
     pub fn new() -> Self {
-        Self { entries: LruCache::unbounded(), last_serial: ROOT }
+        Self { entries: LruCache::unbounded(), last_serial: 0 }
     }
 
     /// A cache holding the longest known run of whole blocks at the start of `tokens`.
-    pub fn lookup(&self, tokens: &[u32]) -> KvCache {
-        let mut parent = ROOT;
+    pub fn lookup(&self, owner: Option<Arc<str>>, tokens: &[u32]) -> KvCache {
+        let mut parent = Parent::Root(owner);
         let hits = tokens.as_chunks().0.iter().map_while(|&tokens| {
-            let entry = self.entries.peek(&Key { parent, tokens })?;
-            parent = entry.serial;
+            let entry = self.entries.peek(&Key { parent: parent.clone(), tokens })?;
+            parent = Parent::Entry(entry.serial);
             Some(entry.block.clone())
         });
         KvCache::sharing(hits.collect())
@@ -48,16 +55,16 @@ impl PrefixCache {
 
     /// Shares the full blocks of `cache`, which holds `tokens`, and marks them as just used. Where
     /// another sequence computed the same block first, `cache` gives up its copy for that one.
-    pub fn publish(&mut self, tokens: &[u32], cache: &mut KvCache) {
-        let mut parent = ROOT;
+    pub fn publish(&mut self, owner: Option<Arc<str>>, tokens: &[u32], cache: &mut KvCache) {
+        let mut parent = Parent::Root(owner);
         let mut chain = Vec::new();
         for (block, &tokens) in cache.full_blocks().iter_mut().zip(tokens.as_chunks().0) {
             let key = Key { parent, tokens };
-            let entry = self.entries.get_or_insert(key, || {
+            let entry = self.entries.get_or_insert(key.clone(), || {
                 self.last_serial += 1;
                 Entry { serial: self.last_serial, block: block.clone() }
             });
-            (*block, parent) = (entry.block.clone(), entry.serial);
+            (*block, parent) = (entry.block.clone(), Parent::Entry(entry.serial));
             chain.push(key);
         }
         chain.iter().rev().for_each(|key| _ = self.entries.promote(key));
@@ -67,7 +74,7 @@ impl PrefixCache {
     /// not that many.
     pub fn evict(&mut self, count: usize) {
         let idle = self.entries.iter().rev().filter(|(_, entry)| !entry.block.is_shared());
-        let oldest: Vec<Key> = idle.map(|(key, _)| *key).take(count).collect();
+        let oldest: Vec<Key> = idle.map(|(key, _)| key.clone()).take(count).collect();
         if oldest.len() == count {
             oldest.iter().for_each(|key| _ = self.entries.pop(key));
         }
@@ -88,12 +95,12 @@ mod tests {
         let (tokens, mut cache) = (tokens(fills), KvCache::default());
         assert!(pool.grow(&mut cache, tokens.len()));
         cache.commit(tokens.len());
-        prefixes.publish(&tokens, &mut cache);
+        prefixes.publish(None, &tokens, &mut cache);
         cache
     }
 
     fn hits(prefixes: &PrefixCache, fills: &[u32]) -> usize {
-        prefixes.lookup(&tokens(fills)).len() / BLOCK_SIZE
+        prefixes.lookup(None, &tokens(fills)).len() / BLOCK_SIZE
     }
 
     #[test]
@@ -105,7 +112,7 @@ mod tests {
         assert_eq!(hits(&prefixes, &[1, 2, 4, 5]), 3);
         assert_eq!(hits(&prefixes, &[1, 3]), 1);
         assert_eq!(hits(&prefixes, &[2, 3]), 0);
-        assert_eq!(prefixes.lookup(&tokens(&[1, 2])[..31]).len(), BLOCK_SIZE);
+        assert_eq!(prefixes.lookup(None, &tokens(&[1, 2])[..31]).len(), BLOCK_SIZE);
     }
 
     #[test]

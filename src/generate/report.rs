@@ -1,12 +1,12 @@
 //! What one sequence tells its caller: text, scores, and how it ended.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
-    Event, FinishReason, Generation, Response, Score, generation::EventSender, rules::Checked,
-    stop::StopWatch, text::TextStream,
+    Event, FinishReason, Generation, Progress, Response, Score, generation::EventSender,
+    rules::Checked, stop::StopWatch, text::TextStream,
 };
 use crate::error::{InferenceError, Result};
 
@@ -27,7 +27,8 @@ pub(super) struct Report {
     scores: VecDeque<Score>,
     logprobs: Vec<f32>,
     /// How much of the Prompt the prefix cache supplied.
-    pub cached_tokens: usize,
+    cached_tokens: usize,
+    last_token: Option<Instant>,
 }
 
 impl Report {
@@ -46,6 +47,7 @@ impl Report {
             scores: settings.scores_prompt().then_some(first).into_iter().collect(),
             logprobs: Vec::new(),
             cached_tokens: 0,
+            last_token: None,
             request,
         };
         (report, generation)
@@ -54,6 +56,20 @@ impl Report {
     /// False once it has ended or its caller has gone.
     pub fn is_wanted(&self) -> bool {
         !self.events.is_closed()
+    }
+
+    pub fn observe(&self, progress: Progress) {
+        if let Some(observer) = &self.request.observer {
+            observer(progress);
+        }
+    }
+
+    /// Notes that it has left the queue.
+    pub fn start(&mut self, cached_tokens: usize) {
+        self.cached_tokens = cached_tokens;
+        let Checked { prompt, arrived, choice, .. } = &self.request;
+        let (waited, prompt_tokens) = (arrived.elapsed(), prompt.ids.len());
+        self.observe(Progress::Started { waited, choice: *choice, prompt_tokens, cached_tokens });
     }
 
     /// Scores the Prompt's Token at `position` with the `logits` of the position before.
@@ -74,6 +90,12 @@ impl Report {
 
     /// Takes a generated Token, which prints as `bytes`. True if it completes a stop string.
     pub fn push(&mut self, id: u32, bytes: &[u8], logits: Option<&[f32]>) -> bool {
+        let now = Instant::now();
+        let last = self.last_token.replace(now);
+        self.observe(Progress::Token {
+            first: last.is_none(),
+            after: now - last.unwrap_or(self.request.arrived),
+        });
         let (offset, piece) = self.text.push(bytes);
         let settings = &self.request.settings;
         let logits = logits.filter(|_| settings.logprobs || settings.scores.is_some());

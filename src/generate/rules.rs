@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use super::{
     EngineOptions, Prompt,
+    prepared::Observer,
     request::{Length, Settings, empty_prompt},
     text::TextStream,
 };
@@ -24,6 +25,9 @@ pub(super) struct Checked {
     pub arrived: Instant,
     /// Whether it goes on with work already begun, which the queue's time limit must not undo.
     pub patient: bool,
+    /// Whose part of the prefix cache it uses.
+    pub owner: Option<Arc<str>>,
+    pub observer: Option<Observer>,
 }
 
 impl Checked {
@@ -75,6 +79,8 @@ impl Rules {
                 choice: 0,
                 arrived,
                 patient: false,
+                owner: None,
+                observer: None,
             })
         };
         let count = prompts.len();

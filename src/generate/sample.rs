@@ -60,7 +60,7 @@ impl Sampling {
         self.is_greedy() && !self.adjusts()
     }
 
-    fn is_greedy(&self) -> bool {
+    pub fn is_greedy(&self) -> bool {
         self.temperature == 0.0 || self.top_k == 1 || self.top_p == 0.0
     }
 

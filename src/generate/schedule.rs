@@ -1,8 +1,10 @@
 //! The scheduler: who runs, and how many of their Tokens go into the next pass. It holds no tensors.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use super::{EngineOptions, draft::Draft, prefix::PrefixCache, sequence::Sequence};
+use super::{
+    EngineOptions, draft::Draft, occupancy::Gauges, prefix::PrefixCache, sequence::Sequence,
+};
 use crate::{error::InferenceError, model::BlockPool};
 
 /// Prompt Tokens in a pass. This many rows run at full speed, and their activations stay in the
@@ -34,10 +36,11 @@ pub(super) struct Scheduler {
     keep_caches: bool,
     max_batch: usize,
     queue_timeout: Option<Duration>,
+    gauges: Arc<Gauges>,
 }
 
 impl Scheduler {
-    pub fn new(pool: BlockPool, options: &EngineOptions) -> Self {
+    pub fn new(pool: BlockPool, options: &EngineOptions, gauges: Arc<Gauges>) -> Self {
         Self {
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -48,6 +51,7 @@ impl Scheduler {
             keep_caches: options.kv_cache,
             max_batch: options.max_batch,
             queue_timeout: options.queue_timeout,
+            gauges,
         }
     }
 
@@ -77,7 +81,9 @@ impl Scheduler {
 
     /// Every sequence that has begun gets its next Token. Prompts share a budget, oldest first.
     pub fn plan(&mut self) -> Vec<Turn> {
+        let before = self.running.len();
         self.retire();
+        let kept = self.running.len();
         let decoding = self.running.iter().any(Sequence::has_begun);
         let mut budget = if decoding { PREFILL_BESIDE_DECODING } else { PREFILL_ALONE };
         let mut turns = Vec::new();
@@ -94,6 +100,9 @@ impl Scheduler {
         }
         self.full = budget > 0 && !self.waiting.is_empty();
         self.expire();
+        if kept < before.max(self.running.len()) {
+            self.gauges.show(&self.running);
+        }
         turns
     }
 
@@ -106,7 +115,7 @@ impl Scheduler {
             sequence.cache.commit(0);
         }
         if self.share_prefixes && sequence.cache.full_blocks().len() > full {
-            self.prefixes.publish(&sequence.tokens, &mut sequence.cache);
+            self.prefixes.publish(sequence.owner(), &sequence.tokens, &mut sequence.cache);
         }
     }
 
@@ -121,7 +130,7 @@ impl Scheduler {
         self.waiting.retain(Sequence::is_wanted);
         for mut sequence in self.running.extract_if(.., |sequence| !sequence.is_wanted()) {
             if self.share_prefixes {
-                self.prefixes.publish(&sequence.tokens, &mut sequence.cache);
+                self.prefixes.publish(sequence.owner(), &sequence.tokens, &mut sequence.cache);
             }
         }
     }
@@ -144,7 +153,7 @@ impl Scheduler {
         else {
             return false;
         };
-        let mut cache = self.prefixes.lookup(next.shareable());
+        let mut cache = self.prefixes.lookup(next.owner(), next.shareable());
         self.prefixes.evict(cache.missing(next.most_positions()).saturating_sub(self.pool.free()));
         if !self.pool.grow(&mut cache, next.most_positions()) {
             return false;

@@ -1,9 +1,11 @@
 //! How likely the Model found a Token, and what it found likeliest.
 
+use serde::{Deserialize, Serialize};
+
 use crate::ops;
 
 /// One Token's place in the Model's own distribution, before any bias, penalty, temperature or filter.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Score {
     /// The Token.

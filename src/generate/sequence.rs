@@ -1,9 +1,9 @@
 //! One running request: its Tokens, its KV Cache, and what it needs from the next pass.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{
-    FinishReason,
+    FinishReason, Progress,
     draft::Record,
     report::{Report, not_finite},
     request::Settings,
@@ -30,8 +30,12 @@ impl Sequence {
 
     /// The sequence with the cache that it will run in.
     pub fn started(mut self, cache: KvCache) -> Self {
-        self.report.cached_tokens = cache.len();
+        self.report.start(cache.len());
         Self { cache, ..self }
+    }
+
+    pub fn owner(&self) -> Option<Arc<str>> {
+        self.report.request.owner.clone()
     }
 
     fn settings(&self) -> &Settings {
@@ -125,17 +129,22 @@ impl Sequence {
                 self.report.score_prompt(position, output.logits().unwrap_or_default())?;
             }
         }
-        let mut accepted = 0;
+        let (mut accepted, mut end) = (0, None);
         for output in outputs {
-            if let Some((reason, end_token)) = self.advance(&output, model)? {
-                let generated = &self.tokens[self.prompt_length()..];
-                self.report.finish(generated, reason, end_token);
+            end = self.advance(&output, model)?;
+            if end.is_some() {
                 break;
             }
             match drafts.get(accepted) {
                 Some(draft) if self.tokens[known + accepted] == *draft => accepted += 1,
                 _ => break,
             }
+        }
+        if !drafts.is_empty() {
+            self.report.observe(Progress::Drafts { proposed: drafts.len(), accepted });
+        }
+        if let Some((reason, end_token)) = end {
+            self.report.finish(&self.tokens[self.prompt_length()..], reason, end_token);
         }
         Ok(accepted)
     }

@@ -28,7 +28,12 @@ impl Rig {
         set(&mut options);
         let pool = BlockPool::new(blocks);
         let rules = Rules::new(&model, &options, blocks * BLOCK_SIZE);
-        Self { coordinator: Coordinator::new(model, pool.clone(), &options).unwrap(), pool, rules }
+        Self {
+            coordinator: Coordinator::new(model, pool.clone(), &options, Default::default())
+                .unwrap(),
+            pool,
+            rules,
+        }
     }
 
     fn submit(&mut self, prompt_ids: Vec<u32>, max_tokens: usize, logprobs: bool) -> Generation {

@@ -84,6 +84,15 @@ impl KvCache {
         &mut self.blocks[..self.length / BLOCK_SIZE]
     }
 
+    /// How many blocks the `caches` hold between them.
+    pub fn distinct_blocks<'a>(caches: impl Iterator<Item = &'a Self>) -> usize {
+        let mut ids: Vec<u32> =
+            caches.flat_map(|cache| &cache.blocks).map(|block| block.0.id).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        ids.len()
+    }
+
     pub(super) fn placement(&self, positions: Range<usize>) -> Placement {
         Placement { positions, blocks: self.blocks.iter().map(|block| block.0.id).collect() }
     }

@@ -3,7 +3,6 @@
 //! The cache is asked first and the network only for what it lacks. A download lands in a staging
 //! folder and enters the cache once its checksum is right, so no failure leaves a bad file there.
 
-mod checksum;
 mod download;
 mod environment;
 
@@ -19,7 +18,7 @@ use self::{
     download::{Download, Staged},
     environment::Environment,
 };
-use super::{DEFAULT_MODEL, source::stays_inside};
+use super::{DEFAULT_MODEL, checksum, source::stays_inside};
 use crate::error::{InferenceError, Result};
 
 const DEFAULT_COMMIT: &str = "607a30d783dfa663caf39e06633721c8d4cfcd7e";

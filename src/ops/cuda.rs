@@ -30,8 +30,8 @@ use self::{
     pass::Pass,
 };
 use super::{
-    Attention, BLOCK_SIZE, Backend, Device, HeadNorms, KvShape, Linear, Matrix, Norm, Rotary,
-    Table, reference::Reference,
+    Attention, BLOCK_SIZE, Backend, Device, GpuMemory, HeadNorms, KvShape, Linear, Matrix, Norm,
+    Rotary, Table, reference::Reference,
 };
 use crate::error::{InferenceError, Result};
 
@@ -128,6 +128,10 @@ impl fmt::Display for Gpu {
 impl Backend for Gpu {
     fn device(&self) -> Device {
         self.plain.device()
+    }
+
+    fn gpu_memory(&self) -> Option<GpuMemory> {
+        self.plain.gpu_memory()
     }
 
     fn table(&self, rows: Matrix) -> Result<Box<dyn Table>> {

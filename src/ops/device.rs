@@ -60,6 +60,24 @@ fn open_gpu(ordinal: usize) -> candle_core::Result<candle_core::Device> {
     Ok(device)
 }
 
+/// Reads how full a GPU is. Any thread may, since that queues no work on it.
+#[derive(Clone)]
+pub(crate) struct GpuMemory(pub(super) candle_core::Device);
+
+impl GpuMemory {
+    /// In bytes.
+    pub fn used(&self) -> Option<u64> {
+        match &self.0 {
+            #[cfg(feature = "cuda")]
+            candle_core::Device::Cuda(gpu) => {
+                let (free, total) = gpu.cuda_stream().context().mem_get_info().ok()?;
+                Some((total - free) as u64)
+            }
+            _ => None,
+        }
+    }
+}
+
 /// Advice for a CPU-only build, if `dev` holds the NVIDIA driver's control node.
 fn unused_gpu_advice(dev: &Path) -> Option<String> {
     dev.join("nvidiactl").exists().then(|| {

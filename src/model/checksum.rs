@@ -1,4 +1,4 @@
-//! The Hub's checksums: SHA-256 for large files, Git's object hash for small ones.
+//! Hashes of files. The Hub's checksums are SHA-256 for large files and Git's object hash for small ones.
 
 use std::{
     fs::File,
@@ -23,6 +23,10 @@ pub(super) fn matches(path: &Path, expected: &str) -> io::Result<bool> {
         _ => return Err(io::ErrorKind::Unsupported.into()),
     };
     Ok(actual == expected)
+}
+
+pub(super) fn sha256(path: &Path) -> io::Result<Vec<u8>> {
+    digest(Sha256::new(), File::open(path)?)
 }
 
 fn digest(mut hasher: impl Digest, file: File) -> io::Result<Vec<u8>> {
