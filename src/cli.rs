@@ -4,16 +4,14 @@ mod args;
 pub mod batch;
 pub mod chat;
 mod input;
+mod logging;
 mod terminal;
 
 use std::{path::Path, time::Duration};
 
 use vllm_inferencer::{Chat, Engine, Event, InferenceError, Request, Response, Result};
 
-pub use self::{
-    args::Args,
-    terminal::{say, start_logging},
-};
+pub use self::{args::Args, logging::start_logging, terminal::say_error};
 use self::{input::TextFile, terminal::print};
 
 /// What the arguments ask for.

@@ -15,7 +15,7 @@ fn main() -> ExitCode {
     match run(&args) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            cli::say(format_args!("error: {error}"));
+            cli::say_error(&error);
             ExitCode::from(if matches!(error, InferenceError::InvalidInput { .. }) { 2 } else { 1 })
         }
     }
@@ -23,7 +23,7 @@ fn main() -> ExitCode {
 
 fn run(args: &Args) -> Result<()> {
     let mode = args.mode();
-    cli::start_logging(matches!(mode, Mode::Serve));
+    cli::start_logging(matches!(mode, Mode::Serve), args.log_format);
     match mode {
         Mode::Download => cli::download(args),
         Mode::Generate(prompt) => cli::generate(args, prompt),

@@ -1,5 +1,7 @@
 //! The HTTP Server's life: listen, load, serve, drain.
 
+mod access;
+mod answers;
 mod body;
 mod call;
 mod connections;
@@ -7,18 +9,24 @@ mod error;
 mod generate;
 mod health;
 pub mod json;
+mod meter;
+mod metrics;
 mod openai;
+mod options;
 mod origin;
+mod quota;
 mod routes;
+mod run;
 mod sampling;
 mod state;
+mod store;
 mod stream;
+mod tenants;
 mod tokens;
+mod visit;
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, time::SystemTime};
 
-use axum::http::HeaderValue;
-use clap::builder::NonEmptyStringValueParser;
 use futures::FutureExt;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -26,51 +34,23 @@ use tokio::{
 };
 use vllm_inferencer::{Engine, EngineOptions, InferenceError, ModelLoader, Result};
 
-use self::{connections::Listener, openai::models::Names, state::State};
+use self::{
+    access::Access, answers::Answers, connections::Listener, openai::models::Names, state::State,
+};
 pub use self::{
     error::ApiError,
     generate::GenerateBody,
+    options::{ServerOptions, seconds},
     sampling::{Given, Sampling},
+    visit::REQUEST_LOG,
 };
 
 /// Threads that parse and encode Prompts. Few, because each may hold megabytes.
 const ENCODING_THREADS: usize = 2;
 
-#[derive(clap::Args)]
-pub struct ServerOptions {
-    /// The address to listen on
-    #[arg(long, env = "INFERENCER_HOST", default_value = "127.0.0.1")]
-    host: String,
-
-    /// The port to listen on; 0 picks a free one
-    #[arg(long, env = "INFERENCER_PORT", default_value_t = 3000)]
-    port: u16,
-
-    /// The Model's name on the OpenAI routes [default: its id or folder]
-    #[arg(long, env = "INFERENCER_SERVED_MODEL_NAME", value_name = "NAME")]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
-    served_model_name: Option<String>,
-
-    /// Origins that browsers may call from, such as https://example.com, or * for any
-    #[arg(long, env = "INFERENCER_CORS_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
-    #[arg(value_parser = origin::parse)]
-    cors_origin: Vec<HeaderValue>,
-
-    /// How long accepted requests get to finish after SIGTERM or Ctrl-C
-    #[arg(long, env = "INFERENCER_DRAIN_TIMEOUT", value_name = "SECONDS", default_value = "60")]
-    #[arg(value_parser = seconds)]
-    drain_timeout: Duration,
-
-    /// How long a client may take over its headers, over its body, or without reading
-    #[arg(long, env = "INFERENCER_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "30")]
-    #[arg(value_parser = seconds)]
-    client_timeout: Duration,
-}
-
-/// Parses a time limit.
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.001 to 86400")
+/// Seconds since 1970.
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 /// Serves until a signal asks it to stop.
@@ -87,16 +67,26 @@ pub fn serve(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions
 
 async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions) -> Result<()> {
     let mut signals = Signals::listen()?;
+    let names = Names::new(loader.name(), options.served_model_name.as_deref());
+    metrics::name_model(&names.served);
+    let state = Arc::new(State::new(names, options)?);
     let listener = Listener::bind(&options.host, options.port).await?;
     let address = listener.address()?;
     tracing::info!("listening on http://{address}");
-    let names = Names::new(loader.name(), options.served_model_name.as_deref());
-    let state = Arc::new(State::new(names, options.client_timeout));
-    let routes = origin::guard(routes::router(&state), &options.cors_origin, address);
+    if matches!(state.access, Access::Open(_)) && !address.ip().to_canonical().is_loopback() {
+        tracing::warn!(
+            "anyone who can reach {address} may use the Model: set --api-key or --tenants"
+        );
+    }
+    let routes = origin::guard(routes::router(&state), &options.cors_origin, address)
+        .layer(axum::middleware::from_fn(visit::track));
     let connections = listener.serve(routes, options.client_timeout);
 
     let work = async {
-        let (engine, description) = load(loader, engine).await?;
+        let (engine, description) = load(loader, engine, state.answers.clone()).await?;
+        if let Some(store) = &state.store {
+            store.tried().await;
+        }
         state.set_ready(engine.clone());
         tracing::info!("serving {description}");
         Ok(engine.failure().await)
@@ -123,10 +113,17 @@ async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions
     Err(InferenceError::HttpError(format!("{cause} before all requests had finished")))
 }
 
-async fn load(loader: ModelLoader, options: EngineOptions) -> Result<(Engine, String)> {
+async fn load(
+    loader: ModelLoader,
+    options: EngineOptions,
+    answers: Option<Arc<Answers>>,
+) -> Result<(Engine, String)> {
     let (report, loaded) = oneshot::channel();
     std::thread::Builder::new().name("loader".into()).spawn(move || {
         let _ = report.send(loader.load().and_then(|model| {
+            if let Some(answers) = answers {
+                answers.set_model(model.fingerprint()?);
+            }
             let description = model.to_string();
             Ok((crate::start_engine(model, options)?, description))
         }));

@@ -11,7 +11,7 @@ use vllm_inferencer::{
     DEFAULT_MODEL, Device, Drafts, EngineOptions, Kernels, ModelLoader, Precision, Request, Result,
 };
 
-use super::{Mode, Prompt, batch::Format, say, terminal};
+use super::{Mode, Prompt, batch::Format, logging::LogFormat, terminal};
 use crate::server::{Given, Sampling, ServerOptions, seconds};
 
 /// Runs a language model. With a Prompt it prints the continuation; without one it serves
@@ -55,6 +55,10 @@ pub struct Args {
     /// Fetch and verify the Model, print its folder and exit
     #[arg(long, conflicts_with = "generating")]
     download_only: bool,
+
+    /// How stderr is written
+    #[arg(long, env = "INFERENCER_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
 
     #[command(flatten, next_help_heading = "Sampling")]
     sampling: Sampling,
@@ -157,7 +161,9 @@ impl Args {
         Self::try_parse().unwrap_or_else(|error| {
             let _ = error.print();
             if let Some(variable) = variable_at_fault(&error) {
-                say(format_args!("That value comes from {variable}: correct or unset it."));
+                terminal::say(format_args!(
+                    "That value comes from {variable}: correct or unset it."
+                ));
             }
             std::process::exit(error.exit_code())
         })

@@ -4,7 +4,11 @@ use std::io::{IsTerminal, stdin};
 
 use vllm_inferencer::{Chat, InferenceError, Result};
 
-use super::{Args, Speaker, input::TextFile, say, terminal};
+use super::{
+    Args, Speaker,
+    input::TextFile,
+    terminal::{self, say},
+};
 
 pub fn run(args: &Args) -> Result<()> {
     let greeting = Chat::new().message("user", "Hello");

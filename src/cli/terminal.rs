@@ -1,4 +1,4 @@
-//! Results on stdout; logs and progress on stderr.
+//! Results on stdout; remarks and progress on stderr.
 
 use std::{
     fmt::Display,
@@ -8,9 +8,9 @@ use std::{
 };
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use tracing::Level;
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 use vllm_inferencer::{DownloadProgress, InferenceError, Result};
+
+use super::logging::is_json;
 
 /// Writes to stdout at once. If the reader has gone, the program ends quietly.
 pub fn print(text: impl Display) -> Result<()> {
@@ -24,7 +24,20 @@ pub fn print(text: impl Display) -> Result<()> {
 
 /// Writes a line to stderr. Unlike `eprintln!`, it does not panic if that is closed.
 pub fn say(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    if is_json() {
+        tracing::info!("{line}");
+    } else {
+        let _ = writeln!(io::stderr(), "{line}");
+    }
+}
+
+/// The last line of a run that failed.
+pub fn say_error(error: &InferenceError) {
+    if is_json() {
+        tracing::error!("{error}");
+    } else {
+        say(format_args!("error: {error}"));
+    }
 }
 
 /// Shows that it is the user's turn to type.
@@ -37,30 +50,6 @@ pub fn say_speed(model: &str, tokens: usize, time: Duration) {
     let seconds = time.as_secs_f64().max(1e-3);
     let (plural, speed) = (if tokens == 1 { "" } else { "s" }, tokens as f64 / seconds);
     say(format_args!("{model}: {tokens} Token{plural} in {seconds:.2} s, {speed:.1} Tokens/s"));
-}
-
-/// Logs this crate's warnings, and for a server also its progress, with the time.
-pub fn start_logging(server: bool) {
-    std::panic::set_hook(Box::new(|panic| {
-        let (what, place) = (panic.payload_as_str().unwrap_or("unknown"), panic.location());
-        tracing::error!(
-            "internal error: {what} ({})",
-            place.map_or(String::new(), ToString::to_string)
-        );
-    }));
-    let level = if server { Level::INFO } else { Level::WARN };
-    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
-    let registry = tracing_subscriber::registry().with(ours);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .with_ansi(false)
-        .log_internal_errors(false);
-    if server {
-        registry.with(lines).init();
-    } else {
-        registry.with(lines.without_time()).init();
-    }
 }
 
 /// Shows each download as a bar, or as one line where stderr is not a terminal.

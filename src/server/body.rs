@@ -69,3 +69,17 @@ pub async fn read(body: Body, time_limit: Duration) -> Result<Buffered, ApiError
     let late = |_| Err(ApiError::too_slow(time_limit));
     tokio::time::timeout(time_limit, collect).await.unwrap_or_else(late)
 }
+
+/// Gives `refusal` once the body has been dropped. Closing on an unread body can cost the client our answer.
+pub async fn refuse(body: Body, time_limit: Duration, refusal: ApiError) -> ApiError {
+    let discard = async {
+        let (mut pieces, mut size) = (body.into_data_stream(), 0);
+        while size <= LARGEST_DISCARDED
+            && let Some(Ok(piece)) = pieces.next().await
+        {
+            size += piece.len();
+        }
+    };
+    let _ = tokio::time::timeout(time_limit, discard).await;
+    refusal
+}

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, fmt::Display, time::Duration};
 
 use axum::{
     Json,
-    http::{HeaderValue, Method, StatusCode, Uri, header::RETRY_AFTER},
+    http::{
+        HeaderValue, Method, StatusCode, Uri,
+        header::{RETRY_AFTER, WWW_AUTHENTICATE},
+    },
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
@@ -18,6 +21,9 @@ use vllm_inferencer::InferenceError;
 pub struct ApiError {
     #[serde(skip)]
     status: StatusCode,
+    /// In seconds.
+    #[serde(skip)]
+    retry_after: Option<u64>,
     #[schema(inline)]
     error: Details,
 }
@@ -30,15 +36,40 @@ struct Details {
     code: &'static str,
 }
 
+/// What the log and the metrics learn of an error. Its message may quote the request.
+#[derive(Clone, Copy)]
+pub struct Failure {
+    pub status: StatusCode,
+    pub code: &'static str,
+}
+
+impl Failure {
+    pub fn of(error: &InferenceError) -> Self {
+        let (status, code) = match error {
+            InferenceError::InvalidInput { code, .. } => (StatusCode::BAD_REQUEST, *code),
+            InferenceError::Overloaded(_) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
+            _ => (StatusCode::INTERNAL_SERVER_ERROR, "generation_failed"),
+        };
+        Self { status, code }
+    }
+}
+
 impl ApiError {
     fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
         let r#type = match status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             StatusCode::FORBIDDEN => "permission_error",
             StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
             _ if status.is_client_error() => "invalid_request_error",
             _ => "server_error",
         };
-        Self { status, error: Details { message: message.to_string(), r#type, param: None, code } }
+        let retry_after = (status == StatusCode::SERVICE_UNAVAILABLE).then_some(1);
+        Self {
+            status,
+            retry_after,
+            error: Details { message: message.to_string(), r#type, param: None, code },
+        }
     }
 
     pub fn not_found(uri: &Uri) -> Self {
@@ -61,6 +92,26 @@ impl ApiError {
     pub fn foreign_origin(origin: &str) -> Self {
         let message = format!("requests from {origin} are refused: list it in --cors-origin");
         Self::new(StatusCode::FORBIDDEN, "origin_not_allowed", message)
+    }
+
+    pub fn no_key() -> Self {
+        let message = "this server needs an API key: send the header Authorization: Bearer KEY";
+        Self::new(StatusCode::UNAUTHORIZED, "missing_api_key", message)
+    }
+
+    pub fn wrong_key() -> Self {
+        Self::new(
+            StatusCode::UNAUTHORIZED,
+            "invalid_api_key",
+            "this server does not know that API key",
+        )
+    }
+
+    pub fn over_limit(code: &'static str, message: String, seconds: u64) -> Self {
+        Self {
+            retry_after: Some(seconds),
+            ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message)
+        }
     }
 
     pub fn too_large(limit: usize) -> Self {
@@ -96,28 +147,26 @@ impl ApiError {
 
 impl From<InferenceError> for ApiError {
     fn from(error: InferenceError) -> Self {
-        match error {
-            InferenceError::InvalidInput { param, code, message, .. } => {
-                let mut error = Self::new(StatusCode::BAD_REQUEST, code, message);
-                error.error.param = param;
-                error
-            }
-            InferenceError::Overloaded(message) => {
-                Self::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded", message)
-            }
-            error => {
-                tracing::error!("{error}");
-                Self::new(StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", error)
-            }
+        let Failure { status, code } = Failure::of(&error);
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!("{error}");
         }
+        let mut answer = Self::new(status, code, &error);
+        if let InferenceError::InvalidInput { param, .. } = error {
+            answer.error.param = param;
+        }
+        answer
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(&self)).into_response();
-        if self.status == StatusCode::SERVICE_UNAVAILABLE {
-            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from(1));
+        response.extensions_mut().insert(Failure { status: self.status, code: self.error.code });
+        let headers = response.headers_mut();
+        headers.extend(self.retry_after.map(|seconds| (RETRY_AFTER, HeaderValue::from(seconds))));
+        if self.status == StatusCode::UNAUTHORIZED {
+            headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response
     }
@@ -130,8 +179,11 @@ impl IntoResponses for ApiError {
             let response = openapi::ResponseBuilder::new().description(meaning);
             (statuses.to_owned(), response.content("application/json", body).into())
         };
-        [("4XX", "The request is wrong"), ("5XX", "The server is not ready, is full, or failed")]
-            .map(response)
-            .into()
+        [
+            ("4XX", "The request is wrong, lacks its key, or is over a limit"),
+            ("5XX", "The server is not ready, is full, or failed"),
+        ]
+        .map(response)
+        .into()
     }
 }

@@ -63,22 +63,23 @@ enum GenerateEvent {
     ApiError,
 ))]
 pub async fn generate(call: Call) -> Result<Reply, ApiError> {
-    let submit = call.prepare(|body: GenerateBody, engine, _| {
-        Ok((body.stream == Some(true), engine.submit(body.into_request(Request::new(""))?)?))
+    let prepare = call.generate(|body: GenerateBody, engine, _| {
+        let streamed = body.stream == Some(true);
+        Ok((engine.prepare(body.into_request(Request::new(""))?, 1)?, streamed))
     });
-    let ((streamed, generation), accepted) = submit.await?;
-    if !streamed {
-        return Ok(Json(generation.response().await?).into_response());
+    let (mut run, streamed) = prepare.await?;
+    while !streamed && let Some((_, event)) = run.next_event().await.transpose()? {
+        if let Event::Done(response) = event {
+            return Ok(Json(response).into_response());
+        }
     }
-    let events = futures::stream::unfold(generation, async |mut generation| {
-        Some((generation.next_event().await?, generation))
-    });
-    let events = events.try_filter_map(async |event| {
+    let events = futures::stream::unfold(run, async |mut run| Some((run.next_event().await?, run)));
+    let events = events.try_filter_map(async |(_, event)| {
         Ok(match event {
             Event::Text { text, .. } => Some(GenerateEvent::Text { delta: text }),
             Event::Done(response) => Some(GenerateEvent::Done(response)),
             _ => None,
         })
     });
-    Ok(stream::respond(events, None, accepted).await?)
+    Ok(stream::respond(events, None).await?)
 }

@@ -5,10 +5,3 @@ pub mod chat;
 pub mod completions;
 pub mod models;
 mod options;
-
-use std::time::SystemTime;
-
-/// Seconds since 1970.
-fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
-}

@@ -20,7 +20,10 @@ use axum::{
 };
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
-use super::error::ApiError;
+use super::{
+    error::ApiError,
+    visit::{CACHE, REQUEST_ID},
+};
 
 /// Reads a `--cors-origin` value into the form that browsers send.
 pub fn parse(text: &str) -> Result<HeaderValue, &'static str> {
@@ -38,7 +41,7 @@ pub fn guard(mut routes: Router, listed: &[HeaderValue], address: SocketAddr) ->
             .allow_origin(AllowOrigin::mirror_request())
             .allow_methods(AllowMethods::mirror_request())
             .allow_headers(AllowHeaders::mirror_request())
-            .expose_headers([RETRY_AFTER]);
+            .expose_headers([RETRY_AFTER, REQUEST_ID, CACHE]);
         routes = routes.layer(cors);
     }
     let listed: Arc<[HeaderValue]> = listed.into();

@@ -5,14 +5,19 @@ use std::sync::Arc;
 use axum::{
     Json, Router,
     http::{Method, Uri, header::CONTENT_SECURITY_POLICY},
+    middleware,
     response::{Html, IntoResponse},
     routing::{get, post},
 };
-use utoipa::OpenApi;
+use utoipa::{
+    OpenApi,
+    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
+};
 
 use super::{
+    access,
     error::ApiError,
-    generate, health,
+    generate, health, metrics,
     openai::{chat, completions, models},
     state::State,
     tokens,
@@ -22,11 +27,16 @@ use super::{
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
     connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
+/// The routes that `inference_requests_total` counts.
+pub const GENERATING: [&str; 3] = ["/generate", "/v1/completions", "/v1/chat/completions"];
+
 #[derive(OpenApi)]
 #[openapi(
     paths(
         generate::generate,
         health::health,
+        health::livez,
+        metrics::metrics,
         completions::complete,
         chat::chat,
         models::list,
@@ -35,14 +45,14 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style
         tokens::detokenize,
         tokens::info
     ),
-    components(schemas(ApiError))
+    components(schemas(ApiError)),
+    security((), ("key" = []))
 )]
 struct Description;
 
 pub fn router(state: &Arc<State>) -> Router {
     Router::new()
         .route("/generate", post(generate::generate))
-        .route("/health", get(health::health))
         .route("/v1/completions", post(completions::complete))
         .route("/v1/chat/completions", post(chat::chat))
         .route("/v1/models", get(models::list))
@@ -50,6 +60,11 @@ pub fn router(state: &Arc<State>) -> Router {
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/tokenizer_info", get(tokens::info))
+        .route_layer(middleware::from_fn_with_state(Arc::clone(state), access::guard))
+        // Only the routes from here on need no key.
+        .route("/health", get(health::health))
+        .route("/livez", get(health::livez))
+        .route("/metrics", get(metrics::metrics))
         .route("/openapi.json", get(description))
         .route("/", get(page))
         .fallback(async |uri: Uri| ApiError::not_found(&uri))
@@ -63,6 +78,8 @@ async fn description() -> impl IntoResponse {
     let mut description = Description::openapi();
     // The manifest names none, and an empty one is not valid.
     description.info.license = None;
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    description.components.get_or_insert_default().add_security_scheme("key", bearer);
     Json(description)
 }
 

@@ -1,4 +1,4 @@
-//! What the routes share: the Engine once it is loaded, and the count of accepted requests.
+//! What the routes share: the Engine once it is loaded, keys, quotas, and the count of accepted requests.
 
 use std::{
     sync::{
@@ -9,15 +9,22 @@ use std::{
 };
 
 use tokio::sync::watch;
-use vllm_inferencer::Engine;
+use vllm_inferencer::{Engine, Result};
 
-use super::{error::ApiError, openai::models::Names};
+use super::{
+    ServerOptions, access::Access, answers::Answers, error::ApiError, openai::models::Names,
+    quota::Quotas, store::Store,
+};
 
 pub type Shared = axum::extract::State<Arc<State>>;
 
 pub struct State {
     pub names: Names,
     pub client_timeout: Duration,
+    pub access: Access,
+    pub quotas: Quotas,
+    pub answers: Option<Arc<Answers>>,
+    pub store: Option<Store>,
     engine: OnceLock<Engine>,
     draining: AtomicBool,
     /// Carries nothing. Each receiver is an accepted request.
@@ -30,14 +37,23 @@ pub struct Accepted {
 }
 
 impl State {
-    pub fn new(names: Names, client_timeout: Duration) -> Self {
-        Self {
+    pub fn new(names: Names, options: &ServerOptions) -> Result<Self> {
+        let access = Access::new(options.api_key.as_deref(), options.tenants.as_deref())?;
+        let store = options.redis_url.as_deref().map(Store::open).transpose()?;
+        let bytes = (options.response_cache_mb as usize) << 20;
+        Ok(Self {
             names,
-            client_timeout,
+            client_timeout: options.client_timeout,
+            access,
+            quotas: Quotas::new(store.clone()),
+            answers: options
+                .response_cache_ttl
+                .map(|life| Answers::new(life, bytes, store.clone())),
+            store,
             engine: OnceLock::new(),
             draining: AtomicBool::new(false),
             accepted: watch::Sender::new(()),
-        }
+        })
     }
 
     pub fn set_ready(&self, engine: Engine) {

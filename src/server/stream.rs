@@ -11,7 +11,7 @@ use futures::{Stream, StreamExt, stream};
 use serde::Serialize;
 use vllm_inferencer::Result;
 
-use super::{error::ApiError, state::Accepted};
+use super::error::ApiError;
 
 /// Tells nginx and its like to pass each event on at once.
 const NO_BUFFERING: (HeaderName, &str) = (HeaderName::from_static("x-accel-buffering"), "no");
@@ -21,16 +21,12 @@ const NO_BUFFERING: (HeaderName, &str) = (HeaderName::from_static("x-accel-buffe
 pub async fn respond<T: Serialize + Send + 'static>(
     events: impl Stream<Item = Result<T>> + Send + 'static,
     closing: Option<&'static str>,
-    accepted: Accepted,
 ) -> Result<Response> {
     let mut events = Box::pin(events.fuse());
     let first = events.next().await.transpose()?.map(Ok);
-    let events = stream::iter(first).chain(events).map(move |event| {
-        let _held = &accepted;
-        match event {
-            Ok(data) => Event::default().json_data(data),
-            Err(error) => Event::default().json_data(ApiError::from(error)),
-        }
+    let events = stream::iter(first).chain(events).map(|event| match event {
+        Ok(data) => Event::default().json_data(data),
+        Err(error) => Event::default().json_data(ApiError::from(error)),
     });
     let closing = stream::iter(closing.map(|words| Ok(Event::default().data(words))));
     Ok(([NO_BUFFERING], Sse::new(events.chain(closing))).into_response())

@@ -34,14 +34,14 @@ pub struct Tokenized {
     ApiError,
 ))]
 pub async fn tokenize(call: Call) -> Result<Json<Tokenized>, ApiError> {
-    let encode = call.prepare(|body: TokenizeBody, engine, state| {
+    let encode = call.answer(|body: TokenizeBody, engine, state| {
         state.names.require(body.model.as_deref())?;
         let prompt = json::required("prompt", body.prompt)?;
         check_length("prompt", prompt.len(), "bytes")?;
         let tokens = engine.tokenizer().encode(&prompt, body.add_special_tokens.unwrap_or(true))?;
         Ok(Tokenized { count: tokens.len(), tokens, max_model_len: engine.max_sequence_length() })
     });
-    Ok(Json(encode.await?.0))
+    Ok(Json(encode.await?))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -62,7 +62,7 @@ pub struct Detokenized {
     ApiError,
 ))]
 pub async fn detokenize(call: Call) -> Result<Json<Detokenized>, ApiError> {
-    let decode = call.prepare(|body: DetokenizeBody, engine, state| {
+    let decode = call.answer(|body: DetokenizeBody, engine, state| {
         state.names.require(body.model.as_deref())?;
         let (tokens, tokenizer) = (json::required("tokens", body.tokens)?, engine.tokenizer());
         check_length("tokens", tokens.len(), "ids")?;
@@ -76,7 +76,7 @@ pub async fn detokenize(call: Call) -> Result<Json<Detokenized>, ApiError> {
         }
         Ok(Detokenized { prompt: tokenizer.decode(&tokens)? })
     });
-    Ok(Json(decode.await?.0))
+    Ok(Json(decode.await?))
 }
 
 fn check_length(name: &str, length: usize, unit: &str) -> Result<(), InferenceError> {

@@ -1,4 +1,4 @@
-//! A Batch as one answer, or as a stream of chunks.
+//! Many choices as one answer, or as a stream of chunks.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -6,12 +6,19 @@ use axum::{
     Json,
     response::{IntoResponse, Response},
 };
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use utoipa::ToSchema;
-use vllm_inferencer::{Batch, Event, FinishReason, Result, Score};
+use vllm_inferencer::{Engine, Event, FinishReason, Prepared, Result, Score};
 
 use super::options::Delivery;
-use crate::server::{call::off_thread, state::Accepted, stream};
+use crate::server::{
+    call::{Call, off_thread},
+    error::ApiError,
+    now,
+    run::{Run, billed},
+    state::State,
+    stream,
+};
 
 /// A chunk with more scores than this is written off the HTTP threads.
 const FEW_SCORES: usize = 16;
@@ -71,9 +78,25 @@ struct PromptDetails {
     cached_tokens: usize,
 }
 
-pub struct Answering<D> {
+/// Answers with the request that `prepare` makes of the parsed body.
+pub async fn respond<B: DeserializeOwned + ToSchema, D: Dialect>(
+    call: Call,
+    prepare: impl FnOnce(B, &Engine, &State) -> Result<(Prepared, D, Delivery), ApiError>
+    + Send
+    + 'static,
+) -> Result<Response, ApiError> {
+    let started = call.generate(move |body, engine, state| {
+        let (request, dialect, delivery) = prepare(body, engine, state)?;
+        let (choices, model) = (request.choices(), state.names.served.clone());
+        Ok((request, (dialect, delivery, choices, model)))
+    });
+    let (run, (dialect, delivery, choices, model)) = started.await?;
+    Ok(Answering::new(dialect, run, choices, model).respond(delivery).await?)
+}
+
+struct Answering<D> {
     dialect: Arc<D>,
-    batch: Batch,
+    run: Run,
     /// Of each Prompt.
     choices: usize,
     id: String,
@@ -85,20 +108,20 @@ pub struct Answering<D> {
 }
 
 impl<D: Dialect> Answering<D> {
-    pub fn new(dialect: D, batch: Batch, choices: usize, model: &str) -> Self {
+    fn new(dialect: D, run: Run, choices: usize, model: String) -> Self {
         Self {
             dialect: Arc::new(dialect),
-            batch,
+            run,
             choices,
             id: format!("{}-{:032x}", D::ID_PREFIX, rand::random::<u128>()),
-            created: super::now(),
-            model: model.to_owned(),
+            created: now(),
+            model,
             unsent: BTreeMap::new(),
             usage: Usage::default(),
         }
     }
 
-    pub async fn respond(self, delivery: Delivery, accepted: Accepted) -> Result<Response> {
+    async fn respond(self, delivery: Delivery) -> Result<Response> {
         let Delivery::Stream { usage } = delivery else { return self.whole().await };
         let chunks = futures::stream::try_unfold((self, usage), async |(mut this, usage_due)| {
             Ok(match this.next_chunk().await? {
@@ -107,7 +130,7 @@ impl<D: Dialect> Answering<D> {
                     .then(|| (this.answer(true, Vec::new(), Some(this.usage)), (this, false))),
             })
         });
-        stream::respond(chunks, Some("[DONE]"), accepted).await
+        stream::respond(chunks, Some("[DONE]")).await
     }
 
     async fn whole(mut self) -> Result<Response> {
@@ -132,7 +155,7 @@ impl<D: Dialect> Answering<D> {
 
     /// Waits until a choice has more text or has ended. `None` once all have.
     async fn advance(&mut self) -> Result<Option<&mut Part>> {
-        while let Some((index, event)) = self.batch.next_event().await.transpose()? {
+        while let Some((index, event)) = self.run.next_event().await.transpose()? {
             let part =
                 self.unsent.entry(index).or_insert_with(|| Part { index, ..Part::default() });
             match event {
@@ -169,12 +192,12 @@ impl<D: Dialect> Answering<D> {
 
 impl Usage {
     fn add(&mut self, response: &vllm_inferencer::Response, with_prompt: bool) {
+        let [prompt, completion] = billed(response, with_prompt);
+        self.prompt_tokens += prompt;
+        self.completion_tokens += completion;
         if with_prompt {
-            self.prompt_tokens += response.prompt_tokens;
             self.prompt_tokens_details.cached_tokens += response.cached_tokens;
         }
-        self.completion_tokens +=
-            response.tokens_generated + usize::from(response.end_token.is_some());
         self.total_tokens = self.prompt_tokens + self.completion_tokens;
     }
 }

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use vllm_inferencer::{Chat, Engine, FinishReason, InferenceError, Result, Score};
 
 use super::{
-    answer::{Answer, Answering, Dialect, Part, token_key},
+    answer::{self, Answer, Dialect, Part, token_key},
     options::Options,
 };
 use crate::server::{
@@ -124,7 +124,7 @@ fn conversation(messages: Vec<Message>, variables: Rest) -> Result<Chat> {
     ApiError,
 ))]
 pub async fn chat(call: Call) -> Result<Response, ApiError> {
-    let submit = call.prepare(|body: ChatBody, engine, state| {
+    answer::respond(call, |body: ChatBody, engine, state| {
         let ChatBody { messages, logprobs, top_logprobs, options, .. } = body;
         state.names.require(options.model.as_deref())?;
         let chat = conversation(
@@ -146,25 +146,19 @@ pub async fn chat(call: Call) -> Result<Response, ApiError> {
             )
             .into());
         }
-        let batch = engine.submit_batch(vec![chat.into()], options.choices(), request).map_err(
-            |error| {
-                let error = ApiError::from(error)
-                    .renaming("prompt", "messages")
-                    .renaming("logprobs", "top_logprobs");
-                match body.max_completion_tokens {
-                    Some(_) => error.renaming("max_tokens", "max_completion_tokens"),
-                    None => error,
-                }
-            },
-        )?;
+        let request = engine.prepare(request.prompt(chat), options.choices()).map_err(|error| {
+            let error = ApiError::from(error)
+                .renaming("prompt", "messages")
+                .renaming("logprobs", "top_logprobs");
+            match body.max_completion_tokens {
+                Some(_) => error.renaming("max_tokens", "max_completion_tokens"),
+                None => error,
+            }
+        })?;
         let dialect = Chatting { engine: engine.clone(), scored };
-        Ok((
-            Answering::new(dialect, batch, options.choices(), &state.names.served),
-            options.delivery(),
-        ))
-    });
-    let ((answering, delivery), accepted) = submit.await?;
-    Ok(answering.respond(delivery, accepted).await?)
+        Ok((request, dialect, options.delivery()))
+    })
+    .await
 }
 
 #[derive(Serialize, ToSchema)]

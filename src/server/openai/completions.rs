@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 use vllm_inferencer::{Engine, FinishReason, Prompt, Request, Result, Score};
 
 use super::{
-    answer::{Answer, Answering, Dialect, Part, id_key, token_key},
+    answer::{self, Answer, Dialect, Part, id_key, token_key},
     options::Options,
 };
 use crate::server::{
@@ -67,7 +67,7 @@ impl Prompts {
     ApiError,
 ))]
 pub async fn complete(call: Call) -> Result<Response, ApiError> {
-    let submit = call.prepare(|body: CompletionBody, engine, state| {
+    answer::respond(call, |body: CompletionBody, engine, state| {
         let CompletionBody { prompt, echo, logprobs, options, rest, .. } = body;
         let max_tokens = body.max_tokens.or(body.max_completion_tokens);
         state.names.require(options.model.as_deref())?;
@@ -78,15 +78,11 @@ pub async fn complete(call: Call) -> Result<Response, ApiError> {
             Some(asked @ 1..) => request.max_tokens(asked),
             _ => request.up_to(max_tokens.unwrap_or(DEFAULT_MAX_TOKENS)),
         };
-        let batch = engine.submit_batch(prompts, options.choices(), request)?;
+        let request = engine.prepare_batch(prompts, options.choices(), request)?;
         let dialect = Completions { engine: engine.clone(), scored: logprobs.is_some() };
-        Ok((
-            Answering::new(dialect, batch, options.choices(), &state.names.served),
-            options.delivery(),
-        ))
-    });
-    let ((answering, delivery), accepted) = submit.await?;
-    Ok(answering.respond(delivery, accepted).await?)
+        Ok((request, dialect, options.delivery()))
+    })
+    .await
 }
 
 #[derive(Serialize, ToSchema)]

@@ -23,7 +23,7 @@ impl Names {
         Self {
             served: served.unwrap_or(root).to_owned(),
             root: root.to_owned(),
-            since: super::now(),
+            since: crate::server::now(),
         }
     }
 

@@ -1,0 +1,50 @@
+//! The log, on stderr.
+
+use std::io;
+
+use tracing::{Level, level_filters::LevelFilter};
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+use crate::server::REQUEST_LOG;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum LogFormat {
+    /// For people
+    Text,
+    /// An object a line, and a line for each request
+    Json,
+}
+
+/// Logs this crate's warnings, and for a server also its progress, with the time.
+pub fn start_logging(server: bool, format: LogFormat) {
+    std::panic::set_hook(Box::new(move |panic| {
+        // A formatted message may quote a Prompt, which a server's log must not hold.
+        let fixed = panic.payload().downcast_ref::<&str>().copied();
+        let what = if server { fixed } else { panic.payload_as_str() }.unwrap_or("a panic");
+        let place = panic.location().map_or(String::new(), ToString::to_string);
+        tracing::error!("internal error: {what} ({place})");
+    }));
+    let json = format == LogFormat::Json;
+    let wanted = Targets::new()
+        .with_target(
+            env!("CARGO_CRATE_NAME"),
+            if server || json { Level::INFO } else { Level::WARN },
+        )
+        .with_target(REQUEST_LOG, if json { LevelFilter::INFO } else { LevelFilter::OFF });
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .with_ansi(false)
+        .log_internal_errors(false);
+    let lines = match (json, server) {
+        (true, _) => lines.json().flatten_event(true).boxed(),
+        (false, true) => lines.boxed(),
+        (false, false) => lines.without_time().boxed(),
+    };
+    tracing_subscriber::registry().with(wanted).with(lines).init();
+}
+
+/// Whether stderr is for JSON alone.
+pub fn is_json() -> bool {
+    tracing::enabled!(target: REQUEST_LOG, Level::INFO)
+}

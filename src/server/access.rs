@@ -1,0 +1,141 @@
+//! Keys: which are in force, and whose a request has.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::{Arc, PoisonError, RwLock},
+    thread,
+    time::Duration,
+};
+
+use axum::{
+    Extension,
+    extract::Request,
+    http::{HeaderMap, header::AUTHORIZATION},
+    middleware::Next,
+    response::Response,
+};
+use tokio::signal::unix::{SignalKind, signal};
+use vllm_inferencer::{InferenceError, Result};
+
+use super::{
+    body,
+    error::ApiError,
+    metrics::METRICS,
+    state::Shared,
+    tenants::{Tenant, Tenants},
+    visit::Visit,
+};
+
+const LARGEST_FILE: u64 = 16 << 20;
+
+/// How often the tenants file is read. Its content is compared, because Kubernetes changes a mounted
+/// file by swapping a link.
+const POLL: Duration = Duration::from_millis(500);
+
+pub enum Access {
+    Open(Arc<Tenant>),
+    Keyed(Arc<RwLock<Tenants>>),
+}
+
+impl Access {
+    pub fn new(key: Option<&str>, file: Option<&Path>) -> Result<Self> {
+        match (key.map(str::trim), file) {
+            (_, Some(path)) => Self::following(path),
+            (Some(key), _)
+                if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) =>
+            {
+                let problem =
+                    if key.is_empty() { "is empty" } else { "must be ASCII without spaces" };
+                let message = format!(
+                    "--api-key (or INFERENCER_API_KEY) {problem}: make one with openssl rand -hex 32"
+                );
+                Err(InferenceError::invalid("api_key", message))
+            }
+            (Some(key), _) => Ok(Self::Keyed(Arc::new(Tenants::single(key).into()))),
+            (None, None) => Ok(Self::Open(Tenant::unlimited())),
+        }
+    }
+
+    fn following(path: &Path) -> Result<Self> {
+        let refuse = |problem| {
+            InferenceError::invalid(
+                "tenants",
+                format!("cannot use --tenants {}: {problem}", path.display()),
+            )
+        };
+        let content = read(path).map_err(refuse)?;
+        let tenants = Arc::new(RwLock::new(Tenants::parse(&content).map_err(refuse)?));
+        let (path, current) = (path.to_owned(), Arc::clone(&tenants));
+        thread::Builder::new()
+            .name("tenants".into())
+            .spawn(move || follow(path, content, &current))?;
+        // Operators send this to reload, and by default it would kill the server.
+        drop(signal(SignalKind::hangup())?);
+        Ok(Self::Keyed(tenants))
+    }
+
+    fn identify(&self, headers: &HeaderMap) -> Result<Arc<Tenant>, ApiError> {
+        let tenants = match self {
+            Self::Open(everyone) => return Ok(Arc::clone(everyone)),
+            Self::Keyed(tenants) => tenants.read().unwrap_or_else(PoisonError::into_inner),
+        };
+        let given =
+            headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        match given {
+            Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => {
+                tenants.find(key.trim_ascii()).ok_or_else(ApiError::wrong_key)
+            }
+            _ => Err(ApiError::no_key()),
+        }
+    }
+}
+
+/// Lets a request through with its [`Tenant`].
+pub async fn guard(
+    state: Shared,
+    Extension(visit): Extension<Arc<Visit>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    match state.access.identify(request.headers()) {
+        Ok(tenant) => {
+            visit.note().tenant = Some(Arc::clone(&tenant.name));
+            request.extensions_mut().insert(tenant);
+            Ok(next.run(request).await)
+        }
+        Err(refusal) => Err(body::refuse(request.into_body(), state.client_timeout, refusal).await),
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, String> {
+    match fs::metadata(path).map_err(|error| error.to_string())? {
+        file if !file.is_file() => Err("it is not a regular file".into()),
+        file if file.len() > LARGEST_FILE => Err(format!("it is over {} MiB", LARGEST_FILE >> 20)),
+        _ => fs::read(path).map_err(|error| error.to_string()),
+    }
+}
+
+fn follow(path: PathBuf, content: Vec<u8>, tenants: &RwLock<Tenants>) {
+    let (mut judged, mut last) = (Ok(content.clone()), Ok(content));
+    loop {
+        thread::sleep(POLL);
+        let earlier = std::mem::replace(&mut last, read(&path));
+        // A file that is still being written may be valid and yet lack its limits.
+        if last != earlier || last == judged {
+            continue;
+        }
+        judged = earlier;
+        let outcome = judged.as_deref().map_err(String::clone).and_then(Tenants::parse);
+        METRICS.tenants_file_rejected.set(outcome.is_err().into());
+        match outcome {
+            Ok(new) => {
+                *tenants.write().unwrap_or_else(PoisonError::into_inner) = new;
+                tracing::info!("reloaded the tenants from {}", path.display());
+            }
+            Err(problem) => {
+                tracing::error!("keeping the old tenants, as {} is bad: {problem}", path.display())
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The server's flags.
+
+use std::{path::PathBuf, time::Duration};
+
+use axum::http::HeaderValue;
+use clap::builder::NonEmptyStringValueParser;
+
+use super::origin;
+
+#[derive(clap::Args)]
+pub struct ServerOptions {
+    /// The address to listen on
+    #[arg(long, env = "INFERENCER_HOST", default_value = "127.0.0.1")]
+    pub(super) host: String,
+
+    /// The port to listen on; 0 picks a free one
+    #[arg(long, env = "INFERENCER_PORT", default_value_t = 3000)]
+    pub(super) port: u16,
+
+    /// The Model's name on the OpenAI routes [default: its id or folder]
+    #[arg(long, env = "INFERENCER_SERVED_MODEL_NAME", value_name = "NAME")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub(super) served_model_name: Option<String>,
+
+    /// Origins that browsers may call from, such as https://example.com, or * for any
+    #[arg(long, env = "INFERENCER_CORS_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
+    #[arg(value_parser = origin::parse)]
+    pub(super) cors_origin: Vec<HeaderValue>,
+
+    /// How long accepted requests get to finish after SIGTERM or Ctrl-C
+    #[arg(long, env = "INFERENCER_DRAIN_TIMEOUT", value_name = "SECONDS", default_value = "60")]
+    #[arg(value_parser = seconds)]
+    pub(super) drain_timeout: Duration,
+
+    /// How long a client may take over its headers, over its body, or without reading
+    #[arg(long, env = "INFERENCER_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "30")]
+    #[arg(value_parser = seconds)]
+    pub(super) client_timeout: Duration,
+
+    /// The key that clients must send as "Authorization: Bearer KEY"
+    #[arg(long, env = "INFERENCER_API_KEY", value_name = "KEY", hide_env_values = true)]
+    #[arg(allow_hyphen_values = true)]
+    pub(super) api_key: Option<String>,
+
+    /// A TOML file of tenants, with their hashed keys and limits. Changes apply without a restart
+    #[arg(long, env = "INFERENCER_TENANTS", value_name = "FILE", conflicts_with = "api_key")]
+    pub(super) tenants: Option<PathBuf>,
+
+    /// Redis or Valkey, through which replicas share quotas and the response cache
+    #[arg(long, env = "INFERENCER_REDIS_URL", value_name = "URL", hide_env_values = true)]
+    pub(super) redis_url: Option<String>,
+
+    /// Keep greedy and seeded answers this long, and repeat them [default: keep none]
+    #[arg(long, env = "INFERENCER_RESPONSE_CACHE_TTL", value_name = "SECONDS")]
+    #[arg(value_parser = seconds)]
+    pub(super) response_cache_ttl: Option<Duration>,
+
+    /// MiB for those answers
+    #[arg(long, env = "INFERENCER_RESPONSE_CACHE_MB", value_name = "N", default_value_t = 64)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    pub(super) response_cache_mb: u32,
+}
+
+/// Parses a time limit.
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.001 to 86400")
+}
