@@ -3,7 +3,7 @@ SHELL := bash
 .PHONY: build run ctest1 ctest3 lint-python e2e-tools e2e kernel-test bench cuda-check
 
 # Tools that only development needs are installed here.
-TOOLS ?= $(HOME)/.cache/vllm_inferencer
+export TOOLS ?= $(HOME)/.cache/vllm_inferencer
 
 SECRET := secret/-hf_token.sh
 CARGO := $(if $(wildcard $(SECRET)),set -a && . ./$(SECRET) && set +a &&) cargo
@@ -46,14 +46,23 @@ $(TOOLS)/e2e/ready: tests/e2e/requirements.txt
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
-e2e-tools: $(TOOLS)/e2e/ready
+# promtool is not on conda-forge. Debian's is only unpacked, since installing it would start a service.
+$(TOOLS)/servers/ready:
+	$(call conda_env,kubernetes-helm nginx valkey-server)
+	if command -v promtool; then ln -s "$$(command -v promtool)" $(@D)/bin/; else \
+	  cd $(@D) && $(AS_ROOT) apt-get -qq update && \
+	  { apt-get -qq download promtool 2>/dev/null || apt-get -qq download prometheus; } && \
+	  dpkg --extract prom*.deb debian && mv debian/usr/bin/promtool bin/ && rm -r prom*.deb debian; fi
+	touch $@
+
+e2e-tools: $(TOOLS)/e2e/ready $(TOOLS)/servers/ready
 	command -v $${CHROMIUM:-chromium} || { $(AS_ROOT) apt-get -qq update && \
 	  $(AS_ROOT) apt-get -qq install --no-install-recommends chromium fonts-dejavu-core >/dev/null; }
 
 # Real clients against the binary that the Rust tests build. make e2e ARGS='-k page' runs some.
 e2e: e2e-tools
 	$(CARGO) test --quiet --no-run --test cli_tests
-	$(TOOLS)/e2e/bin/pytest -p no:cacheprovider tests/e2e $(ARGS)
+	$(TOOLS)/e2e/bin/pytest -p no:cacheprovider -rfEs tests/e2e $(ARGS)
 
 SHIM := $(abspath $(or $(CARGO_TARGET_DIR),target))/kernel-shim.so
 SANITIZER := 'env', 'LD_PRELOAD=$(shell g++ -print-file-name=libasan.so 2>/dev/null)', 'ASAN_OPTIONS=detect_leaks=0'

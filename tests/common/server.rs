@@ -48,7 +48,9 @@ impl Server {
         let (lines, log) = mpsc::channel();
         thread::spawn(move || stderr.lines().try_for_each(|line| lines.send(line.unwrap())));
         let mut server = Self { child, address: String::new(), log: Mutex::new(log) };
-        server.address = server.await_log("listening on").rsplit('/').next().unwrap().to_owned();
+        let line = server.await_log("listening on");
+        let address = line.split_once("http://").unwrap().1;
+        server.address = address.split('"').next().unwrap().to_owned();
         server
     }
 
@@ -101,12 +103,17 @@ impl Server {
 
     /// Sends a `/generate` request and returns the connection once the server has accepted it.
     pub fn begin(&self, body: &Value) -> TcpStream {
+        self.begin_with("", body)
+    }
+
+    /// [`begin`](Self::begin) with more `headers`, each with its line end.
+    pub fn begin_with(&self, headers: &str, body: &Value) -> TcpStream {
         let body = body.to_string();
         let mut socket = TcpStream::connect(&self.address).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         let head =
             "POST /generate HTTP/1.1\r\nHost: test\r\nConnection: close\r\nExpect: 100-continue";
-        write!(socket, "{head}\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
+        write!(socket, "{head}\r\n{headers}Content-Length: {}\r\n\r\n", body.len()).unwrap();
         let mut go_on = [0; 25];
         socket.read_exact(&mut go_on).unwrap();
         assert_eq!(&go_on, b"HTTP/1.1 100 Continue\r\n\r\n");

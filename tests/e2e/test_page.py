@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from conftest import GPT2, TARGET, cases
+from conftest import FIXTURES, GPT2, TARGET, cases, serve
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=120_000)
@@ -108,3 +108,20 @@ def test_a_model_with_a_template_chats(visit, smollm2):
     page.screenshot(path=TARGET / "e2e/chat.png")
     page.get_by_role("button", name="New chat").click()
     expect(page.get_by_label("Output")).to_be_empty()
+
+
+def test_it_asks_for_the_key(visit, tmp_path):
+    with serve(tmp_path, "--model", FIXTURES / "tiny/llama", "--api-key", "right") as url:
+        page = visit(url)
+        key, status = page.get_by_label("API key"), page.get_by_role("status")
+        expect(status).to_contain_text("needs an API key")
+        page.screenshot(path=TARGET / "e2e/key.png")
+        key.fill("wrong")
+        key.press("Enter")
+        expect(status).to_contain_text("does not know that API key")
+        key.fill(" right ")
+        key.press("Enter")
+        expect(page.get_by_label("Mode")).to_have_value("Chat")
+        expect(key).to_be_hidden()
+        generate(page, "a", 3)
+        expect(status).to_contain_text("Done.")

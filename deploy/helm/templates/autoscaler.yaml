@@ -1,0 +1,31 @@
+{{- if include "autoscaled" . -}}
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "metadata" . | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ .Release.Name | quote }}}
+  {{- with .Values.autoscaling }}
+  minReplicas: {{ .minReplicas }}
+  maxReplicas: {{ .maxReplicas }}
+  metrics:
+    {{- if eq .metric "cpu" }}
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: Utilization, averageUtilization: {{ .cpuPercent }}}
+    {{- else if eq .metric "queue" }}
+    - type: Pods
+      pods:
+        metric: {name: "vllm:num_requests_waiting"}
+        target: {type: AverageValue, averageValue: {{ quote .waitingPerReplica }}}
+    {{- else }}
+    {{- fail "autoscaling.metric must be cpu or queue" }}
+    {{- end }}
+  {{- end }}
+  behavior:
+    # An empty queue does not mean an idle replica, so shrink slowly.
+    scaleDown:
+      policies:
+        - {type: Pods, value: 1, periodSeconds: 120}
+{{- end }}

@@ -1,0 +1,109 @@
+{{- if and .Values.secrets.apiKey .Values.secrets.tenants }}
+{{- fail "set secrets.apiKey or secrets.tenants, not both" }}
+{{- end }}
+{{- $resources := deepCopy .Values.resources }}
+{{- if .Values.gpu }}
+{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
+{{- end -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "metadata" . | nindent 2 }}
+spec:
+  {{- if not (include "autoscaled" .) }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
+  selector:
+    matchLabels:
+      {{- include "selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "selector" . | nindent 8 }}
+        {{- include "pool" . | nindent 8 }}
+    spec:
+      # A Service named "inferencer" would otherwise set INFERENCER_PORT to a URL.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds 5 }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "selector" . | nindent 14 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        - name: fetch
+          {{- include "container" . | nindent 10 }}
+          args: [--download-only]
+          env:
+            {{- include "env" . | nindent 12 }}
+            {{- include "secret" (list "HF_TOKEN" .Values.secrets.hub "token") | nindent 12 }}
+          # The CUDA build needs the driver's library even to download, and that comes with the GPU.
+          resources: {{ toJson $resources }}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+      containers:
+        - name: server
+          {{- include "container" . | nindent 10 }}
+          args:
+            - --offline
+            - --host=0.0.0.0
+            - --port=3000
+            - --device={{ ternary "cuda" "cpu" .Values.gpu }}
+            - --drain-timeout={{ .Values.drain.timeoutSeconds }}
+            {{- if .Values.secrets.tenants }}
+            - --tenants=/tenants/tenants.toml
+            {{- end }}
+            {{- range .Values.args }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            {{- include "env" . | nindent 12 }}
+            {{- include "secret" (list "INFERENCER_API_KEY" .Values.secrets.apiKey "api-key") | nindent 12 }}
+            {{- include "secret" (list "INFERENCER_REDIS_URL" .Values.secrets.redis "url") | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 3000}
+          resources: {{ toJson $resources }}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 1
+            failureThreshold: 300
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: {path: /livez, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          {{- if .Values.drain.delaySeconds }}
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ .Values.drain.delaySeconds }}}
+          {{- end }}
+          volumeMounts:
+            - {name: models, mountPath: /models, readOnly: true}
+            {{- if .Values.secrets.tenants }}
+            # The whole folder, since a subPath is never updated.
+            - {name: tenants, mountPath: /tenants, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: models
+          emptyDir: {sizeLimit: {{ .Values.model.storage | quote }}}
+        {{- with .Values.secrets.tenants }}
+        - name: tenants
+          secret: {secretName: {{ quote . }}}
+        {{- end }}

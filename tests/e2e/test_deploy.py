@@ -1,0 +1,184 @@
+"""The files under deploy/, and /metrics, against helm, promtool and the Kubernetes schemas."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import kubernetes_validate
+import pytest
+import requests
+import yaml
+from conftest import BINARY, FIXTURES, ROOT, environment, serve, tool
+
+CHART = ROOT / "deploy/helm"
+EVERYTHING = "monitoring.enabled=true,secrets.tenants=t,secrets.redis=r,secrets.hub=h"
+VARIANTS = [
+    "",
+    EVERYTHING,
+    "gpu=true,autoscaling.metric=queue,secrets.apiKey=k,args={--max-batch=8},drain.delaySeconds=0",
+    "canaryOf=stable,replicas=1,env[0].name=A,env[0].value=b,networkPolicy.from=null",
+]
+
+
+def run(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def passes(*command, **options):
+    outcome = run(*command, **options)
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    return outcome.stdout
+
+
+def render(settings="", release="llm"):
+    command = [tool("helm"), "template", release, CHART, "--namespace", "ai", "--set", settings]
+    return [document for document in yaml.safe_load_all(passes(*command)) if document]
+
+
+def spec(documents, kind):
+    return next(document["spec"] for document in documents if document["kind"] == kind)
+
+
+@pytest.mark.parametrize("settings", VARIANTS)
+def test_the_chart_lints_and_fits_the_kubernetes_schemas(settings):
+    passes(tool("helm"), "lint", "--strict", CHART, "--set", settings)
+    # Kubernetes has no schemas for the Prometheus Operator's two kinds.
+    built_in = [one for one in render(settings) if "coreos" not in one["apiVersion"]]
+    assert len(built_in) >= 3
+    for document in built_in:
+        kubernetes_validate.validate(document, "1.37", strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(built_in[0] | {"spek": {}}, "1.37", strict=True)
+
+
+@pytest.mark.parametrize(
+    "settings", ["model.revision=main", "autoscaling.metric=gpu", "secrets.apiKey=k," + EVERYTHING]
+)
+def test_bad_values_are_named(settings):
+    outcome = run(tool("helm"), "template", CHART, "--set", settings)
+    assert outcome.returncode != 0 and settings.split("=")[0] in outcome.stderr
+
+
+def test_the_pod_is_confined_and_gets_time_to_drain():
+    pod = spec(render("gpu=true"), "Deployment")["template"]["spec"]
+    assert pod["enableServiceLinks"] is False and pod["securityContext"]["runAsNonRoot"]
+    for container in pod["initContainers"] + pod["containers"]:
+        assert container["securityContext"]["readOnlyRootFilesystem"]
+        assert container["resources"]["limits"].keys() == {"cpu", "memory", "nvidia.com/gpu"}
+    [server] = pod["containers"]
+    assert "--drain-timeout=60" in server["args"] and server["image"].endswith("-cuda")
+    delay = server["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert pod["terminationGracePeriodSeconds"] > delay + 60
+
+
+def test_a_canary_shares_traffic_but_not_metrics():
+    stable, canary = render(EVERYTHING), render(EVERYTHING + ",canaryOf=llm", "new")
+
+    def services_of(release):
+        labels = spec(release, "Deployment")["template"]["metadata"]["labels"].items()
+        services = [one for one in stable + canary if one["kind"] == "Service"]
+        return {s["metadata"]["name"] for s in services if s["spec"]["selector"].items() <= labels}
+
+    assert services_of(stable) == {"llm", "llm-metrics"}
+    assert services_of(canary) == {"llm", "new-metrics"}
+
+
+def test_the_pods_commands_run_and_pass_its_probes(tmp_path):
+    pod = spec(render(), "Deployment")["template"]["spec"]
+    [fetch], [server] = pod["initContainers"], pod["containers"]
+
+    def variables(container):
+        """But with this machine's Hub cache for the volume."""
+        return {one["name"]: one["value"] for one in container["env"] if one["name"] != "HF_HOME"}
+
+    folder = passes(BINARY, *fetch["args"], env=environment(variables(fetch)))
+    assert folder.strip().endswith(variables(server)["INFERENCER_REVISION"])
+    flags = [*server["args"], "--host=127.0.0.1", "--port=0"]
+    with serve(tmp_path, *flags, variables=variables(server)) as url:
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            assert requests.get(url + server[probe]["httpGet"]["path"]).status_code == 200
+
+
+def test_the_dockerfile_copies_a_whole_package(tmp_path):
+    copies = re.findall(r"^COPY (?!--)(.+) (\S+)$", (ROOT / "deploy/Dockerfile").read_text(), re.M)
+    allowed = (ROOT / "deploy/Dockerfile.dockerignore").read_text().splitlines()
+    for sources, target in copies:
+        (tmp_path / target).mkdir(exist_ok=True)
+        for source in sources.split():
+            assert f"!{source}" in allowed
+            if (ROOT / source).is_dir():
+                shutil.copytree(ROOT / source, tmp_path / target, dirs_exist_ok=True)
+            else:
+                shutil.copy(ROOT / source, tmp_path / target)
+    manifest = passes("cargo", "metadata", "--no-deps", "--format-version=1", cwd=tmp_path)
+    kinds = {target["kind"][0] for target in json.loads(manifest)["packages"][0]["targets"]}
+    assert {"bin", "lib", "custom-build"} <= kinds
+
+
+def test_promtool_accepts_the_metrics_and_the_alerts_use_only_those(tmp_path):
+    flags = ["--model", FIXTURES / "tiny/plain", "--served-model-name", 'odd "name"\\']
+    with serve(tmp_path, *flags, "--response-cache-ttl", "60") as url:
+        requests.post(f"{url}/generate", json={"prompt": "a"}).raise_for_status()
+        text = requests.get(f"{url}/metrics").text
+    # Its linter dislikes a colon in a name, but gateways need exactly these.
+    passes(tool("promtool"), "check", "metrics", input=text.replace("vllm:", "vllm_"))
+    remarks = run(tool("promtool"), "check", "metrics", input=text).stderr.splitlines()
+    assert all(re.fullmatch(r"vllm:\w+ metric names should not contain ':'", r) for r in remarks)
+
+    [group] = spec(render(EVERYTHING), "PrometheusRule")["groups"]
+    expressions = " ".join(rule["expr"] for rule in group["rules"])
+    names = set(re.findall(r"([\w:]+)\{", expressions)) - {"up"}
+    assert len(names) >= 5 and names <= set(re.findall(r"^[\w:]+", text, re.M))
+    assert all(label in text for label in re.findall(r'operation="\w+"', expressions))
+
+
+def durations(operation, within):
+    """60 a minute, of which `within` took at most 0.5 s and the rest 10 to 30 s."""
+    counts = {"0.5": within, "10": within, "30": 60, "+Inf": 60}
+    name = "inference_duration_seconds_bucket"
+    return {(name, f'operation="{operation}",le="{le}"'): f"0+{n}x20" for le, n in counts.items()}
+
+
+def test_each_alert_fires_for_its_own_cause_alone(tmp_path):
+    healthy = {
+        **durations("total", 58),
+        **durations("first_token", 58),
+        ("inference_requests_total", 'status="200"'): "0+200x20",
+        ("inference_requests_total", 'status="429"'): "0+900x20",
+        ("inference_requests_total", 'status="503"'): "0+1x20",
+        # A burst and a short outage are no cause.
+        ("vllm:num_requests_waiting", ""): "0+0x12 99 99 0+0x5",
+        ("redis_circuit_open", ""): "0+0x12 1 1 0+0x5",
+        ("tenants_file_rejected", ""): "0+0x20",
+        ("up", ""): "1+0x20",
+    }
+    causes = {
+        None: {},
+        "InferenceSlow": durations("total", 55),
+        "InferenceFirstTokenSlow": durations("first_token", 55),
+        "InferenceErrors": {("inference_requests_total", 'status="503"'): "0+3x20"},
+        "InferenceQueueDeep": {("vllm:num_requests_waiting", ""): "17+0x20"},
+        "InferenceDown": {("up", ""): "0+0x20"},
+        "InferenceWithoutRedis": {("redis_circuit_open", ""): "1+0x20"},
+        "InferenceTenantsFileRejected": {("tenants_file_rejected", ""): "1+0x20"},
+    }
+    rules = spec(render(EVERYTHING), "PrometheusRule")
+    assert {rule["alert"] for rule in rules["groups"][0]["rules"]} == causes.keys() - {None}
+
+    def case(alert, cause):
+        own = 'namespace="ai",service="llm-metrics"'
+        series = [
+            {"series": f"{name}{{{own},{labels}}}", "values": values}
+            for (name, labels), values in (healthy | cause).items()
+        ]
+        firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
+        query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        check = {"expr": query, "eval_time": "15m", "exp_samples": firing}
+        return {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+
+    tests = {"rule_files": ["rules.yaml"], "tests": [case(*one) for one in causes.items()]}
+    (tmp_path / "rules.yaml").write_text(yaml.dump(rules))
+    (tmp_path / "tests.yaml").write_text(yaml.dump(tests))
+    passes(tool("promtool"), "check", "rules", tmp_path / "rules.yaml")
+    passes(tool("promtool"), "test", "rules", tmp_path / "tests.yaml")
