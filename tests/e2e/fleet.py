@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import random
 import socket
 import subprocess
@@ -26,7 +27,7 @@ def free_port():
 
 
 def until(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
@@ -71,7 +72,8 @@ class Fleet(ExitStack):
     def spawn(self, port, *command):
         process = self.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
         self.callback(process.kill)
-        until(lambda: listens(port))
+        until(lambda: listens(port) or process.poll() is not None)
+        assert process.poll() is None, command
         return process
 
     def start_valkey(self):
@@ -94,6 +96,8 @@ class Fleet(ExitStack):
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
         head = "daemon off; master_process off; pid nginx.pid; error_log nginx.log; events {}"
+        # As root it would look for a group that not every system has.
+        head += " user root;" if os.getuid() == 0 else ""
         (self.folder / "nginx.conf").write_text(f"{head} http {{ access_log off; {paths} {site} }}")
         flags = ["-p", self.folder, "-c", "nginx.conf", "-e", "nginx.log"]
         self.spawn(self.port, tool("nginx"), *flags)
