@@ -24,15 +24,16 @@ const LEAST_GAIN: f32 = 1.1;
 /// The bytes of a weight in the copy that drafts.
 const DRAFT_BYTES: usize = 1;
 
-/// The time of a pass over `rows` rows with weights of so many `bytes`, in units of one FP32 row.
-/// It is bound by memory until there
-/// are enough rows to be bound by arithmetic. Measured on 2 cores: more cores make rows cheaper, so
-/// there it errs towards too few drafts.
+const SIXTEEN_BITS: usize = size_of::<u16>();
+
+/// The time of a pass over `rows` rows with weights of so many `bytes`, in units of one FP32 row. It
+/// is bound by memory until there are enough rows to be bound by arithmetic. Measured on 2 cores: more
+/// cores make rows cheaper, so there it errs towards too few drafts.
 fn cost(bytes: usize, rows: usize) -> f32 {
     let rows = rows as f32;
     match bytes {
         DRAFT_BYTES => f32::max(0.3 + 0.03 * rows, 0.08 + 0.095 * rows),
-        2 => f32::max(0.55 + 0.06 * rows, 0.2 + 0.125 * rows),
+        SIXTEEN_BITS => f32::max(0.55 + 0.06 * rows, 0.2 + 0.125 * rows),
         _ => f32::max(0.94 + 0.06 * rows, 0.25 + 0.115 * rows),
     }
 }

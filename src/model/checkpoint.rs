@@ -86,6 +86,13 @@ impl Checkpoint {
         self.homes.contains_key(name)
     }
 
+    /// `next` names a tensor of the layer after the last of so many `layers`.
+    pub fn warn_of_more_layers(&self, layers: usize, next: &str) {
+        if self.has(next) {
+            tracing::warn!("the weights have more layers than the {layers} in config.json");
+        }
+    }
+
     /// The tensor `name`, which must have `shape`.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>> {
         const MISMATCH: &str = "use the config.json that was saved with these weights";

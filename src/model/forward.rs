@@ -23,6 +23,22 @@ pub(super) struct Rows {
     pub weights: Weights,
 }
 
+impl Rows {
+    /// The wanted rows of the residual and of attention's output. After the last layer's keys and values
+    /// are stored, only those matter.
+    pub fn keep_wanted(
+        &self,
+        attention: &mut dyn Attention,
+        x: &Tensor,
+        mixed: &Tensor,
+    ) -> Result<Option<(Tensor, Tensor)>> {
+        if self.wanted.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some((attention.keep_rows(x, &self.wanted)?, attention.keep_rows(mixed, &self.wanted)?)))
+    }
+}
+
 /// One sequence's part of a forward pass.
 pub(crate) struct Span<'a> {
     /// Tokens that are not cached yet. The cache must have room for them.

@@ -110,9 +110,8 @@ impl Gpt2 {
                 mlp_down: linear(&format!("h.{layer}.mlp.c_proj"), inner, width)?,
             })
         };
-        if checkpoint.has(&format!("{root}h.{}.ln_1.weight", shape.layers)) {
-            tracing::warn!("the weights have more layers than the {} in config.json", shape.layers);
-        }
+        checkpoint
+            .warn_of_more_layers(shape.layers, &format!("{root}h.{}.ln_1.weight", shape.layers));
 
         let embedding = format!("{root}wte.weight");
         let vocabulary = Vocabulary::load(checkpoint, backend, &embedding, limits, settings.tied)?;
@@ -146,13 +145,11 @@ impl Network for Gpt2 {
             let qkv =
                 block.qkv.forward(&block.attention_norm.forward(&x)?, Epilogue::Keep, weights)?;
             let mut mixed = attention.attend(layer, &qkv, self.settings.attention_scale(layer))?;
-            // After the last keys and values are stored, only the wanted rows matter.
             if layer + 1 == self.blocks.len() {
-                if rows.wanted.is_empty() {
+                let Some(wanted) = rows.keep_wanted(attention, &x, &mixed)? else {
                     return Ok(None);
-                }
-                x = attention.keep_rows(&x, &rows.wanted)?;
-                mixed = attention.keep_rows(&mixed, &rows.wanted)?;
+                };
+                (x, mixed) = wanted;
             }
             x = block.attention_out.forward(&mixed, Epilogue::Add(&x), weights)?;
             let inner =

@@ -162,9 +162,10 @@ impl Llama {
                 mlp_down: linear(&[("mlp.down_proj", width)], inner, mlp_bias)?,
             })
         };
-        if checkpoint.has(&format!("{root}layers.{}.input_layernorm.weight", shape.layers)) {
-            tracing::warn!("the weights have more layers than the {} in config.json", shape.layers);
-        }
+        checkpoint.warn_of_more_layers(
+            shape.layers,
+            &format!("{root}layers.{}.input_layernorm.weight", shape.layers),
+        );
 
         let embedding = format!("{root}embed_tokens.weight");
         Ok(Self {
@@ -194,13 +195,11 @@ impl Network for Llama {
                 block.qkv.forward(&block.attention_norm.forward(&x)?, Epilogue::Keep, weights)?;
             let qkv = block.rotary.forward(&qkv, &angles)?;
             let mut mixed = attention.attend(layer, &qkv, 1.0 / (head_size as f32).sqrt())?;
-            // After the last keys and values are stored, only the wanted rows matter.
             if layer + 1 == self.blocks.len() {
-                if rows.wanted.is_empty() {
+                let Some(wanted) = rows.keep_wanted(attention, &x, &mixed)? else {
                     return Ok(None);
-                }
-                x = attention.keep_rows(&x, &rows.wanted)?;
-                mixed = attention.keep_rows(&mixed, &rows.wanted)?;
+                };
+                (x, mixed) = wanted;
             }
             x = block.attention_out.forward(&mixed, Epilogue::Add(&x), weights)?;
             let normed = block.mlp_norm.forward(&x)?;
