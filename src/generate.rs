@@ -163,7 +163,8 @@ impl Engine {
     }
 
     fn enqueue(&self, request: Checked, place: Place) -> Result<Generation> {
-        let (job, generation) = Report::new(request, Some(place));
+        let promise = self.gauges.promise(request.positions());
+        let (job, generation) = Report::new(request, Some((place, promise)));
         self.jobs.send(job).map_err(|_| stopped())?;
         Ok(generation)
     }

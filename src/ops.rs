@@ -115,6 +115,10 @@ pub(crate) fn select(
 pub(crate) trait Backend: fmt::Display + Send {
     fn device(&self) -> Device;
 
+    fn kernels(&self) -> Kernels {
+        Kernels::Tuned
+    }
+
     fn gpu_memory(&self) -> Option<GpuMemory> {
         None
     }

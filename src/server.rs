@@ -73,12 +73,14 @@ async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions
     let listener = Listener::bind(&options.host, options.port).await?;
     let address = listener.address()?;
     tracing::info!("listening on http://{address}");
-    if matches!(state.access, Access::Open(_)) && !address.ip().to_canonical().is_loopback() {
+    let (open, loopback) =
+        (matches!(state.access, Access::Open(_)), address.ip().to_canonical().is_loopback());
+    if open && !loopback {
         tracing::warn!(
             "anyone who can reach {address} may use the Model: set --api-key or --tenants"
         );
     }
-    let routes = origin::guard(routes::router(&state), &options.cors_origin, address)
+    let routes = origin::guard(routes::router(&state), &options.cors_origin, open && loopback)
         .layer(axum::middleware::from_fn(visit::track));
     let connections = listener.serve(routes, options.client_timeout);
 

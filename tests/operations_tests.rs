@@ -2,7 +2,7 @@
 
 mod common;
 
-use std::{collections::HashMap, fs, net::TcpListener, path::PathBuf, time::SystemTime};
+use std::{collections::HashMap, fs, io::Read, net::TcpListener, path::PathBuf, time::SystemTime};
 
 use common::{
     binary, edit_weights,
@@ -287,13 +287,15 @@ fn a_budget_is_charged_what_was_used_and_is_never_overdrawn() {
         (body["prompt"], body["max_tokens"]) = (json!([1, 2]), json!(max_tokens));
         post_as(&server, "a", "/v1/completions", &body)
     };
-    ask(15, json!({"n": 2})).fails(429, None, &["32 Tokens", "whole budget is 30"]);
+    let hopeless = ask(15, json!({"n": 2}));
+    hopeless.fails(429, None, &["32 Tokens", "whole budget is 30"]);
+    assert_eq!(hopeless.headers["x-should-retry"], "false");
     assert_eq!(ask(28, json!({"logit_bias": {"0": 100}})).ok()["usage"]["total_tokens"], 3);
     ask(5, json!({"n": 2, "ignore_eos": true, "stream": true})).chunks();
     ask(5, json!({"temperature": -1})).fails(400, Some("temperature"), &[]);
     let refused = ask(14, json!({}));
     refused.fails(429, None, &["16 Tokens", "more than is left"]);
-    assert!(retry_after(&refused) > 60);
+    assert!(retry_after(&refused) > 60 && !refused.headers.contains_key("x-should-retry"));
     ask(13, json!({"ignore_eos": true})).ok();
     ask(0, json!({})).fails(429, None, &[]);
 }
@@ -303,7 +305,8 @@ fn one_tenant_cannot_fill_the_queue() {
     let file = Tenants::new(&[("a", "concurrent_requests = 2"), ("b", "concurrent_requests = 1")]);
     let server = file.serve("gpt2", &["--no-kv-cache", "--max-batch", "3", "--max-queue", "0"]);
     let endless = json!({"prompt": "Once upon a time", "max_tokens": 512, "stream": true});
-    let clients = [(); 2].map(|()| server.begin_with("Authorization: Bearer a-key\r\n", &endless));
+    let clients =
+        [(); 2].map(|()| server.begin_at("/generate", "Authorization: Bearer a-key\r\n", &endless));
     until(|| metrics(&server).get("inference_tokens_total direction=out tenant=a") >= Some(&4.0));
     let ask = |name| post_as(&server, name, "/generate", &json!({"prompt": "a", "max_tokens": 1}));
     let refused = ask("a");
@@ -315,6 +318,41 @@ fn one_tenant_cannot_fill_the_queue() {
 }
 
 #[test]
+fn requests_for_many_choices_leave_another_tenant_room_in_the_pool() {
+    let file = Tenants::new(&[("a", "concurrent_requests = 3"), ("b", "")]);
+    // 1,808 positions, of which each of these choices may need 201.
+    let server = file.serve("gpt2", &["--no-kv-cache", "--kv-cache-mb", "128"]);
+    let wide =
+        json!({"prompt": "a", "n": 100, "max_tokens": 200, "ignore_eos": true, "stream": true});
+    let mut clients = [(); 3]
+        .map(|()| server.begin_at("/v1/completions", "Authorization: Bearer a-key\r\n", &wide));
+    clients.iter_mut().for_each(|client| client.read_exact(&mut [0]).unwrap());
+    assert_eq!(metrics(&server)["vllm:num_requests_waiting"], 0.0);
+    post_as(&server, "b", "/generate", &json!({"prompt": "a", "max_tokens": 1})).ok();
+}
+
+#[test]
+fn a_full_queue_costs_none_of_the_requests_in_a_minute() {
+    let file = Tenants::new(&[("a", ""), ("b", "requests_per_minute = 1")]);
+    let server = file.serve("gpt2", &["--no-kv-cache", "--max-batch", "1", "--max-queue", "0"]);
+    let body = json!({"prompt": "Once upon a time", "max_tokens": 512});
+    let _client = server.begin_at("/generate", "Authorization: Bearer a-key\r\n", &body);
+    until(|| metrics(&server)["vllm:num_requests_running"] == 1.0);
+    (0..4).for_each(|_| post_as(&server, "b", "/generate", &body).fails(503, None, &[]));
+}
+
+#[test]
+fn with_a_key_the_page_works_through_a_proxy_with_a_name() {
+    let server = Server::tiny(&["--api-key", "a"]);
+    let ask = |origin| {
+        let headers =
+            [("host", "llm.example.com"), ("origin", origin), ("authorization", "Bearer a")];
+        server.send("POST", "/generate", &headers, br#"{"prompt": "a"}"#).status
+    };
+    assert_eq!(["https://llm.example.com", "https://other.example.com"].map(ask), [200, 403]);
+}
+
+#[test]
 fn tenants_reload_and_a_bad_file_keeps_the_old_ones() {
     let budget = |tokens| format!("token_budget = {tokens}\n{FOR_YEARS}");
     let file = Tenants::new(&[("a", &budget(4)), ("b", "")]);
@@ -322,6 +360,7 @@ fn tenants_reload_and_a_bad_file_keeps_the_old_ones() {
     let body = json!({"prompt": [1], "max_tokens": 1});
     let statuses =
         || ["a", "b", "c"].map(|name| post_as(&server, name, "/v1/completions", &body).status);
+    assert_eq!(metrics(&server)["inference_tokens_total direction=in tenant=b"], 0.0);
     assert_eq!(statuses(), [200, 200, 401]);
 
     file.write(&[("c", "requests_a_minute = 5")]);

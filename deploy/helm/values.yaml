@@ -3,6 +3,7 @@ image:
   repository: vllm-inferencer
   # By default the chart's appVersion, with -cuda if gpu is true.
   tag: ""
+  # Such as [{name: registry}].
   pullSecrets: []
 
 model:
@@ -38,6 +39,9 @@ drain:
   # How long its accepted requests then get.
   timeoutSeconds: 60
 
+# With no spare GPU for a new pod, use {maxUnavailable: 1, maxSurge: 0}.
+rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
+
 # The name of the release whose Service this one joins. Its share is its share of the pods.
 canaryOf: ""
 
@@ -49,7 +53,8 @@ autoscaling:
   minReplicas: 2
   maxReplicas: 8
   # cpu, or queue, which needs an adapter that serves vllm:num_requests_waiting as a pod metric.
-  metric: cpu
+  # auto is queue with a GPU, where CPU use says nothing.
+  metric: auto
   cpuPercent: 70
   waitingPerReplica: 4
 

@@ -28,8 +28,6 @@ struct Lane {
     place: Place,
     /// Its Prompt's length until its first event, then 0.
     prefill: usize,
-    /// The most positions that it can take in the KV pool.
-    positions: usize,
 }
 
 impl Batch {
@@ -79,26 +77,25 @@ impl Batch {
             && let Some(place) = held.take().or_else(|| self.engine.take_place().ok())
             && let Some((index, request)) = self.waiting.pop_front()
         {
-            let (prefill, positions) = (request.prompt.ids.len(), request.positions());
+            let prefill = request.prompt.ids.len();
             let request = match index {
                 0 => request,
                 _ => Checked { arrived: Instant::now(), patient: true, ..request },
             };
             let generation = self.engine.enqueue(request, place.clone())?;
-            self.lanes.push(Lane { index, generation, place, prefill, positions });
+            self.lanes.push(Lane { index, generation, place, prefill });
         }
         Ok(())
     }
 
-    /// Whether `next` may run beside the others: a Batch takes at most half of the KV pool, and widens
-    /// only while half of the Engine's batch is free.
+    /// Whether `next` may run beside the others: a Batch widens only while half of the Engine's batch and
+    /// half of the KV pool stay free, so that no number of them shuts a newcomer out.
     fn may_widen(&self, next: &Checked) -> bool {
-        let (rules, sum) =
-            (&self.engine.rules, |of: fn(&Lane) -> usize| self.lanes.iter().map(of).sum::<usize>());
+        let Engine { rules, gauges, .. } = &self.engine;
         self.lanes.len() < MOST_LANES
             && self.engine.places_taken() < rules.options.max_batch / 2
-            && sum(|lane| lane.prefill) < PREFILL_AHEAD
-            && sum(|lane| lane.positions) + next.positions() <= rules.pool / 2
+            && self.lanes.iter().map(|lane| lane.prefill).sum::<usize>() < PREFILL_AHEAD
+            && gauges.promised() + next.positions() <= rules.pool / 2
     }
 }
 

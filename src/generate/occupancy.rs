@@ -1,6 +1,9 @@
 //! How busy an Engine is, readable without waiting for its thread.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use super::{Engine, sequence::Sequence};
 use crate::{model::KvCache, ops::BLOCK_SIZE};
@@ -21,14 +24,33 @@ pub struct Occupancy {
     pub blocks_used: usize,
 }
 
-/// The engine thread's part of an [`Occupancy`].
+/// What callers and the engine thread tell each other of the load.
 #[derive(Default)]
 pub(super) struct Gauges {
     running: AtomicUsize,
     blocks_used: AtomicUsize,
+    promised: AtomicUsize,
+}
+
+/// Positions of the KV pool that a waiting or running sequence may need, counted until this is dropped.
+pub(super) struct Promise(Arc<Gauges>, usize);
+
+impl Drop for Promise {
+    fn drop(&mut self) {
+        self.0.promised.fetch_sub(self.1, Relaxed);
+    }
 }
 
 impl Gauges {
+    pub fn promise(self: &Arc<Self>, positions: usize) -> Promise {
+        self.promised.fetch_add(positions, Relaxed);
+        Promise(Arc::clone(self), positions)
+    }
+
+    pub fn promised(&self) -> usize {
+        self.promised.load(Relaxed)
+    }
+
     pub fn show(&self, running: &[Sequence]) {
         self.running.store(running.len(), Relaxed);
         let caches = running.iter().map(|sequence| &sequence.cache);

@@ -6,7 +6,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
     Event, FinishReason, Generation, Progress, Response, Score, generation::EventSender,
-    rules::Checked, stop::StopWatch, text::TextStream,
+    occupancy::Promise, rules::Checked, stop::StopWatch, text::TextStream,
 };
 use crate::error::{InferenceError, Result};
 
@@ -17,7 +17,7 @@ pub(super) struct Report {
     pub request: Checked,
     events: EventSender,
     /// Held until it ends.
-    place: Option<Place>,
+    place: Option<(Place, Promise)>,
     text: TextStream,
     stops: StopWatch,
     completion: String,
@@ -32,7 +32,7 @@ pub(super) struct Report {
 }
 
 impl Report {
-    pub fn new(request: Checked, place: Option<Place>) -> (Self, Generation) {
+    pub fn new(request: Checked, place: Option<(Place, Promise)>) -> (Self, Generation) {
         let (events, generation) = Generation::channel();
         let Checked { prompt, settings, .. } = &request;
         let sent = if settings.echo { prompt.text.chars().count() } else { 0 };

@@ -8,7 +8,7 @@ use std::{
 use sha2::{Digest, Sha256};
 
 use super::{Model, checksum::sha256, file_error, source::Files, unreadable};
-use crate::error::Result;
+use crate::{error::Result, ops::Device};
 
 /// A Model's files as they were before any was read. An optional one that is absent is `None`.
 pub(super) struct Origin(Vec<Option<(PathBuf, Stamp)>>);
@@ -33,8 +33,8 @@ impl Origin {
 }
 
 impl Model {
-    /// A hash of the running program, the device, the kernels, and the content of the weights,
-    /// Tokenizer and configuration. It reads them all again, and fails if one has changed since.
+    /// A hash of the running program, the kind of device, the kernels, the precision, and the content
+    /// of the weights, Tokenizer and configuration. It reads those again, and fails if one has changed.
     pub fn fingerprint(&self) -> Result<[u8; 32]> {
         // On Linux the first still opens when an upgrade has replaced the file.
         let program =
@@ -50,7 +50,10 @@ impl Model {
                 return Err(file_error(path, "it changed after it was loaded: start again"));
             }
         }
-        hash.update(self.backend.to_string());
+        hash.update(format!(
+            "{:?}",
+            (self.device() == Device::Cpu, self.backend.kernels(), self.precision())
+        ));
         Ok(hash.finalize().into())
     }
 }

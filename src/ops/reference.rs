@@ -9,8 +9,8 @@ use candle_core::{DType, DeviceLocation, Tensor};
 use candle_transformers::utils::build_causal_mask;
 
 use super::{
-    Attention, BLOCK_SIZE, Backend, Device, Epilogue, GpuMemory, HeadNorms, KvShape, Linear,
-    Matrix, Norm, Order, Placement, Rotary, Table, Weights,
+    Attention, BLOCK_SIZE, Backend, Device, Epilogue, GpuMemory, HeadNorms, Kernels, KvShape,
+    Linear, Matrix, Norm, Order, Placement, Rotary, Table, Weights,
 };
 use crate::error::{InferenceError, Result};
 
@@ -54,6 +54,10 @@ impl Backend for Reference {
             DeviceLocation::Cuda { gpu_id } => Device::Cuda(gpu_id),
             _ => Device::Cpu,
         }
+    }
+
+    fn kernels(&self) -> Kernels {
+        Kernels::Reference
     }
 
     fn gpu_memory(&self) -> Option<GpuMemory> {

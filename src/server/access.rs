@@ -23,7 +23,7 @@ use super::{
     error::ApiError,
     metrics::METRICS,
     state::Shared,
-    tenants::{Tenant, Tenants},
+    tenants::{self, Tenant, Tenants},
     visit::Visit,
 };
 
@@ -40,6 +40,9 @@ pub enum Access {
 
 impl Access {
     pub fn new(key: Option<&str>, file: Option<&Path>) -> Result<Self> {
+        if file.is_none() {
+            METRICS.tokens_of(tenants::DEFAULT);
+        }
         match (key.map(str::trim), file) {
             (_, Some(path)) => Self::following(path),
             (Some(key), _)
@@ -65,7 +68,7 @@ impl Access {
             )
         };
         let content = read(path).map_err(refuse)?;
-        let tenants = Arc::new(RwLock::new(Tenants::parse(&content).map_err(refuse)?));
+        let tenants = Arc::new(RwLock::new(load(&content).map_err(refuse)?));
         let (path, current) = (path.to_owned(), Arc::clone(&tenants));
         thread::Builder::new()
             .name("tenants".into())
@@ -108,6 +111,12 @@ pub async fn guard(
     }
 }
 
+/// Starts each tenant's series at zero, or a rate would miss its first request.
+fn load(content: &[u8]) -> Result<Tenants, String> {
+    Tenants::parse(content)
+        .inspect(|tenants| tenants.names().for_each(|name| _ = METRICS.tokens_of(name)))
+}
+
 fn read(path: &Path) -> Result<Vec<u8>, String> {
     match fs::metadata(path).map_err(|error| error.to_string())? {
         file if !file.is_file() => Err("it is not a regular file".into()),
@@ -126,7 +135,7 @@ fn follow(path: PathBuf, content: Vec<u8>, tenants: &RwLock<Tenants>) {
             continue;
         }
         judged = earlier;
-        let outcome = judged.as_deref().map_err(String::clone).and_then(Tenants::parse);
+        let outcome = judged.as_deref().map_err(String::clone).and_then(load);
         METRICS.tenants_file_rejected.set(outcome.is_err().into());
         match outcome {
             Ok(new) => {

@@ -19,7 +19,7 @@ const LARGEST: usize = 512 << 10;
 const OVERHEAD: usize = 256;
 
 /// A hash of the answers, with their total size as `bytes`, and a sorted set of when each expires.
-const KEYS: [&str; 2] = ["answers", "answers:expiry"];
+const KEYS: [&str; 2] = ["{answers}", "{answers}:expiry"];
 
 /// Arguments: key.
 const GET: &str = "
@@ -32,17 +32,20 @@ local function forget(key)
   if redis.call('HDEL', KEYS[1], key) == 1 then redis.call('HINCRBY', KEYS[1], 'bytes', -size - ARGV[5]) end
   redis.call('ZREM', KEYS[2], key)
 end
+local function bytes() return tonumber(redis.call('HGET', KEYS[1], 'bytes') or 0) end
+local size, most = #ARGV[2] + ARGV[5], tonumber(ARGV[4])
+-- If Redis is full, shrink. Only a script's first write finds that out.
+if type(redis.pcall('HINCRBY', KEYS[1], 'bytes', 0)) == 'table' then most = math.min(most, bytes() - size) end
 -- Redis may have evicted the one without the other.
 if redis.call('EXISTS', KEYS[2]) == 0 then redis.call('UNLINK', KEYS[1]) end
 forget(ARGV[1])
-local size = #ARGV[2] + ARGV[5]
 -- Only so many at a time, since Redis does nothing else meanwhile.
 for _ = 1, 2048 do
   local oldest = redis.call('ZRANGE', KEYS[2], 0, 0, 'WITHSCORES')
-  local fits = (redis.call('HGET', KEYS[1], 'bytes') or 0) + size <= tonumber(ARGV[4])
-  if not oldest[1] or fits and tonumber(oldest[2]) > now then break end
+  if not oldest[1] or bytes() + size <= most and tonumber(oldest[2]) > now then break end
   forget(oldest[1])
 end
+if bytes() + size > most then return end
 redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
 redis.call('HINCRBY', KEYS[1], 'bytes', size)
 redis.call('ZADD', KEYS[2], now + ARGV[3], ARGV[1])
@@ -93,7 +96,7 @@ impl Answers {
 
     pub async fn get(&self, key: Key) -> Option<Transcript> {
         if let Some(store) = &self.store
-            && let Some(found) =
+            && let Ok(found) =
                 store.ask::<Option<Vec<u8>>>(script(GET, &KEYS).arg(hex::encode(key))).await
         {
             return found.map(Transcript);
@@ -112,7 +115,7 @@ impl Answers {
                 .arg(self.life.as_millis().max(1) as u64)
                 .arg(self.most_bytes)
                 .arg(OVERHEAD);
-            if store.ask::<()>(&put).await.is_some() {
+            if store.ask::<()>(&put).await.is_ok() {
                 return;
             }
         }

@@ -41,7 +41,8 @@ impl FromRequest<Arc<State>> for Call {
             let accepted = state.accept()?;
             let slot = state.quotas.enter(&tenant).await?;
             visit.note().slot = slot;
-            state.quotas.count(&tenant).await?;
+            let turn = state.quotas.count(&tenant).await?;
+            visit.note().turn = turn;
             Ok(accepted)
         };
         let (engine, accepted) = match admit.await {

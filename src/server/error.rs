@@ -24,6 +24,9 @@ pub struct ApiError {
     /// In seconds.
     #[serde(skip)]
     retry_after: Option<u64>,
+    /// Whether trying again cannot help, although the status says that it may.
+    #[serde(skip)]
+    is_final: bool,
     #[schema(inline)]
     error: Details,
 }
@@ -68,6 +71,7 @@ impl ApiError {
         Self {
             status,
             retry_after,
+            is_final: false,
             error: Details { message: message.to_string(), r#type, param: None, code },
         }
     }
@@ -107,9 +111,10 @@ impl ApiError {
         )
     }
 
-    pub fn over_limit(code: &'static str, message: String, seconds: u64) -> Self {
+    pub fn over_limit(code: &'static str, message: String, seconds: u64, is_final: bool) -> Self {
         Self {
             retry_after: Some(seconds),
+            is_final,
             ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message)
         }
     }
@@ -165,6 +170,10 @@ impl IntoResponse for ApiError {
         response.extensions_mut().insert(Failure { status: self.status, code: self.error.code });
         let headers = response.headers_mut();
         headers.extend(self.retry_after.map(|seconds| (RETRY_AFTER, HeaderValue::from(seconds))));
+        if self.is_final {
+            // OpenAI's clients obey this.
+            headers.insert("x-should-retry", HeaderValue::from_static("false"));
+        }
         if self.status == StatusCode::UNAUTHORIZED {
             headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }

@@ -3,10 +3,7 @@
 //! Bodies are read whatever their `Content-Type`, so a browser would send one from any page without
 //! a preflight. CORS headers alone only hide the answer; the request has to be refused.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-};
+use std::{net::IpAddr, sync::Arc};
 
 use axum::{
     Router,
@@ -34,7 +31,8 @@ pub fn parse(text: &str) -> Result<HeaderValue, &'static str> {
     header.ok_or("expected * or an origin without a path, such as https://example.com")
 }
 
-pub fn guard(mut routes: Router, listed: &[HeaderValue], address: SocketAddr) -> Router {
+/// `trusts_loopback` says that nothing but listening on loopback protects the server.
+pub fn guard(mut routes: Router, listed: &[HeaderValue], trusts_loopback: bool) -> Router {
     if !listed.is_empty() {
         // Only origins that passed the check below get this far.
         let cors = CorsLayer::new()
@@ -46,7 +44,7 @@ pub fn guard(mut routes: Router, listed: &[HeaderValue], address: SocketAddr) ->
     }
     let listed: Arc<[HeaderValue]> = listed.into();
     routes.layer(middleware::from_fn(move |request: Request, next: Next| {
-        let refusal = check(&request, &listed, address.ip().is_loopback()).err();
+        let refusal = check(&request, &listed, trusts_loopback).err();
         async move {
             match refusal {
                 Some(refusal) => refusal.into_response(),

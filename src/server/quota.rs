@@ -74,7 +74,7 @@ impl Claim {
                 ),
             ),
         };
-        ApiError::over_limit(code, message, wait)
+        ApiError::over_limit(code, message, wait, amount > limit)
     }
 }
 
@@ -128,13 +128,10 @@ impl Quotas {
         self.take(|| Some(Claim::new(tenant, Kind::Concurrent, limit?, None, 1))).await
     }
 
-    /// Counts one of its requests in this minute.
-    pub async fn count(&self, tenant: &Tenant) -> Result<(), ApiError> {
+    /// Takes one of its requests in this minute.
+    pub async fn count(&self, tenant: &Tenant) -> Result<Option<Hold>, ApiError> {
         let limit = tenant.limits.requests_per_minute;
-        let hold =
-            self.take(|| Some(Claim::new(tenant, Kind::Requests, limit?, Some(60), 1))).await?;
-        hold.map(|hold| hold.settle(1));
-        Ok(())
+        self.take(|| Some(Claim::new(tenant, Kind::Requests, limit?, Some(60), 1))).await
     }
 
     /// Sets aside the most `tokens` that a request can use, so that no budget is ever overdrawn.
@@ -156,13 +153,14 @@ impl Quotas {
                 None => return Ok(None),
             }
         };
-        let mut hold = Hold { quotas: self.clone(), claim, used: 0, unused: None, shared: None };
+        let mut hold = Hold { quotas: self.clone(), claim, used: 0, release: None, shared: None };
         if let Some(store) = self.store.clone() {
-            let ((verdict, granted), (unused, released)) = (oneshot::channel(), oneshot::channel());
+            let ((verdict, granted), (release, released)) =
+                (oneshot::channel(), oneshot::channel());
             // A task of its own, so that a client that leaves halfway strands nothing in Redis.
             hold.shared =
                 Some(tokio::spawn(shared::hold(store, hold.claim.clone(), verdict, released)));
-            hold.unused = Some(unused);
+            hold.release = Some(release);
             if granted.await == Ok(false) {
                 return Err(hold.claim.refusal());
             }
@@ -176,7 +174,7 @@ pub struct Hold {
     quotas: Quotas,
     claim: Claim,
     used: u64,
-    unused: Option<oneshot::Sender<u64>>,
+    release: Option<oneshot::Sender<u64>>,
     shared: Option<JoinHandle<()>>,
 }
 
@@ -192,8 +190,8 @@ impl Drop for Hold {
     fn drop(&mut self) {
         let amount = self.claim.amount.saturating_sub(self.used);
         self.quotas.local().give_back(&self.claim, amount);
-        if let Some(unused) = self.unused.take() {
-            let _ = unused.send(amount);
+        if let Some(release) = self.release.take() {
+            let _ = release.send(self.used);
         }
     }
 }

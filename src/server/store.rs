@@ -1,9 +1,14 @@
 //! Redis, behind a circuit breaker.
 //!
-//! One failure or late answer opens the breaker. From then on requests do not wait for Redis at all:
-//! only a background probe does, and it closes the breaker again.
+//! One failure, or a second of slow answers, opens the breaker. From then on requests do not wait for
+//! Redis at all: only a background probe does, and it closes the breaker again.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{
+    io,
+    sync::{Arc, Mutex, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
 
 use redis::{
     AsyncConnectionConfig, Client, Cmd, FromRedisValue, RedisError, aio::MultiplexedConnection,
@@ -14,79 +19,127 @@ use vllm_inferencer::{InferenceError, Result};
 use super::metrics::METRICS;
 
 /// Every key starts with this.
-pub const PREFIX: &str = "vllm_inferencer";
+const PREFIX: &str = "vllm_inferencer";
 
 const ANSWER_WITHIN: Duration = Duration::from_millis(250);
+/// A request may need six answers in a row.
+const SLOW: Duration = Duration::from_millis(50);
+const SLOW_FOR: Duration = Duration::from_secs(1);
 const CONNECT_WITHIN: Duration = Duration::from_secs(2);
 const PROBE_EVERY: Duration = Duration::from_secs(1);
 
 enum Breaker {
     Untried,
     Closed(MultiplexedConnection),
-    Open,
+    /// With the reason.
+    Open(String),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum NoAnswer {
+    /// The breaker was open.
+    NotAsked,
+    Failed,
 }
 
 #[derive(Clone)]
-pub struct Store(Arc<watch::Sender<Breaker>>);
+pub struct Store {
+    breaker: watch::Sender<Breaker>,
+    /// Since when every answer has been slow.
+    slow_since: Arc<Mutex<Option<Instant>>>,
+}
 
 impl Store {
     /// Connects in the background. No error quotes the URL, which may hold a password.
     pub fn open(url: &str) -> Result<Self> {
         let client = Client::open(url.trim()).map_err(|_| {
-            let message = "--redis-url (or INFERENCER_REDIS_URL) must be like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS";
+            let message = "--redis-url (or INFERENCER_REDIS_URL) must be like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS, with any /, # or ? in the password percent-encoded";
             InferenceError::invalid("redis_url", message)
         })?;
-        let store = Self(Arc::new(watch::Sender::new(Breaker::Untried)));
+        let store =
+            Self { breaker: watch::Sender::new(Breaker::Untried), slow_since: Arc::default() };
         let keeper = store.clone();
         // A runtime of its own, so that a stuck name look-up cannot take the threads that encode Prompts.
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         runtime.max_blocking_threads(2).enable_all();
         thread::Builder::new().name("redis".into()).spawn(move || match runtime.build() {
             Ok(runtime) => runtime.block_on(keeper.keep_connected(&client)),
-            Err(error) => keeper.trip(&error.into()),
+            Err(error) => keeper.trip(&error),
         })?;
         Ok(store)
     }
 
     /// Waits for the first attempt to connect, whatever comes of it.
     pub async fn tried(&self) {
-        let _ = self.0.subscribe().wait_for(|breaker| !matches!(breaker, Breaker::Untried)).await;
+        let _ =
+            self.breaker.subscribe().wait_for(|breaker| !matches!(breaker, Breaker::Untried)).await;
     }
 
-    /// `None` if Redis is not there to say.
-    pub async fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Option<T> {
-        let mut connection = match &*self.0.borrow() {
+    /// Waits until the breaker is closed.
+    pub async fn recovered(&self) {
+        let _ = self
+            .breaker
+            .subscribe()
+            .wait_for(|breaker| matches!(breaker, Breaker::Closed(_)))
+            .await;
+    }
+
+    pub async fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, NoAnswer> {
+        let mut connection = match &*self.breaker.borrow() {
             Breaker::Closed(connection) => connection.clone(),
-            _ => return None,
+            _ => return Err(NoAnswer::NotAsked),
         };
-        answer(command, &mut connection).await.inspect_err(|error| self.trip(error)).ok()
+        let asked = Instant::now();
+        let outcome = answer(command, &mut connection).await;
+        match &outcome {
+            Ok(_) if self.stays_slow(asked) => self.trip(&too_slow()),
+            Ok(_) => {}
+            Err(error) => self.trip(error),
+        }
+        outcome.map_err(|_| NoAnswer::Failed)
     }
 
-    fn trip(&self, error: &RedisError) {
+    /// Notes the answer to what was `asked` then.
+    fn stays_slow(&self, asked: Instant) -> bool {
+        let mut since = self.slow_since.lock().unwrap_or_else(PoisonError::into_inner);
+        *since = (asked.elapsed() > SLOW).then(|| since.unwrap_or(asked));
+        since.is_some_and(|since| since.elapsed() > SLOW_FOR)
+    }
+
+    fn trip(&self, error: &dyn std::error::Error) {
         METRICS.redis_down.set(1);
-        if !matches!(self.0.send_replace(Breaker::Open), Breaker::Open) {
+        let reason = error.to_string();
+        if !matches!(self.breaker.send_replace(Breaker::Open(reason.clone())), Breaker::Open(known) if known == reason)
+        {
             tracing::warn!(
-                "Redis is down or slow ({error}): this replica keeps its own limits and cache until it is back"
+                "Redis is down or slow ({reason}): this replica keeps its own limits and cache until it is back"
             );
         }
     }
 
     async fn keep_connected(&self, client: &Client) {
         let config = AsyncConnectionConfig::new().set_connection_timeout(Some(CONNECT_WITHIN));
-        // A write, because a server that is full or read-only still answers PING.
-        let mut probe = redis::cmd("SET");
-        probe.arg(format!("{PREFIX}:probe")).arg(1).arg("EX").arg(10);
+        // A write, because a read-only server still answers PING, and one that a full server allows.
+        let probe = script("redis.call('DEL', KEYS[1])", &["probe"]);
         let connect = async || {
             let mut connection =
                 client.get_multiplexed_async_connection_with_config(&config).await?;
-            answer(&script("return 1", &[]), &mut connection).await.map(|_: u8| ())?;
-            answer(&probe, &mut connection).await.map(|()| connection)
+            // The best of three, so that one hiccup does not cost a second without Redis.
+            for _ in 0..3 {
+                let asked = Instant::now();
+                answer::<()>(&probe, &mut connection).await?;
+                if asked.elapsed() <= SLOW {
+                    self.stays_slow(asked);
+                    return Ok(connection);
+                }
+            }
+            Err(RedisError::from(too_slow()))
         };
         loop {
-            if self.ask::<()>(&probe).await.is_none() {
+            if self.ask::<()>(&probe).await.is_err() {
                 match connect().await {
                     Ok(connection) => {
-                        self.0.send_replace(Breaker::Closed(connection));
+                        self.breaker.send_replace(Breaker::Closed(connection));
                         METRICS.redis_down.set(0);
                         tracing::info!("connected to Redis");
                     }
@@ -98,12 +151,16 @@ impl Store {
     }
 }
 
+fn too_slow() -> io::Error {
+    io::Error::other(format!("it keeps taking over {} ms", SLOW.as_millis()))
+}
+
 /// The time limit covers the wait for room in the connection's queue too.
 async fn answer<T: FromRedisValue>(
     command: &Cmd,
     connection: &mut MultiplexedConnection,
 ) -> Result<T, RedisError> {
-    let late = |_| Err(std::io::Error::from(std::io::ErrorKind::TimedOut).into());
+    let late = |_| Err(io::Error::from(io::ErrorKind::TimedOut).into());
     tokio::time::timeout(ANSWER_WITHIN, command.query_async(connection)).await.unwrap_or_else(late)
 }
 

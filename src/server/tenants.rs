@@ -10,7 +10,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 /// The one tenant of a server without a tenants file.
-const DEFAULT: &str = "default";
+pub const DEFAULT: &str = "default";
 
 const LONGEST_NAME: usize = 64;
 
@@ -68,6 +68,10 @@ impl Tenants {
         Self([(hash(key.as_bytes()), Tenant::unlimited())].into())
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.values().map(|tenant| &*tenant.name)
+    }
+
     pub fn find(&self, key: &[u8]) -> Option<Arc<Tenant>> {
         self.0.get(&hash(key)).cloned()
     }
@@ -88,7 +92,7 @@ impl Tenants {
             )
         })?;
         if file.tenants.is_empty() {
-            return Err("it has no tenants: add [tenants.NAME] with a key_sha256".into());
+            return Err("it has no tenants: add [tenants.NAME] with a key_sha256, which may be [] to admit nobody".into());
         }
         let mut all = Self(HashMap::new());
         for (name, entry) in file.tenants {

@@ -47,6 +47,8 @@ pub struct Notes {
     pub failure: Option<Failure>,
     /// One of the tenant's concurrent requests.
     pub slot: Option<Hold>,
+    /// One of its requests in this minute.
+    pub turn: Option<Hold>,
     pub budget: Option<Hold>,
     status: Option<StatusCode>,
 }
@@ -56,9 +58,16 @@ impl Notes {
         self.meter.as_ref().map(|meter| meter.tokens())
     }
 
-    fn settle(&mut self) -> [Option<JoinHandle<()>>; 2] {
+    fn settle(&mut self) -> [Option<JoinHandle<()>>; 3] {
         let tokens = self.tokens().iter().flatten().sum();
-        [(self.slot.take(), 0), (self.budget.take(), tokens)].map(|(hold, used)| hold?.settle(used))
+        let put_off =
+            self.failure.is_some_and(|failure| matches!(failure.status.as_u16(), 429 | 503));
+        [
+            (self.slot.take(), 0),
+            (self.turn.take(), u64::from(!put_off)),
+            (self.budget.take(), tokens),
+        ]
+        .map(|(hold, used)| hold?.settle(used))
     }
 }
 

@@ -103,17 +103,17 @@ impl Server {
 
     /// Sends a `/generate` request and returns the connection once the server has accepted it.
     pub fn begin(&self, body: &Value) -> TcpStream {
-        self.begin_with("", body)
+        self.begin_at("/generate", "", body)
     }
 
-    /// [`begin`](Self::begin) with more `headers`, each with its line end.
-    pub fn begin_with(&self, headers: &str, body: &Value) -> TcpStream {
+    /// [`begin`](Self::begin) for any `path`, with more `headers`, each with its line end.
+    pub fn begin_at(&self, path: &str, headers: &str, body: &Value) -> TcpStream {
         let body = body.to_string();
         let mut socket = TcpStream::connect(&self.address).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        let head =
-            "POST /generate HTTP/1.1\r\nHost: test\r\nConnection: close\r\nExpect: 100-continue";
-        write!(socket, "{head}\r\n{headers}Content-Length: {}\r\n\r\n", body.len()).unwrap();
+        let head = "HTTP/1.1\r\nHost: test\r\nConnection: close\r\nExpect: 100-continue";
+        write!(socket, "POST {path} {head}\r\n{headers}Content-Length: {}\r\n\r\n", body.len())
+            .unwrap();
         let mut go_on = [0; 25];
         socket.read_exact(&mut go_on).unwrap();
         assert_eq!(&go_on, b"HTTP/1.1 100 Continue\r\n\r\n");

@@ -53,11 +53,26 @@ def test_the_chart_lints_and_fits_the_kubernetes_schemas(settings):
 
 
 @pytest.mark.parametrize(
-    "settings", ["model.revision=main", "autoscaling.metric=gpu", "secrets.apiKey=k," + EVERYTHING]
+    "settings",
+    [
+        "model.revision=main",
+        "model.id=other/model",
+        "autoscaling.metric=gpu",
+        "secrets.apiKey=k," + EVERYTHING,
+        "secrets.apikey=k",
+        "secret=k",
+        "image.tag=20261225",
+        "image.pullSecrets={registry}",
+    ],
 )
 def test_bad_values_are_named(settings):
     outcome = run(tool("helm"), "template", CHART, "--set", settings)
-    assert outcome.returncode != 0 and settings.split("=")[0] in outcome.stderr
+    assert outcome.returncode != 0 and settings.split("=")[0].split(".")[-1] in outcome.stderr
+
+
+def test_a_gpu_scales_on_its_queue():
+    scalers = [spec(render(values), "HorizontalPodAutoscaler") for values in ("", "gpu=true")]
+    assert [scaler["metrics"][0]["type"] for scaler in scalers] == ["Resource", "Pods"]
 
 
 def test_the_pod_is_confined_and_gets_time_to_drain():

@@ -51,6 +51,7 @@ def test_quotas_hold_across_both_replicas(tmp_path):
         def served(tenant):
             found = list(clients.map(lambda _: statuses(fleet, tenant, [None])[0], range(60)))
             assert set(found) == {200, 429}
+            assert all(line["level"] == "INFO" for at in (0, 1) for line in fleet.log(at))
             return found.count(200)
 
         assert served("budget") == 20 and fleet.served(0) > 0 and fleet.served(1) > 0
@@ -67,8 +68,9 @@ def test_quotas_hold_across_both_replicas(tmp_path):
             assert found == [200] * 50, "one at a time is never too many"
 
 
-def test_concurrency_is_shared_and_a_killed_replicas_share_comes_back(tmp_path):
-    with Fleet(tmp_path, {"a": "concurrent_requests = 1"}, "--no-kv-cache") as fleet:
+def test_what_a_request_holds_is_shared_and_comes_back_from_a_killed_replica(tmp_path):
+    limits = f"concurrent_requests = 1\ntoken_budget = 600\n{FOR_YEARS}"
+    with Fleet(tmp_path, {"a": limits}, "--no-kv-cache") as fleet:
         endless = {"prompt": "Once upon a time", "max_tokens": 512, "stream": True}
         with fleet.post("a", endless, replica=0, stream=True):
             assert statuses(fleet, "a", [1]) == [429]
@@ -77,7 +79,7 @@ def test_concurrency_is_shared_and_a_killed_replicas_share_comes_back(tmp_path):
             time.sleep(11)  # longer than a lease
             assert statuses(fleet, "a", [1]) == [429]
             fleet.replicas[0].kill()
-            until(lambda: statuses(fleet, "a", [1]) == [200])
+            until(lambda: fleet.post("a", endless, replica=1, stream=True).status_code == 200)
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stalled"])
@@ -99,6 +101,51 @@ def test_no_request_fails_without_valkey_and_sharing_resumes(tmp_path, blow):
             await_more(results, 10)
         assert statuses(fleet, "after", [0, 1, 0, 1]) == [200, 200, 429, 429]
         assert "password" not in fleet.log_path(0).read_text()
+
+
+def test_a_command_that_runs_after_its_time_out_leaves_nothing_held(tmp_path):
+    tenants = {"a": "concurrent_requests = 1", "b": f"token_budget = 100\n{FOR_YEARS}"}
+    short = TEN_TOKENS | {"max_tokens": 90, "ignore_eos": False, "logit_bias": {"0": 100}}
+    with Fleet(tmp_path, tenants, *TINY) as fleet:
+        fleet.valkey.send_signal(signal.SIGSTOP)
+        assert statuses(fleet, "a", [0]) + statuses(fleet, "b", [1], short) == [200, 200]
+        fleet.valkey.send_signal(signal.SIGCONT)
+        fleet.await_circuits(is_open=False)
+        time.sleep(0.5)  # far less than a lease
+        assert statuses(fleet, "a", [1]) + statuses(fleet, "b", [0, 0, 0], short) == [200] * 3 + [
+            429
+        ]
+
+
+def test_a_valkey_that_is_only_slow_is_left_out(tmp_path):
+    with Fleet(tmp_path, {"a": ROOMY}, *TINY) as fleet:
+
+        def dawdle(_):
+            fleet.valkey.send_signal(signal.SIGSTOP)
+            time.sleep(0.15)
+            fleet.valkey.send_signal(signal.SIGCONT)
+            time.sleep(0.001)
+
+        with load(1, dawdle):
+            until(lambda: "keeps taking over 50 ms" in fleet.log_path(0).read_text())
+        fleet.await_circuits(is_open=False)
+
+
+def test_a_full_valkey_shrinks_the_cache_and_keeps_the_quotas(tmp_path):
+    tenants = {"a": "", "b": f"token_budget = 20\n{FOR_YEARS}"}
+    with Fleet(tmp_path, tenants, *TINY, "--response-cache-ttl", "600") as fleet:
+
+        def cached_bytes(seeds):
+            for seed in seeds:
+                assert statuses(fleet, "a", [0], TEN_TOKENS | {"seed": seed}) == [200]
+            return int(fleet.ask_valkey("HGET", "vllm_inferencer:{answers}", "bytes"))
+
+        before = cached_bytes(range(20))
+        fleet.ask_valkey("CONFIG", "SET", "maxmemory", "1")
+        assert cached_bytes(range(20, 25)) < before
+        time.sleep(1.5)  # for a probe
+        assert statuses(fleet, "b", [0, 1, 0, 1]) == [200, 200, 429, 429]
+        assert all(line["level"] == "INFO" for line in fleet.log(0))
 
 
 def test_retries_after_a_kill_get_the_same_bits_from_the_other_replica(tmp_path):
@@ -140,10 +187,14 @@ def test_the_response_cache_is_shared_bounded_and_only_for_the_same_model(tmp_pa
         assert lookup(1, tenant="b") == ("miss", choices)
 
         assert all(lookup(seed % 2, seed)[0] == "miss" for seed in range(1, 40))
-        size = fleet.ask_valkey("HGET", "vllm_inferencer:answers", "bytes")
+        size = fleet.ask_valkey("HGET", "vllm_inferencer:{answers}", "bytes")
         assert 900_000 < int(size) <= 1 << 20
         assert [lookup(0, 39)[0], lookup(0, 1)[0]] == ["hit", "miss"]
 
+        fleet.replicas[1].kill()
+        fleet.replicas[1].wait()
+        fleet.start_replica(1, "--threads", "2")
+        assert lookup(1, 39)[0] == "hit"
         fleet.replicas[1].kill()
         fleet.replicas[1].wait()
         fleet.start_replica(1, "--model", FIXTURES / "tiny/options", "--response-cache-ttl", "0.2")

@@ -96,4 +96,4 @@ def test_soak(tmp_path):
             until(lambda at=index: fleet.metric(at, "vllm:num_requests") == 0)
             until(lambda at=index: fleet.metric(at, "vllm:kv_cache_usage_perc") == 0)
             assert not [line for line in fleet.log(index) if line["level"] == "ERROR"]
-        until(lambda: not fleet.ask_valkey("KEYS", "*:concurrent"))
+        until(lambda: not fleet.ask_valkey("KEYS", "*:leases"))

@@ -29,9 +29,6 @@ securityContext:
 {{- end }}
 
 {{- define "env" -}}
-{{- if not (regexMatch "^[0-9a-f]{40}$" (toString .Values.model.revision)) }}
-{{- fail "model.revision must be a commit of 40 hex digits" }}
-{{- end -}}
 - {name: HF_HOME, value: /models}
 - {name: INFERENCER_MODEL, value: {{ .Values.model.id | quote }}}
 - {name: INFERENCER_REVISION, value: {{ .Values.model.revision | quote }}}

@@ -9,18 +9,16 @@ spec:
   minReplicas: {{ .minReplicas }}
   maxReplicas: {{ .maxReplicas }}
   metrics:
-    {{- if eq .metric "cpu" }}
+    {{- if or (eq .metric "cpu") (and (eq .metric "auto") (not $.Values.gpu)) }}
     - type: Resource
       resource:
         name: cpu
         target: {type: Utilization, averageUtilization: {{ .cpuPercent }}}
-    {{- else if eq .metric "queue" }}
+    {{- else }}
     - type: Pods
       pods:
         metric: {name: "vllm:num_requests_waiting"}
         target: {type: AverageValue, averageValue: {{ quote .waitingPerReplica }}}
-    {{- else }}
-    {{- fail "autoscaling.metric must be cpu or queue" }}
     {{- end }}
   {{- end }}
   behavior:

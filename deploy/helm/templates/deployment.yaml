@@ -1,6 +1,10 @@
 {{- if and .Values.secrets.apiKey .Values.secrets.tenants }}
 {{- fail "set secrets.apiKey or secrets.tenants, not both" }}
 {{- end }}
+{{- $isGpt2 := has .Values.model.id (list "gpt2" "openai-community/gpt2") }}
+{{- if and (not $isGpt2) (eq .Values.model.revision "607a30d783dfa663caf39e06633721c8d4cfcd7e") }}
+{{- fail "model.revision is still GPT-2's: give a commit of this model.id" }}
+{{- end }}
 {{- $resources := deepCopy .Values.resources }}
 {{- if .Values.gpu }}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
@@ -14,7 +18,7 @@ spec:
   replicas: {{ .Values.replicas }}
   {{- end }}
   strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
+    rollingUpdate: {{ toJson .Values.rollingUpdate }}
   selector:
     matchLabels:
       {{- include "selector" . | nindent 6 }}
