@@ -9,6 +9,7 @@ and utilisation. Where GPT-2 cannot be had, it makes a seeded random checkpoint 
 import argparse
 import json
 import random
+import re
 import shutil
 import socket
 import statistics
@@ -270,6 +271,12 @@ class Check:
             if kernels == "tuned":
                 print(f"tuned, 100 requests a second: p95 {self.p95_at_100_a_second(url):.3f} s")
             memory = nvidia_smi("memory.used", self.device)
+            with DIRECT.open(url.replace("generate", "metrics")) as response:
+                gauge = re.search(r"^gpu_memory_used_bytes (.+)", response.read().decode(), re.M)
+            shown = float(gauge[1]) / 2**20 if gauge else 0
+            # nvidia-smi leaves out what the driver reserves.
+            agrees = -64 < shown - memory < 1024
+            self.report(f"{kernels}: /metrics has {shown:.0f} MiB, nvidia-smi {memory:.0f}", agrees)
         time.sleep(1)  # the driver frees a dead process's memory a moment later
         memory -= nvidia_smi("memory.used", self.device)
         self.report(f"{kernels}: {memory:.0f} MiB on the GPU (0.5 to 2 GB)", 477 <= memory <= 1907)

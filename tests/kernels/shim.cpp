@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -26,8 +27,9 @@ static thread_local struct {
     unsigned x;
 } threadIdx, blockIdx;
 
+using std::min;
+
 static void __syncthreads();
-static void __syncwarp();
 static float __shfl_xor_sync(unsigned lanes, float value, int gap);
 
 #include "../../src/ops/cuda/kernels.cu"

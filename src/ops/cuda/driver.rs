@@ -6,10 +6,7 @@ use candle_core::{
     CudaDevice, Storage, Tensor,
     cuda::cudarc::{
         cublas::{self, CudaBlas, sys::cublasOperation_t},
-        driver::{
-            CudaFunction, CudaGraph, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result,
-            sys,
-        },
+        driver::{CudaFunction, CudaGraph, CudaStream, DevicePtr, result, sys},
     },
 };
 
@@ -32,6 +29,8 @@ const WORKSPACE_BYTES: usize = 8 << 20;
 struct Cuda {
     stream: Arc<CudaStream>,
     kernels: HashMap<&'static str, CudaFunction>,
+    /// Whether they were compiled to await earlier kernels themselves, and so may start early.
+    overlap: bool,
     /// In its default math mode, in which FP32 products do not use TF32.
     blas: Arc<CudaBlas>,
     _workspace: Tensor,
@@ -43,9 +42,11 @@ pub(in crate::ops) fn open(device: candle_core::Device, graphs: bool) -> Result<
         |name| Ok((name, cuda.get_or_load_custom_func(name, "tuned", PTX)?.into_cuda_function()));
     let workspace =
         Tensor::zeros(WORKSPACE_BYTES / size_of::<f32>(), candle_core::DType::F32, &device)?;
+    let kernels: HashMap<_, CudaFunction> = KERNELS.into_iter().map(load).collect::<Result<_>>()?;
     let driver = Cuda {
         stream: cuda.cuda_stream(),
-        kernels: KERNELS.into_iter().map(load).collect::<Result<_>>()?,
+        overlap: kernels[KERNELS[0]].ptx_version().map_err(failed)? >= 90,
+        kernels,
         blas: cuda.cublas_handle(),
         _workspace: workspace.clone(),
     };
@@ -69,15 +70,30 @@ impl Cuda {
         match *launch {
             Launch::Kernel { name, blocks, ref words } => {
                 let blocks = i32::try_from(blocks).map_err(failed)?.cast_unsigned();
-                let size = LaunchConfig {
-                    grid_dim: (blocks, 1, 1),
-                    block_dim: (THREADS as u32, 1, 1),
-                    shared_mem_bytes: 0,
+                let mut early = sys::CUlaunchAttribute {
+ id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+ pad: [0; 4],
+ value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+};
+                let size = sys::CUlaunchConfig {
+                    gridDimX: blocks,
+                    gridDimY: 1,
+                    gridDimZ: 1,
+                    blockDimX: THREADS as u32,
+                    blockDimY: 1,
+                    blockDimZ: 1,
+                    sharedMemBytes: 0,
+                    hStream: self.stream.cu_stream(),
+                    attrs: &raw mut early,
+                    numAttrs: self.overlap.into(),
                 };
-                let mut call = self.stream.launch_builder(&self.kernels[name]);
-                words.iter().for_each(|word| _ = call.arg(word));
+                let mut parameters: Vec<_> =
+                    words.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect();
+                let (kernel, none) = (self.kernels[name].cu_function(), std::ptr::null_mut());
                 // SAFETY: every parameter of our kernels takes 64 bits; the rest is the caller's promise.
-                unsafe { call.launch(size) }.map(drop).map_err(failed)
+                unsafe { sys::cuLaunchKernelEx(&size, kernel, parameters.as_mut_ptr(), none) }
+                    .result()
+                    .map_err(failed)
             }
             Launch::Product { out, x, weights, rows, inputs, outputs } => {
                 let [n, k, m] =

@@ -11,7 +11,8 @@ constexpr unsigned NONE = 0xffffffff;
 
 // These and the numbers of `Then` must equal those in `launch.rs`.
 constexpr int THREADS = 256;
-constexpr int FEW_ROWS = 8;
+constexpr int FEW_ROWS = 16;
+constexpr int HELD = 8;
 constexpr int LARGEST_HEAD = 256;
 constexpr int BLOCK_SIZE = 16;
 enum Then { KEEP = 0, GELU = 1, GATE = 2, ADD = 3 };
@@ -20,6 +21,14 @@ constexpr int WARPS = THREADS / WARP;
 
 // Three blocks a multiprocessor leave each thread 80 registers, which is just enough.
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 3) void
+
+// From compute capability 9.0 on, a kernel starts while the ones before it still run. Each thread calls
+// this before it touches anything that a kernel writes, and before it returns.
+__device__ inline void await_earlier_kernels() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;\n\tgriddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 __device__ inline float warp_sum(float x) {
     for (int gap = WARP / 2; gap > 0; gap /= 2) x += __shfl_xor_sync(ALL_LANES, x, gap);
@@ -43,16 +52,16 @@ __device__ inline float block_sum(float x) {
     return total;
 }
 
-// What a linear layer does to a sum. `second` is the gate or the residual, and has the result's shape.
-__device__ inline float finished(float y, const float* bias, const float* second, Int then, Int at, Int column) {
-    if (bias) y += bias[column];
+// What a linear layer does to its result `y`. `other` is the gate or the residual.
+__device__ inline float finished(float y, float other, Int then) {
     if (then == GELU) return 0.5f * y * (1 + tanhf(0.7978845608f * (y + 0.044715f * y * y * y)));
-    if (then == GATE) return y * second[at] / (1 + expf(-second[at]));
-    return then == ADD ? y + second[at] : y;
+    if (then == GATE) return y * other / (1 + expf(-other));
+    return then == ADD ? y + other : y;
 }
 
 // A block for each row: out[row] = table[ids[row]] + onto[row]. `onto` may be null.
 KERNEL gather(float* out, const float* table, const unsigned* ids, const float* onto, Int width) {
+    await_earlier_kernels();
     const Int from = ids[blockIdx.x] * width, to = blockIdx.x * width;
     for (Int k = threadIdx.x; k < width; k += THREADS) {
         out[to + k] = table[from + k] + (onto ? onto[to + k] : 0);
@@ -61,70 +70,87 @@ KERNEL gather(float* out, const float* table, const unsigned* ids, const float* 
 
 // A block for each row. With a bias it is a layer norm, and without one an RMS norm.
 KERNEL normalise(float* out, const float* x, const float* weight, const float* bias, Int width, double epsilon) {
+    // A thread keeps its first few columns in registers, which for most Models is all of them.
+    constexpr int KEPT = 4;
     x += blockIdx.x * width;
     out += blockIdx.x * width;
+    const int rest = threadIdx.x + KEPT * THREADS;
+    float xs[KEPT], gains[KEPT], shifts[KEPT];
+    const auto each_kept = [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < KEPT; i++) {
+            if (threadIdx.x + i * THREADS < width) visit(i, threadIdx.x + i * THREADS);
+        }
+    };
+    each_kept([&](int i, int k) { gains[i] = weight[k], shifts[i] = bias ? bias[k] : 0; });
+    await_earlier_kernels();
+    each_kept([&](int i, int k) { xs[i] = x[k]; });
+
     float mean = 0, squares = 0;
     if (bias) {
-        for (Int k = threadIdx.x; k < width; k += THREADS) mean += x[k];
+        each_kept([&](int i, int) { mean += xs[i]; });
+        for (int k = rest; k < width; k += THREADS) mean += x[k];
         mean = block_sum(mean) / width;
     }
-    for (Int k = threadIdx.x; k < width; k += THREADS) squares += (x[k] - mean) * (x[k] - mean);
+    each_kept([&](int i, int) { squares += (xs[i] - mean) * (xs[i] - mean); });
+    for (int k = rest; k < width; k += THREADS) squares += (x[k] - mean) * (x[k] - mean);
     const float scale = 1 / sqrtf(block_sum(squares) / width + float(epsilon));
-    for (Int k = threadIdx.x; k < width; k += THREADS) {
-        out[k] = (x[k] - mean) * scale * weight[k] + (bias ? bias[k] : 0);
-    }
+    each_kept([&](int i, int k) { out[k] = (xs[i] - mean) * scale * gains[i] + shifts[i]; });
+    for (int k = rest; k < width; k += THREADS) out[k] = (x[k] - mean) * scale * weight[k] + (bias ? bias[k] : 0);
 }
 
-// A warp for each output, which reads its weights once for up to FEW_ROWS rows.
-// `weights` is [outputs, inputs].
-KERNEL few_rows(float* __restrict__ out, const float* __restrict__ x, const float* __restrict__ weights,
-                const float* bias, const float* second, Int then, Int rows, Int inputs, Int outputs) {
-    const Int column = Int(blockIdx.x) * WARPS + threadIdx.x / WARP;
-    const int lane = threadIdx.x % WARP;
-    if (column >= outputs) return;
-    weights += column * inputs;
-    float sums[FEW_ROWS] = {};
-    // 16-byte loads, if every row is aligned for them.
-    const Int wide = inputs % 4 == 0 ? inputs : 0;
-#pragma unroll 2
-    for (Int k = 4 * lane; k < wide; k += 4 * WARP) {
-        const float4 w = *reinterpret_cast<const float4*>(weights + k);
+// `split` warps for each output. They take its weights into registers while earlier kernels still run,
+// HELD quads a thread, and use them for every row. `weights` is [outputs, quads].
+KERNEL few_rows(float* out, const float4* x, const float4* weights, const float* bias, const float* second,
+                Int then, Int rows, Int quads, Int outputs, Int split) {
+    __shared__ float sums[FEW_ROWS][WARPS];
+    const unsigned team = split * WARP, columns = THREADS / team, member = threadIdx.x % team;
+    const Int first = Int(blockIdx.x) * columns, column = first + threadIdx.x / team;
+    const unsigned end = column < outputs ? quads : 0;
+    float4 held[HELD];
 #pragma unroll
-        for (int row = 0; row < FEW_ROWS; row++) {
-            if (row < rows) {
-                const float4 v = *reinterpret_cast<const float4*>(x + row * inputs + k);
-                sums[row] += v.x * w.x + v.y * w.y + v.z * w.z + v.w * w.w;
-            }
-        }
+    for (int i = 0; i < HELD; i++) {
+        held[i] = member + i * team < end ? weights[column * quads + member + i * team] : float4{};
     }
-    for (Int k = wide + lane; k < inputs; k += WARP) {
+    // At the end, a thread for each of the block's results.
+    const unsigned my_row = threadIdx.x / columns, my_column = threadIdx.x % columns;
+    const bool finishes = my_row < rows && first + my_column < outputs;
+    const Int at = my_row * outputs + first + my_column;
+    float y = finishes && bias ? bias[first + my_column] : 0;
+    await_earlier_kernels();
+    const float other = finishes && second ? second[at] : 0;
+
+#pragma unroll 1
+    for (int row = 0; row < int(rows); row++) {
+        float4 v[HELD];
 #pragma unroll
-        for (int row = 0; row < FEW_ROWS; row++) {
-            if (row < rows) sums[row] += x[row * inputs + k] * weights[k];
-        }
-    }
-    float mine = 0;
+        for (int i = 0; i < HELD; i++) v[i] = member + i * team < end ? x[row * quads + member + i * team] : float4{};
+        float sum = 0;
 #pragma unroll
-    for (int row = 0; row < FEW_ROWS; row++) {
-        if (row < rows) {
-            const float total = warp_sum(sums[row]);
-            if (row == lane) mine = total;
+        for (int i = 0; i < HELD; i++) {
+            sum += v[i].x * held[i].x + v[i].y * held[i].y + v[i].z * held[i].z + v[i].w * held[i].w;
         }
+        sum = warp_sum(sum);
+        if (threadIdx.x % WARP == 0) sums[row][threadIdx.x / WARP] = sum;
     }
-    const Int at = lane * outputs + column;
-    if (lane < rows) out[at] = finished(mine, bias, second, then, at, column);
+    __syncthreads();
+    if (!finishes) return;
+    for (int part = 0; part < split; part++) y += sums[my_row][my_column * split + part];
+    out[at] = finished(y, other, then);
 }
 
 // A thread for each of the `count` sums that cuBLAS left in `out`.
 KERNEL finish(float* out, const float* bias, const float* second, Int then, Int outputs, Int count) {
+    await_earlier_kernels();
     const Int at = Int(blockIdx.x) * THREADS + threadIdx.x;
-    if (at < count) out[at] = finished(out[at], bias, second, then, at, at % outputs);
+    if (at < count) out[at] = finished(out[at] + (bias ? bias[at % outputs] : 0), second ? second[at] : 0, then);
 }
 
 // A block for each row, and a warp for each head in turn: queries, keys, then values, which are only
 // copied. A row of `angles` is cosines, then sines. The gains of the heads' RMS norms may be null.
 KERNEL rotate(float* out, const float* qkv, const float* angles, const float* query_gains, const float* key_gains,
               Int heads, Int kv_heads, Int head_size, double epsilon) {
+    await_earlier_kernels();
     const Int all_heads = heads + 2 * kv_heads, half = head_size / 2;
     const int lane = threadIdx.x % WARP;
     angles += blockIdx.x * head_size;
@@ -153,90 +179,109 @@ struct Place {
     unsigned table;     // where the sequence's block table starts in `tables`
 };
 
+// `attend` for heads of up to PARTS * WARP dimensions, which lie across the lanes of each warp.
+template <int PARTS>
+__device__ inline void attend_in_parts(float* out, const float* qkv, float* pool, Place place, const unsigned* table,
+                                       int heads, int kv_heads, int head_size, float scale, float* shared) {
+    // A warp loads this many positions before it uses any. They are in one block of the pool.
+    constexpr int AT_ONCE = BLOCK_SIZE / PARTS;
+    const int head = blockIdx.x % heads, group = heads / kv_heads, kv_width = kv_heads * head_size;
+    const int qkv_width = heads * head_size + 2 * kv_width;
+    const int thread = threadIdx.x, lane = thread % WARP, warp = thread / WARP;
+    qkv += Int(blockIdx.x / heads) * qkv_width;
+    // A position's keys for this head. Its values are `kv_width` further on.
+    const auto stored = [&](unsigned block, unsigned position) {
+        return pool + (Int(block) * BLOCK_SIZE + position % BLOCK_SIZE) * 2 * kv_width + head / group * head_size;
+    };
+    const auto fresh = [&](unsigned position) {
+        return qkv - Int(place.position - position) * qkv_width + (heads + head / group) * head_size;
+    };
+    const auto block_of = [&](unsigned position) { return table[min(position, place.position) / BLOCK_SIZE]; };
+    const unsigned own_block = block_of(place.position);
+    unsigned block = block_of(warp * AT_ONCE);
+    await_earlier_kernels();
+
+    float query[PARTS], mixed[PARTS] = {}, peak = -INFINITY, total = 0;
+#pragma unroll
+    for (int part = 0; part < PARTS; part++) {
+        query[part] = part * WARP + lane < head_size ? qkv[head * head_size + part * WARP + lane] : 0;
+    }
+    for (unsigned start = warp * AT_ONCE; start <= place.position; start += WARPS * AT_ONCE) {
+        float keys[AT_ONCE][PARTS], values[AT_ONCE][PARTS], scores[AT_ONCE], higher = peak;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            const float* from = start + i < place.first ? stored(block, start + i) : fresh(min(start + i, place.position));
+#pragma unroll
+            for (int part = 0; part < PARTS; part++) {
+                const int k = part * WARP + lane;
+                keys[i][part] = k < head_size ? from[k] : 0;
+                values[i][part] = k < head_size ? from[kv_width + k] : 0;
+            }
+        }
+        block = block_of(start + WARPS * AT_ONCE);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            float dot = 0;
+#pragma unroll
+            for (int part = 0; part < PARTS; part++) dot += query[part] * keys[i][part];
+            dot = warp_sum(dot);
+            scores[i] = start + i <= place.position ? dot * scale : -INFINITY;
+            higher = fmaxf(higher, scores[i]);
+        }
+        const float fade = expf(peak - higher);
+        peak = higher;
+        total *= fade;
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) mixed[part] *= fade;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            const float share = expf(scores[i] - peak);
+            total += share;
+#pragma unroll
+            for (int part = 0; part < PARTS; part++) mixed[part] += share * values[i][part];
+        }
+    }
+    float *peaks = shared, *totals = peaks + WARPS, *partial = totals + WARPS;
+#pragma unroll
+    for (int part = 0; part < PARTS; part++) partial[warp * LARGEST_HEAD + part * WARP + lane] = mixed[part];
+    if (lane == 0) peaks[warp] = peak, totals[warp] = total;
+    __syncthreads();
+
+    if (thread >= head_size) return;
+    if (head % group == 0) {
+        const float key = fresh(place.position)[thread], value = fresh(place.position)[kv_width + thread];
+        stored(own_block, place.position)[thread] = key;
+        stored(own_block, place.position)[kv_width + thread] = value;
+    }
+    float highest = -INFINITY, sum = 0, weight = 0;
+    for (int other = 0; other < WARPS; other++) highest = fmaxf(highest, peaks[other]);
+    for (int other = 0; other < WARPS; other++) {
+        const float fade = expf(peaks[other] - highest);
+        sum += partial[other * LARGEST_HEAD + thread] * fade;
+        weight += totals[other] * fade;
+    }
+    out[thread] = sum / weight;
+}
+
 // A block for each row and query head. `pool` is this layer's [slots, keys and values].
 //
 // Positions of this pass are read from `qkv` and only earlier ones from the pool, so storing needs no
-// launch of its own. Each warp takes 32 positions at a time and keeps an online softmax.
+// launch of its own. Each warp keeps an online softmax over its share of the positions.
 KERNEL attend(float* out, const float* qkv, float* pool, const Place* places, const unsigned* tables,
               Int heads, Int kv_heads, Int head_size, double scale) {
-    __shared__ float query[LARGEST_HEAD], shares[THREADS], peaks[WARPS], totals[WARPS];
-    __shared__ float partial[WARPS][LARGEST_HEAD];
-    __shared__ const float* values[THREADS];
-
-    const Int row = blockIdx.x / heads, head = blockIdx.x % heads, group = heads / kv_heads;
-    const Int kv_width = kv_heads * head_size, qkv_width = heads * head_size + 2 * kv_width;
-    const int thread = threadIdx.x, lane = thread % WARP, warp = thread / WARP;
-    const Place place = places[row];
+    __shared__ float shared[WARPS * (2 + LARGEST_HEAD)];
+    const Place place = places[blockIdx.x / unsigned(heads)];
     out += blockIdx.x * head_size;
+    tables += place.table;
     if (place.position == NONE) {
-        if (thread < head_size) out[thread] = 0;
-        return;
-    }
-    // A position's keys for this head. Its values are `kv_width` further on.
-    const auto stored = [&](unsigned position) {
-        const Int slot = Int(tables[place.table + position / BLOCK_SIZE]) * BLOCK_SIZE + position % BLOCK_SIZE;
-        return pool + slot * 2 * kv_width + head / group * head_size;
-    };
-    const auto fresh = [&](unsigned position) {
-        return qkv + (row - (place.position - position)) * qkv_width + (heads + head / group) * head_size;
-    };
-    if (thread < head_size) {
-        query[thread] = qkv[row * qkv_width + head * head_size + thread];
-        if (head % group == 0) {
-            stored(place.position)[thread] = fresh(place.position)[thread];
-            stored(place.position)[kv_width + thread] = fresh(place.position)[kv_width + thread];
-        }
-    }
-    __syncthreads();
-
-    float peak = -INFINITY, total = 0, mixed[LARGEST_HEAD / WARP] = {};
-    for (unsigned start = warp * WARP; start <= place.position; start += THREADS) {
-        const unsigned position = start + lane, left = place.position - start + 1;
-        float score = -INFINITY;
-        if (position <= place.position) {
-            const float* key = position < place.first ? stored(position) : fresh(position);
-            float dot = 0;
-#pragma unroll 8
-            for (int k = 0; k < head_size; k++) dot += query[k] * key[k];
-            score = dot * float(scale);
-            values[thread] = key + kv_width;
-        }
-        const float higher = fmaxf(peak, warp_max(score)), fade = expf(peak - higher);
-        shares[thread] = expf(score - higher);
-        total = total * fade + warp_sum(shares[thread]);
-        peak = higher;
-        __syncwarp();
-#pragma unroll
-        for (int part = 0; part < LARGEST_HEAD / WARP; part++) {
-            const int k = part * WARP + lane;
-            if (k < head_size) {
-                float sum = mixed[part] * fade;
-#pragma unroll 8
-                for (int other = 0; other < (left < WARP ? int(left) : WARP); other++) {
-                    sum += shares[warp * WARP + other] * values[warp * WARP + other][k];
-                }
-                mixed[part] = sum;
-            }
-        }
-        __syncwarp();
-    }
-#pragma unroll
-    for (int part = 0; part < LARGEST_HEAD / WARP; part++) partial[warp][part * WARP + lane] = mixed[part];
-    if (lane == 0) {
-        peaks[warp] = peak;
-        totals[warp] = total;
-    }
-    __syncthreads();
-
-    if (thread < head_size) {
-        float highest = -INFINITY, sum = 0, weight = 0;
-        for (int other = 0; other < WARPS; other++) highest = fmaxf(highest, peaks[other]);
-        for (int other = 0; other < WARPS; other++) {
-            const float fade = expf(peaks[other] - highest);
-            sum += partial[other][thread] * fade;
-            weight += totals[other] * fade;
-        }
-        out[thread] = sum / weight;
+        await_earlier_kernels();
+        if (threadIdx.x < head_size) out[threadIdx.x] = 0;
+    } else if (head_size <= 2 * WARP) {
+        attend_in_parts<2>(out, qkv, pool, place, tables, heads, kv_heads, head_size, scale, shared);
+    } else if (head_size <= 4 * WARP) {
+        attend_in_parts<4>(out, qkv, pool, place, tables, heads, kv_heads, head_size, scale, shared);
+    } else {
+        attend_in_parts<8>(out, qkv, pool, place, tables, heads, kv_heads, head_size, scale, shared);
     }
 }
 
@@ -246,10 +291,11 @@ KERNEL argmax(unsigned* out, const float* logits, Int width) {
     __shared__ unsigned winners[THREADS];
     const unsigned thread = threadIdx.x;
     logits += blockIdx.x * width;
+    await_earlier_kernels();
     float best = -INFINITY, spoilt = 0;
     unsigned winner = NONE;
-#pragma unroll 8
-    for (Int k = thread; k < width; k += THREADS) {
+#pragma unroll 16
+    for (int k = thread; k < int(width); k += THREADS) {
         const float logit = logits[k];
         if (!(fabsf(logit) < INFINITY)) spoilt = 1;
         if (logit > best) {

@@ -4,7 +4,8 @@ use crate::ops::{BLOCK_SIZE, Placement};
 
 // These and the numbers of `Then` must equal those in `kernels.cu`.
 pub(super) const THREADS: usize = 256;
-pub(super) const FEW_ROWS: usize = 8;
+const FEW_ROWS: usize = 16;
+const HELD: usize = 8;
 pub(super) const LARGEST_HEAD: usize = 256;
 pub(super) const WARPS: usize = THREADS / 32;
 
@@ -59,6 +60,12 @@ pub(super) fn bucket(rows: usize) -> usize {
     if rows <= 16 { rows.next_power_of_two() } else { rows.next_multiple_of(16) }
 }
 
+/// How many warps of `few_rows` share an output. `None` if the product is one for cuBLAS.
+pub(super) fn split(rows: usize, inputs: usize) -> Option<usize> {
+    let warps = inputs.div_ceil(32 * HELD * 4).next_power_of_two();
+    (rows <= FEW_ROWS && inputs.is_multiple_of(4) && warps <= WARPS).then_some(warps)
+}
+
 /// The `Place` of each row in its bucket, and the block tables that those point into.
 pub(super) fn places(sequences: &[Placement]) -> (Vec<[u32; 3]>, Vec<u32>) {
     let (mut places, mut tables) = (Vec::new(), Vec::new());
@@ -84,6 +91,13 @@ mod tests {
     }
 
     #[test]
+    fn a_thread_holds_its_whole_share_of_the_weights() {
+        let splits = [4, 1024, 1028, 3072, 8192, 8196, 37].map(|inputs| split(FEW_ROWS, inputs));
+        assert_eq!(splits, [Some(1), Some(1), Some(2), Some(4), Some(8), None, None]);
+        assert_eq!(split(FEW_ROWS + 1, 4), None);
+    }
+
+    #[test]
     fn each_row_knows_its_position_and_its_table() {
         let sequences = [
             Placement { positions: 15..17, blocks: vec![7, 3, 9] },
@@ -98,6 +112,7 @@ mod tests {
         let constants = [
             ("THREADS", THREADS),
             ("FEW_ROWS", FEW_ROWS),
+            ("HELD", HELD),
             ("LARGEST_HEAD", LARGEST_HEAD),
             ("BLOCK_SIZE", BLOCK_SIZE),
         ];

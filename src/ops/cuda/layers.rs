@@ -4,7 +4,7 @@ use candle_core::Tensor;
 
 use super::{
     Fixed, Gpu,
-    launch::{FEW_ROWS, NONE, THREADS, Then, WARPS, Word, bucket, places},
+    launch::{NONE, THREADS, Then, WARPS, Word, bucket, places, split},
     pass::Pass,
 };
 use crate::{
@@ -72,9 +72,20 @@ impl Dense {
         let (y, out) =
             if is_head { pass.wide_output(rows, outputs)? } else { pass.output(rows, outputs)? };
         let (rows, weights, bias) = (bucket(rows), self.weight.address, or_null(&self.bias));
-        if rows <= FEW_ROWS {
-            let words = words![out, x, weights, bias, second, then as usize, rows, inputs, outputs];
-            pass.kernel("few_rows", outputs.div_ceil(WARPS), words);
+        if let Some(split) = split(rows, inputs) {
+            let words = words![
+                out,
+                x,
+                weights,
+                bias,
+                second,
+                then as usize,
+                rows,
+                inputs / 4,
+                outputs,
+                split
+            ];
+            pass.kernel("few_rows", outputs.div_ceil(WARPS / split), words);
             return Ok(y);
         }
         pass.product([out, x, weights], rows, self.widths);

@@ -69,9 +69,16 @@ fn check(compute: impl Fn(&Bench) -> Vec<f32>) {
 #[test]
 #[ignore = "SKIPPED: needs `make kernel-test`"]
 fn linear_with_each_epilogue_for_few_and_many_rows() {
-    for (rows, inputs, outputs) in
-        [(1, 1, 1), (2, 37, 9), (3, 260, 17), (8, 1028, 8), (9, 37, 50), (17, 4, 3)]
-    {
+    for (rows, inputs, outputs) in [
+        (1, 1, 1),
+        (2, 36, 9),
+        (3, 1028, 5),
+        (1, 3072, 3),
+        (2, 8192, 2),
+        (9, 37, 50),
+        (16, 4, 3),
+        (17, 4, 3),
+    ] {
         let weight = noise(1, inputs * outputs);
         for epilogue in 0..4 {
             check(|bench| {
@@ -100,7 +107,7 @@ fn linear_with_each_epilogue_for_few_and_many_rows() {
 #[test]
 #[ignore = "SKIPPED: needs `make kernel-test`"]
 fn norms_with_an_offset_mean() {
-    for (rows, width) in [(1, 1), (3, 37), (2, 256), (1, 777)] {
+    for (rows, width) in [(1, 1), (3, 37), (2, 256), (1, 777), (2, 1300)] {
         let x: Vec<f32> = noise(1, rows * width).iter().map(|x| x * 3.0 + 40.0).collect();
         check(|bench| {
             let norm = bench.backend().layer_norm(noise(2, width), noise(3, width), 1e-5).unwrap();
@@ -182,9 +189,9 @@ fn argmax_takes_the_lowest_index_of_a_tie_and_refuses_what_is_not_finite() {
 #[test]
 #[ignore = "SKIPPED: needs `make kernel-test`"]
 fn attention_reads_block_tables_and_nothing_uncommitted() {
-    // (heads, key heads, head size, positions before the pass): the last outlasts a round of the warps.
+    // (heads, key heads, head size, positions before the pass): the last two outlast a round of the warps.
     for (heads, kv_heads, head_size, known) in
-        [(3, 3, 5, 15), (4, 2, 70, 31), (1, 1, 256, 2), (1, 1, 8, 290)]
+        [(3, 3, 5, 15), (4, 2, 70, 31), (1, 1, 256, 18), (1, 1, 8, 70)]
     {
         let shape = KvShape { layers: 2, heads, kv_heads, head_size };
         let (width, blocks) = (shape.qkv_width(), (known + 3_usize).div_ceil(BLOCK_SIZE) as u32);
