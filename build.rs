@@ -4,6 +4,14 @@ use std::{env, path::Path, process::Command};
 
 const SOURCE: &str = "src/ops/cuda/kernels.cu";
 
+/// The lowest compute capability among this machine's GPUs.
+fn installed_capability() -> Option<String> {
+    let query = ["--query-gpu=compute_cap", "--format=csv,noheader"];
+    let said = String::from_utf8(Command::new("nvidia-smi").args(query).output().ok()?.stdout);
+    let each = |line: &str| line.trim().replace('.', "").parse::<u32>().ok();
+    Some(said.ok()?.lines().filter_map(each).min()?.to_string())
+}
+
 fn main() {
     println!("cargo::rerun-if-changed={SOURCE}");
     println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
@@ -11,7 +19,8 @@ fn main() {
         return;
     }
     // The driver compiles PTX for any later GPU, and 7.5 is the oldest that CUDA 13 knows.
-    let capability = env::var("CUDA_COMPUTE_CAP").unwrap_or("75".into()).replace('.', "");
+    let capability = env::var("CUDA_COMPUTE_CAP").ok().or_else(installed_capability);
+    let capability = capability.unwrap_or("75".into()).replace("sm_", "").replace('.', "");
     let ptx = Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("kernels.ptx");
     let mut nvcc = Command::new("nvcc");
     nvcc.args([

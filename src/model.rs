@@ -114,7 +114,7 @@ impl ModelLoader {
         self
     }
 
-    /// Which kernels run it. By default the CPU has the tuned ones and CUDA the reference ones.
+    /// Which kernels run it. By default the tuned ones, if they can run the Model.
     pub fn kernels(mut self, kernels: Kernels) -> Self {
         self.kernels = Some(kernels);
         self
@@ -134,7 +134,8 @@ impl ModelLoader {
         self
     }
 
-    /// Whether the tuned CUDA kernels run each decoding step as one graph, as they do by default.
+    /// Whether the tuned CUDA kernels overlap and run each decoding step as one graph, as they do by
+    /// default.
     pub fn cuda_graphs(mut self, graphs: bool) -> Self {
         self.graphs = graphs;
         self
@@ -182,6 +183,10 @@ impl ModelLoader {
                 InferenceError::GenerationError(cause) => InferenceError::ModelLoadingError(cause),
                 error => error,
             })?;
+        if let (None, Some(fallback)) = (self.kernels, backend.fallback(network.kv_shape())) {
+            drop((network, backend));
+            return self.load_on(source, fallback);
+        }
         let tokenizer = Arc::new(tokenizer);
         let mut model = Model {
             name: self.model.clone(),
@@ -260,6 +265,10 @@ impl Model {
         self.backend.gpu_memory()
     }
 
+    pub(crate) fn kernels(&self) -> Kernels {
+        self.backend.kernels()
+    }
+
     pub(crate) fn precision(&self) -> Precision {
         self.backend.precision()
     }
@@ -284,10 +293,13 @@ impl Model {
 
     /// Storage for the keys and values of so many blocks.
     pub(crate) fn kv_storage(&self, blocks: usize) -> Result<Box<dyn Attention>> {
-        self.backend.attention(self.network.kv_shape(), blocks).map_err(|error| {
-            InferenceError::ModelLoadingError(format!(
+        self.backend.attention(self.network.kv_shape(), blocks).map_err(|error| match error {
+            InferenceError::InvalidInput { message, .. } => {
+                InferenceError::ModelLoadingError(message)
+            }
+            _ => InferenceError::ModelLoadingError(format!(
                 "no room for the KV Cache, so lower --kv-cache-mb ({error})"
-            ))
+            )),
         })
     }
 

@@ -31,7 +31,7 @@ pub(crate) const BLOCK_SIZE: usize = 16;
 pub enum Kernels {
     /// This crate's own kernels.
     Tuned,
-    /// Plain Candle operations: the oracle for the tuned kernels, and CUDA's default.
+    /// Plain Candle operations: the oracle for the tuned kernels.
     Reference,
 }
 
@@ -80,7 +80,7 @@ pub(crate) enum Weights {
     Draft,
 }
 
-/// Picks the backend. Without a wish, the CPU gets the tuned kernels and CUDA the reference ones.
+/// Picks the backend: the tuned kernels, unless others are asked for.
 pub(crate) fn select(
     device: Device,
     kernels: Option<Kernels>,
@@ -104,7 +104,7 @@ pub(crate) fn select(
             Ok(Box::new(cpu::Cpu::new(cpu::Isa::detect(), threads)?.at(precision)))
         }
         #[cfg(feature = "cuda")]
-        (false, Some(Kernels::Tuned), graphs) => cuda::open(device, graphs),
+        (false, None | Some(Kernels::Tuned), graphs) => cuda::open(device, graphs),
         _ => Ok(Box::new(reference::Reference::new(device))),
     }
 }
@@ -120,6 +120,11 @@ pub(crate) trait Backend: fmt::Display + Send {
     }
 
     fn gpu_memory(&self) -> Option<GpuMemory> {
+        None
+    }
+
+    /// Other kernels for the same device, if these cannot run a Model of this shape.
+    fn fallback(&self, _shape: KvShape) -> Option<Box<dyn Backend>> {
         None
     }
 

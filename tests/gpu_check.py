@@ -30,6 +30,7 @@ import transformers
 
 GPT2 = "openai-community/gpt2"
 TOLERANCE = 1e-3
+KERNELS = {"reference": ["--kernels", "reference"], "tuned": []}  # the default
 WORDS = ["river", "stone", "market", "seven", "quietly", "the", "of", "opened", "light", "and"]
 
 # (Prompt Tokens, Max Tokens): one Token, block edges, a long Prompt, and the last position.
@@ -56,6 +57,9 @@ QWEN3 |= {
     "vocab_size": 300,
     "eos_token_id": 299,
 }
+
+# One that is wide enough for the kernels' other branches.
+LLAMA = QWEN3 | {"hidden_size": 1104, "intermediate_size": 4100, "head_dim": 160}
 
 
 def random_checkpoint(folder: str, config: Any) -> None:
@@ -162,8 +166,10 @@ class Check:
         picks = [*ids, self.model.config.eos_token_id] if ours["finish_reason"] == "stop" else ids
         theirs = rows[range(len(picks)), picks]
         behind: float = (rows[: len(picks)].max(-1).values - theirs).max().item()
-        errors = (abs(a - b) for a, b in zip(ours.get("logprobs", []), theirs.tolist()))
-        return max([behind, *errors])
+        if not body["logprobs"]:
+            return behind
+        errors = (torch.tensor(ours["logprobs"]) - theirs[: len(ids)]).abs()
+        return max([behind, *errors.tolist()])
 
     def solo(self, url: str, label: str, shapes: list[tuple[int, int]]) -> list[Any]:
         """Each shape with logprobs, and with the argmax alone."""
@@ -175,31 +181,54 @@ class Check:
         self.report(what, error <= TOLERANCE and variety >= 8)
         return [(answer["token_ids"], answer.get("logprobs")) for answer in answers]
 
+    def repeated(self, url: str) -> None:
+        """A race between kernels that overlap would show as a second answer."""
+        body = self.body(30, 64) | {"logprobs": True}
+        times = 3 if self.device == "cpu" else 100
+        answers = {tuple(call(url, body)["logprobs"]) for _ in range(times)}
+        self.report(f"tuned: {times} runs of one request give the same bits", len(answers) == 1)
+
+    def scored(self, url: str, label: str) -> None:
+        """A Prompt's own logprobs, which take logits for many rows of one sequence."""
+        ids = self.encoder.encode(self.body(200, 0)["prompt"]).ids
+        body = {"prompt": ids, "max_tokens": 0, "echo": True, "logprobs": 1}
+        answer = call(url.replace("generate", "v1/completions"), body)
+        ours = torch.tensor(answer["choices"][0]["logprobs"]["token_logprobs"][1:])
+        rows = self.model(torch.tensor([ids], device=self.device)).logits[0].log_softmax(-1).cpu()
+        error = (ours - rows[range(len(ids) - 1), ids[1:]]).abs().max().item()
+        self.report(f"{label}, scoring: error {error:.1e} against transformers", error <= TOLERANCE)
+
     def batched(self, flags: list[str], logprobs: bool, label: str) -> list[Any]:
         """Through --input, which starts them all together."""
         bodies = [self.body(n, 20 + at) | {"logprobs": logprobs} for at, n in enumerate(BATCH)]
         ran = run_lines([*self.command, *flags], bodies)
-        answers = (
-            [json.loads(line) for line in ran.stdout.splitlines()] if not ran.returncode else []
-        )
-        error = max(map(self.error, bodies, answers), default=float("inf"))
+        answers = [json.loads(line) for line in ran.stdout.splitlines()]
+        if ran.returncode or len(answers) != len(bodies) or "without CUDA graphs" in ran.stderr:
+            self.report(f"{label}: {ran.stderr}", False)
+            return []
+        error = max(map(self.error, bodies, answers))
         self.report(f"{label}: error {error:.1e} against transformers", error <= TOLERANCE)
         return [answer["token_ids"] for answer in answers]
 
     def correctness(self, kernels: str) -> None:
-        flags = ["--kernels", kernels]
+        flags = KERNELS[kernels]
         command = [*self.command, *flags, "--no-prefix-cache"]
         with serve([*command, "--no-kv-cache"]) as url:
             self.solo(url, f"{kernels}, no KV Cache", SHAPES[2:5])
+        with serve([*self.command, *flags]) as url:
+            self.solo(url, f"{kernels}, prefix cache", SHAPES[3:6])
+            self.scored(url, kernels)
         with serve(command) as url:
             answers = self.solo(url, kernels, SHAPES)
+            if kernels == "tuned":
+                self.repeated(url)
         alone = self.batched([*flags, "--max-batch", "1"], False, f"{kernels}, one at a time")
         runs = {"batched": (flags, False), "batched with logprobs": (flags, True)}
         if kernels == "tuned":
             runs["batched without graphs"] = ([*flags, "--no-cuda-graphs"], False)
             with serve([*command, "--no-cuda-graphs"]) as url:
                 same_bits = self.solo(url, "tuned, no graphs", SHAPES) == answers
-            self.report("graphs give the bits of plain launches", same_bits)
+            self.report("overlapped graphs give the bits of plain launches", same_bits)
         for label, run in runs.items():
             same = sum(a == b for a, b in zip(alone, self.batched(*run, f"{kernels}, {label}")))
             # One may part ways at a near tie.
@@ -261,7 +290,7 @@ class Check:
         return outcome.result(), statistics.median(load or [float("nan")])
 
     def our_speeds(self, kernels: str, all_streams: list[int]) -> None:
-        with serve([*self.command, "--kernels", kernels]) as url:
+        with serve([*self.command, *KERNELS[kernels]]) as url:
             for streams in all_streams:
                 speed, load = self.watching_the_gpu(partial(self.our_speed, url, streams))
                 print(f"{kernels}, {streams} streams: {speed:.0f} Tokens/s, GPU {load:.0f}% busy")
@@ -310,17 +339,23 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as small:
+    with tempfile.TemporaryDirectory() as scratch:
         gpt2 = Check(args.binary, find_checkpoint(args.binary, args.model, scratch), args.device)
-        random_checkpoint(small, transformers.AutoConfig.for_model("qwen3", **QWEN3))
-        qwen3 = Check(args.binary, small, args.device)
-        for kernels in ("reference", "tuned"):
+
+        def small(family: str, sizes: dict[str, int]) -> Check:
+            config = transformers.AutoConfig.for_model(family, **sizes)
+            random_checkpoint(f"{scratch}/{family}", config)
+            return Check(args.binary, f"{scratch}/{family}", args.device)
+
+        qwen3, llama = small("qwen3", QWEN3), small("llama", LLAMA)
+        llama.correctness("tuned")
+        for kernels in KERNELS:
             qwen3.correctness(kernels)
             gpt2.correctness(kernels)
             gpt2.our_speeds(kernels, args.streams)
         qwen3.sanitize("memcheck", "racecheck", "synccheck")
         gpt2.sanitize("memcheck")
-    passed = gpt2.passed and qwen3.passed
+    passed = gpt2.passed and qwen3.passed and llama.passed
     print("PASSED" if passed else "FAILED", flush=True)
     for cache, label in ((None, "eager"), ("static", "compiled with a static cache")):
         for streams in args.streams:

@@ -92,7 +92,7 @@ struct ModelArgs {
     #[arg(long, env = "INFERENCER_DEVICE", default_value = "auto")]
     device: Device,
 
-    /// tuned or reference [default: tuned on the CPU, reference on CUDA]
+    /// tuned or reference [default: tuned, if they can run the model]
     #[arg(long, env = "INFERENCER_KERNELS")]
     kernels: Option<Kernels>,
 

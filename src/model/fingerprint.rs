@@ -52,7 +52,7 @@ impl Model {
         }
         hash.update(format!(
             "{:?}",
-            (self.device() == Device::Cpu, self.backend.kernels(), self.precision())
+            (self.device() == Device::Cpu, self.kernels(), self.precision())
         ));
         Ok(hash.finalize().into())
     }

@@ -134,6 +134,10 @@ impl Backend for Gpu {
         self.plain.gpu_memory()
     }
 
+    fn fallback(&self, shape: KvShape) -> Option<Box<dyn Backend>> {
+        (shape.head_size > LARGEST_HEAD).then(|| Box::new(self.plain.clone()) as _)
+    }
+
     fn table(&self, rows: Matrix) -> Result<Box<dyn Table>> {
         Ok(Box::new(Vectors(self.dense(rows, None)?)))
     }

@@ -52,10 +52,19 @@ impl Device {
 /// With a stream of its own, since the default one cannot be captured in a graph.
 fn open_gpu(ordinal: usize) -> candle_core::Result<candle_core::Device> {
     let device = candle_core::Device::new_cuda_with_stream(ordinal)?;
-    // SAFETY: everything runs on that one stream, so no events are needed to order it.
     #[cfg(feature = "cuda")]
-    unsafe {
-        device.as_cuda_device()?.disable_event_tracking();
+    {
+        use candle_core::cuda::{WrapErr, cudarc::driver::sys::CUlimit::CU_LIMIT_STACK_SIZE};
+
+        let gpu = device.as_cuda_device()?;
+        // SAFETY: everything runs on that one stream, so no events are needed to order it.
+        unsafe { gpu.disable_event_tracking() };
+        // The driver reserves a stack for every thread that the GPU can hold, 264 MiB on an H100, and
+        // grows it again for a kernel that needs one. A program that chose its own size keeps it.
+        let context = gpu.cuda_stream().context().clone();
+        if context.get_limit(CU_LIMIT_STACK_SIZE).w()? == 1024 {
+            context.set_limit(CU_LIMIT_STACK_SIZE, 0).w()?;
+        }
     }
     Ok(device)
 }

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cassert>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -28,6 +29,9 @@ static thread_local struct {
 } threadIdx, blockIdx;
 
 using std::min;
+
+static thread_local int awaits;
+static void count_await() { awaits++; }
 
 static void __syncthreads();
 static float __shfl_xor_sync(unsigned lanes, float value, int gap);
@@ -64,6 +68,7 @@ static void run(unsigned blocks, std::function<void()> body) {
                     with_caller.wait();
                     for (blockIdx.x = 0; blockIdx.x < job.first; blockIdx.x++) {
                         job.second();
+                        assert(std::exchange(awaits, 0) == 1);
                         between_blocks.wait();
                     }
                 }

@@ -6,7 +6,12 @@ use candle_core::{
     CudaDevice, Storage, Tensor,
     cuda::cudarc::{
         cublas::{self, CudaBlas, sys::cublasOperation_t},
-        driver::{CudaFunction, CudaGraph, CudaStream, DevicePtr, result, sys},
+        driver::{
+            CudaFunction, CudaGraph, CudaStream, DevicePtr, result,
+            sys::{
+                self, CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            },
+        },
     },
 };
 
@@ -29,7 +34,7 @@ const WORKSPACE_BYTES: usize = 8 << 20;
 struct Cuda {
     stream: Arc<CudaStream>,
     kernels: HashMap<&'static str, CudaFunction>,
-    /// Whether they were compiled to await earlier kernels themselves, and so may start early.
+    /// Whether they may start early, for which they must be compiled to await earlier kernels.
     overlap: bool,
     /// In its default math mode, in which FP32 products do not use TF32.
     blas: Arc<CudaBlas>,
@@ -45,7 +50,7 @@ pub(in crate::ops) fn open(device: candle_core::Device, graphs: bool) -> Result<
     let kernels: HashMap<_, CudaFunction> = KERNELS.into_iter().map(load).collect::<Result<_>>()?;
     let driver = Cuda {
         stream: cuda.cuda_stream(),
-        overlap: kernels[KERNELS[0]].ptx_version().map_err(failed)? >= 90,
+        overlap: graphs && kernels[KERNELS[0]].ptx_version().map_err(failed)? >= 90,
         kernels,
         blas: cuda.cublas_handle(),
         _workspace: workspace.clone(),
@@ -66,15 +71,17 @@ fn failed(error: impl Debug) -> InferenceError {
 impl Cuda {
     /// # Safety
     /// As for [`Driver::run`], unless the stream is capturing.
-    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+    unsafe fn launch(&self, launch: &Launch, early: bool) -> Result<()> {
         match *launch {
             Launch::Kernel { name, blocks, ref words } => {
                 let blocks = i32::try_from(blocks).map_err(failed)?.cast_unsigned();
-                let mut early = sys::CUlaunchAttribute {
- id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
- pad: [0; 4],
- value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-};
+                let mut attribute = sys::CUlaunchAttribute {
+                    id: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                    pad: [0; 4],
+                    value: sys::CUlaunchAttributeValue {
+                        programmaticStreamSerializationAllowed: 1,
+                    },
+                };
                 let size = sys::CUlaunchConfig {
                     gridDimX: blocks,
                     gridDimY: 1,
@@ -84,8 +91,8 @@ impl Cuda {
                     blockDimZ: 1,
                     sharedMemBytes: 0,
                     hStream: self.stream.cu_stream(),
-                    attrs: &raw mut early,
-                    numAttrs: self.overlap.into(),
+                    attrs: &raw mut attribute,
+                    numAttrs: early.into(),
                 };
                 let mut parameters: Vec<_> =
                     words.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect();
@@ -164,8 +171,12 @@ impl Driver for Cuda {
 
     unsafe fn run(&self, launches: &[Launch]) -> Result<()> {
         self.stream.context().bind_to_thread().map_err(failed)?;
-        // SAFETY: the caller's promise.
-        launches.iter().try_for_each(|launch| unsafe { self.launch(launch) })
+        for (index, launch) in launches.iter().enumerate() {
+            // Kernels read the pass's inputs before they wait, so the first must follow their copy.
+            // SAFETY: the caller's promise.
+            unsafe { self.launch(launch, self.overlap && index > 0)? };
+        }
+        Ok(())
     }
 
     fn capture(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {

@@ -11,7 +11,7 @@ constexpr unsigned NONE = 0xffffffff;
 
 // These and the numbers of `Then` must equal those in `launch.rs`.
 constexpr int THREADS = 256;
-constexpr int FEW_ROWS = 16;
+constexpr int FEW_ROWS = 8;
 constexpr int HELD = 8;
 constexpr int LARGEST_HEAD = 256;
 constexpr int BLOCK_SIZE = 16;
@@ -22,11 +22,14 @@ constexpr int WARPS = THREADS / WARP;
 // Three blocks a multiprocessor leave each thread 80 registers, which is just enough.
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 3) void
 
-// From compute capability 9.0 on, a kernel starts while the ones before it still run. Each thread calls
-// this before it touches anything that a kernel writes, and before it returns.
+// Built for compute capability 9.0 or later, a kernel starts while the ones before it still run. Each
+// thread calls this once, before it touches anything that a kernel writes and before it returns.
+// Restricted pointers and read-only loads are ruled out, because they could be moved above it.
 __device__ inline void await_earlier_kernels() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;\n\tgriddepcontrol.wait;" ::: "memory");
+#elif !defined(__CUDACC__)
+    count_await();
 #endif
 }
 

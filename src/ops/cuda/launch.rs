@@ -4,7 +4,7 @@ use crate::ops::{BLOCK_SIZE, Placement};
 
 // These and the numbers of `Then` must equal those in `kernels.cu`.
 pub(super) const THREADS: usize = 256;
-const FEW_ROWS: usize = 16;
+const FEW_ROWS: usize = 8;
 const HELD: usize = 8;
 pub(super) const LARGEST_HEAD: usize = 256;
 pub(super) const WARPS: usize = THREADS / 32;
@@ -82,6 +82,8 @@ pub(super) fn places(sequences: &[Placement]) -> (Vec<[u32; 3]>, Vec<u32>) {
 mod tests {
     use super::*;
 
+    const SOURCE: &str = include_str!("kernels.cu");
+
     #[test]
     fn buckets_are_few_and_waste_little() {
         assert_eq!(
@@ -117,9 +119,17 @@ mod tests {
             ("BLOCK_SIZE", BLOCK_SIZE),
         ];
         for (name, value) in constants {
-            assert!(
-                include_str!("kernels.cu").contains(&format!("constexpr int {name} = {value};"))
-            );
+            assert!(SOURCE.contains(&format!("constexpr int {name} = {value};")), "{name}");
         }
+        let [keep, gelu, gate, add] =
+            [Then::Keep, Then::Gelu, Then::Gate, Then::Add].map(|then| then as u8);
+        assert!(
+            SOURCE.contains(&format!("KEEP = {keep}, GELU = {gelu}, GATE = {gate}, ADD = {add}"))
+        );
+    }
+
+    #[test]
+    fn no_load_can_be_moved_above_a_wait() {
+        assert!(!SOURCE.contains("__restrict") && !SOURCE.contains("__ldg"));
     }
 }

@@ -191,9 +191,8 @@ impl Attention for KvPool {
         self.plan = None;
         require(tables.iter().all(|&block| (block as usize) < self.blocks), "a KV block")?;
         pass.begin(rows == sequences.len());
-        // Whole pools, so that the inputs after the tables stay in place as the sequences grow. Only
-        // shared prefixes make it more than one.
-        let room = tables.len().next_multiple_of(self.blocks);
+        // With room to spare, so that the inputs after the tables seldom move as the sequences grow.
+        let room = tables.len().next_power_of_two().max(1024);
         self.plan = Some((
             rows,
             pass.input(places.as_flattened(), 3 * places.len()),

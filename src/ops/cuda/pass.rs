@@ -134,8 +134,11 @@ impl Pass {
     }
 
     fn take(&mut self, index: usize, rows: usize, width: usize) -> Result<(Tensor, u64)> {
-        let old = self.slots[index].buffer.take();
-        let buffer = self.at_least(old, bucket(rows) * width)?;
+        let (slot, words) = (&mut self.slots[index], bucket(rows) * width);
+        // One that is too small, and that this pass has not used, is freed before its successor is made.
+        let in_use = slot.holds.is_some();
+        let old = slot.buffer.take().filter(|old| in_use || old.tensor.elem_count() >= words);
+        let buffer = self.at_least(old, words)?;
         let (view, address) =
             (buffer.tensor.narrow(0, 0, rows * width)?.reshape((rows, width))?, buffer.address);
         self.clock += 1;

@@ -8,9 +8,9 @@ use super::{
     *,
 };
 use crate::{
-    model::testing::{logits, tokens, variant},
+    model::testing::{TINY, load, logits, tokens, variant},
     ops::{
-        Epilogue, Order, Placement, Weights, argmax,
+        Epilogue, Kernels, Order, Placement, Weights, argmax,
         testing::{assert_close, bits, noise, reference},
     },
 };
@@ -72,12 +72,12 @@ fn linear_with_each_epilogue_for_few_and_many_rows() {
     for (rows, inputs, outputs) in [
         (1, 1, 1),
         (2, 36, 9),
-        (3, 1028, 5),
+        (7, 1028, 5),
         (1, 3072, 3),
-        (2, 8192, 2),
-        (9, 37, 50),
-        (16, 4, 3),
-        (17, 4, 3),
+        (8, 8192, 2),
+        (5, 37, 50),
+        (8, 4, 3),
+        (9, 4, 3),
     ] {
         let weight = noise(1, inputs * outputs);
         for epilogue in 0..4 {
@@ -189,7 +189,7 @@ fn argmax_takes_the_lowest_index_of_a_tie_and_refuses_what_is_not_finite() {
 #[test]
 #[ignore = "SKIPPED: needs `make kernel-test`"]
 fn attention_reads_block_tables_and_nothing_uncommitted() {
-    // (heads, key heads, head size, positions before the pass): the last two outlast a round of the warps.
+    // (heads, key heads, head size, positions before the pass): all but the first outlast a round of the warps.
     for (heads, kv_heads, head_size, known) in
         [(3, 3, 5, 15), (4, 2, 70, 31), (1, 1, 256, 18), (1, 1, 8, 70)]
     {
@@ -254,4 +254,32 @@ fn an_overwritten_activation_or_a_block_beyond_the_pool_is_an_error() {
         .attention(KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 2 }, 2)
         .unwrap();
     assert!(pool.begin(vec![Placement { positions: 0..1, blocks: vec![2] }]).is_err());
+}
+
+#[test]
+fn heads_too_wide_for_the_kernels_get_the_reference_ones_by_default() {
+    // The tiny checkpoint, 11 times as wide and with one head.
+    let (plain, wide) = (std::path::Path::new(TINY).join("plain"), tempfile::tempdir().unwrap());
+    let mut tensors =
+        candle_core::safetensors::load(plain.join("model.safetensors"), &Device::Cpu).unwrap();
+    for tensor in tensors.values_mut() {
+        let times = tensor.dims().iter().map(|size| if size % 24 == 0 { 11 } else { 1 });
+        *tensor = tensor.repeat(times.collect::<Vec<usize>>()).unwrap();
+    }
+    candle_core::safetensors::save(&tensors, wide.path().join("model.safetensors")).unwrap();
+    let config = serde_json::json!({
+        "model_type": "gpt2", "n_embd": 264, "n_head": 1, "n_layer": 2, "n_positions": 128,
+        "vocab_size": 320, "eos_token_id": 0,
+    });
+    std::fs::write(wide.path().join("config.json"), config.to_string()).unwrap();
+    std::fs::copy(plain.join("tokenizer.json"), wide.path().join("tokenizer.json")).unwrap();
+
+    let model = load(wide.path().to_str().unwrap(), on_host(false, true));
+    assert_eq!(model.kernels(), Kernels::Reference);
+    assert_eq!(logits(&model, &[&tokens(1, 3)], 3)[0].len(), 3 * 320);
+    assert_eq!(variant("plain", on_host(false, true)).kernels(), Kernels::Tuned);
+
+    let shape = KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 264 };
+    let refusal = on_host(false, true).attention(shape, 1).err().unwrap();
+    assert!(refusal.to_string().contains("use --kernels reference"));
 }
