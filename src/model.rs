@@ -293,13 +293,17 @@ impl Model {
 
     /// Storage for the keys and values of so many blocks.
     pub(crate) fn kv_storage(&self, blocks: usize) -> Result<Box<dyn Attention>> {
-        self.backend.attention(self.network.kv_shape(), blocks).map_err(|error| match error {
-            InferenceError::InvalidInput { message, .. } => {
-                InferenceError::ModelLoadingError(message)
-            }
-            _ => InferenceError::ModelLoadingError(format!(
-                "no room for the KV Cache, so lower --kv-cache-mb ({error})"
-            )),
+        self.backend.attention(self.network.kv_shape(), blocks).map_err(|error| {
+            let cause = match error {
+                InferenceError::InvalidInput { message, .. } => {
+                    return InferenceError::ModelLoadingError(message);
+                }
+                InferenceError::GenerationError(cause) => cause,
+                error => error.to_string(),
+            };
+            InferenceError::ModelLoadingError(format!(
+                "no room for the KV Cache, so lower --kv-cache-mb ({cause})"
+            ))
         })
     }
 
