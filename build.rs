@@ -1,6 +1,8 @@
 //! Compiles the tuned CUDA kernels to PTX, in the CUDA build only.
 
-use std::{env, path::Path, process::Command};
+use std::env;
+use std::path::Path;
+use std::process::Command;
 
 const SOURCE: &str = "src/ops/cuda/kernels.cu";
 

@@ -1,6 +1,8 @@
 //! Prints the best rate, in GB/s, at which all cores together read memory that no cache can hold.
 
-use std::{hint::black_box, thread, time::Instant};
+use std::hint::black_box;
+use std::thread;
+use std::time::Instant;
 
 /// About the size of GPT-2's weights.
 const BYTES: usize = 512 << 20;

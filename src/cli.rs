@@ -4,29 +4,17 @@ mod args;
 pub mod batch;
 pub mod chat;
 mod input;
-mod logging;
+mod speaker;
 mod terminal;
 
-use std::{path::Path, time::Duration};
+use vllm_inferencer::{Chat, Result};
 
-use vllm_inferencer::{Chat, Engine, Event, InferenceError, Request, Response, Result};
-
-pub use self::{args::Args, logging::start_logging, terminal::say_error};
-use self::{input::TextFile, terminal::print};
-
-/// What the arguments ask for.
-pub enum Mode<'a> {
-    Download,
-    Generate(Prompt<'a>),
-    Chat,
-    Batch(&'a Path),
-    Serve,
-}
-
-pub enum Prompt<'a> {
-    Text(&'a str),
-    File(&'a Path),
-}
+use self::args::Prompt;
+pub use self::args::{Args, Mode, read_flags};
+use self::input::TextFile;
+use self::speaker::Speaker;
+use self::terminal::print;
+pub use self::terminal::say_error;
 
 pub fn download(args: &Args) -> Result<()> {
     let folder = args.loader().download()?;
@@ -43,52 +31,4 @@ pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
         _ => (args.request(&prompt)?, prompt.as_str()),
     };
     Speaker::start(args, &request)?.answer(request, opening).map(drop)
-}
-
-/// An Engine whose answers are printed.
-struct Speaker {
-    engine: Engine,
-    description: String,
-    json: bool,
-}
-
-impl Speaker {
-    /// Loads the Model, unless a request `like` this can be refused without waiting for a download.
-    fn start(args: &Args, like: &Request) -> Result<Self> {
-        let options = args.engine_options();
-        like.check_without_model(&options)?;
-        let model = args.loader().load()?;
-        let description = model.to_string();
-        Ok(Self {
-            engine: crate::start_engine(model, options)?,
-            description,
-            json: args.json || args.logprobs,
-        })
-    }
-
-    /// Prints `opening` and the completion as it grows, or the JSON response.
-    fn answer(&self, request: Request, opening: &str) -> Result<Response> {
-        let generation = self.engine.submit(request)?;
-        let show = |text: &str| if self.json { Ok(()) } else { print(text) };
-        show(opening)?;
-        for event in generation {
-            match event {
-                Ok(Event::Text { text, .. }) => show(&text)?,
-                Ok(Event::Done(response)) => {
-                    let body = if self.json { to_json(&response)? } else { String::new() };
-                    print(format_args!("{body}\n"))?;
-                    let time = Duration::from_millis(response.time_ms);
-                    terminal::say_speed(&self.description, response.tokens_generated, time);
-                    return Ok(response);
-                }
-                Ok(_) => {}
-                Err(error) => return show("\n").and(Err(error)),
-            }
-        }
-        Err(InferenceError::GenerationError("it ended without an answer".into()))
-    }
-}
-
-fn to_json(value: &impl serde::Serialize) -> Result<String> {
-    serde_json::to_string(value).map_err(|error| InferenceError::IoError(error.to_string()))
 }

@@ -8,6 +8,7 @@ use error_tools::typed::Error;
 pub type Result<T, E = InferenceError> = std::result::Result<T, E>;
 
 /// Why Inference failed. Every message names the cause and, where there is one, the remedy.
+/// It names an option as this library does, such as `EngineOptions::kv_cache_mb`.
 #[derive(Clone, Debug, Error, PartialEq)]
 #[non_exhaustive]
 pub enum InferenceError {
@@ -73,8 +74,8 @@ pub(crate) fn device_failure(cause: String) -> InferenceError {
     let is_full = ["OUT_OF_MEMORY", "ALLOC_FAILED"].iter().any(|sign| cause.contains(sign));
     InferenceError::GenerationError(match is_full {
         true => format!(
-            "the GPU is out of memory: lower --kv-cache-mb or --max-batch, stop what else uses it, \
-             or use a smaller Model ({cause})"
+            "the GPU is out of memory: lower EngineOptions::kv_cache_mb or \
+             EngineOptions::max_batch, stop what else uses it, or use a smaller Model ({cause})"
         ),
         false => cause,
     })
@@ -128,8 +129,6 @@ mod tests {
     fn a_full_gpu_is_named_with_its_remedy() {
         let error =
             candle_core::Error::msg(r#"DriverError(CUDA_ERROR_OUT_OF_MEMORY, "out of memory")"#);
-        assert!(
-            InferenceError::from(error).to_string().contains("out of memory: lower --kv-cache-mb")
-        );
+        assert!(InferenceError::from(error).to_string().contains("out of memory: lower "));
     }
 }

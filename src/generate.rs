@@ -1,60 +1,46 @@
 //! The coordinator: one thread that owns the Model and turns requests into Generations.
 
 mod batch;
-mod copies;
-mod draft;
-mod generation;
-mod ngram;
-mod occupancy;
+mod event;
+mod load;
 mod options;
-mod prefix;
+mod output;
 mod prepared;
-mod report;
+mod queue;
 mod request;
-mod rules;
-mod sample;
-mod schedule;
-mod score;
+mod sampling;
+mod scheduler;
 mod sequence;
-mod stop;
+mod speculation;
 #[cfg(test)]
 mod tests;
-mod text;
+mod validate;
 
-use std::{
-    sync::{
-        Arc,
-        mpsc::{self, RecvTimeoutError},
-    },
-    thread,
-    time::Duration,
-};
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
-pub use self::{
-    batch::Batch,
-    generation::{Event, FinishReason, Generation, Response},
-    occupancy::Occupancy,
-    options::{Drafts, EngineOptions},
-    prepared::{Prepared, Progress},
-    request::{Prompt, Request},
-    score::Score,
-};
-use self::{
-    copies::Copies,
-    draft::Drafter,
-    occupancy::Gauges,
-    report::{Place, Report},
-    rules::{Checked, Rules},
-    schedule::{Scheduler, Turn},
-    sequence::Sequence,
-};
-use crate::{
-    error::{InferenceError, Result},
-    model::{BlockPool, Model, Output, Span, Tokenizer},
-    ops::{Attention, BLOCK_SIZE, Device, GpuMemory, Weights},
-};
+pub use self::batch::Batch;
+use self::event::stopped;
+pub use self::event::{Event, FinishReason, Generation, Progress, Response, Score};
+use self::load::Load;
+pub use self::load::Occupancy;
+pub use self::options::{Drafts, EngineOptions};
+pub use self::prepared::Prepared;
+use self::queue::Queue;
+pub use self::request::{Prompt, Request};
+use self::scheduler::{ScheduledSequence, Scheduler};
+use self::sequence::{Job, Sequence};
+use self::speculation::drafter::Drafter;
+use self::speculation::policy::Policy;
+use self::speculation::warmup::QuantizeQueue;
+use self::validate::Validator;
+use crate::error::{InferenceError, Result};
+use crate::model::{BlockPool, Model, Output, Tokenizer};
+use crate::ops::{BLOCK_SIZE, Device, GpuMemory, KvStore, Weights};
 
 /// How long a new Engine waits for a request before it spends the time on building copies.
 const IDLE_BEFORE_COPYING: Duration = Duration::from_millis(50);
@@ -62,13 +48,12 @@ const IDLE_BEFORE_COPYING: Duration = Duration::from_millis(50);
 /// The Inference Engine: a handle to the thread that runs the Model. Clones share that thread, which
 /// ends when the last handle is dropped and the accepted requests are done.
 #[derive(Clone)]
+#[doc(alias = "LLMEngine")]
 pub struct Engine {
-    jobs: mpsc::Sender<Report>,
-    /// One for each request that may be waiting or running. They bound `jobs`.
-    places: Arc<Semaphore>,
-    rules: Arc<Rules>,
+    queue: Queue,
+    validator: Arc<Validator>,
     device: Device,
-    gauges: Arc<Gauges>,
+    drafts: Drafts,
     gpu_memory: Option<GpuMemory>,
     /// Closes when the engine thread ends.
     alive: watch::Receiver<()>,
@@ -81,29 +66,22 @@ impl Engine {
         let blocks = options.kv_blocks(&model)?;
         let (jobs, inbox) = mpsc::channel();
         let (life, alive) = watch::channel(());
-        let gauges = Arc::new(Gauges::default());
-        let engine = Self {
-            jobs,
-            places: Arc::new(Semaphore::new(options.max_batch + options.max_queue)),
-            rules: Arc::new(Rules::new(&model, &options, blocks * BLOCK_SIZE)),
-            device: model.device(),
-            gauges: Arc::clone(&gauges),
-            gpu_memory: model.gpu_memory(),
-            alive,
-        };
+        let queue = Queue { jobs, load: Load::new(&options, blocks) };
+        let validator = Arc::new(Validator::new(&model, &options, blocks * BLOCK_SIZE));
+        let (device, gpu_memory, load) = (model.device(), model.gpu_memory(), queue.load.clone());
         let (report, ready) = mpsc::channel();
         thread::Builder::new().name("engine".into()).spawn(move || {
             let _life = life;
-            match Coordinator::new(model, BlockPool::new(blocks), &options, gauges) {
+            match Coordinator::new(model, BlockPool::new(blocks), &options, load) {
                 Ok(coordinator) => {
-                    let _ = report.send(Ok(()));
+                    let _ = report.send(Ok(coordinator.copies.planned));
                     coordinator.run(inbox);
                 }
                 Err(error) => _ = report.send(Err(error)),
             }
         })?;
-        ready.recv().unwrap_or_else(|_| Err(stopped()))?;
-        Ok(engine)
+        let drafts = ready.recv().unwrap_or_else(|_| Err(stopped()))?;
+        Ok(Self { queue, validator, device, drafts, gpu_memory, alive })
     }
 
     /// Where the Model runs.
@@ -111,19 +89,34 @@ impl Engine {
         self.device
     }
 
+    /// Those of [`EngineOptions::drafts`] that the kernels, the precision and the memory allow.
+    pub fn drafts(&self) -> Drafts {
+        self.drafts
+    }
+
+    /// How busy it is. This never waits.
+    pub fn occupancy(&self) -> Occupancy {
+        self.queue.load.occupancy()
+    }
+
+    /// The bytes in use on its GPU, by any process. `None` on the CPU.
+    pub fn gpu_memory_used(&self) -> Option<u64> {
+        self.gpu_memory.as_ref()?.used()
+    }
+
     /// The Model's Tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
-        &self.rules.tokenizer
+        &self.validator.tokenizer
     }
 
     /// The longest Sequence Length that the Model and the KV pool both allow.
     pub fn max_sequence_length(&self) -> usize {
-        self.rules.context()
+        self.validator.context()
     }
 
     /// The Model's Token ids lie below this.
     pub fn vocabulary_size(&self) -> usize {
-        self.rules.limits.vocabulary
+        self.validator.limits.vocabulary
     }
 
     /// Waits until the engine thread has died, which only a bug causes. All requests fail from then
@@ -137,9 +130,10 @@ impl Engine {
     /// once if the queue is full. Encoding a long Prompt takes milliseconds, so asynchronous
     /// callers should do this on a blocking thread.
     pub fn submit(&self, request: Request) -> Result<Generation> {
-        request.check_without_model(&self.rules.options)?;
-        let place = self.take_place()?;
-        self.enqueue(self.rules.check(vec![request.prompt], request.settings)?.remove(0), place)
+        request.check_without_model(&self.validator.options)?;
+        let permit = self.queue.load.permit()?;
+        let mut validated = self.validator.check(vec![request.prompt], request.settings)?;
+        self.queue.push(validated.remove(0), permit)
     }
 
     /// Runs `request` and waits for the whole answer.
@@ -147,39 +141,43 @@ impl Engine {
         futures::executor::block_on(self.submit(request)?.response())
     }
 
-    fn places_taken(&self) -> usize {
-        self.rules.options.max_batch + self.rules.options.max_queue
-            - self.places.available_permits()
+    /// Asks for `choices` continuations of each of the `prompts`, with the settings of `like`, whose
+    /// own Prompt is not used. Choice `c` of Prompt `p` has the index `p × choices + c`.
+    ///
+    /// All are checked before any starts, as in [`submit`](Self::submit). There may be 2,048, and they
+    /// need only one free place.
+    pub fn submit_batch(
+        &self,
+        prompts: Vec<Prompt>,
+        choices: usize,
+        like: Request,
+    ) -> Result<Batch> {
+        self.prepare_batch(prompts, choices, like)?.start()
     }
 
-    fn take_place(&self) -> Result<Place> {
-        Arc::clone(&self.places).try_acquire_owned().map(Arc::new).map_err(|_| {
-            let EngineOptions { max_batch, max_queue, .. } = self.rules.options;
-            InferenceError::Overloaded(format!(
-                "all {} places are taken (--max-batch plus --max-queue): try again shortly",
-                max_batch + max_queue
-            ))
-        })
+    /// [`submit_batch`](Self::submit_batch), up to where it would start.
+    pub fn prepare_batch(
+        &self,
+        prompts: Vec<Prompt>,
+        choices: usize,
+        like: Request,
+    ) -> Result<Prepared> {
+        Prepared::new(&self.validator, &self.queue, prompts, choices, like.settings)
     }
 
-    fn enqueue(&self, request: Checked, place: Place) -> Result<Generation> {
-        let promise = self.gauges.promise(request.positions());
-        let (job, generation) = Report::new(request, Some((place, promise)));
-        self.jobs.send(job).map_err(|_| stopped())?;
-        Ok(generation)
+    /// [`prepare_batch`](Self::prepare_batch) for `choices` continuations of the request's own Prompt.
+    pub fn prepare(&self, mut request: Request, choices: usize) -> Result<Prepared> {
+        let prompt = std::mem::replace(&mut request.prompt, Prompt::Tokens(Vec::new()));
+        self.prepare_batch(vec![prompt], choices, request)
     }
-}
-
-fn stopped() -> InferenceError {
-    InferenceError::GenerationError("the Inference Engine has stopped: restart it".into())
 }
 
 struct Coordinator {
     model: Model,
     /// The keys and values in the scheduler's blocks.
-    storage: Box<dyn Attention>,
+    store: Box<dyn KvStore>,
     scheduler: Scheduler,
-    copies: Copies,
+    copies: QuantizeQueue,
 }
 
 impl Coordinator {
@@ -187,84 +185,84 @@ impl Coordinator {
         mut model: Model,
         pool: BlockPool,
         options: &EngineOptions,
-        gauges: Arc<Gauges>,
+        load: Arc<Load>,
     ) -> Result<Self> {
         let kv_bytes = pool.free() * model.block_bytes();
         Ok(Self {
-            storage: model.kv_storage(pool.free())?,
-            copies: Copies::plan(&mut model, options, kv_bytes),
-            scheduler: Scheduler::new(pool, options, gauges),
+            store: model.kv_store(pool.free())?,
+            copies: QuantizeQueue::plan(&mut model, options, kv_bytes),
+            scheduler: Scheduler::new(pool, options, model.profile(), load),
             model,
         })
     }
 
-    fn run(mut self, inbox: mpsc::Receiver<Report>) {
+    fn run(mut self, inbox: mpsc::Receiver<Job>) {
         let mut patience = IDLE_BEFORE_COPYING;
         loop {
             if self.scheduler.is_idle() {
-                let next = match self.copies.are_built() {
+                let next = match self.copies.is_empty() {
                     true => inbox.recv().map_err(RecvTimeoutError::from),
                     false => inbox.recv_timeout(patience),
                 };
                 patience = if next.is_ok() { IDLE_BEFORE_COPYING } else { Duration::ZERO };
                 match next {
-                    Ok(job) => self.accept(job),
+                    Ok(job) => self.scheduler.enqueue(job),
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
             }
-            inbox.try_iter().for_each(|job| self.accept(job));
+            inbox.try_iter().for_each(|job| self.scheduler.enqueue(job));
             self.work();
         }
     }
 
-    /// One piece of the copies if it is time for that, otherwise one step.
+    /// One step towards the copies if it is time for that, otherwise one pass.
     fn work(&mut self) {
-        if !self.copies.build_next(&mut self.model, &self.scheduler) {
+        if !self.copies.build_next(&mut self.model, || self.scheduler.demand()) {
             self.step();
         }
     }
 
-    fn accept(&mut self, job: Report) {
-        self.scheduler.enqueue(Sequence::new(job));
-    }
-
-    /// Plan, draft, forward, commit.
+    /// Schedule, draft, forward, commit.
     fn step(&mut self) {
-        let mut turns = self.scheduler.plan();
-        if turns.is_empty() {
-            return;
+        let mut scheduled = self.scheduler.plan();
+        if !scheduled.is_empty() {
+            self.draft(&mut scheduled);
+            self.execute(&scheduled);
         }
-        let (running, sources) = (&self.scheduler.running, self.copies.drafts());
+    }
+
+    fn draft(&mut self, scheduled: &mut [ScheduledSequence]) {
+        let (model, store, sources) = (&self.model, &mut *self.store, self.copies.drafts());
         // A Prompt's rows already keep the arithmetic busy, and drafting would delay its first Token.
-        if sources != Drafts::None && running.iter().all(Sequence::has_begun) {
-            let storage = &mut *self.storage;
-            Drafter { sources, model: &self.model, storage, running }.fill(&mut turns);
+        let all: Option<Vec<_>> = self.scheduler.running.iter().map(Sequence::decoding).collect();
+        if let (Some(all), Some(policy), true) = (all, Policy::of(model), sources != Drafts::None) {
+            let drafts = Drafter { sources, policy, model, store }.propose(&all);
+            scheduled.iter_mut().zip(drafts).for_each(|(one, draft)| one.draft = draft);
         }
-        self.run_turns(&turns);
     }
 
-    fn run_turns(&mut self, turns: &[Turn]) {
+    fn execute(&mut self, scheduled: &[ScheduledSequence]) {
         let running = &self.scheduler.running;
-        let span = |turn: &Turn| running[turn.index].span(turn.tokens, &turn.draft.tokens);
-        let spans: Vec<Span> = turns.iter().map(span).collect();
-        match (self.model.forward(&mut *self.storage, &spans, Weights::Exact), turns) {
+        let input =
+            |one: &ScheduledSequence| running[one.index].input(one.tokens, &one.draft.tokens);
+        let inputs: Vec<_> = scheduled.iter().map(input).collect();
+        match (self.model.run(&mut *self.store, &inputs, Weights::Exact), scheduled) {
             (Ok(outputs), _) => {
-                turns.iter().zip(outputs).for_each(|(turn, outputs)| self.commit(turn, outputs));
+                scheduled.iter().zip(outputs).for_each(|(one, outputs)| self.commit(one, outputs));
             }
-            (Err(error), [turn]) => self.scheduler.running[turn.index].fail(error),
+            (Err(error), [one]) => self.scheduler.running[one.index].fail(error),
             // Nothing was committed, so each can try alone, and only those at fault fail.
-            (Err(_), _) => turns.chunks(1).for_each(|turn| self.run_turns(turn)),
+            (Err(_), _) => scheduled.chunks(1).for_each(|one| self.execute(one)),
         }
     }
 
-    fn commit(&mut self, turn: &Turn, outputs: Vec<Output>) {
-        let sequence = &mut self.scheduler.running[turn.index];
-        match sequence.accept(outputs, &turn.draft.tokens, &self.model) {
+    fn commit(&mut self, scheduled: &ScheduledSequence, outputs: Vec<Output>) {
+        let sequence = &mut self.scheduler.running[scheduled.index];
+        match sequence.accept(outputs, &scheduled.draft, &self.model) {
             Ok(accepted) => {
-                sequence.record.note(&turn.draft, accepted);
-                let length = sequence.cache.len() + turn.tokens + accepted;
-                self.scheduler.commit(turn.index, length);
+                let length = sequence.cache.len() + scheduled.tokens + accepted;
+                self.scheduler.commit(scheduled.index, length);
             }
             Err(error) => sequence.fail(error),
         }

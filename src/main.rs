@@ -1,18 +1,34 @@
 //! The binary: dispatches to the CLI or the HTTP Server.
 
+mod api;
 mod cli;
+mod logging;
 mod server;
+mod setup;
 
 use std::process::ExitCode;
 
-use vllm_inferencer::{Engine, EngineOptions, InferenceError, Model, Result};
+use vllm_inferencer::{InferenceError, Result};
 
 use crate::cli::{Args, Mode};
+use crate::server::ServerOptions;
+
+/// Runs a language model. With a Prompt it prints the continuation; without one it serves
+/// POST /generate, GET /health, the OpenAI routes and a page to try it.
+#[derive(clap::Parser)]
+#[command(version, args_override_self = true)]
+struct Command {
+    #[command(flatten)]
+    args: Args,
+
+    #[command(flatten, next_help_heading = "Server")]
+    server: ServerOptions,
+}
 
 fn main() -> ExitCode {
-    let args = Args::read();
+    let Command { args, server } = cli::read_flags();
     size_candle_pools(&args);
-    match run(&args) {
+    match run(&args, &server) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             cli::say_error(&error);
@@ -21,22 +37,16 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(args: &Args) -> Result<()> {
+fn run(args: &Args, server: &ServerOptions) -> Result<()> {
     let mode = args.mode();
-    cli::start_logging(matches!(mode, Mode::Serve), args.log_format);
+    logging::start_logging(matches!(mode, Mode::Serve), args.log_format);
     match mode {
         Mode::Download => cli::download(args),
         Mode::Generate(prompt) => cli::generate(args, prompt),
         Mode::Chat => cli::chat::run(args),
         Mode::Batch(path) => cli::batch::run(args, path),
-        Mode::Serve => server::serve(args.loader(), args.engine_options(), &args.server),
+        Mode::Serve => server::serve(args.setup(), server),
     }
-}
-
-/// An Engine that lives until the process ends. Freeing a Model on a GPU would race with CUDA's own
-/// exit handlers.
-fn start_engine(model: Model, options: EngineOptions) -> Result<Engine> {
-    Engine::start(model, options).inspect(|engine| std::mem::forget(engine.clone()))
 }
 
 /// Makes `--threads` hold for the reference kernels too. Candle has no other way to size its pools,

@@ -1,4 +1,4 @@
-//! Loading a Model.
+//! Loading a Model, and the one call that runs it.
 
 mod architecture;
 mod cache;
@@ -6,15 +6,15 @@ mod chat;
 mod checkpoint;
 mod checksum;
 mod config;
-mod copies;
+mod decoder;
+mod families;
+mod files;
 mod fingerprint;
 mod forward;
-mod gpt2;
+mod head;
 mod hub;
-mod llama;
 mod memory;
-#[cfg(test)]
-mod quality;
+mod quantize;
 mod rope;
 mod source;
 #[cfg(test)]
@@ -23,36 +23,31 @@ pub(crate) mod testing;
 mod tests;
 mod tokenizer;
 
-use std::{
-    fmt,
-    num::NonZeroUsize,
-    path::PathBuf,
-    sync::Arc,
-    thread::{self, available_parallelism},
-};
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::{self, available_parallelism};
 
-pub(crate) use self::{
-    architecture::Limits,
-    cache::{Block, BlockPool, KvCache},
-    copies::Piece,
-    forward::{Output, Span, Want},
+pub(crate) use self::architecture::Limits;
+pub(crate) use self::cache::{Block, BlockPool, KvCache};
+pub use self::chat::Chat;
+use self::checkpoint::Checkpoint;
+use self::config::Config;
+use self::decoder::Decoder;
+use self::fingerprint::Origin;
+use self::forward::ForwardBatch;
+pub(crate) use self::forward::SequenceInput;
+use self::head::Head;
+pub(crate) use self::head::{Output, OutputKind};
+pub use self::hub::{DEFAULT_MODEL, DownloadProgress};
+pub(crate) use self::quantize::QuantizeStep;
+use self::source::Source;
+pub use self::tokenizer::Tokenizer;
+use crate::error::{InferenceError, Result};
+use crate::ops::{
+    self, Backend, Device, Format, GpuMemory, Kernels, KvStore, Precision, Profile, Weights,
 };
-use self::{
-    architecture::{Architecture, Network},
-    checkpoint::Checkpoint,
-    config::Config,
-    fingerprint::Origin,
-    forward::Rows,
-    source::Source,
-};
-pub use self::{chat::Chat, hub::DownloadProgress, tokenizer::Tokenizer};
-use crate::{
-    error::{InferenceError, Result},
-    ops::{self, Attention, Backend, Device, Format, GpuMemory, Kernels, Precision},
-};
-
-/// The Model that runs unless another is named: GPT-2 Small, at a pinned commit.
-pub const DEFAULT_MODEL: &str = "openai-community/gpt2";
 
 /// Finds, fetches and loads a [`Model`].
 #[derive(Clone)]
@@ -155,7 +150,7 @@ impl ModelLoader {
         source.config()?;
         source.repair()?;
         let path = source.config()?;
-        Architecture::from_config(&Config::read(&path)?)?;
+        families::architecture(&Config::read(&path)?)?;
         let files = source.files()?;
         Checkpoint::open(&files.weights)?;
         Tokenizer::read(&files.tokenizer)?;
@@ -166,10 +161,8 @@ impl ModelLoader {
     pub fn load(&self) -> Result<Model> {
         let source = Source::open(&self.model, &self.hub)?;
         let threads = self.threads.or(available_parallelism().ok()).map_or(1, usize::from);
-        self.load_on(
-            &source,
-            ops::select(self.device, self.kernels, self.precision, threads, self.graphs)?,
-        )
+        let backend = ops::select(self.device, self.kernels, self.precision, threads, self.graphs)?;
+        self.load_on(&source, backend)
     }
 
     fn load_on(&self, source: &Source, backend: Box<dyn Backend>) -> Result<Model> {
@@ -178,28 +171,20 @@ impl ModelLoader {
             Err(_) if source.repair()? => Self::read(source, &*backend),
             parts => parts,
         };
-        let Parts { network, format, tokenizer, end_tokens, origin } =
+        let Parts { decoder, tokenizer, end_tokens, stored } =
             parts.map_err(|error| match error {
                 InferenceError::GenerationError(cause) => InferenceError::ModelLoadingError(cause),
                 error => error,
             })?;
-        if let (None, Some(fallback)) = (self.kernels, backend.fallback(network.kv_shape())) {
-            drop((network, backend));
-            return self.load_on(source, fallback);
+        if let (None, Some(other)) = (self.kernels, backend.fallback(decoder.architecture.shape)) {
+            drop((decoder, backend));
+            return self.load_on(source, other);
         }
-        let tokenizer = Arc::new(tokenizer);
-        let mut model = Model {
-            name: self.model.clone(),
-            backend,
-            network,
-            format,
-            tokenizer,
-            end_tokens,
-            origin,
-        };
+        let (name, tokenizer) = (self.model.clone(), Arc::new(tokenizer));
+        let mut model = Model { name, backend, decoder, tokenizer, end_tokens, stored };
         if model.precision() == Precision::Int8 {
             // The layers made their own copies as they loaded. The head needs the whole Model first.
-            model.build_copy(Piece::Screen)?;
+            model.quantize(QuantizeStep::Screen)?;
         }
         Ok(model)
     }
@@ -208,46 +193,50 @@ impl ModelLoader {
         // The configuration is judged first, so that a Model which cannot run is not downloaded.
         let path = source.config()?;
         let config = Config::read(&path)?;
-        let architecture = Architecture::from_config(&config)?;
-        memory::require_room(
-            backend,
-            architecture.parameters() * backend.weight_bytes(Format::Bf16) as f64,
-        )?;
+        let architecture = families::architecture(&config)?;
+        let least = architecture.parameters() * backend.weight_bytes(Format::Bf16) as f64;
+        memory::require_room(backend, least)?;
         let files = source.files()?;
         let origin = Origin::note(&path, &files);
         let checkpoint = Checkpoint::open(&files.weights)?;
-        memory::require_room(backend, checkpoint.loaded_bytes(backend))?;
-        let (network, tokenizer) = thread::scope(|scope| {
+        let bytes = checkpoint.loaded_bytes(backend);
+        memory::require_room(backend, bytes)?;
+        let (decoder, tokenizer) = thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::read(&files.tokenizer));
-            (architecture.load(&checkpoint, backend), tokenizer.join())
+            (Decoder::load(architecture, &checkpoint, backend), tokenizer.join())
         });
         let mut tokenizer =
             tokenizer.unwrap_or_else(|_| Err(Tokenizer::damaged(&files.tokenizer, "")))?;
         let end_tokens = config::end_tokens(&config, &files)?;
         tokenizer.configure(&files, config.get("bos_token_id").unwrap_or(None), &end_tokens)?;
-        Ok(Parts { network: network?, format: checkpoint.format(), tokenizer, end_tokens, origin })
+        let stored = Stored { origin, format: checkpoint.format(), loaded_bytes: bytes as u64 };
+        Ok(Parts { decoder: decoder?, tokenizer, end_tokens, stored })
     }
 }
 
 /// What a Model's files hold.
 struct Parts {
-    network: Box<dyn Network>,
-    format: Format,
+    decoder: Decoder,
     tokenizer: Tokenizer,
     end_tokens: Vec<u32>,
+    stored: Stored,
+}
+
+struct Stored {
     origin: Origin,
+    /// That of most of the weights.
+    format: Format,
+    loaded_bytes: u64,
 }
 
 /// A language model on its device, with its Tokenizer. An [`Engine`](crate::Engine) runs it.
 pub struct Model {
     name: String,
     backend: Box<dyn Backend>,
-    network: Box<dyn Network>,
-    /// How most of its weights were stored.
-    format: Format,
+    decoder: Decoder,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) end_tokens: Vec<u32>,
-    origin: Origin,
+    stored: Stored,
 }
 
 impl Model {
@@ -259,6 +248,48 @@ impl Model {
     /// Where it runs. Never [`Device::Auto`].
     pub fn device(&self) -> Device {
         self.backend.device()
+    }
+
+    /// A hash of the running program, the kind of device, the kernels, the precision, and the content
+    /// of the weights, Tokenizer and configuration. It reads those again, and fails if one has changed.
+    pub fn fingerprint(&self) -> Result<[u8; 32]> {
+        let backend = (self.device() == Device::Cpu, self.kernels(), self.precision());
+        self.stored.origin.fingerprint(&format!("{backend:?}"))
+    }
+
+    /// One pass: the decoder, which writes each input's keys and values by position, and then the
+    /// head. No cache grows longer; committing is the caller's choice.
+    pub(crate) fn run(
+        &self,
+        store: &mut dyn KvStore,
+        inputs: &[SequenceInput],
+        weights: Weights,
+    ) -> Result<Vec<Vec<Output>>> {
+        let (batch, mappings) = ForwardBatch::new(inputs, weights);
+        let kinds: Vec<_> = inputs.iter().flat_map(|input| &input.outputs).copied().collect();
+        let (table, free_rows) = (self.decoder.head(), self.profile().free_head_rows);
+        let mut pass = store.begin(mappings)?;
+        let outputs = match self.decoder.forward(&mut *pass, &batch)? {
+            Some(hidden) => Head { table, free_rows, weights }.run(&mut *pass, &hidden, &kinds)?,
+            None => Vec::new(),
+        };
+        pass.finish()?;
+        let mut outputs = outputs.into_iter();
+        let own = |input: &SequenceInput| outputs.by_ref().take(input.outputs.len()).collect();
+        Ok(inputs.iter().map(own).collect())
+    }
+
+    /// The steps to the copies that the backend has a use for, and that fit beside `kv_bytes`.
+    pub(crate) fn plan_copies(&mut self, drafts: bool, kv_bytes: usize) -> Vec<QuantizeStep> {
+        if !self.profile().has_copies || self.precision() == Precision::Int8 {
+            return Vec::new();
+        }
+        let spare = self.spare_memory().unwrap_or(u64::MAX).saturating_sub(kv_bytes as u64);
+        quantize::plan(&mut self.decoder, drafts, spare)
+    }
+
+    pub(crate) fn quantize(&mut self, step: QuantizeStep) -> Result<()> {
+        step.run(&mut self.decoder, &*self.backend)
     }
 
     pub(crate) fn gpu_memory(&self) -> Option<GpuMemory> {
@@ -275,25 +306,24 @@ impl Model {
 
     /// The bytes that an exact pass reads for each weight.
     pub(crate) fn weight_bytes(&self) -> usize {
-        self.backend.weight_bytes(self.format)
+        self.backend.weight_bytes(self.stored.format)
     }
 
-    /// Whether extra rows in a pass are cheap enough to speculate with.
-    pub(crate) fn suits_speculation(&self) -> bool {
-        self.backend.has_copies()
+    pub(crate) fn profile(&self) -> Profile {
+        self.backend.profile()
     }
 
     pub(crate) fn limits(&self) -> Limits {
-        self.network.limits()
+        self.decoder.architecture.limits
     }
 
     pub(crate) fn block_bytes(&self) -> usize {
-        self.network.kv_shape().block_bytes()
+        self.decoder.architecture.shape.block_bytes()
     }
 
     /// Storage for the keys and values of so many blocks.
-    pub(crate) fn kv_storage(&self, blocks: usize) -> Result<Box<dyn Attention>> {
-        self.backend.attention(self.network.kv_shape(), blocks).map_err(|error| {
+    pub(crate) fn kv_store(&self, blocks: usize) -> Result<Box<dyn KvStore>> {
+        self.backend.kv_store(self.decoder.architecture.shape, blocks).map_err(|error| {
             let cause = match error {
                 InferenceError::InvalidInput { message, .. } => {
                     return InferenceError::ModelLoadingError(message);
@@ -302,16 +332,14 @@ impl Model {
                 error => error.to_string(),
             };
             InferenceError::ModelLoadingError(format!(
-                "no room for the KV Cache, so lower --kv-cache-mb ({cause})"
+                "no room for the KV Cache, so lower EngineOptions::kv_cache_mb ({cause})"
             ))
         })
     }
 
-    /// What this process may still use of the memory that the KV Cache goes in, if that is known.
+    /// What the weights leave of the memory that the KV Cache goes in, if that is known.
     pub(crate) fn spare_memory(&self) -> Option<u64> {
-        memory::read()
-            .filter(|_| self.device() == Device::Cpu)
-            .map(|memory| memory.limit.saturating_sub(memory.used))
+        memory::spare(&*self.backend, self.stored.loaded_bytes)
     }
 }
 
@@ -326,20 +354,4 @@ impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Model({self})")
     }
-}
-
-/// A loading error about one file.
-fn file_error(path: &std::path::Path, problem: impl fmt::Display) -> InferenceError {
-    InferenceError::ModelLoadingError(format!("{}: {problem}", path.display()))
-}
-
-/// A failure to open or read one of the Model's files, with its remedy.
-fn unreadable(path: &std::path::Path, error: std::io::Error) -> InferenceError {
-    let remedy = match error.kind() {
-        std::io::ErrorKind::PermissionDenied => {
-            "make it readable by this user (transformers saves weights with mode 0600)"
-        }
-        _ => "delete it and copy or download the Model again",
-    };
-    file_error(path, format!("{error}: {remedy}"))
 }

@@ -1,95 +1,72 @@
 //! The HTTP Server's life: listen, load, serve, drain.
 
-mod access;
-mod answers;
-mod body;
-mod call;
-mod connections;
+mod blocking;
+mod clock;
 mod error;
-mod generate;
-mod health;
-pub mod json;
+mod http;
 mod meter;
 mod metrics;
-mod openai;
+mod middleware;
 mod options;
-mod origin;
-mod quota;
+mod pipeline;
+mod redis;
+mod registry;
+mod response_cache;
 mod routes;
-mod run;
-mod sampling;
 mod state;
-mod store;
-mod stream;
 mod tenants;
-mod tokens;
-mod visit;
 
-use std::{sync::Arc, time::SystemTime};
+use std::sync::Arc;
 
 use futures::FutureExt;
-use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
-    sync::oneshot,
-};
-use vllm_inferencer::{Engine, EngineOptions, InferenceError, ModelLoader, Result};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
+use vllm_inferencer::{Engine, InferenceError, Result};
 
-use self::{
-    access::Access, answers::Answers, connections::Listener, openai::models::Names, state::State,
-};
-pub use self::{
-    error::ApiError,
-    generate::GenerateBody,
-    options::{ServerOptions, seconds},
-    sampling::{Given, Sampling},
-    visit::REQUEST_LOG,
-};
-
-/// Threads that parse and encode Prompts. Few, because each may hold megabytes.
-const ENCODING_THREADS: usize = 2;
-
-/// Seconds since 1970.
-fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
-}
+use self::blocking::ENCODING_THREADS;
+use self::http::connections::Listener;
+pub use self::options::ServerOptions;
+use self::registry::ModelRegistry;
+use self::state::AppState;
+use self::tenants::auth::Auth;
+use crate::setup::Setup;
 
 /// Serves until a signal asks it to stop.
-pub fn serve(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions) -> Result<()> {
+pub fn serve(setup: Setup, options: &ServerOptions) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .max_blocking_threads(ENCODING_THREADS)
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(run(loader, engine, options));
+    let outcome = runtime.block_on(run(setup, options));
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions) -> Result<()> {
+async fn run(setup: Setup, options: &ServerOptions) -> Result<()> {
     let mut signals = Signals::listen()?;
-    let names = Names::new(loader.name(), options.served_model_name.as_deref());
-    metrics::name_model(&names.served);
-    let state = Arc::new(State::new(names, options)?);
+    let models = ModelRegistry::new(setup.loader.name(), options.served_model_name.as_deref());
+    let state = Arc::new(AppState::new(models, options)?);
+    let model = state.models.first();
     let listener = Listener::bind(&options.host, options.port).await?;
     let address = listener.address()?;
     tracing::info!("listening on http://{address}");
     let (open, loopback) =
-        (matches!(state.access, Access::Open(_)), address.ip().to_canonical().is_loopback());
+        (matches!(state.auth, Auth::Open(_)), address.ip().to_canonical().is_loopback());
     if open && !loopback {
         tracing::warn!(
             "anyone who can reach {address} may use the Model: set --api-key or --tenants"
         );
     }
-    let routes = origin::guard(routes::router(&state), &options.cors_origin, open && loopback)
-        .layer(axum::middleware::from_fn(visit::track));
+    let routes = routes::router(&state, &options.cors_origin, open && loopback);
     let connections = listener.serve(routes, options.client_timeout);
 
     let work = async {
-        let (engine, description) = load(loader, engine, state.answers.clone()).await?;
-        if let Some(store) = &state.store {
-            store.tried().await;
+        let (engine, description) = load(setup, Arc::clone(&state)).await?;
+        if let Some(redis) = &state.redis {
+            redis.tried().await;
         }
-        state.set_ready(engine.clone());
+        model.set_ready(engine.clone());
         tracing::info!("serving {description}");
         Ok(engine.failure().await)
     };
@@ -108,26 +85,22 @@ async fn run(loader: ModelLoader, engine: EngineOptions, options: &ServerOptions
     };
     let cause = tokio::select! {
         biased;
-        () = drain => return state.engine().and_then(|engine| engine.failure().now_or_never()).map_or(Ok(()), Err),
+        () = drain => return model.engine().ok().and_then(|engine| engine.failure().now_or_never()).map_or(Ok(()), Err),
         () = signals.next() => "a second signal arrived",
         () = tokio::time::sleep(options.drain_timeout) => "--drain-timeout ran out",
     };
     Err(InferenceError::HttpError(format!("{cause} before all requests had finished")))
 }
 
-async fn load(
-    loader: ModelLoader,
-    options: EngineOptions,
-    answers: Option<Arc<Answers>>,
-) -> Result<(Engine, String)> {
+async fn load(setup: Setup, state: Arc<AppState>) -> Result<(Engine, String)> {
     let (report, loaded) = oneshot::channel();
     std::thread::Builder::new().name("loader".into()).spawn(move || {
-        let _ = report.send(loader.load().and_then(|model| {
-            if let Some(answers) = answers {
-                answers.set_model(model.fingerprint()?);
+        let _ = report.send(setup.loader.load().and_then(|model| {
+            if state.response_cache.is_some() {
+                let _ = state.models.first().fingerprint.set(model.fingerprint()?);
             }
             let description = model.to_string();
-            Ok((crate::start_engine(model, options)?, description))
+            Ok((setup.start_engine(model)?, description))
         }));
     })?;
     loaded

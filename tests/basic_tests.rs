@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{cases, engine, skip};
+use common::{SMOLLM2, cases, engine, skip};
 use vllm_inferencer::{Device, Engine, EngineOptions, Kernels, ModelLoader, Request};
 
 fn matches_transformers(model: &str, files: &[&str], kernels: Kernels, logprobs: bool) {
@@ -10,7 +10,6 @@ fn matches_transformers(model: &str, files: &[&str], kernels: Kernels, logprobs:
     files.iter().flat_map(|file| cases(file)).for_each(|case| case.check(&engine, logprobs));
 }
 
-const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const GPT2: [&str; 2] = ["gpt2_greedy.jsonl", "gpt2_edges.jsonl"];
 
 #[test]

@@ -2,10 +2,8 @@
 
 mod common;
 
-use common::{
-    binary, cases,
-    server::{Server, finish, is_silent},
-};
+use common::server::{Server, finish, is_silent};
+use common::{binary, cases};
 use serde_json::json;
 
 #[test]
@@ -167,17 +165,35 @@ fn health_answers_during_a_long_generation() {
     assert!(is_silent(&long));
 }
 
+/// The KiB that each of several `rounds` of so many `requests` adds to the server. The least counts:
+/// a leak shows in every round, and an allocator's growth does not.
+fn least_growth(server: &Server, rounds: usize, requests: usize, max_tokens: usize) -> u64 {
+    // Few words, since the Tokenizer keeps up to 10,000 that it has seen.
+    let round = |round| {
+        let before = server.resident_kib();
+        for n in 0..requests {
+            server
+                .generate(
+                    &json!({"prompt": format!("{round} {}", n % 32), "max_tokens": max_tokens}),
+                )
+                .ok();
+        }
+        server.resident_kib().saturating_sub(before)
+    };
+    (0..rounds).map(round).min().unwrap()
+}
+
 #[test]
 fn a_hundred_requests_do_not_grow_memory() {
     let server = Server::gpt2(&[]);
-    let ask = |n: usize| {
-        server.generate(&json!({"prompt": format!("Chapter {n}"), "max_tokens": 4})).ok()
-    };
     // Long enough for the int8 copies to be built.
     server.generate(&json!({"prompt": "Hello"})).ok();
-    (0..10).for_each(|n| _ = ask(n));
-    let before = server.resident_kib();
-    (10..110).for_each(|n| _ = ask(n));
-    let after = server.resident_kib();
-    assert!(after < before + 8 * 1024, "{before} KiB grew to {after} KiB");
+    let growth = least_growth(&server, 4, 25, 2);
+    assert!(growth <= 25, "25 requests took {growth} KiB");
+}
+
+#[test]
+fn no_request_leaves_64_bytes_behind() {
+    let growth = least_growth(&Server::tiny(&[]), 4, 1024, 2);
+    assert!(growth < 64, "1,024 requests took {growth} KiB");
 }

@@ -1,23 +1,47 @@
 //! The flags, and the settings that they stand for.
 
-use std::{num::NonZeroUsize, path::PathBuf, thread::available_parallelism, time::Duration};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::thread::available_parallelism;
+use std::time::Duration;
 
-use clap::{
-    ArgGroup, CommandFactory, Parser,
-    builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser},
-    error::{ContextKind, ContextValue},
-};
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser};
+use clap::error::{ContextKind, ContextValue};
+use clap::{ArgGroup, Parser};
 use vllm_inferencer::{
     DEFAULT_MODEL, Device, Drafts, EngineOptions, Kernels, ModelLoader, Precision, Request, Result,
 };
 
-use super::{Mode, Prompt, batch::Format, logging::LogFormat, terminal};
-use crate::server::{Given, Sampling, ServerOptions, seconds};
+use super::terminal;
+use crate::api::flags::seconds;
+use crate::api::sampling::{Given, Sampling};
+use crate::logging::LogFormat;
+use crate::setup::Setup;
 
-/// Runs a language model. With a Prompt it prints the continuation; without one it serves
-/// POST /generate, GET /health, the OpenAI routes and a page to try it.
-#[derive(Parser)]
-#[command(version, args_override_self = true)]
+/// What the arguments ask for.
+pub enum Mode<'a> {
+    Download,
+    Generate(Prompt<'a>),
+    Chat,
+    Batch(&'a Path),
+    Serve,
+}
+
+pub enum Prompt<'a> {
+    Text(&'a str),
+    File(&'a Path),
+}
+
+/// What a line of the file is.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    /// A /generate body
+    Jsonl,
+    /// A Prompt
+    Text,
+}
+
+#[derive(clap::Args)]
 #[command(group = ArgGroup::new("generating").args(["prompt", "prompt_file", "input", "chat"]).multiple(true))]
 pub struct Args {
     /// The text to continue, taken verbatim
@@ -68,9 +92,6 @@ pub struct Args {
 
     #[command(flatten, next_help_heading = "Engine")]
     engine: EngineArgs,
-
-    #[command(flatten, next_help_heading = "Server")]
-    pub server: ServerOptions,
 }
 
 #[derive(clap::Args)]
@@ -132,9 +153,9 @@ struct EngineArgs {
     #[arg(long, env = "INFERENCER_NO_SPECULATION", value_parser = BoolishValueParser::new())]
     no_speculation: bool,
 
-    /// Where speculation gets its drafts: all, model or ngram
-    #[arg(long, env = "INFERENCER_DRAFTS", default_value = "all")]
-    drafts: Drafts,
+    /// Where speculation gets its drafts: all, model, ngram or none [default: all]
+    #[arg(long, env = "INFERENCER_DRAFTS")]
+    drafts: Option<Drafts>,
 
     /// How many requests run at once; 1 is strictly one at a time
     #[arg(long, env = "INFERENCER_MAX_BATCH", value_name = "N", value_parser = count(1..=1 << 16))]
@@ -156,19 +177,6 @@ fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
 }
 
 impl Args {
-    /// Parses the command line and the environment, or exits with a usage error.
-    pub fn read() -> Self {
-        Self::try_parse().unwrap_or_else(|error| {
-            let _ = error.print();
-            if let Some(variable) = variable_at_fault(&error) {
-                terminal::say(format_args!(
-                    "That value comes from {variable}: correct or unset it."
-                ));
-            }
-            std::process::exit(error.exit_code())
-        })
-    }
-
     pub fn mode(&self) -> Mode<'_> {
         match (&self.prompt, &self.prompt_file, &self.input) {
             (Some(text), _, _) => Mode::Generate(Prompt::Text(text)),
@@ -210,29 +218,40 @@ impl Args {
         loader
     }
 
-    pub fn engine_options(&self) -> EngineOptions {
+    pub fn setup(&self) -> Setup {
         let mut options = EngineOptions::default();
         options.max_tokens_limit = self.engine.max_tokens_limit;
         options.kv_cache = !self.engine.no_kv_cache;
         options.kv_cache_mb = self.engine.kv_cache_mb;
         options.prefix_cache = !self.engine.no_prefix_cache;
-        options.drafts = if self.engine.no_speculation { Drafts::None } else { self.engine.drafts };
+        let drafts = self.engine.no_speculation.then_some(Drafts::None).or(self.engine.drafts);
+        options.drafts = drafts.unwrap_or_default();
         options.max_batch = self.engine.max_batch;
         options.max_queue = self.engine.max_queue;
         options.queue_timeout = self.engine.queue_timeout.or(options.queue_timeout);
-        options
+        Setup { loader: self.loader(), options, drafts_chosen: drafts.is_some() }
     }
 }
 
+/// Parses the command line and the environment, or exits with a usage error.
+pub fn read_flags<C: Parser>() -> C {
+    C::try_parse().unwrap_or_else(|error| {
+        let _ = error.print();
+        if let Some(variable) = variable_at_fault(&error, &C::command()) {
+            terminal::say(format_args!("That value comes from {variable}: correct or unset it."));
+        }
+        std::process::exit(error.exit_code())
+    })
+}
+
 /// The environment variable that holds the value clap refused. Its message names only the flag.
-fn variable_at_fault(error: &clap::Error) -> Option<String> {
+fn variable_at_fault(error: &clap::Error, command: &clap::Command) -> Option<String> {
     let (Some(ContextValue::String(flag)), Some(ContextValue::String(value))) =
         (error.get(ContextKind::InvalidArg), error.get(ContextKind::InvalidValue))
     else {
         return None;
     };
     let long = flag.trim_start_matches('-').split(' ').next();
-    let command = Args::command();
     let variable = command.get_arguments().find(|arg| arg.get_long() == long)?.get_env()?;
     (std::env::var_os(variable)? == value.as_str()).then(|| variable.display().to_string())
 }
@@ -244,7 +263,8 @@ mod tests {
     /// These change only the speed, so no output can show that they arrive.
     #[test]
     fn speed_flags_reach_the_engine() {
-        let options = |flag: &str| Args::parse_from(["binary", flag]).engine_options();
+        let options =
+            |flag: &str| crate::Command::parse_from(["binary", flag]).args.setup().options;
         assert_eq!(options("--offline").drafts, Drafts::All);
         assert_eq!(options("--no-speculation").drafts, Drafts::None);
         assert_eq!(options("--drafts=ngram").drafts, Drafts::Ngram);

@@ -1,26 +1,24 @@
 //! `--input`: a file of Prompts through the Engine, answered as JSON Lines in the same order.
 
-use std::{path::Path, sync::mpsc, thread, time::Instant};
+use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Instant;
 
 use futures::executor::block_on;
 use serde::Serialize;
 use vllm_inferencer::{Engine, Generation, InferenceError, Request, Response, Result};
 
-use super::{Args, input::TextFile, terminal, to_json};
-use crate::server::{ApiError, GenerateBody, json};
+use super::args::{Args, Format};
+use super::input::TextFile;
+use super::terminal::{self, to_json};
+use crate::api::error::ApiError;
+use crate::api::generate::GenerateBody;
+use crate::api::json;
 
 /// Lines read ahead, as a multiple of the batch: enough to keep it full while a long Generation
 /// holds up the output.
 const READ_AHEAD: usize = 4;
-
-/// What a line of the file is.
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Format {
-    /// A /generate body
-    Jsonl,
-    /// A Prompt
-    Text,
-}
 
 #[derive(Serialize)]
 struct Record<T> {
@@ -38,16 +36,17 @@ struct Pending {
 
 pub fn run(args: &Args, path: &Path) -> Result<()> {
     let file = TextFile::open(path)?;
-    let mut options = args.engine_options();
+    let mut setup = args.setup();
+    let options = &mut setup.options;
     let defaults = args.request("-")?;
-    defaults.check_without_model(&options)?;
+    defaults.check_without_model(options)?;
     // The channel below is the queue. Each of its ends holds one more line.
     let ahead = (READ_AHEAD * options.max_batch).min(1 << 16);
     (options.max_queue, options.queue_timeout) = (ahead + 2, None);
 
-    let model = args.loader().load()?;
+    let model = setup.loader.load()?;
     let description = model.to_string();
-    let engine = crate::start_engine(model, options)?;
+    let engine = setup.start_engine(model)?;
     let start = Instant::now();
     let bar = terminal::file_bar(file.size);
 
@@ -124,10 +123,8 @@ fn submit_lines(
                         .into_request(defaults.clone());
                 }
             };
-            Err(InferenceError::invalid(
-                "input",
-                format!("this line {mixed}: mend the file, or set --input-format"),
-            ))
+            let message = format!("this line {mixed}: mend the file, or set --input-format");
+            Err(InferenceError::invalid("input", message))
         });
         let generation = request.and_then(|request| engine.submit(request));
         if pending.send(Pending { line: line.number, end: line.end, generation }).is_err() {

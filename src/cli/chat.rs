@@ -4,11 +4,11 @@ use std::io::{IsTerminal, stdin};
 
 use vllm_inferencer::{Chat, InferenceError, Result};
 
-use super::{
-    Args, Speaker,
-    input::TextFile,
-    terminal::{self, say},
-};
+use super::args::Args;
+use super::input::TextFile;
+use super::speaker::Speaker;
+use super::terminal::{self, say};
+use crate::api::flags::with_flags;
 
 pub fn run(args: &Args) -> Result<()> {
     let greeting = Chat::new().message("user", "Hello");
@@ -43,6 +43,7 @@ pub fn run(args: &Args) -> Result<()> {
         match turn {
             Ok(longer) => chat = longer,
             Err(error @ InferenceError::InvalidInput { .. }) if typing => {
+                let error = with_flags(error);
                 say(format_args!("error: {error}. That message was dropped; /new starts again."));
             }
             Err(error) => return Err(error),

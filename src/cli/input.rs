@@ -1,11 +1,9 @@
 //! Text files as people save them: UTF-8, or UTF-16 with a byte-order mark, and any line ending.
 
-use std::{
-    fmt::Display,
-    fs::File,
-    io::{self, BufReader, Cursor, Read},
-    path::{Path, PathBuf},
-};
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, BufReader, Cursor, Read};
+use std::path::{Path, PathBuf};
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE};
 use vllm_inferencer::{InferenceError, Result};
@@ -111,10 +109,8 @@ impl TextFile {
 
     fn decode(&self, bytes: &[u8]) -> Result<String> {
         if bytes.len() > LARGEST_TEXT {
-            return Err(invalid(
-                &self.path,
-                format!("over {} MiB: shorten it", LARGEST_TEXT >> 20),
-            ));
+            let problem = format!("over {} MiB: shorten it", LARGEST_TEXT >> 20);
+            return Err(invalid(&self.path, problem));
         }
         let text = self.encoding.decode_without_bom_handling_and_without_replacement(bytes);
         let problem = match text {

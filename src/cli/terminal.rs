@@ -1,16 +1,15 @@
 //! Results on stdout; remarks and progress on stderr.
 
-use std::{
-    fmt::Display,
-    io::{self, ErrorKind, Write},
-    sync::{Mutex, PoisonError},
-    time::Duration,
-};
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use vllm_inferencer::{DownloadProgress, InferenceError, Result};
 
-use super::logging::is_json;
+use crate::api::flags::with_flags;
+use crate::logging::is_json;
 
 /// Writes to stdout at once. If the reader has gone, the program ends quietly.
 pub fn print(text: impl Display) -> Result<()> {
@@ -20,6 +19,10 @@ pub fn print(text: impl Display) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
         Err(error) => Err(InferenceError::IoError(format!("cannot write to stdout: {error}"))),
     }
+}
+
+pub fn to_json(value: &impl serde::Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(|error| InferenceError::IoError(error.to_string()))
 }
 
 /// Writes a line to stderr. Unlike `eprintln!`, it does not panic if that is closed.
@@ -36,7 +39,7 @@ pub fn say_error(error: &InferenceError) {
     if is_json() {
         tracing::error!("{error}");
     } else {
-        say(format_args!("error: {error}"));
+        say(format_args!("error: {}", with_flags(error)));
     }
 }
 

@@ -1,8 +1,14 @@
 //! One request for many sequences, which take turns with everybody else's.
 
-use std::{collections::VecDeque, future::poll_fn, task::Poll, time::Instant};
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::task::Poll;
+use std::time::Instant;
 
-use super::{Engine, Event, Generation, report::Place, rules::Checked};
+use super::event::{Event, Generation};
+use super::load::QueuePermit;
+use super::queue::Queue;
+use super::validate::ValidatedRequest;
 use crate::error::Result;
 
 /// Sequences in the Engine at once. More would gain little speed.
@@ -16,8 +22,8 @@ const PREFILL_AHEAD: usize = 400;
 /// The later ones start only as the events of the earlier ones are taken.
 #[must_use = "dropping a Batch cancels it"]
 pub struct Batch {
-    engine: Engine,
-    waiting: VecDeque<(usize, Checked)>,
+    queue: Queue,
+    waiting: VecDeque<(usize, ValidatedRequest)>,
     lanes: Vec<Lane>,
 }
 
@@ -25,20 +31,19 @@ pub struct Batch {
 struct Lane {
     index: usize,
     generation: Generation,
-    place: Place,
+    permit: QueuePermit,
     /// Its Prompt's length until its first event, then 0.
     prefill: usize,
 }
 
 impl Batch {
     pub(super) fn start(
-        engine: Engine,
-        sequences: impl Iterator<Item = Checked>,
-        place: Place,
+        queue: Queue,
+        sequences: impl Iterator<Item = ValidatedRequest>,
+        permit: QueuePermit,
     ) -> Result<Self> {
-        let mut batch =
-            Self { engine, waiting: sequences.enumerate().collect(), lanes: Vec::new() };
-        batch.fill(Some(place))?;
+        let mut batch = Self { queue, waiting: sequences.enumerate().collect(), lanes: Vec::new() };
+        batch.fill(Some(permit))?;
         Ok(batch)
     }
 
@@ -65,52 +70,49 @@ impl Batch {
         .await;
         let (index, event) = (self.lanes[at].index, event?);
         self.lanes[at].prefill = 0;
-        let freed = matches!(event, Event::Done(_)).then(|| self.lanes.remove(at).place);
+        let freed = matches!(event, Event::Done(_)).then(|| self.lanes.remove(at).permit);
         self.fill(freed)?;
         Ok((index, event))
     }
 
     /// Starts as many sequences as leave room for others. The first may have the `held` place.
-    fn fill(&mut self, mut held: Option<Place>) -> Result<()> {
+    fn fill(&mut self, mut held: Option<QueuePermit>) -> Result<()> {
         while let Some((_, next)) = self.waiting.front()
             && (self.lanes.is_empty() || self.may_widen(next))
-            && let Some(place) = held.take().or_else(|| self.engine.take_place().ok())
+            && let Some(permit) = held.take().or_else(|| self.queue.load.permit().ok())
             && let Some((index, request)) = self.waiting.pop_front()
         {
             let prefill = request.prompt.ids.len();
             let request = match index {
                 0 => request,
-                _ => Checked { arrived: Instant::now(), patient: true, ..request },
+                _ => ValidatedRequest { arrived: Instant::now(), patient: true, ..request },
             };
-            let generation = self.engine.enqueue(request, place.clone())?;
-            self.lanes.push(Lane { index, generation, place, prefill });
+            let generation = self.queue.push(request, permit.clone())?;
+            self.lanes.push(Lane { index, generation, permit, prefill });
         }
         Ok(())
     }
 
     /// Whether `next` may run beside the others: a Batch widens only while half of the Engine's batch and
     /// half of the KV pool stay free, so that no number of them shuts a newcomer out.
-    fn may_widen(&self, next: &Checked) -> bool {
-        let Engine { rules, gauges, .. } = &self.engine;
+    fn may_widen(&self, next: &ValidatedRequest) -> bool {
         self.lanes.len() < MOST_LANES
-            && self.engine.places_taken() < rules.options.max_batch / 2
             && self.lanes.iter().map(|lane| lane.prefill).sum::<usize>() < PREFILL_AHEAD
-            && gauges.promised() + next.positions() <= rules.pool / 2
+            && self.queue.load.stays_half_free(next.positions())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{EngineOptions, Request, model::testing, ops::testing::fastest};
+    use crate::model::testing;
+    use crate::ops::testing::fastest;
+    use crate::{Engine, EngineOptions, Request};
 
     #[test]
     fn batches_leave_room_for_others() {
-        let engine = Engine::start(
-            testing::tiny(fastest()),
-            EngineOptions { max_queue: 0, ..Default::default() },
-        )
-        .unwrap();
+        let options = EngineOptions { max_queue: 0, ..Default::default() };
+        let engine = Engine::start(testing::tiny(fastest()), options).unwrap();
         let batch = |length| {
             engine.submit_batch(vec![vec![1; length].into()], 100, Request::new("")).unwrap()
         };

@@ -1,11 +1,11 @@
 //! How an Engine is set up.
 
-use std::{str::FromStr, time::Duration};
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
 
-use crate::{
-    error::{InferenceError, Result},
-    model::Model,
-};
+use crate::error::{InferenceError, Result};
+use crate::model::Model;
 
 /// With GPT-2's weights and a CUDA context, this stays under 2 GB.
 const DEFAULT_KV_CACHE_MB: u64 = 768;
@@ -33,7 +33,8 @@ pub struct EngineOptions {
     pub max_queue: usize,
     /// How long a request may wait to start. Default 60 s.
     pub queue_timeout: Option<Duration>,
-    /// Where speculation gets its drafts. It runs on the tuned CPU kernels, with a KV Cache.
+    /// Where speculation gets its drafts. It needs the tuned kernels and a KV Cache, and
+    /// [`Engine::drafts`](super::Engine::drafts) says what is in force.
     pub drafts: Drafts,
 }
 
@@ -41,7 +42,7 @@ pub struct EngineOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Drafts {
-    /// Every source below.
+    /// Every source that is known to pay: both on the CPU, and none on a GPU.
     #[default]
     All,
     /// An int8 copy of the Model's own layers, which takes a byte for each weight.
@@ -75,8 +76,15 @@ impl FromStr for Drafts {
             "all" => Ok(Self::All),
             "model" => Ok(Self::Model),
             "ngram" => Ok(Self::Ngram),
-            _ => Err(InferenceError::invalid("drafts", "expected all, model or ngram")),
+            "none" => Ok(Self::None),
+            _ => Err(InferenceError::invalid("drafts", "expected all, model, ngram or none")),
         }
+    }
+}
+
+impl fmt::Display for Drafts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
     }
 }
 
@@ -129,11 +137,12 @@ fn pool_blocks(
     let blocks = (budget << 20) / block_bytes;
     let problem = if budget > spare {
         format!(
-            "is more than the {spare} MiB that the weights leave this process: lower --kv-cache-mb"
+            "is more than the {spare} MiB that the weights leave this process: lower \
+             EngineOptions::kv_cache_mb"
         )
     } else if blocks == 0 {
         let least = block_bytes.div_ceil(1 << 20);
-        format!("holds no block: raise --kv-cache-mb to at least {least}")
+        format!("holds no block: raise EngineOptions::kv_cache_mb to at least {least}")
     } else {
         return Ok(blocks.min(LARGEST_COUNT as u64) as usize);
     };

@@ -1,14 +1,16 @@
 //! A request that has been checked but not started, so that a server can meter it or look it up.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use super::{
-    Batch, Engine, Prompt, Request,
-    report::Place,
-    rules::{Checked, Encoded},
-};
+use super::batch::Batch;
+use super::event::{Observer, Progress};
+use super::load::QueuePermit;
+use super::output::EncodedPrompt;
+use super::queue::Queue;
+use super::request::{Prompt, Settings};
+use super::validate::{ValidatedRequest, Validator};
 use crate::error::{InferenceError, Result};
 
 const MOST_SEQUENCES: usize = 2048;
@@ -19,88 +21,30 @@ const MOST_ENTRIES: usize = 1 << 18;
 /// Encoded Prompts, with a place in the queue that is held for them until this is dropped.
 #[must_use = "nothing runs until it is started"]
 pub struct Prepared {
-    engine: Engine,
-    place: Place,
+    queue: Queue,
+    permit: QueuePermit,
     /// At least one.
-    prompts: Vec<Checked>,
+    prompts: Vec<ValidatedRequest>,
     choices: usize,
 }
 
-/// What the Engine has just done for one sequence.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Progress {
-    /// It left the queue.
-    #[non_exhaustive]
-    Started {
-        /// How long it was there.
-        waited: Duration,
-        /// Which of its Prompt's continuations it is.
-        choice: usize,
-        /// The Prompt's length.
-        prompt_tokens: usize,
-        /// How many of those the prefix cache supplied.
-        cached_tokens: usize,
-    },
-    /// It got a Token, which may be an end-of-text one.
-    #[non_exhaustive]
-    Token {
-        /// Whether it is the first.
-        first: bool,
-        /// The time since the last one, or for the first since it was queued.
-        after: Duration,
-    },
-    /// A pass verified guesses at its next Tokens.
-    #[non_exhaustive]
-    Drafts {
-        /// How many.
-        proposed: usize,
-        /// How many were right.
-        accepted: usize,
-    },
-}
-
-pub(super) type Observer = Arc<dyn Fn(Progress) + Send + Sync>;
-
-impl Engine {
-    /// Asks for `choices` continuations of each of the `prompts`, with the settings of `like`, whose
-    /// own Prompt is not used. Choice `c` of Prompt `p` has the index `p × choices + c`.
-    ///
-    /// All are checked before any starts, as in [`submit`](Self::submit). There may be 2,048, and they
-    /// need only one free place.
-    pub fn submit_batch(
-        &self,
-        prompts: Vec<Prompt>,
-        choices: usize,
-        like: Request,
-    ) -> Result<Batch> {
-        self.prepare_batch(prompts, choices, like)?.start()
-    }
-
-    /// [`submit_batch`](Self::submit_batch), up to where it would start.
-    pub fn prepare_batch(
-        &self,
-        prompts: Vec<Prompt>,
-        choices: usize,
-        like: Request,
-    ) -> Result<Prepared> {
-        check_counts(prompts.len(), choices)?;
-        like.settings.check(&self.rules.options)?;
-        prompts.iter().try_for_each(Prompt::check)?;
-        let place = self.take_place()?;
-        let prompts = self.rules.check(prompts, like.settings)?;
-        check_entries(&prompts, choices)?;
-        Ok(Prepared { engine: self.clone(), place, prompts, choices })
-    }
-
-    /// [`prepare_batch`](Self::prepare_batch) for `choices` continuations of the request's own Prompt.
-    pub fn prepare(&self, mut request: Request, choices: usize) -> Result<Prepared> {
-        let prompt = std::mem::replace(&mut request.prompt, Prompt::Tokens(Vec::new()));
-        self.prepare_batch(vec![prompt], choices, request)
-    }
-}
-
 impl Prepared {
+    pub(super) fn new(
+        validator: &Validator,
+        queue: &Queue,
+        prompts: Vec<Prompt>,
+        choices: usize,
+        settings: Settings,
+    ) -> Result<Self> {
+        check_counts(prompts.len(), choices)?;
+        settings.check(&validator.options)?;
+        prompts.iter().try_for_each(Prompt::check)?;
+        let permit = queue.load.permit()?;
+        let prompts = validator.check(prompts, settings)?;
+        check_entries(&prompts, choices)?;
+        Ok(Self { queue: queue.clone(), permit, prompts, choices })
+    }
+
     /// Makes it share the prefix cache only with requests that are private to the same `owner`.
     pub fn private_to(mut self, owner: &str) -> Self {
         let owner = Arc::<str>::from(owner);
@@ -134,14 +78,14 @@ impl Prepared {
     /// without a seed. It is comparable only for the same build and
     /// [`Model::fingerprint`](crate::Model::fingerprint).
     pub fn fingerprint(&self) -> Option<[u8; 32]> {
-        let Checked { settings, owner, .. } = &self.prompts[0];
+        let ValidatedRequest { settings, owner, .. } = &self.prompts[0];
         if !settings.sampling.is_greedy() && settings.sampling.seed.is_none() {
             return None;
         }
         // `Debug` is unambiguous, and leaves no setting out.
         let mut hash = Sha256::new_with_prefix(format!("{:?}", (owner, settings, self.choices)));
         for one in &self.prompts {
-            let Encoded { text, ids, offsets, is_chat, unfinished: _ } = &*one.prompt;
+            let EncodedPrompt { text, ids, offsets, is_chat, unfinished: _ } = &*one.prompt;
             hash.update(format!("{:?}", (text, ids, offsets, is_chat, one.max_tokens)));
         }
         Some(hash.finalize().into())
@@ -149,9 +93,11 @@ impl Prepared {
 
     /// Queues it.
     pub fn start(self) -> Result<Batch> {
-        let Self { engine, place, prompts, choices } = self;
-        let each = |one: Checked| (0..choices).map(move |choice| Checked { choice, ..one.clone() });
-        Batch::start(engine, prompts.into_iter().flat_map(each), place)
+        let Self { queue, permit, prompts, choices } = self;
+        let each = |one: ValidatedRequest| {
+            (0..choices).map(move |choice| ValidatedRequest { choice, ..one.clone() })
+        };
+        Batch::start(queue, prompts.into_iter().flat_map(each), permit)
     }
 }
 
@@ -159,16 +105,15 @@ fn check_counts(prompts: usize, choices: usize) -> Result<()> {
     if (1..=MOST_SEQUENCES).contains(&prompts.saturating_mul(choices)) {
         return Ok(());
     }
-    Err(InferenceError::invalid(
-        if (1..=MOST_SEQUENCES).contains(&prompts) { "n" } else { "prompt" },
-        format!(
-            "Prompts times n must be from 1 to {MOST_SEQUENCES}, not {prompts} times {choices}"
-        ),
-    ))
+    let param = if (1..=MOST_SEQUENCES).contains(&prompts) { "n" } else { "prompt" };
+    let message = format!(
+        "Prompts times n must be from 1 to {MOST_SEQUENCES}, not {prompts} times {choices}"
+    );
+    Err(InferenceError::invalid(param, message))
 }
 
-fn check_entries(checked: &[Checked], choices: usize) -> Result<()> {
-    let entries = |Checked { prompt, settings, max_tokens, .. }: &Checked| {
+fn check_entries(checked: &[ValidatedRequest], choices: usize) -> Result<()> {
+    let entries = |ValidatedRequest { prompt, settings, max_tokens, .. }: &ValidatedRequest| {
         let echoed = if settings.echo { prompt.ids.len() } else { 0 };
         settings.scores.map_or(echoed, |alternatives| (echoed + max_tokens) * (alternatives + 1))
     };

@@ -2,11 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use super::{EngineOptions, sample::Sampling};
-use crate::{
-    error::{InferenceError, Result},
-    model::Chat,
-};
+use super::EngineOptions;
+use super::sampling::Sampling;
+use crate::error::{InferenceError, Result};
+use crate::model::Chat;
 
 const DEFAULT_MAX_TOKENS: usize = 50;
 const MOST_ALTERNATIVES: usize = 20;
@@ -57,6 +56,7 @@ impl From<Chat> for Prompt {
 /// A Prompt, and how to continue it.
 #[derive(Clone, Debug)]
 #[must_use]
+#[doc(alias = "SamplingParams")]
 pub struct Request {
     pub(super) prompt: Prompt,
     pub(super) settings: Settings,
@@ -238,7 +238,9 @@ impl Settings {
         {
             return Err(InferenceError::invalid(
                 "max_tokens",
-                format!("max_tokens must be from 1 to {limit} (--max-tokens-limit), not {asked}"),
+                format!(
+                    "max_tokens must be from 1 to {limit} (EngineOptions::max_tokens_limit), not {asked}"
+                ),
             ));
         }
         let bytes: usize = self.stop.iter().map(String::len).sum();
@@ -267,8 +269,6 @@ fn within(name: &str, value: f64, range: RangeInclusive<f64>) -> Result<()> {
     }
     let ((least, most), value) = (range.into_inner(), format!("{value:?}"));
     let value = value.trim_end_matches(".0");
-    Err(InferenceError::invalid(
-        name,
-        format!("{name} must be from {least} to {most}, not {value}"),
-    ))
+    let message = format!("{name} must be from {least} to {most}, not {value}");
+    Err(InferenceError::invalid(name, message))
 }

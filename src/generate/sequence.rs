@@ -1,64 +1,118 @@
-//! One running request: its Tokens, its KV Cache, and what it needs from the next pass.
+//! One sequence's life: it waits, runs and finishes.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use super::{
-    FinishReason, Progress,
-    draft::Record,
-    report::{Report, not_finite},
-    request::Settings,
-    sample::Draw,
-};
-use crate::{
-    error::{InferenceError, Result},
-    model::{KvCache, Model, Output, Span, Want},
-};
+use super::event::{FinishReason, Generation, Progress};
+use super::load::{KvReservation, QueuePermit};
+use super::output::{Ending, OutputProcessor, not_finite};
+use super::speculation::drafter::Decoding;
+use super::speculation::policy::{AcceptanceStats, Draft};
+use super::validate::ValidatedRequest;
+use crate::error::{InferenceError, Result};
+use crate::model::{KvCache, Model, Output, OutputKind, SequenceInput};
+
+/// What crosses to the engine thread, there to become a [`Sequence`].
+pub(super) struct Job {
+    request: ValidatedRequest,
+    output: OutputProcessor,
+    holds: (QueuePermit, KvReservation),
+}
+
+impl Job {
+    pub fn new(
+        request: ValidatedRequest,
+        holds: (QueuePermit, KvReservation),
+    ) -> (Self, Generation) {
+        let (output, generation) =
+            OutputProcessor::new(Arc::clone(&request.prompt), Arc::clone(&request.settings));
+        (Self { request, output, holds }, generation)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Status {
+    Waiting,
+    Running,
+    Finished,
+}
 
 pub(super) struct Sequence {
-    report: Report,
-    pub cache: KvCache,
+    request: ValidatedRequest,
+    status: Status,
     /// The Prompt, then what has been generated.
     pub tokens: Vec<u32>,
-    pub record: Record,
+    pub cache: KvCache,
+    /// How much of the Prompt the prefix cache supplied.
+    cached_tokens: usize,
+    last_token: Option<Instant>,
+    stats: AcceptanceStats,
+    output: OutputProcessor,
+    holds: Option<(QueuePermit, KvReservation)>,
 }
 
 impl Sequence {
-    pub fn new(report: Report) -> Self {
-        let tokens = report.request.prompt.ids.clone();
-        Self { report, cache: KvCache::default(), tokens, record: Record::default() }
+    pub fn new(Job { request, output, holds }: Job) -> Self {
+        Self {
+            status: Status::Waiting,
+            tokens: request.prompt.ids.clone(),
+            cache: KvCache::default(),
+            cached_tokens: 0,
+            last_token: None,
+            stats: AcceptanceStats::default(),
+            holds: Some(holds),
+            request,
+            output,
+        }
     }
 
-    /// The sequence with the cache that it will run in.
-    pub fn started(mut self, cache: KvCache) -> Self {
-        self.report.start(cache.len());
-        Self { cache, ..self }
+    /// Whether it has ended, or its caller has gone.
+    pub fn is_finished(&self) -> bool {
+        self.status == Status::Finished || self.output.is_abandoned()
+    }
+
+    /// Leaves the queue, with the cache that it will run in.
+    pub fn started(self, cache: KvCache) -> Self {
+        let (waited, choice) = (self.request.arrived.elapsed(), self.request.choice);
+        let (prompt_tokens, cached_tokens) = (self.prompt_length(), cache.len());
+        self.observe(Progress::Started { waited, choice, prompt_tokens, cached_tokens });
+        Self { status: Status::Running, cache, cached_tokens, ..self }
+    }
+
+    pub fn fail(&mut self, error: InferenceError) {
+        self.end();
+        self.output.fail(error);
+    }
+
+    /// It comes before the last event, so that a caller who asks again at once finds the place free.
+    fn end(&mut self) {
+        (self.status, self.holds) = (Status::Finished, None);
+    }
+
+    fn observe(&self, progress: Progress) {
+        if let Some(observer) = &self.request.observer {
+            observer(progress);
+        }
     }
 
     pub fn owner(&self) -> Option<Arc<str>> {
-        self.report.request.owner.clone()
-    }
-
-    fn settings(&self) -> &Settings {
-        &self.report.request.settings
+        self.request.owner.clone()
     }
 
     fn prompt_length(&self) -> usize {
-        self.report.request.prompt.ids.len()
-    }
-
-    /// False once it has ended or its caller has gone.
-    pub fn is_wanted(&self) -> bool {
-        self.report.is_wanted()
+        self.request.prompt.ids.len()
     }
 
     /// Whether it should stop waiting to start, if that may take `limit`.
     pub fn is_late(&self, limit: Duration) -> bool {
-        !self.report.request.patient && self.report.request.arrived.elapsed() > limit
+        self.status == Status::Waiting
+            && !self.request.patient
+            && self.request.arrived.elapsed() > limit
     }
 
     /// The most positions that its cache can come to hold. The last Token is never fed back.
     pub fn most_positions(&self) -> usize {
-        self.prompt_length() + self.report.request.max_tokens.saturating_sub(1)
+        self.prompt_length() + self.request.max_tokens.saturating_sub(1)
     }
 
     /// The Tokens before the first whose output is needed, which the prefix cache may supply.
@@ -77,74 +131,63 @@ impl Sequence {
 
     /// Whether it is in a Prompt whose every position needs output.
     fn is_scoring(&self) -> bool {
-        self.settings().scores_prompt() && !self.has_begun()
+        self.request.settings.scores_prompt() && !self.has_begun()
     }
 
     /// How many more Tokens it may generate.
     pub fn remaining(&self) -> usize {
-        self.prompt_length() + self.report.request.max_tokens - self.tokens.len()
+        self.request.positions() - self.tokens.len()
     }
 
-    /// What [`pick`](Self::pick) needs from the Model.
-    pub fn picks_from(&self) -> Want {
-        if self.settings().sampling.is_plain() { Want::Argmax } else { Want::Logits }
-    }
-
-    /// The Token after `tokens`, which are this sequence's and maybe some drafts. `None` if the
-    /// logits are not finite.
-    pub fn pick(&self, output: &Output, tokens: &[u32]) -> Result<Option<u32>> {
-        let (request, prompt_length) = (&self.report.request, self.prompt_length());
-        let draw = Draw { seed: request.seed, choice: request.choice, tokens, prompt_length };
-        match output {
-            Output::Argmax(token) => Ok(*token),
-            Output::Logits(logits) => self.settings().sampling.pick(logits, draw),
-        }
-    }
-
-    pub fn ends_at(&self, token: u32, model: &Model) -> bool {
-        model.end_tokens.contains(&token) && !self.settings().ignore_end
+    /// What drafts are made from, once it has begun.
+    pub fn decoding(&self) -> Option<Decoding<'_>> {
+        let Self { request, tokens, cache, stats, .. } = self;
+        self.has_begun().then_some(Decoding { request, tokens, cache, stats })
     }
 
     /// The next `count` Tokens that are not cached, then `drafts`. If they are the last, it asks for
     /// the Token after them, and after each draft.
-    pub fn span(&self, count: usize, drafts: &[u32]) -> Span<'_> {
-        let start = self.cache.len();
+    pub fn input(&self, count: usize, drafts: &[u32]) -> SequenceInput<'_> {
+        let (start, settings) = (self.cache.len(), &self.request.settings);
         let outputs = match self.is_scoring() {
             true => count,
             false => usize::from(start + count == self.tokens.len()) + drafts.len(),
         };
-        let scored = self.settings().logprobs || self.settings().scores.is_some();
-        let want = if scored { Want::Logits } else { self.picks_from() };
+        let scored = settings.logprobs || settings.scores.is_some();
+        let kind = if scored { OutputKind::Logits } else { self.request.picks_from() };
         let tokens = [&self.tokens[start..][..count], drafts].concat();
-        Span { tokens, cache: &self.cache, start, outputs, want }
+        SequenceInput { tokens, cache: &self.cache, start, outputs: vec![kind; outputs] }
     }
 
-    /// Takes the outputs of a span for as long as its `drafts` were the Tokens that really came.
-    /// Returns how many were.
-    pub fn accept(&mut self, outputs: Vec<Output>, drafts: &[u32], model: &Model) -> Result<usize> {
+    /// Takes the outputs of a pass for as long as the `draft` had the Tokens that really came.
+    /// Returns how many it had.
+    pub fn accept(&mut self, outputs: Vec<Output>, draft: &Draft, model: &Model) -> Result<usize> {
         let known = self.tokens.len();
         let mut outputs = outputs.into_iter();
         if self.is_scoring() {
             for (position, output) in (self.cache.len() + 1..known).zip(&mut outputs) {
-                self.report.score_prompt(position, output.logits().unwrap_or_default())?;
+                self.output.score_prompt(position, output.logits().unwrap_or_default())?;
             }
         }
         let (mut accepted, mut end) = (0, None);
         for output in outputs {
             end = self.advance(&output, model)?;
-            if end.is_some() {
-                break;
-            }
-            match drafts.get(accepted) {
-                Some(draft) if self.tokens[known + accepted] == *draft => accepted += 1,
+            match draft.tokens.get(accepted) {
+                Some(&guess) if end.is_none() && self.tokens[known + accepted] == guess => {
+                    accepted += 1
+                }
                 _ => break,
             }
         }
-        if !drafts.is_empty() {
-            self.report.observe(Progress::Drafts { proposed: drafts.len(), accepted });
+        self.stats.note(draft, accepted);
+        if !draft.tokens.is_empty() {
+            self.observe(Progress::Drafts { proposed: draft.tokens.len(), accepted });
         }
         if let Some((reason, end_token)) = end {
-            self.report.finish(&self.tokens[self.prompt_length()..], reason, end_token);
+            self.end();
+            let generated = &self.tokens[self.prompt_length()..];
+            let (cached_tokens, took) = (self.cached_tokens, self.request.arrived.elapsed());
+            self.output.finish(Ending { generated, reason, end_token, cached_tokens, took });
         }
         Ok(accepted)
     }
@@ -156,22 +199,26 @@ impl Sequence {
         output: &Output,
         model: &Model,
     ) -> Result<Option<(FinishReason, Option<u32>)>> {
-        let token = self.pick(output, &self.tokens)?;
+        let token = self.request.pick(output, &self.tokens);
         let token = token.ok_or_else(|| not_finite(self.tokens.len() - 1))?;
         if !self.has_begun() {
-            self.report.begin();
+            self.output.begin();
         }
         if self.remaining() > 0 {
             let silent = model.end_tokens.contains(&token);
             let bytes = match silent {
                 true => Vec::new(),
-                false if self.report.request.prompt.is_chat && !self.has_begun() => {
+                false if self.request.prompt.is_chat && !self.has_begun() => {
                     model.tokenizer.opening_bytes_of(token)?
                 }
                 false => model.tokenizer.bytes_of(token)?,
             };
-            let stopped = self.report.push(token, &bytes, output.logits());
-            if self.ends_at(token, model) {
+            let now = Instant::now();
+            let last = self.last_token.replace(now);
+            let after = now - last.unwrap_or(self.request.arrived);
+            self.observe(Progress::Token { first: last.is_none(), after });
+            let stopped = self.output.push(token, &bytes, output.logits());
+            if self.request.ends_at(token, model) {
                 return Ok(Some((FinishReason::Stop, Some(token))));
             }
             self.tokens.push(token);
@@ -180,9 +227,5 @@ impl Sequence {
             }
         }
         Ok((self.remaining() == 0).then_some((FinishReason::Length, None)))
-    }
-
-    pub fn fail(&mut self, error: InferenceError) {
-        self.report.fail(error);
     }
 }

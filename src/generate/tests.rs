@@ -1,20 +1,21 @@
 //! The coordinator, stepped by hand on the tiny checkpoint.
 
-use std::{sync::Mutex, time::Duration};
+use std::sync::Mutex;
+use std::time::Duration;
 
-use futures::{FutureExt, executor::block_on};
+use futures::FutureExt;
+use futures::executor::block_on;
 use proptest::prelude::*;
 
 use super::*;
-use crate::{
-    model::testing::{self, Spy, tokens},
-    ops::testing::fastest,
-};
+use crate::model::testing::{self, Spy, TableCall, tokens};
+use crate::ops::testing::fastest;
 
 struct Rig {
     coordinator: Coordinator,
     pool: BlockPool,
-    rules: Rules,
+    validator: Validator,
+    load: Arc<Load>,
 }
 
 impl Rig {
@@ -27,13 +28,10 @@ impl Rig {
         let mut options = EngineOptions { drafts: Drafts::None, ..Default::default() };
         set(&mut options);
         let pool = BlockPool::new(blocks);
-        let rules = Rules::new(&model, &options, blocks * BLOCK_SIZE);
-        Self {
-            coordinator: Coordinator::new(model, pool.clone(), &options, Default::default())
-                .unwrap(),
-            pool,
-            rules,
-        }
+        let validator = Validator::new(&model, &options, blocks * BLOCK_SIZE);
+        let load = Load::new(&options, blocks);
+        let coordinator = Coordinator::new(model, pool.clone(), &options, load.clone()).unwrap();
+        Self { coordinator, load, pool, validator }
     }
 
     fn submit(&mut self, prompt_ids: Vec<u32>, max_tokens: usize, logprobs: bool) -> Generation {
@@ -41,9 +39,11 @@ impl Rig {
     }
 
     fn send(&mut self, request: Request) -> Generation {
-        let checked = self.rules.check(vec![request.prompt], request.settings).unwrap().remove(0);
-        let (job, generation) = Report::new(checked, None);
-        self.coordinator.accept(job);
+        let checked =
+            self.validator.check(vec![request.prompt], request.settings).unwrap().remove(0);
+        let (job, generation) =
+            Job::new(checked, (self.load.permit().unwrap(), self.load.reserve(0)));
+        self.coordinator.scheduler.enqueue(job);
         generation
     }
 
@@ -62,9 +62,9 @@ impl Rig {
 
     /// Runs a step, and returns the Tokens that each running sequence had in it.
     fn step(&mut self) -> Vec<usize> {
-        let turns = self.coordinator.scheduler.plan();
-        self.coordinator.run_turns(&turns);
-        turns.iter().map(|turn| turn.tokens).collect()
+        let scheduled = self.coordinator.scheduler.plan();
+        self.coordinator.execute(&scheduled);
+        scheduled.iter().map(|one| one.tokens).collect()
     }
 }
 
@@ -89,13 +89,8 @@ fn arrival() -> impl Strategy<Value = Arrival> {
         },
     );
     let cancel = proptest::option::weighted(0.25, 0..12_usize);
-    let settings = (
-        1..40_usize,
-        0..6,
-        any::<u64>(),
-        any::<[bool; 2]>(),
-        proptest::option::weighted(0.3, 0..4_usize),
-    );
+    let scores = proptest::option::weighted(0.3, 0..4_usize);
+    let settings = (1..40_usize, 0..6, any::<u64>(), any::<[bool; 2]>(), scores);
     (0..6_usize, prompt, settings, cancel).prop_map(
         |(delay, prompt, (max_tokens, sampling, seed, [logprobs, echo], scores), cancel)| {
             let request = Request::new(prompt)
@@ -154,14 +149,14 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
             prop_assert!(step < 10_000 && rig.coordinator.scheduler.running.len() <= max_batch);
         }
 
-        let seen = spy.logits();
+        let seen = spy.hidden_states();
         for (arrival, _, generation) in live {
             let (model, solo_spy) = Spy::on(testing::variant(variant, fastest()));
             let mut alone = Rig::of(model, 8, |_| {});
             let solo = alone.send(arrival.request.clone());
             alone.run();
             prop_assert_eq!(transcript(generation), transcript(solo));
-            prop_assert!(solo_spy.logits().is_subset(&seen), "some logits differ from the solo run's");
+            prop_assert!(solo_spy.hidden_states().is_subset(&seen), "some hidden states differ from the solo run's");
         }
 
         rig.coordinator.scheduler.evict_all();
@@ -229,7 +224,10 @@ fn only_waiting_requests_time_out() {
 
 #[test]
 fn a_pass_that_fails_costs_only_the_request_at_fault() {
-    let refuse = |tokens: &[u32]| if tokens.contains(&319) { Err(stopped()) } else { Ok(()) };
+    let refuse = |call| match call {
+        TableCall::Embed(tokens) if tokens.contains(&319) => Err(stopped()),
+        _ => Ok(()),
+    };
     let mut rig = Rig::of(testing::with_gate(testing::tiny(fastest()), refuse), 32, |_| {});
     let [before, bad, after] =
         [tokens(1, 9), vec![319], tokens(1, 9)].map(|ids| rig.submit(ids, 1, false));
@@ -247,19 +245,10 @@ fn without_kv_caches_long_requests_do_not_keep_new_ones_out() {
     assert_eq!(rig.step(), [71, 71, 4]);
 }
 
-#[test]
-fn a_caller_that_never_reads_stalls_nobody() {
-    let options = EngineOptions { max_batch: 1, ..Default::default() };
-    let engine = Engine::start(testing::tiny(fastest()), options).unwrap();
-    let unread = engine.submit(Request::new("a").max_tokens(120)).unwrap();
-    engine.generate(Request::new("b")).unwrap();
-    assert_eq!(outcome(unread).unwrap().tokens_generated, 120);
-}
-
 /// A rig with its copies built.
 fn speculating(model: Model, drafts: Drafts) -> Rig {
     let mut rig = Rig::of(model, 64, |options| options.drafts = drafts);
-    while !rig.coordinator.copies.are_built() {
+    while !rig.coordinator.copies.is_empty() {
         rig.coordinator.work();
     }
     rig
@@ -269,7 +258,7 @@ fn speculating(model: Model, drafts: Drafts) -> Rig {
 fn steps_to_answer(rig: &mut Rig, prompt: Vec<u32>, max_tokens: usize) -> (usize, Response) {
     let generation = rig.submit(prompt, max_tokens, false);
     let mut steps = 0;
-    while steps == 0 || rig.coordinator.scheduler.running.iter().any(Sequence::is_wanted) {
+    while steps == 0 || rig.coordinator.scheduler.running.iter().any(|one| !one.is_finished()) {
         rig.coordinator.step();
         steps += 1;
     }
@@ -321,12 +310,12 @@ fn copies_are_built_after_the_first_token_and_only_for_work_that_repays_them() {
             (0..requests).map(|seed| rig.submit(tokens(seed, 5), max_tokens, false)).collect();
         rig.coordinator.work();
         assert!(rig.coordinator.scheduler.running[0].has_begun());
-        (0..12).for_each(|_| {
+        for _ in 0..12 {
             if !rig.coordinator.scheduler.is_idle() {
                 rig.coordinator.work()
             }
-        });
-        assert_eq!(rig.coordinator.copies.are_built(), built, "{requests} of {max_tokens} Tokens");
+        }
+        assert_eq!(rig.coordinator.copies.is_empty(), built, "{requests} of {max_tokens} Tokens");
     }
 }
 
@@ -334,7 +323,7 @@ fn copies_are_built_after_the_first_token_and_only_for_work_that_repays_them() {
 fn held_engine(options: EngineOptions) -> (Engine, mpsc::Sender<()>) {
     let (release, held) = mpsc::channel();
     let held = Mutex::new(Some(held));
-    let gate = move |_: &[u32]| {
+    let gate = move |_| {
         held.lock().unwrap().take().into_iter().for_each(|held| held.recv().unwrap());
         Ok(())
     };

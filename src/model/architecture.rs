@@ -1,33 +1,8 @@
-//! What every architecture offers, and the choice between them.
+//! All in which one family's decoder differs from another's.
 
-use candle_core::Tensor;
-
-use super::{
-    Rows,
-    checkpoint::Checkpoint,
-    config::Config,
-    gpt2::{self, Gpt2},
-    llama::{self, Llama},
-};
-use crate::{
-    error::Result,
-    ops::{Attention, Backend, KvShape, Linear, Order, Table},
-};
-
-/// One architecture, written against the operations in [`ops`](crate::ops).
-pub(super) trait Network: Send {
-    fn limits(&self) -> Limits;
-
-    fn kv_shape(&self) -> KvShape;
-
-    /// Runs the blocks and returns the final hidden state of `rows.wanted`, if there are any.
-    fn hidden(&self, rows: &Rows, attention: &mut dyn Attention) -> Result<Option<Tensor>>;
-
-    fn head(&self) -> &dyn Table;
-
-    /// The head and the linear layers, to build their copies.
-    fn layers_mut(&mut self) -> (&mut dyn Table, Vec<&mut dyn Linear>);
-}
+use super::checkpoint::Checkpoint;
+use super::rope::Frequencies;
+use crate::ops::{KvShape, Order};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
@@ -39,81 +14,60 @@ pub(crate) struct Limits {
     pub width: usize,
 }
 
-/// A configuration that is supported.
-pub(super) enum Architecture {
-    Gpt2(gpt2::Settings),
-    Llama(llama::Settings),
+pub(super) struct Architecture {
+    pub limits: Limits,
+    pub shape: KvShape,
+    /// The width inside the MLP.
+    pub inner: usize,
+    /// Layer norms, with a bias, or else RMS norms.
+    pub layer_norm: bool,
+    pub epsilon: f32,
+    pub rope: Option<Frequencies>,
+    pub scale_by_head_size: bool,
+    pub scale_by_depth: bool,
+    pub qkv_bias: bool,
+    pub out_bias: bool,
+    pub mlp_bias: bool,
+    pub tied: bool,
+    pub names: Names,
+}
+
+/// Where the weights are in a checkpoint, without `.weight` or `.bias`.
+pub(super) struct Names {
+    /// What a checkpoint puts before all of these.
+    pub root: fn(&Checkpoint) -> &'static str,
+    pub order: Order,
+    pub embedding: &'static str,
+    /// A table of learned positions.
+    pub positions: Option<&'static str>,
+    pub final_norm: &'static str,
+    /// The rest follow this and a layer's number.
+    pub layers: &'static str,
+    pub attention_norm: &'static str,
+    /// The parts of the projection, each with its outputs.
+    pub qkv: Vec<(&'static str, usize)>,
+    /// Norms of each head's queries and keys, before the rotation.
+    pub head_norms: Option<[&'static str; 2]>,
+    pub attention_out: &'static str,
+    pub mlp_norm: &'static str,
+    /// With one the MLP is SwiGLU, and otherwise it has a GELU.
+    pub mlp_gate: Option<&'static str>,
+    pub mlp_up: &'static str,
+    pub mlp_down: &'static str,
 }
 
 impl Architecture {
-    pub fn from_config(config: &Config) -> Result<Self> {
-        let kind: Option<String> = config.get("model_type")?;
-        config.require_one_of("model_type", kind.clone(), &["gpt2", "llama", "qwen2", "qwen3"])?;
-        config.require_unset("quantization_config")?;
-        config.require_unset("auto_map")?;
-        match kind.unwrap_or_default().as_str() {
-            "gpt2" => gpt2::Settings::from_config(config).map(Self::Gpt2),
-            family => llama::Settings::from_config(config, family).map(Self::Llama),
-        }
-    }
-
     /// The weights in its linear layers and one embedding, which are nearly all.
     pub fn parameters(&self) -> f64 {
-        let (limits, shape, mlp) = match self {
-            Self::Gpt2(settings) => (settings.limits, settings.shape, 2 * settings.inner),
-            Self::Llama(settings) => (settings.limits, settings.shape, 3 * settings.inner),
-        };
+        let Self { limits, shape, inner, names, .. } = self;
+        let mlp = inner * (2 + usize::from(names.mlp_gate.is_some()));
         let each_layer = (shape.qkv_width() + shape.width() + mlp) as f64;
         limits.width as f64 * (shape.layers as f64 * each_layer + limits.vocabulary as f64)
     }
 
-    pub fn load(self, checkpoint: &Checkpoint, backend: &dyn Backend) -> Result<Box<dyn Network>> {
-        Ok(match self {
-            Self::Gpt2(settings) => Box::new(Gpt2::load(settings, checkpoint, backend)?),
-            Self::Llama(settings) => Box::new(Llama::load(settings, checkpoint, backend)?),
-        })
-    }
-}
-
-/// The Token embedding and the output head, which may be one table.
-pub(super) struct Vocabulary {
-    pub embedding: Box<dyn Table>,
-    own_head: Option<Box<dyn Table>>,
-}
-
-impl Vocabulary {
-    pub fn load(
-        checkpoint: &Checkpoint,
-        backend: &dyn Backend,
-        embedding: &str,
-        limits: Limits,
-        tied: bool,
-    ) -> Result<Self> {
-        const HEAD: &str = "lm_head.weight";
-        let tensor = |name| checkpoint.tensor(name, &[limits.vocabulary, limits.width]);
-        // Of two tied tensors, a file may keep either name or both. Two that differ are not tied.
-        let (embedding, head) = match (tied, checkpoint.has(embedding), checkpoint.has(HEAD)) {
-            (true, _, false) => (tensor(embedding)?, None),
-            (true, false, true) => (tensor(HEAD)?, None),
-            _ => {
-                let (embedding, head) = (tensor(embedding)?, tensor(HEAD)?);
-                let differs = !tied || !head.equals(&embedding)?;
-                (embedding, differs.then_some(head))
-            }
-        };
-        Ok(Self {
-            embedding: backend.table(embedding.matrix(Order::OutputsByInputs))?,
-            own_head: head
-                .map(|head| backend.table(head.matrix(Order::OutputsByInputs)))
-                .transpose()?,
-        })
-    }
-
-    pub fn head(&self) -> &dyn Table {
-        &**self.own_head.as_ref().unwrap_or(&self.embedding)
-    }
-
-    pub fn head_mut(&mut self) -> &mut dyn Table {
-        &mut **self.own_head.as_mut().unwrap_or(&mut self.embedding)
+    pub fn attention_scale(&self, layer: usize) -> f32 {
+        let by_size = if self.scale_by_head_size { self.shape.head_size } else { 1 };
+        let by_depth = if self.scale_by_depth { layer + 1 } else { 1 };
+        1.0 / ((by_size as f32).sqrt() * by_depth as f32)
     }
 }

@@ -2,9 +2,11 @@
 //!
 //! Only block numbers live here. The keys and values themselves are in the backend's storage.
 
-use std::{cell::RefCell, ops::Range, rc::Rc};
+use std::cell::RefCell;
+use std::ops::Range;
+use std::rc::Rc;
 
-use crate::ops::{BLOCK_SIZE, Placement};
+use crate::ops::{BLOCK_SIZE, SlotMapping};
 
 /// The blocks that nobody holds. A stack, so that memory already touched is used again first.
 #[derive(Clone)]
@@ -93,7 +95,7 @@ impl KvCache {
         ids.len()
     }
 
-    pub(super) fn placement(&self, positions: Range<usize>) -> Placement {
-        Placement { positions, blocks: self.blocks.iter().map(|block| block.0.id).collect() }
+    pub(super) fn slot_mapping(&self, positions: Range<usize>) -> SlotMapping {
+        SlotMapping { positions, blocks: self.blocks.iter().map(|block| block.0.id).collect() }
     }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use minijinja::{Environment, Error, ErrorKind, syntax::SyntaxConfig, value::Serde};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, Error, ErrorKind};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::{
-    config::{Config, read_text},
-    source::Files,
-};
+use super::config::Config;
+use super::files::{Files, read_text};
 use crate::error::{InferenceError, Result};
 
 const NAME: &str = "chat_template";
@@ -128,10 +128,9 @@ impl Template {
         let context = minijinja::Value::from_pairs(special.chain(variables).chain(fixed));
         jinja.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| {
             let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
-            InferenceError::invalid(
-                "messages",
-                format!("the Model's chat template fails on these messages: {cause:.500}"),
-            )
+            let message =
+                format!("the Model's chat template fails on these messages: {cause:.500}");
+            InferenceError::invalid("messages", message)
         })
     }
 }
@@ -151,9 +150,7 @@ fn without_training_tags(source: &str) -> String {
 
 /// The error for a Model that has `what` instead of a working template.
 pub(super) fn no_chat(what: &str) -> InferenceError {
-    let message = format!(
-        "this Model has {what}: give it a plain Prompt, with /v1/completions or without --chat"
-    );
+    let message = format!("this Model has {what}: give it a Prompt::Text");
     InferenceError::refused(Some("messages"), "no_chat_template", message)
 }
 

@@ -3,25 +3,20 @@
 //! Mapping a file would double the peak memory, since every backend makes its own copy, and would
 //! turn a file that shrinks under us into a crash.
 
-use std::{
-    collections::HashMap,
-    fmt::Display,
-    fs::File,
-    os::unix::fs::FileExt,
-    path::{Path, PathBuf},
-};
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
-use half::{bf16, f16, slice::HalfFloatSliceExt};
-use safetensors::{
-    Dtype,
-    tensor::{Metadata, TensorInfo},
-};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{file_error, unreadable};
-use crate::{
-    error::{InferenceError, Result},
-    ops::{Backend, Format, Matrix, Order, Precision, Stored},
-};
+use super::files::{file_error, unreadable};
+use crate::error::{InferenceError, Result};
+use crate::ops::{Backend, Format, Matrix, Order, Precision, Stored};
 
 /// The format's own limit on a header.
 const LARGEST_HEADER: u64 = 100_000_000;
@@ -74,23 +69,13 @@ impl Checkpoint {
         let bytes =
             |&(count, format): &(usize, Format)| count as f64 * backend.weight_bytes(format) as f64;
         // Int8 holds one tensor as it is stored while it copies it.
-        let held = if backend.precision() == Precision::Int8 {
-            self.largest().0 * size_of::<f32>()
-        } else {
-            0
-        };
+        let copies = backend.precision() == Precision::Int8;
+        let held = if copies { self.largest().0 * size_of::<f32>() } else { 0 };
         self.sizes.iter().map(bytes).sum::<f64>() + held as f64
     }
 
     pub fn has(&self, name: &str) -> bool {
         self.homes.contains_key(name)
-    }
-
-    /// `next` names a tensor of the layer after the last of so many `layers`.
-    pub fn warn_of_more_layers(&self, layers: usize, next: &str) {
-        if self.has(next) {
-            tracing::warn!("the weights have more layers than the {layers} in config.json");
-        }
     }
 
     /// The tensor `name`, which must have `shape`.
@@ -188,15 +173,11 @@ impl StoredTensor<'_> {
 
     /// This two-dimensional tensor as a matrix stored in `order`.
     pub fn matrix(&self, order: Order) -> Matrix<'_> {
-        let (rows, columns) = (self.info.shape[0], self.info.shape[1]);
-        match order {
-            Order::InputsByOutputs => {
-                Matrix { values: self, inputs: rows, outputs: columns, order }
-            }
-            Order::OutputsByInputs => {
-                Matrix { values: self, inputs: columns, outputs: rows, order }
-            }
-        }
+        let (inputs, outputs) = match order {
+            Order::InputsByOutputs => (self.info.shape[0], self.info.shape[1]),
+            Order::OutputsByInputs => (self.info.shape[1], self.info.shape[0]),
+        };
+        Matrix { values: self, inputs, outputs, order }
     }
 
     fn read_raw<T: bytemuck::Pod>(&self, start: usize, out: &mut [T]) -> Result<()> {

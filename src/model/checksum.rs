@@ -1,10 +1,8 @@
 //! Hashes of files. The Hub's checksums are SHA-256 for large files and Git's object hash for small ones.
 
-use std::{
-    fs::File,
-    io::{self, BufRead, BufReader},
-    path::Path,
-};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
 
 use sha1::Sha1;
 use sha2::{Digest, Sha256};

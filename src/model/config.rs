@@ -1,14 +1,13 @@
 //! The JSON files that describe a Model.
 
-use std::{
-    fmt::Display,
-    path::{Path, PathBuf},
-};
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{file_error, source::Files, unreadable};
+use super::files::{Files, file_error, read_text};
 use crate::error::{InferenceError, Result};
 
 /// No size in a real configuration comes near this, and below it products cannot overflow.
@@ -34,12 +33,6 @@ const DECODING_SETTINGS: [(&str, f64); 16] = [
     ("bad_words_ids", f64::NAN),
     ("sequence_bias", f64::NAN),
 ];
-
-/// A file as text, in whichever Unicode encoding its last editor saved it.
-pub(super) fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).map_err(|error| unreadable(path, error))?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
-}
 
 /// A JSON object from a file. Null counts as absent, and errors name the file and the key.
 pub(super) struct Config {

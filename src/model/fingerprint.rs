@@ -1,14 +1,13 @@
 //! A hash of all that makes a Model answer as it does.
 
-use std::{
-    path::{Path, PathBuf},
-    time::SystemTime,
-};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
 
-use super::{Model, checksum::sha256, file_error, source::Files, unreadable};
-use crate::{error::Result, ops::Device};
+use super::checksum::sha256;
+use super::files::{Files, file_error, unreadable};
+use crate::error::Result;
 
 /// A Model's files as they were before any was read. An optional one that is absent is `None`.
 pub(super) struct Origin(Vec<Option<(PathBuf, Stamp)>>);
@@ -30,17 +29,14 @@ impl Origin {
             optional.into_iter().chain([config, tokenizer].into_iter().chain(weights).map(Some));
         Self(all.map(|path| path.map(|path| (path.clone(), stamp(path)))).collect())
     }
-}
 
-impl Model {
-    /// A hash of the running program, the kind of device, the kernels, the precision, and the content
-    /// of the weights, Tokenizer and configuration. It reads those again, and fails if one has changed.
-    pub fn fingerprint(&self) -> Result<[u8; 32]> {
+    /// A hash of the running program, the files' content, and the `backend`'s description.
+    pub fn fingerprint(&self, backend: &str) -> Result<[u8; 32]> {
         // On Linux the first still opens when an upgrade has replaced the file.
         let program =
             sha256(Path::new("/proc/self/exe")).or_else(|_| sha256(&std::env::current_exe()?))?;
         let mut hash = Sha256::new_with_prefix(program);
-        for file in &self.origin.0 {
+        for file in &self.0 {
             let Some((path, loaded)) = file else {
                 hash.update([0; 32]);
                 continue;
@@ -50,10 +46,6 @@ impl Model {
                 return Err(file_error(path, "it changed after it was loaded: start again"));
             }
         }
-        hash.update(format!(
-            "{:?}",
-            (self.device() == Device::Cpu, self.kernels(), self.precision())
-        ));
-        Ok(hash.finalize().into())
+        Ok(hash.chain_update(backend).finalize().into())
     }
 }

@@ -6,20 +6,21 @@
 mod download;
 mod environment;
 
-use std::{
-    fmt,
-    fs::{self, File},
-    io::{self, ErrorKind},
-    path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
-};
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use self::{
-    download::{Download, Staged},
-    environment::Environment,
-};
-use super::{DEFAULT_MODEL, checksum, source::stays_inside};
+pub use self::download::DownloadProgress;
+use self::download::{Download, Report, Staged, is_commit};
+use self::environment::Environment;
+use super::checksum;
+use super::files::{file_error, stays_inside};
 use crate::error::{InferenceError, Result};
+
+/// The Model that runs unless another is named: GPT-2 Small, at a pinned commit.
+pub const DEFAULT_MODEL: &str = "openai-community/gpt2";
 
 const DEFAULT_COMMIT: &str = "607a30d783dfa663caf39e06633721c8d4cfcd7e";
 
@@ -31,20 +32,6 @@ const DEFAULT_CHECKSUMS: [(&str, &str); 5] = [
     ("tokenizer.json", "4b988bccc9dc5adacd403c00b4704976196548f8"),
     ("tokenizer_config.json", "be4d21d94f3b4687e5a54d84bf6ab46ed0f8defd"),
 ];
-
-/// How far the download of one file has come. A retry starts again from zero.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct DownloadProgress<'a> {
-    /// The file's name in its repository.
-    pub file: &'a str,
-    /// Bytes received.
-    pub done: u64,
-    /// The file's size, or 0 if the server did not say.
-    pub total: u64,
-}
-
-type Report = Arc<dyn Fn(DownloadProgress) + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub(super) struct Options {
@@ -63,10 +50,6 @@ pub(super) struct Repository {
     environment: Environment,
     refresh: bool,
     report: Option<Report>,
-}
-
-fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 impl Repository {
@@ -131,7 +114,8 @@ impl Repository {
             Some(commit)
                 if commit != self.revision && self.noted_commit().as_deref() != Some(commit) =>
             {
-                write_new(&self.reference(), commit).map_err(|error| self.cache_error(error))
+                write_new(&self.reference(), commit)
+                    .map_err(|error| self.environment.cache_error(error))
             }
             _ => Ok(()),
         }
@@ -160,15 +144,15 @@ impl Repository {
         if self.environment.offline {
             return Err(InferenceError::ModelLoadingError(format!(
                 "{name} of {self} is not in the cache at {}, and offline mode is on: run once \
-                 without --offline and HF_HUB_OFFLINE, or give --model a folder",
+                 without ModelLoader::offline and HF_HUB_OFFLINE, or give ModelLoader::new a folder",
                 self.environment.cache.display()
             )));
         }
-        let staging = self.lock().map_err(|error| self.cache_error(error))?;
+        let staging = self.lock().map_err(|error| self.environment.cache_error(error))?;
         // Another process may have fetched it while we waited.
         if self.cached(name).is_none() {
             let Some(staged) = self.download(name).run(&staging.folder)? else { return Ok(None) };
-            self.publish(name, &staged).map_err(|error| self.cache_error(error))?;
+            self.publish(name, &staged).map_err(|error| self.environment.cache_error(error))?;
         }
         Ok(self.cached(name))
     }
@@ -185,7 +169,7 @@ impl Repository {
         }
         let file = self.fetch(name)?;
         if let (None, Some(marker)) = (&file, marker) {
-            write_new(&marker, "").map_err(|error| self.cache_error(error))?;
+            write_new(&marker, "").map_err(|error| self.environment.cache_error(error))?;
         }
         Ok(file)
     }
@@ -211,11 +195,11 @@ impl Repository {
             }
             if self.environment.offline {
                 let problem = "it fails its checksum: run once online to fetch it again";
-                return Err(super::file_error(&link, problem));
+                return Err(file_error(&link, problem));
             }
             tracing::warn!("{} fails its checksum and will be fetched again", link.display());
-            let _lock = self.lock().map_err(|error| self.cache_error(error))?;
-            remove_if_present(&link).map_err(|error| self.cache_error(error))?;
+            let _lock = self.lock().map_err(|error| self.environment.cache_error(error))?;
+            remove_if_present(&link).map_err(|error| self.environment.cache_error(error))?;
             repaired = true;
         }
         Ok(repaired)
@@ -229,7 +213,9 @@ impl Repository {
     fn download<'a>(&'a self, name: &'a str) -> Download<'a> {
         let revision = self.commit().unwrap_or(&self.revision);
         let known = DEFAULT_CHECKSUMS.iter().find(|(file, _)| self.is_pinned() && *file == name);
-        Download { repository: self, revision, name, checksum: known.map(|(_, sum)| *sum) }
+        let Self { id, environment, report, .. } = self;
+        let (label, checksum) = (self.to_string(), known.map(|(_, sum)| *sum));
+        Download { environment, report, id, label, revision, name, checksum }
     }
 
     /// Waits, for as long as it takes, until no other process downloads from this repository.
@@ -261,17 +247,6 @@ impl Repository {
         let link = place(&link)?;
         remove_if_present(&link)?;
         std::os::unix::fs::symlink(up.join(blob), link)
-    }
-
-    fn cache_error(&self, error: io::Error) -> InferenceError {
-        let remedy = match error.kind() {
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some disk space",
-            _ => "make it a writable folder",
-        };
-        InferenceError::ModelLoadingError(format!(
-            "cannot write to the cache at {} ({error}): {remedy}, or set HF_HOME to another place",
-            self.environment.cache.display()
-        ))
     }
 }
 

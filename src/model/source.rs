@@ -1,17 +1,12 @@
 //! Where a Model's files are: in a folder, or on the Hub.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    fmt,
-    path::{Component, Path, PathBuf},
-};
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::path::{Path, PathBuf};
 
-use super::{
-    DEFAULT_MODEL,
-    config::Config,
-    hub::{self, Repository},
-    unreadable,
-};
+use super::config::Config;
+use super::files::{Files, stays_inside, unreadable};
+use super::hub::{self, DEFAULT_MODEL, Repository};
 use crate::error::{InferenceError, Result};
 
 const WEIGHTS: &str = "model.safetensors";
@@ -20,15 +15,6 @@ const SHARD_INDEX: &str = "model.safetensors.index.json";
 pub(super) enum Source {
     Folder(PathBuf),
     Hub(Repository),
-}
-
-/// The files that a Model needs beside `config.json`.
-pub(super) struct Files {
-    pub tokenizer: PathBuf,
-    pub tokenizer_config: Option<PathBuf>,
-    pub chat_template: Option<PathBuf>,
-    pub generation_config: Option<PathBuf>,
-    pub weights: Vec<PathBuf>,
 }
 
 pub(super) fn resolve_alias(model: String) -> String {
@@ -50,19 +36,13 @@ fn is_hub_id(model: &str) -> bool {
     model.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }
 
-/// Whether joining `name` to a folder stays inside that folder.
-pub(super) fn stays_inside(name: &str) -> bool {
-    !name.is_empty()
-        && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
-}
-
 impl Source {
     pub fn open(model: &str, options: &hub::Options) -> Result<Self> {
         let invalid = |message: String| Err(InferenceError::invalid("model", message));
         match std::fs::metadata(model) {
-            Ok(found) if found.is_dir() && options.revision.is_some() => {
-                invalid(format!("{model} is a folder, which has no revisions: drop --revision"))
-            }
+            Ok(found) if found.is_dir() && options.revision.is_some() => invalid(format!(
+                "{model} is a folder, which has no revisions: drop ModelLoader::revision"
+            )),
             Ok(found) if found.is_dir() => Ok(Self::Folder(model.into())),
             Ok(_) => invalid(format!("{model} is a file: name the folder that holds config.json")),
             Err(_) if is_hub_id(model) => {
@@ -72,8 +52,8 @@ impl Source {
                     model == DEFAULT_MODEL || options.revision.is_some() || repository.is_known();
                 if owner.is_dir() && !meant {
                     return invalid(format!(
-                        "there is no folder \"{model}\" although {} exists: check the path, or add \
-                         --revision main if the Hub's Model is meant",
+                        "there is no folder \"{model}\" although {} exists: check the path, or set \
+                         ModelLoader::revision to main if the Hub's Model is meant",
                         owner.display()
                     ));
                 }
@@ -100,17 +80,13 @@ impl Source {
     pub fn config(&self) -> Result<PathBuf> {
         self.file("config.json")?.ok_or_else(|| {
             if self.exists("adapter_config.json") {
-                self.lacks(
-                    "config.json, only an adapter",
-                    "merge it into its base Model with PEFT's merge_and_unload() and save that",
-                )
-            } else {
-                self.lacks(
-                    "config.json",
-                    "check the name and revision, or use a folder that \
-                                           save_pretrained() wrote",
-                )
+                let remedy =
+                    "merge it into its base Model with PEFT's merge_and_unload() and save that";
+                return self.lacks("config.json, only an adapter", remedy);
             }
+            let remedy =
+                "check the name and revision, or use a folder that save_pretrained() wrote";
+            self.lacks("config.json", remedy)
         })
     }
 
@@ -147,10 +123,8 @@ impl Source {
                 None if self.exists("pytorch_model.bin")
                     || self.exists("pytorch_model.bin.index.json") =>
                 {
-                    Err(self.lacks(
-                        "safetensors weights, only .bin ones",
-                        "load it with transformers and call save_pretrained(folder)",
-                    ))
+                    let remedy = "load it with transformers and call save_pretrained(folder)";
+                    Err(self.lacks("safetensors weights, only .bin ones", remedy))
                 }
                 None => Err(self.lacks(WEIGHTS, "save the weights there with save_pretrained()")),
             },

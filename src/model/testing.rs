@@ -1,23 +1,15 @@
 //! The tiny checkpoint, for unit tests.
 
-use std::{
-    collections::HashSet,
-    sync::{Arc, Mutex},
-};
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 
 use candle_core::Tensor;
 
-use super::{
-    BlockPool, KvCache, Limits, Model, ModelLoader, Network, Rows, Span, Tokenizer, Want, hub,
-    source::Source,
-};
-use crate::{
-    error::Result,
-    ops::{
-        Attention, Backend, KvShape, Linear, Table, Weights,
-        testing::{bits, noise},
-    },
-};
+use super::source::Source;
+use super::{BlockPool, KvCache, Model, ModelLoader, OutputKind, SequenceInput, Tokenizer, hub};
+use crate::error::Result;
+use crate::ops::testing::{bits, noise};
+use crate::ops::{Backend, Norm, Table, Weights};
 
 pub(crate) const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/tiny");
 
@@ -45,7 +37,7 @@ pub(crate) fn tokens(seed: u64, count: usize) -> Vec<u32> {
 
 /// The logits at every position of each sequence, fed side by side `chunk` Tokens a pass.
 pub(crate) fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<Vec<f32>> {
-    let (pool, mut storage) = (BlockPool::new(32), model.kv_storage(32).unwrap());
+    let (pool, mut store) = (BlockPool::new(32), model.kv_store(32).unwrap());
     let mut caches: Vec<KvCache> = sequences.iter().map(|_| KvCache::default()).collect();
     let mut all = vec![Vec::new(); sequences.len()];
     let longest = sequences.iter().map(|tokens| tokens.len()).max().unwrap();
@@ -54,13 +46,13 @@ pub(crate) fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<V
             (0..sequences.len()).filter(|&i| sequences[i].len() > start).collect();
         let end = |i: usize| sequences[i].len().min(start + chunk);
         live.iter().for_each(|&i| assert!(pool.grow(&mut caches[i], end(i))));
-        let span = |&i: &usize| {
+        let input = |&i: &usize| {
             let tokens = sequences[i][start..end(i)].to_vec();
-            Span { outputs: tokens.len(), tokens, cache: &caches[i], start, want: Want::Logits }
+            let outputs = vec![OutputKind::Logits; tokens.len()];
+            SequenceInput { tokens, cache: &caches[i], start, outputs }
         };
-        let outputs = model
-            .forward(&mut *storage, &live.iter().map(span).collect::<Vec<_>>(), Weights::Exact)
-            .unwrap();
+        let inputs: Vec<_> = live.iter().map(input).collect();
+        let outputs = model.run(&mut *store, &inputs, Weights::Exact).unwrap();
         for (i, outputs) in live.iter().zip(outputs) {
             for output in outputs {
                 all[*i].extend(output.logits().unwrap());
@@ -70,64 +62,67 @@ pub(crate) fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<V
     all
 }
 
-/// `model` with `gate` called on the Tokens of each pass, to fail it or hold it up.
-pub(crate) fn with_gate(
-    model: Model,
-    gate: impl Fn(&[u32]) -> Result<()> + Send + 'static,
-) -> Model {
-    let network = Box::new(Watched { inner: model.network, gate: Box::new(gate), spy: None });
-    Model { network, ..model }
+/// A call of a table, with its ids or its rows.
+#[derive(Debug, PartialEq)]
+pub(crate) enum TableCall {
+    Embed(Vec<u32>),
+    Logits(usize),
+    Argmax(usize),
 }
 
-/// The bits of every row of logits that a Model's passes have led to.
+/// `model` with `gate` called before each use of its embedding or tied head, to see, fail or delay it.
+pub(crate) fn with_gate(
+    mut model: Model,
+    gate: impl Fn(TableCall) -> Result<()> + Send + 'static,
+) -> Model {
+    model.decoder.embedding = Box::new(Gated(model.decoder.embedding, gate));
+    model
+}
+
+struct Gated<F>(Box<dyn Table>, F);
+
+impl<F: Fn(TableCall) -> Result<()> + Send> Table for Gated<F> {
+    fn embed(&self, ids: &[u32], onto: Option<&Tensor>) -> Result<Tensor> {
+        self.1(TableCall::Embed(ids.into())).and_then(|()| self.0.embed(ids, onto))
+    }
+
+    fn logits(&self, x: &Tensor, weights: Weights) -> Result<Vec<f32>> {
+        self.1(TableCall::Logits(x.dim(0)?)).and_then(|()| self.0.logits(x, weights))
+    }
+
+    fn argmax(&self, x: &Tensor, weights: Weights) -> Result<Vec<Option<u32>>> {
+        self.1(TableCall::Argmax(x.dim(0)?)).and_then(|()| self.0.argmax(x, weights))
+    }
+
+    fn build_copy(&mut self, samples: &Tensor) -> Result<()> {
+        self.0.build_copy(samples)
+    }
+
+    fn build_draft_copy(&mut self) -> Result<()> {
+        self.0.build_draft_copy()
+    }
+}
+
+/// The bits of every hidden state that a Model's passes have given its head.
 #[derive(Clone, Default)]
 pub(crate) struct Spy(Arc<Mutex<HashSet<Vec<u32>>>>);
 
 impl Spy {
-    pub fn on(model: Model) -> (Model, Self) {
+    pub fn on(mut model: Model) -> (Model, Self) {
         let spy = Self::default();
-        let watched =
-            Watched { inner: model.network, gate: Box::new(|_| Ok(())), spy: Some(spy.clone()) };
-        (Model { network: Box::new(watched), ..model }, spy)
+        model.decoder.final_norm = Box::new((model.decoder.final_norm, spy.clone()));
+        (model, spy)
     }
 
-    pub fn logits(&self) -> HashSet<Vec<u32>> {
+    pub fn hidden_states(&self) -> HashSet<Vec<u32>> {
         self.0.lock().unwrap().clone()
     }
 }
 
-type Gate = dyn Fn(&[u32]) -> Result<()> + Send;
-
-struct Watched {
-    inner: Box<dyn Network>,
-    gate: Box<Gate>,
-    spy: Option<Spy>,
-}
-
-impl Network for Watched {
-    fn limits(&self) -> Limits {
-        self.inner.limits()
-    }
-
-    fn kv_shape(&self) -> KvShape {
-        self.inner.kv_shape()
-    }
-
-    fn hidden(&self, rows: &Rows, attention: &mut dyn Attention) -> Result<Option<Tensor>> {
-        (self.gate)(&rows.tokens)?;
-        let hidden = self.inner.hidden(rows, attention)?;
-        if let (Some(spy), Some(hidden)) = (&self.spy, &hidden) {
-            let logits = self.head().logits(hidden, Weights::Exact)?;
-            spy.0.lock().unwrap().extend(logits.chunks(self.limits().vocabulary).map(bits));
-        }
+impl Norm for (Box<dyn Norm>, Spy) {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let hidden = self.0.forward(x)?;
+        self.1.0.lock().unwrap().extend(hidden.to_vec2()?.iter().map(|row| bits(row)));
         Ok(hidden)
-    }
-
-    fn head(&self) -> &dyn Table {
-        self.inner.head()
-    }
-
-    fn layers_mut(&mut self) -> (&mut dyn Table, Vec<&mut dyn Linear>) {
-        self.inner.layers_mut()
     }
 }

@@ -1,13 +1,8 @@
 //! The promise, on whole Models: the same bits however a pass is arranged.
 
-use super::{
-    testing::{logits, tiny, tokens},
-    *,
-};
-use crate::ops::{
-    Weights,
-    testing::{assert_close, bits, fastest, reference, tuned},
-};
+use super::testing::{TableCall, logits, tiny, tokens};
+use super::*;
+use crate::ops::testing::{assert_close, bits, fastest, reference, tuned};
 
 #[test]
 fn logits_are_the_same_bits_for_any_batch_chunking_threads_and_instruction_set() {
@@ -75,29 +70,52 @@ fn gpt2_logits_are_the_same_bits_for_any_chunking_threads_and_instruction_set() 
 }
 
 #[test]
-fn a_pass_returns_only_what_each_span_wants() {
-    let model = tiny(fastest());
+fn the_head_gives_each_row_what_it_wants_and_computes_logits_for_no_others() {
+    use OutputKind::{Argmax, Logits};
+
+    let (sender, calls) = std::sync::mpsc::channel();
+    let model = testing::with_gate(tiny(fastest()), move |call| {
+        sender.send(call).map_err(|_| unreachable!())
+    });
     let tokens = tokens(1, 20);
     let all = logits(&model, &[&tokens], 20).remove(0);
     let rows: Vec<&[f32]> = all.chunks(model.limits().vocabulary).collect();
 
-    let (pool, mut storage) = (BlockPool::new(6), model.kv_storage(6).unwrap());
-    let caches = [(); 3].map(|()| {
-        let mut cache = KvCache::default();
-        assert!(pool.grow(&mut cache, 20));
-        cache
-    });
-    let span = |i, outputs, want| Span {
-        tokens: tokens.clone(),
-        cache: &caches[i],
-        start: 0,
-        outputs,
-        want,
+    let (pool, mut store) = (BlockPool::new(2), model.kv_store(2).unwrap());
+    let mut cache = KvCache::default();
+    assert!(pool.grow(&mut cache, 20));
+    let mut run = |outputs: &[OutputKind]| {
+        calls.try_iter().count();
+        let (tokens, outputs) = (tokens.clone(), outputs.into());
+        let input = SequenceInput { tokens, cache: &cache, start: 0, outputs };
+        let outputs = model.run(&mut *store, &[input], Weights::Exact).unwrap().remove(0);
+        (outputs, calls.try_iter().skip(1).collect::<Vec<_>>())
     };
-    let spans = [span(0, 2, Want::Argmax), span(1, 0, Want::Logits), span(2, 1, Want::Logits)];
-    let argmax = |row: usize| Output::Argmax(ops::argmax(rows[row]));
-    let outputs = model.forward(&mut *storage, &spans, Weights::Exact).unwrap();
-    assert_eq!(outputs[..2], [vec![argmax(18), argmax(19)], vec![]]);
-    assert_eq!(outputs[2].iter().map(Output::logits).collect::<Vec<_>>(), [Some(rows[19])]);
-    assert_eq!(model.forward(&mut *storage, &spans[1..2], Weights::Exact).unwrap(), [vec![]]);
+    let best = |row: usize| ops::argmax(rows[row]).unwrap();
+    let mut odd_row = rows[19].to_vec();
+    odd_row[best(19) as usize] = f32::MIN;
+    let mask: Vec<bool> = odd_row.iter().map(|&logit| logit > f32::MIN).collect();
+
+    let kinds = [&[Logits][..], &[OutputKind::ARGMAX; 8], &[Argmax { allowed: Some(&mask) }]];
+    let (outputs, calls) = run(&kinds.concat());
+    assert_eq!(calls, [TableCall::Argmax(9), TableCall::Logits(2)]);
+    assert_eq!(outputs[0].logits(), Some(rows[10]));
+    assert!((1..9).all(|at| outputs[at] == Output::Argmax(Some(best(10 + at)))));
+    assert_eq!(outputs[9], Output::Argmax(ops::argmax(&odd_row)));
+
+    let (outputs, calls) = run(&[OutputKind::ARGMAX, Logits]);
+    assert_eq!(calls, [TableCall::Logits(2)], "so few rows are free");
+    assert_eq!(
+        (&outputs[0], outputs[1].logits()),
+        (&Output::Argmax(Some(best(18))), Some(rows[19]))
+    );
+    assert_eq!(run(&[]), (vec![], vec![]));
+}
+
+#[test]
+fn what_a_host_program_holds_does_not_change_the_memory_plan() {
+    let model = tiny(fastest());
+    let before = model.spare_memory().unwrap();
+    let _held = std::hint::black_box(vec![1_u8; 64 << 20]);
+    assert_eq!(model.spare_memory(), Some(before));
 }

@@ -1,22 +1,17 @@
 //! The Tokenizer, as `tokenizer.json` defines it.
 
-use std::{
-    collections::BTreeMap,
-    fmt::Display,
-    panic::{AssertUnwindSafe, catch_unwind},
-    path::Path,
-    sync::OnceLock,
-};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::OnceLock;
 
 use serde_json::Value;
 use tokenizers::Decoder;
 
-use super::{
-    chat::{self, Chat, Template},
-    config::{Config, read_text},
-    file_error,
-    source::Files,
-};
+use super::chat::{self, Chat, Template};
+use super::config::Config;
+use super::files::{Files, file_error, read_text};
 use crate::error::{InferenceError, Result};
 
 /// The keys in `tokenizer_config.json` that name special Tokens.
@@ -66,13 +61,8 @@ impl Tokenizer {
         ends: &[u32],
     ) -> Result<()> {
         // A Model runs without this file, and Python may have written Infinity into it.
-        let read = |path| {
-            Config::read(path)
-                .inspect_err(|error| {
-                    tracing::warn!("going on without the Tokenizer's settings: {error}")
-                })
-                .ok()
-        };
+        let warn = |error: &_| tracing::warn!("going on without the Tokenizer's settings: {error}");
+        let read = |path| Config::read(path).inspect_err(warn).ok();
         let settings = files.tokenizer_config.as_deref().and_then(read);
         self.template = Template::find(files, settings.as_ref())?;
         if let Some(settings) = settings {

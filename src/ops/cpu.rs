@@ -4,6 +4,7 @@
 //! count, thread count or instruction set. That is what makes the logits the same bits.
 
 mod attention;
+mod context;
 mod custom;
 mod integer;
 mod layers;
@@ -16,60 +17,35 @@ mod quantized;
 mod reduce;
 mod rotary;
 mod screen;
+mod shared;
 mod simd;
 mod tile;
 mod widen;
 
-use std::{fmt, sync::Arc};
-
 use candle_core::Tensor;
 
-use self::{
-    attention::KvPool,
-    custom::apply,
-    layers::{Dense, Vectors},
-    norm::RowNorm,
-    pool::Pool,
-    rotary::Rotation,
-};
-pub(crate) use self::{
-    reduce::{argmax, log_sum_exp, softmax_weights},
-    simd::{Isa, LANES},
-};
+use self::attention::KvPool;
+pub(crate) use self::context::Cpu;
+use self::custom::apply;
+use self::layers::{Dense, Vectors};
+use self::norm::RowNorm;
+pub(crate) use self::reduce::{argmax, log_sum_exp, softmax_weights};
+use self::rotary::Rotation;
+pub(crate) use self::simd::Isa;
 use super::{
-    Attention, Backend, Device, Format, HeadNorms, KvShape, Linear, Matrix, Norm, Placement,
-    Precision, Rotary, Table,
+    Backend, Device, Format, HeadNorms, KvShape, KvStore, Linear, Matrix, Norm, Precision, Profile,
+    Rotary, Table,
 };
 use crate::error::Result;
 
-/// An instruction set and the threads that run it.
-#[derive(Clone)]
-pub(super) struct Cpu {
-    isa: Isa,
-    pool: Arc<Pool>,
-    precision: Precision,
-}
-
-impl Cpu {
-    pub fn new(isa: Isa, threads: usize) -> Result<Self> {
-        if isa.emulates_fma() {
-            tracing::warn!("this CPU has no AVX2, so --kernels reference is likely to be faster");
-        }
-        memory::keep_freed_activations();
-        Ok(Self { isa, pool: Arc::new(Pool::new(threads)?), precision: Precision::F32 })
-    }
-
-    pub fn at(self, precision: Precision) -> Self {
-        Self { precision, ..self }
-    }
-}
-
-impl fmt::Display for Cpu {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let threads = self.pool.threads();
-        let plural = if threads == 1 { "" } else { "s" };
-        let precision = if self.precision == Precision::Int8 { ", int8" } else { "" };
-        write!(f, "cpu ({}, {threads} thread{plural}{precision})", self.isa.name())
+/// A pass is bound by memory until it has enough rows to be bound by arithmetic. Measured on 2 cores:
+/// more cores make rows cheaper, so there it errs towards too few drafts.
+fn pass_cost(bytes: usize, rows: usize) -> f32 {
+    let rows = rows as f32;
+    match bytes {
+        1 => f32::max(0.3 + 0.03 * rows, 0.08 + 0.095 * rows),
+        2 => f32::max(0.55 + 0.06 * rows, 0.2 + 0.125 * rows),
+        _ => f32::max(0.94 + 0.06 * rows, 0.25 + 0.115 * rows),
     }
 }
 
@@ -90,8 +66,16 @@ impl Backend for Cpu {
         }
     }
 
-    fn has_copies(&self) -> bool {
-        true
+    fn profile(&self) -> Profile {
+        Profile {
+            // This many rows run at full speed, and their activations stay in the CPU's cache.
+            prefill_alone: 144,
+            prefill_beside_decoding: 48,
+            free_head_rows: tile::TILE_ROWS,
+            has_copies: true,
+            pass_cost: Some(pass_cost),
+            speculates_by_default: true,
+        }
     }
 
     fn table(&self, rows: Matrix) -> Result<Box<dyn Table>> {
@@ -117,8 +101,8 @@ impl Backend for Cpu {
         Ok(Box::new(Dense::load(self, weight, bias)?))
     }
 
-    fn attention(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn Attention>> {
-        Ok(Box::new(On(self.clone(), KvPool::new(shape, blocks)?)))
+    fn kv_store(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn KvStore>> {
+        Ok(Box::new(KvPool::new(self, shape, blocks)?))
     }
 }
 
@@ -138,18 +122,5 @@ impl Rotary for On<Rotation> {
         apply("rotary", qkv, [rotation.shape.qkv_width(); 2], |qkv| {
             rotation.forward(cpu, qkv, angles)
         })
-    }
-}
-
-impl Attention for On<KvPool> {
-    fn begin(&mut self, sequences: Vec<Placement>) -> Result<()> {
-        self.1.begin(sequences)
-    }
-
-    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
-        let Self(cpu, pool) = self;
-        let widths = [pool.shape().qkv_width(), pool.shape().width()];
-        let pass = pool.layer(layer);
-        apply("attention", qkv, widths, |qkv| pass.attend(cpu, qkv, scale))
     }
 }

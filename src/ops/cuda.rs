@@ -1,92 +1,36 @@
 //! The tuned CUDA backend.
 //!
 //! An operation only notes its launch. The whole pass runs when its result is needed, as one graph if
-//! the same launches have come before. All of that is written against a [`Driver`], so that tests can
+//! the same launches have come before. All of that is written against a [`Driver`](launch::Driver), so that tests can
 //! run it on the host.
 
 #[cfg(feature = "cuda")]
 mod driver;
+mod gpu;
 #[cfg(test)]
 mod host;
 mod launch;
 mod layers;
-mod pass;
+mod recorder;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::fmt;
 
 use candle_core::{DType, Tensor};
 
 #[cfg(feature = "cuda")]
 pub(super) use self::driver::open;
-
-use self::{
-    launch::{LARGEST_HEAD, Launch},
-    layers::{Dense, KvPool, Rotation, RowNorm, Vectors},
-    pass::Pass,
-};
+use self::gpu::Gpu;
+use self::launch::{FEW_ROWS, LARGEST_HEAD};
+use self::layers::{Dense, KvPool, Rotation, RowNorm, Vectors};
 use super::{
-    Attention, BLOCK_SIZE, Backend, Device, GpuMemory, HeadNorms, KvShape, Linear, Matrix, Norm,
-    Rotary, Table, reference::Reference,
+    BLOCK_SIZE, Backend, Device, GpuMemory, HeadNorms, KvShape, KvStore, Linear, Matrix, Norm,
+    Profile, Rotary, Table,
 };
 use crate::error::{InferenceError, Result};
 
-/// What runs launches, in order, on the memory of Candle tensors.
-trait Driver: Send {
-    /// Where a contiguous tensor starts.
-    fn address(&self, tensor: &Tensor) -> Result<u64>;
-
-    /// Overwrites the start of `tensor`.
-    fn write(&self, tensor: &Tensor, words: &[u32]) -> Result<()>;
-
-    /// The first `count` words of `tensor`, once all launches are done.
-    fn read(&self, tensor: &Tensor, count: usize) -> Result<Vec<u32>>;
-
-    /// # Safety
-    /// Whatever `launches` read or write must be allocated.
-    unsafe fn run(&self, launches: &[Launch]) -> Result<()>;
-
-    /// Records `launches` without running them.
-    fn capture(&self, launches: &[Launch]) -> Result<Box<dyn Graph>>;
-}
-
-trait Graph: Send {
-    /// # Safety
-    /// As for [`Driver::run`].
-    unsafe fn replay(&self) -> Result<()>;
-}
-
-#[derive(Clone)]
-struct Gpu {
-    /// Places the weights, which are FP32 and laid out as the reference kernels have them.
-    plain: Reference,
-    pass: Arc<Mutex<Pass>>,
-}
-
 impl Gpu {
-    fn new(device: candle_core::Device, driver: Box<dyn Driver>, graphs: bool) -> Self {
-        Self {
-            pass: Arc::new(Mutex::new(Pass::new(device.clone(), driver, graphs))),
-            plain: Reference::new(device),
-        }
-    }
-
-    fn pass(&self) -> MutexGuard<'_, Pass> {
-        self.pass.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn fixed(&self, tensor: Tensor) -> Result<Fixed> {
-        Ok(Fixed { address: self.pass().address_of_fixed(&tensor)?, _tensor: tensor })
-    }
-
-    fn vector(&self, values: Vec<f32>) -> Result<Fixed> {
-        self.fixed(self.plain.vector(values)?)
-    }
-
     fn dense(&self, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Dense> {
         Ok(Dense {
             gpu: self.clone(),
@@ -103,20 +47,9 @@ impl Gpu {
         epsilon: f32,
     ) -> Result<Box<dyn Norm>> {
         let (width, bias) = (weight.len(), bias.map(|bias| self.vector(bias)).transpose()?);
-        Ok(Box::new(RowNorm {
-            gpu: self.clone(),
-            width,
-            weight: self.vector(weight)?,
-            bias,
-            epsilon,
-        }))
+        let (gpu, weight) = (self.clone(), self.vector(weight)?);
+        Ok(Box::new(RowNorm { gpu, width, weight, bias, epsilon }))
     }
-}
-
-/// Device memory that lives as long as its layer.
-struct Fixed {
-    address: u64,
-    _tensor: Tensor,
 }
 
 impl fmt::Display for Gpu {
@@ -128,6 +61,21 @@ impl fmt::Display for Gpu {
 impl Backend for Gpu {
     fn device(&self) -> Device {
         self.plain.device()
+    }
+
+    fn profile(&self) -> Profile {
+        Profile {
+            prefill_alone: 512,
+            prefill_beside_decoding: 128,
+            free_head_rows: FEW_ROWS,
+            has_copies: false,
+            // Fitted to the speeds of 1, 16 and 128 streams.
+            pass_cost: Some(|_, rows| {
+                f32::min(0.86 + 0.14 * rows as f32, 2.6 + 0.035 * rows as f32)
+            }),
+            // A pass with drafts runs outside the graphs.
+            speculates_by_default: false,
+        }
     }
 
     fn gpu_memory(&self) -> Option<GpuMemory> {
@@ -164,12 +112,12 @@ impl Backend for Gpu {
         Ok(Box::new(Rotation { gpu: self.clone(), shape, gains, epsilon }))
     }
 
-    fn attention(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn Attention>> {
+    fn kv_store(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn KvStore>> {
         if shape.head_size > LARGEST_HEAD {
             return Err(InferenceError::invalid(
                 "kernels",
                 format!(
-                    "the tuned CUDA kernels take heads of up to {LARGEST_HEAD}, not {}: use --kernels reference",
+                    "the tuned CUDA kernels take heads of up to {LARGEST_HEAD}, not {}: use Kernels::Reference",
                     shape.head_size
                 ),
             ));
@@ -177,6 +125,6 @@ impl Backend for Gpu {
         let size = blocks * BLOCK_SIZE * 2 * shape.kv_width();
         let layer = |_| self.fixed(Tensor::zeros(size, DType::F32, &self.plain.device)?);
         let layers = (0..shape.layers).map(layer).collect::<Result<_>>()?;
-        Ok(Box::new(KvPool { gpu: self.clone(), shape, blocks, layers, plan: None }))
+        Ok(Box::new(KvPool { gpu: self.clone(), shape, blocks, layers }))
     }
 }

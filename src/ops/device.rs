@@ -1,6 +1,8 @@
 //! Naming and opening the device.
 
-use std::{fmt, path::Path, str::FromStr};
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
 
 use crate::error::{InferenceError, Result};
 
@@ -31,7 +33,7 @@ impl Device {
             Self::Cuda(ordinal) => open_gpu(ordinal).map_err(|error| {
                 InferenceError::ModelLoadingError(format!(
                     "cannot use {self} ({}): check nvidia-smi and CUDA_VISIBLE_DEVICES, or use \
-                     --device cpu",
+                     Device::Cpu",
                     crate::error::candle_message(&error)
                 ))
             }),
@@ -54,7 +56,8 @@ fn open_gpu(ordinal: usize) -> candle_core::Result<candle_core::Device> {
     let device = candle_core::Device::new_cuda_with_stream(ordinal)?;
     #[cfg(feature = "cuda")]
     {
-        use candle_core::cuda::{WrapErr, cudarc::driver::sys::CUlimit::CU_LIMIT_STACK_SIZE};
+        use candle_core::cuda::WrapErr;
+        use candle_core::cuda::cudarc::driver::sys::CUlimit::CU_LIMIT_STACK_SIZE;
 
         let gpu = device.as_cuda_device()?;
         // SAFETY: everything runs on that one stream, so no events are needed to order it.

@@ -9,8 +9,8 @@ use candle_core::{DType, DeviceLocation, Tensor};
 use candle_transformers::utils::build_causal_mask;
 
 use super::{
-    Attention, BLOCK_SIZE, Backend, Device, Epilogue, GpuMemory, HeadNorms, Kernels, KvShape,
-    Linear, Matrix, Norm, Order, Placement, Rotary, Table, Weights,
+    BLOCK_SIZE, Backend, Device, Epilogue, GpuMemory, HeadNorms, Kernels, KvShape, KvStore, Linear,
+    Matrix, Norm, Order, Pass, Profile, Rotary, SlotMapping, Table, Weights, argmax,
 };
 use crate::error::{InferenceError, Result};
 
@@ -56,6 +56,18 @@ impl Backend for Reference {
         }
     }
 
+    fn profile(&self) -> Profile {
+        // Candle's sums depend on the row count, so other sizes, or drafts, would change the logits.
+        Profile {
+            prefill_alone: 144,
+            prefill_beside_decoding: 48,
+            free_head_rows: usize::MAX,
+            has_copies: false,
+            pass_cost: None,
+            speculates_by_default: false,
+        }
+    }
+
     fn kernels(&self) -> Kernels {
         Kernels::Reference
     }
@@ -91,7 +103,7 @@ impl Backend for Reference {
         Ok(Box::new(Rotation { shape, norms }))
     }
 
-    fn attention(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn Attention>> {
+    fn kv_store(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn KvStore>> {
         let slots = blocks * BLOCK_SIZE;
         let layers = (0..shape.layers)
             .map(|_| {
@@ -99,7 +111,7 @@ impl Backend for Reference {
                 Ok(Tensor::zeros((slots, 2 * shape.kv_width()), DType::F32, &self.device)?)
             })
             .collect::<Result<_>>()?;
-        Ok(Box::new(Pool { shape, layers, sequences: Vec::new() }))
+        Ok(Box::new(KvPool { shape, layers }))
     }
 }
 
@@ -116,6 +128,10 @@ impl Table for Rows {
 
     fn logits(&self, x: &Tensor, _: Weights) -> Result<Vec<f32>> {
         Ok(matmul(x, &self.0.t()?)?.flatten_all()?.to_vec1()?)
+    }
+
+    fn argmax(&self, x: &Tensor, weights: Weights) -> Result<Vec<Option<u32>>> {
+        Ok(self.logits(x, weights)?.chunks(self.0.dim(0)?).map(argmax).collect())
     }
 }
 
@@ -191,39 +207,45 @@ impl Linear for Dense {
     }
 }
 
-struct Pool {
+struct KvPool {
     shape: KvShape,
     /// `[slots, 2 × kv_width]` for each layer: a position's keys, then its values.
     layers: Vec<Tensor>,
-    sequences: Vec<Sequence>,
 }
 
+struct PoolPass<'a>(&'a KvPool, Vec<Sequence>);
+
 struct Sequence {
-    placement: Placement,
+    mapping: SlotMapping,
     /// The pool slot of every position up to the last new one.
     slots: Tensor,
     /// `[new positions, all positions]`: 1 where a query must not look.
     mask: Tensor,
 }
 
-impl Attention for Pool {
-    fn begin(&mut self, sequences: Vec<Placement>) -> Result<()> {
+impl KvStore for KvPool {
+    fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>> {
         let pool = &self.layers[0];
-        self.sequences.clear();
-        for placement in sequences {
-            let new = &placement.positions;
-            let slots: Vec<u32> = (0..new.end).map(|at| slot(&placement, at) as u32).collect();
-            let slots = index(pool, &slots)?;
+        let sequence = |mapping: SlotMapping| {
+            let new = &mapping.positions;
+            let slots: Vec<u32> = (0..new.end).map(|at| slot(&mapping, at) as u32).collect();
             let mask = build_causal_mask(new.len(), new.start, pool.device())?;
-            self.sequences.push(Sequence { placement, slots, mask });
-        }
-        Ok(())
+            Ok(Sequence { slots: index(pool, &slots)?, mapping, mask })
+        };
+        Ok(Box::new(PoolPass(self, sequences.into_iter().map(sequence).collect::<Result<_>>()?)))
+    }
+}
+
+impl Pass for PoolPass<'_> {
+    fn select_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        gather(x, rows)
     }
 
     fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
-        let KvShape { heads, kv_heads, head_size, .. } = self.shape;
-        let (width, kv_width) = (self.shape.width(), self.shape.kv_width());
-        let pool = &self.layers[layer];
+        let Self(KvPool { shape, layers }, sequences) = self;
+        let KvShape { heads, kv_heads, head_size, .. } = *shape;
+        let (width, kv_width) = (shape.width(), shape.kv_width());
+        let pool = &layers[layer];
         // Some columns of [tokens, _] to [their heads, tokens, head_size]
         let split_heads = |x: &Tensor, start: usize, width: usize| {
             let x = x.narrow(1, start, width)?;
@@ -235,8 +257,8 @@ impl Attention for Pool {
 
         let mut outputs = Vec::new();
         let mut row = 0;
-        for Sequence { placement, slots, mask } in &self.sequences {
-            let new = &placement.positions;
+        for Sequence { mapping, slots, mask } in &*sequences {
+            let new = &mapping.positions;
             let own = qkv.narrow(0, row, new.len())?;
             row += new.len();
 
@@ -244,7 +266,7 @@ impl Attention for Pool {
             let mut at = new.start;
             while at < new.end {
                 let run = (BLOCK_SIZE - at % BLOCK_SIZE).min(new.end - at);
-                pool.slice_set(&fresh.narrow(0, at - new.start, run)?, 0, slot(placement, at))?;
+                pool.slice_set(&fresh.narrow(0, at - new.start, run)?, 0, slot(mapping, at))?;
                 at += run;
             }
 
@@ -264,8 +286,8 @@ impl Attention for Pool {
     }
 }
 
-fn slot(placement: &Placement, position: usize) -> usize {
-    placement.blocks[position / BLOCK_SIZE] as usize * BLOCK_SIZE + position % BLOCK_SIZE
+fn slot(mapping: &SlotMapping, position: usize) -> usize {
+    mapping.blocks[position / BLOCK_SIZE] as usize * BLOCK_SIZE + position % BLOCK_SIZE
 }
 
 pub(super) fn gather(x: &Tensor, rows: &[u32]) -> Result<Tensor> {

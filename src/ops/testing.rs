@@ -2,7 +2,8 @@
 
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Backend, Format, Precision, Stored, cpu, reference::Reference};
+use super::reference::Reference;
+use super::{Backend, Format, Precision, Stored, cpu};
 use crate::error::Result;
 
 pub(crate) fn reference() -> Box<dyn Backend> {

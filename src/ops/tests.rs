@@ -1,9 +1,11 @@
 //! Each tuned operation against the reference, and against itself bit for bit.
 
-use super::{
-    testing::{Narrow, assert_close, bits, noise, reference, tuned, tuned_at},
-    *,
-};
+use std::ops::Range;
+
+use candle_core::Tensor;
+
+use super::testing::{Narrow, assert_close, bits, noise, reference, tuned, tuned_at};
+use super::*;
 
 fn tensor(values: &[f32], width: usize) -> Tensor {
     Tensor::from_slice(values, (values.len() / width, width), &candle_core::Device::Cpu).unwrap()
@@ -109,11 +111,8 @@ fn rotary_positions_with_and_without_head_norms() {
         let shape = KvShape { layers: 1, heads: 4, kv_heads: 2, head_size };
         let (qkv, angles) = (noise(1, 20 * shape.qkv_width()), noise(2, 20 * head_size));
         check(20, |backend, rows| {
-            let norms = HeadNorms {
-                queries: noise(3, head_size),
-                keys: noise(4, head_size),
-                epsilon: 1e-3,
-            };
+            let (queries, keys) = (noise(3, head_size), noise(4, head_size));
+            let norms = HeadNorms { queries, keys, epsilon: 1e-3 };
             let rotary = backend.rotary(shape, normed.then_some(norms)).unwrap();
             values(rotary.forward(
                 &cut(&qkv, shape.qkv_width(), &rows),
@@ -202,10 +201,10 @@ fn a_table_embeds_and_scores() {
 /// Attends over `rows` of a sequence, after caching its earlier rows in a pool full of NaN.
 fn attend(backend: &dyn Backend, shape: KvShape, qkv: &[f32], rows: Range<usize>) -> Vec<f32> {
     let width = shape.qkv_width();
-    let mut pool = backend.attention(shape, 5).unwrap();
+    let mut pool = backend.kv_store(shape, 5).unwrap();
     let mut pass = |positions: Range<usize>, blocks: &[u32], qkv: Tensor| {
-        pool.begin(vec![Placement { positions, blocks: blocks.to_vec() }]).unwrap();
-        values(pool.attend(1, &qkv, 0.4))
+        let mapping = SlotMapping { positions, blocks: blocks.to_vec() };
+        values(pool.begin(vec![mapping]).unwrap().attend(1, &qkv, 0.4))
     };
     pass(0..80, &[0, 1, 2, 3, 4], tensor(&vec![f32::NAN; 80 * width], width));
     let blocks = [3, 0, 4];
@@ -240,8 +239,8 @@ fn a_later_nan_does_not_reach_earlier_rows() {
 #[test]
 fn two_sequences_may_not_write_one_block() {
     let shape = KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 16 };
-    let mut pool = tuned()[0].attention(shape, 3).unwrap();
-    let place = |positions, blocks: [u32; 2]| Placement { positions, blocks: blocks.to_vec() };
+    let mut pool = tuned()[0].kv_store(shape, 3).unwrap();
+    let place = |positions, blocks: [u32; 2]| SlotMapping { positions, blocks: blocks.to_vec() };
     assert!(pool.begin(vec![place(16..17, [0, 1]), place(16..17, [0, 2])]).is_ok());
     assert!(pool.begin(vec![place(16..17, [0, 1]), place(16..17, [0, 1])]).is_err());
     assert!(pool.begin(vec![place(16..17, [0, 1]), place(15..17, [0, 2])]).is_err());

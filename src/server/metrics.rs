@@ -1,39 +1,20 @@
-//! `GET /metrics`. No label takes its value from a request.
+//! The Prometheus metrics. No label takes its value from a request.
 
-use std::{
-    sync::{LazyLock, OnceLock},
-    time::Duration,
-};
+use std::time::Duration;
 
-use axum::{
-    http::{StatusCode, header::CONTENT_TYPE},
-    response::IntoResponse,
-};
+use axum::http::StatusCode;
+use prometheus::core::Collector;
 use prometheus::{
     Gauge, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts,
-    Registry, TEXT_FORMAT, TextEncoder, core::Collector,
+    Registry, TextEncoder,
 };
-use vllm_inferencer::{Engine, InferenceError, Occupancy};
-
-use super::{error::ApiError, state::Shared};
+use vllm_inferencer::{Engine, Occupancy};
 
 /// From a step on a GPU to the longest wait in the queue.
 const SECONDS: [f64; 17] = [
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
     60.0, 120.0,
 ];
-
-static MODEL: OnceLock<String> = OnceLock::new();
-
-pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
-    Metrics::new(MODEL.get().map_or("", String::as_str))
-        .expect("the names of the metrics are valid")
-});
-
-/// Sets the `model` label. It must come before the first use of [`METRICS`].
-pub fn name_model(name: &str) {
-    MODEL.get_or_init(|| name.to_owned());
-}
 
 pub struct Metrics {
     registry: Registry,
@@ -60,7 +41,7 @@ fn listed<C: Collector + Clone + 'static>(
 }
 
 impl Metrics {
-    fn new(model: &str) -> prometheus::Result<Self> {
+    pub fn new(model: &str) -> prometheus::Result<Self> {
         let registry = Registry::new();
         let of_model = |name, help| Opts::new(name, help).const_label("model", model);
         let family = |name, help, labels: &[&str]| {
@@ -68,33 +49,20 @@ impl Metrics {
         };
         let counter = |name, help| listed(&registry, IntCounter::new(name, help));
         let flag = |name, help| listed(&registry, IntGauge::new(name, help));
-        let durations = of_model(
-            "inference_duration_seconds",
-            "Time in the queue, to the first Token, between Tokens, and in total.",
-        );
-        let durations = listed(
-            &registry,
-            HistogramVec::new(
-                HistogramOpts::from(durations).buckets(SECONDS.into()),
-                &["operation"],
-            ),
-        )?;
+        let help = "Time in the queue, to the first Token, between Tokens, and in total.";
+        let durations = HistogramOpts::from(of_model("inference_duration_seconds", help));
+        let durations = HistogramVec::new(durations.buckets(SECONDS.into()), &["operation"]);
+        let durations = listed(&registry, durations)?;
+        let help = "Requests to generate, by HTTP status. 499 means that the client left.";
+        let requests = family("inference_requests_total", help, &["status"])?;
+        let help = "Prompt Tokens in and generated Tokens out.";
+        let tokens = family("inference_tokens_total", help, &["tenant", "direction"])?;
+        let help = "Requests looked up in the response cache.";
+        let lookups = family("response_cache_lookups_total", help, &["result"])?;
         let metrics = Self {
-            requests: family(
-                "inference_requests_total",
-                "Requests to generate, by HTTP status. 499 means that the client left.",
-                &["status"],
-            )?,
-            tokens: family(
-                "inference_tokens_total",
-                "Prompt Tokens in and generated Tokens out.",
-                &["tenant", "direction"],
-            )?,
-            lookups: family(
-                "response_cache_lookups_total",
-                "Requests looked up in the response cache.",
-                &["result"],
-            )?,
+            requests,
+            tokens,
+            lookups,
             queue: durations.with_label_values(&["queue"]),
             first_token: durations.with_label_values(&["first_token"]),
             between_tokens: durations.with_label_values(&["between_tokens"]),
@@ -132,6 +100,13 @@ impl Metrics {
         Ok(metrics)
     }
 
+    /// All of them as text, with the state of the `engine` if that is loaded.
+    pub fn render(&self, engine: Option<&Engine>) -> prometheus::Result<String> {
+        let mut families = self.registry.gather();
+        families.extend(engine.map(gauges).transpose()?.iter().flat_map(Registry::gather));
+        TextEncoder::new().encode_to_string(&families)
+    }
+
     pub fn count_request(&self, status: StatusCode, took: Duration) {
         self.requests.with_label_values(&[status.as_str()]).inc();
         if status.is_success() {
@@ -157,36 +132,14 @@ fn gauges(engine: &Engine) -> prometheus::Result<Registry> {
         |options, value| listed(&registry, Gauge::with_opts(options)).map(|gauge| gauge.set(value));
     show(Opts::new("vllm:num_requests_waiting", "Sequences in the queue."), waiting as f64)?;
     show(Opts::new("vllm:num_requests_running", "Sequences in the batch."), running as f64)?;
-    let usage = Opts::new(
-        "vllm:kv_cache_usage_perc",
-        "The share of the KV pool that running sequences hold, from 0 to 1.",
-    );
-    show(usage, blocks_used as f64 / blocks as f64)?;
+    let help = "The share of the KV pool that running sequences hold, from 0 to 1.";
+    show(Opts::new("vllm:kv_cache_usage_perc", help), blocks_used as f64 / blocks as f64)?;
     let pool = Opts::new("vllm:cache_config_info", "The size of the KV pool, on any device.");
-    show(
-        pool.const_label("block_size", block_size.to_string())
-            .const_label("num_gpu_blocks", blocks.to_string()),
-        1.0,
-    )?;
+    let pool = pool.const_label("block_size", block_size.to_string());
+    show(pool.const_label("num_gpu_blocks", blocks.to_string()), 1.0)?;
     if let Some(bytes) = engine.gpu_memory_used() {
-        show(
-            Opts::new("gpu_memory_used_bytes", "Memory in use on the GPU, by any process."),
-            bytes as f64,
-        )?;
+        let help = "Memory in use on the GPU, by any process.";
+        show(Opts::new("gpu_memory_used_bytes", help), bytes as f64)?;
     }
     Ok(registry)
-}
-
-/// Prometheus metrics.
-#[utoipa::path(get, path = "/metrics", security(()), responses(
-    (status = OK, description = "In the text format", content_type = "text/plain", body = String),
-))]
-pub async fn metrics(state: Shared) -> Result<impl IntoResponse, ApiError> {
-    let failed = |error: prometheus::Error| InferenceError::HttpError(error.to_string());
-    let mut families = METRICS.registry.gather();
-    if let Some(engine) = state.engine() {
-        families.extend(gauges(engine).map_err(failed)?.gather());
-    }
-    let text = TextEncoder::new().encode_to_string(&families).map_err(failed)?;
-    Ok(([(CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))], text))
 }

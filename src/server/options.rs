@@ -1,11 +1,12 @@
 //! The server's flags.
 
-use std::{path::PathBuf, time::Duration};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use axum::http::HeaderValue;
+use axum::http::{HeaderValue, Uri};
 use clap::builder::NonEmptyStringValueParser;
 
-use super::origin;
+use crate::api::flags::seconds;
 
 #[derive(clap::Args)]
 pub struct ServerOptions {
@@ -24,7 +25,7 @@ pub struct ServerOptions {
 
     /// Origins that browsers may call from, such as https://example.com, or * for any
     #[arg(long, env = "INFERENCER_CORS_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
-    #[arg(value_parser = origin::parse)]
+    #[arg(value_parser = origin)]
     pub(super) cors_origin: Vec<HeaderValue>,
 
     /// How long accepted requests get to finish after SIGTERM or Ctrl-C
@@ -61,8 +62,11 @@ pub struct ServerOptions {
     pub(super) response_cache_mb: u32,
 }
 
-/// Parses a time limit.
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.001 to 86400")
+/// Reads a `--cors-origin` value into the form that browsers send.
+fn origin(text: &str) -> Result<HeaderValue, &'static str> {
+    let origin = text.trim().trim_end_matches('/').to_ascii_lowercase();
+    let bare = |uri: Uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?));
+    let valid = origin == "*" || origin.parse().ok().and_then(bare).as_ref() == Some(&origin);
+    let header = HeaderValue::from_str(&origin).ok().filter(|_| valid);
+    header.ok_or("expected * or an origin without a path, such as https://example.com")
 }

@@ -1,34 +1,33 @@
 //! The routes, and their description.
 
+mod generate;
+mod health;
+mod openai;
+mod tokenize;
+
 use std::sync::Arc;
 
-use axum::{
-    Json, Router,
-    http::{Method, Uri, header::CONTENT_SECURITY_POLICY},
-    middleware,
-    response::{Html, IntoResponse},
-    routing::{get, post},
-};
-use utoipa::{
-    OpenApi,
-    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
-};
+use axum::http::header::CONTENT_SECURITY_POLICY;
+use axum::http::{HeaderValue, Method, Uri};
+use axum::middleware::from_fn_with_state;
+use axum::response::{Html, IntoResponse};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
-use super::{
-    access,
-    error::ApiError,
-    generate, health, metrics,
-    openai::{chat, completions, models},
-    state::State,
-    tokens,
-};
+use self::openai::{chat, completions, models};
+use super::error;
+use super::middleware::{auth, origin, request_log};
+use super::state::AppState;
+use crate::api::error::ApiError;
 
 /// The page runs its own script and talks to this server. It may do nothing else.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
     connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 /// The routes that `inference_requests_total` counts.
-pub const GENERATING: [&str; 3] = ["/generate", "/v1/completions", "/v1/chat/completions"];
+const GENERATING: &[&str] = &["/generate", "/v1/completions", "/v1/chat/completions"];
 
 #[derive(OpenApi)]
 #[openapi(
@@ -36,42 +35,45 @@ pub const GENERATING: [&str; 3] = ["/generate", "/v1/completions", "/v1/chat/com
         generate::generate,
         health::health,
         health::livez,
-        metrics::metrics,
+        health::metrics,
         completions::complete,
         chat::chat,
         models::list,
         models::one,
-        tokens::tokenize,
-        tokens::detokenize,
-        tokens::info
+        tokenize::tokenize,
+        tokenize::detokenize,
+        tokenize::info
     ),
     components(schemas(ApiError)),
     security((), ("key" = []))
 )]
 struct Description;
 
-pub fn router(state: &Arc<State>) -> Router {
-    Router::new()
+/// `origins` and `trusts_loopback` are for [`origin::guard`].
+pub fn router(state: &Arc<AppState>, origins: &[HeaderValue], trusts_loopback: bool) -> Router {
+    let routes = Router::new()
         .route("/generate", post(generate::generate))
         .route("/v1/completions", post(completions::complete))
         .route("/v1/chat/completions", post(chat::chat))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::one))
-        .route("/tokenize", post(tokens::tokenize))
-        .route("/detokenize", post(tokens::detokenize))
-        .route("/tokenizer_info", get(tokens::info))
-        .route_layer(middleware::from_fn_with_state(Arc::clone(state), access::guard))
+        .route("/tokenize", post(tokenize::tokenize))
+        .route("/detokenize", post(tokenize::detokenize))
+        .route("/tokenizer_info", get(tokenize::info))
+        .route_layer(from_fn_with_state(Arc::clone(state), auth::authenticate))
         // Only the routes from here on need no key.
         .route("/health", get(health::health))
         .route("/livez", get(health::livez))
-        .route("/metrics", get(metrics::metrics))
+        .route("/metrics", get(health::metrics))
         .route("/openapi.json", get(description))
         .route("/", get(page))
-        .fallback(async |uri: Uri| ApiError::not_found(&uri))
+        .fallback(async |uri: Uri| error::not_found(&uri))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            ApiError::wrong_method(&method, &uri)
+            error::wrong_method(&method, &uri)
         })
-        .with_state(Arc::clone(state))
+        .with_state(Arc::clone(state));
+    let track = from_fn_with_state((Arc::clone(&state.metrics), GENERATING), request_log::track);
+    origin::guard(routes, origins, trusts_loopback).layer(track)
 }
 
 async fn description() -> impl IntoResponse {
@@ -84,5 +86,5 @@ async fn description() -> impl IntoResponse {
 }
 
 async fn page() -> impl IntoResponse {
-    ([(CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("page.html")))
+    ([(CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("routes/page.html")))
 }

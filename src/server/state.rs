@@ -1,31 +1,36 @@
-//! What the routes share: the Engine once it is loaded, keys, quotas, and the count of accepted requests.
+//! What the routes share.
 
-use std::{
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
-    time::Duration,
-};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
-use tokio::sync::watch;
-use vllm_inferencer::{Engine, Result};
+use tokio::sync::{Semaphore, watch};
+use vllm_inferencer::{InferenceError, Result};
 
-use super::{
-    ServerOptions, access::Access, answers::Answers, error::ApiError, openai::models::Names,
-    quota::Quotas, store::Store,
-};
+use super::blocking::ENCODING_THREADS;
+use super::error;
+use super::metrics::Metrics;
+use super::options::ServerOptions;
+use super::redis::RedisClient;
+use super::registry::ModelRegistry;
+use super::response_cache::ResponseCache;
+use super::tenants::auth::Auth;
+use super::tenants::quota::Quotas;
+use crate::api::error::ApiError;
 
-pub type Shared = axum::extract::State<Arc<State>>;
+pub type Shared = axum::extract::State<Arc<AppState>>;
 
-pub struct State {
-    pub names: Names,
+pub struct AppState {
+    pub models: ModelRegistry,
+    pub metrics: Arc<Metrics>,
     pub client_timeout: Duration,
-    pub access: Access,
+    pub auth: Auth,
     pub quotas: Quotas,
-    pub answers: Option<Arc<Answers>>,
-    pub store: Option<Store>,
-    engine: OnceLock<Engine>,
+    pub response_cache: Option<ResponseCache>,
+    pub redis: Option<RedisClient>,
+    /// A permit for each body between parsing and encoding, where it takes many times its size.
+    pub parsed: Arc<Semaphore>,
     draining: AtomicBool,
     /// Carries nothing. Each receiver is an accepted request.
     accepted: watch::Sender<()>,
@@ -36,47 +41,43 @@ pub struct Accepted {
     _token: watch::Receiver<()>,
 }
 
-impl State {
-    pub fn new(names: Names, options: &ServerOptions) -> Result<Self> {
-        let access = Access::new(options.api_key.as_deref(), options.tenants.as_deref())?;
-        let store = options.redis_url.as_deref().map(Store::open).transpose()?;
+impl AppState {
+    pub fn new(models: ModelRegistry, options: &ServerOptions) -> Result<Self> {
+        let metrics = Metrics::new(&models.first().name);
+        let metrics =
+            Arc::new(metrics.map_err(|error| InferenceError::HttpError(error.to_string()))?);
+        let auth = Auth::new(options.api_key.as_deref(), options.tenants.as_deref(), &metrics)?;
+        let open = |url| RedisClient::open(url, metrics.redis_down.clone());
+        let redis = options.redis_url.as_deref().map(open).transpose()?;
         let bytes = (options.response_cache_mb as usize) << 20;
+        let cache = |life| ResponseCache::new(life, bytes, redis.clone());
         Ok(Self {
-            names,
+            models,
+            metrics,
             client_timeout: options.client_timeout,
-            access,
-            quotas: Quotas::new(store.clone()),
-            answers: options
-                .response_cache_ttl
-                .map(|life| Answers::new(life, bytes, store.clone())),
-            store,
-            engine: OnceLock::new(),
+            auth,
+            quotas: Quotas::new(redis.clone()),
+            response_cache: options.response_cache_ttl.map(cache),
+            redis,
+            parsed: Arc::new(Semaphore::new(ENCODING_THREADS)),
             draining: AtomicBool::new(false),
             accepted: watch::Sender::new(()),
         })
     }
 
-    pub fn set_ready(&self, engine: Engine) {
-        self.engine.get_or_init(|| engine);
+    /// Unless new requests are welcome, the status that `/health` gives.
+    pub fn readiness(&self) -> Result<(), &'static str> {
+        match self.draining.load(SeqCst) {
+            true => Err("draining"),
+            false if self.models.all().any(|model| model.engine().is_err()) => Err("loading"),
+            false => Ok(()),
+        }
     }
 
-    pub fn engine(&self) -> Option<&Engine> {
-        self.engine.get()
-    }
-
-    /// The Engine if new requests are welcome, otherwise the status that `/health` gives.
-    pub fn readiness(&self) -> Result<&Engine, &'static str> {
-        if self.draining.load(SeqCst) { Err("draining") } else { self.engine().ok_or("loading") }
-    }
-
-    pub fn ready(&self) -> Result<&Engine, ApiError> {
-        self.readiness().map_err(ApiError::not_ready)
-    }
-
-    pub fn accept(&self) -> Result<(Engine, Accepted), ApiError> {
+    pub fn accept(&self) -> Result<Accepted, ApiError> {
         // Counted before the check, so that `drain` cannot miss it.
         let accepted = Accepted { _token: self.accepted.subscribe() };
-        Ok((self.ready()?.clone(), accepted))
+        self.readiness().map(|()| accepted).map_err(error::not_ready)
     }
 
     /// Turns new requests away and waits for the accepted ones.

@@ -1,14 +1,12 @@
 //! A Hub on loopback that serves a tiny checkpoint under any name, and misbehaves on request.
 
-use std::{
-    collections::VecDeque,
-    io::{self, BufRead, BufReader, Write},
-    net::{TcpListener, TcpStream},
-    path::PathBuf,
-    process::Command,
-    sync::{Arc, Mutex},
-    thread,
-};
+use std::collections::VecDeque;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use std::thread;
 
 use sha2::Digest;
 use tempfile::TempDir;

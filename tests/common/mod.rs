@@ -5,16 +5,16 @@
 pub mod hub;
 pub mod server;
 
-use std::{
-    fs,
-    io::Write,
-    path::{Path, PathBuf},
-    process::{Command, Stdio},
-};
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 use tempfile::TempDir;
 use vllm_inferencer::{Chat, Device, Engine, EngineOptions, Event, Kernels, ModelLoader, Request};
+
+pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)

@@ -51,12 +51,12 @@ static void __syncthreads() { in_block.wait(); }
 static void __syncwarp() { in_warp[threadIdx.x / WARP].wait(); }
 
 static float __shfl_xor_sync(unsigned, float value, int gap) {
-    static float offered[THREADS];
-    offered[threadIdx.x] = value;
+    // Two buffers in turn, so that one barrier is enough.
+    static float offered[2][THREADS];
+    static thread_local int turn;
+    offered[turn ^= 1][threadIdx.x] = value;
     __syncwarp();
-    value = offered[threadIdx.x ^ gap];
-    __syncwarp();
-    return value;
+    return offered[turn][threadIdx.x ^ gap];
 }
 
 static void run(unsigned blocks, std::function<void()> body) {

@@ -1,28 +1,49 @@
 //! Downloading one file with hf-hub, adding the time-outs, retries and checks that it lacks.
 
-use std::{
-    fs,
-    io::ErrorKind,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
-use hf_hub::{
-    HFClient, HFError, HFRepository, RepoTypeModel,
-    progress::{DownloadEvent, ProgressEvent, ProgressHandler},
-};
-use tokio::{sync::watch, time::timeout};
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
+use tokio::sync::watch;
+use tokio::time::timeout;
 
-use super::{DownloadProgress, Repository, checksum, is_commit};
+use super::environment::Environment;
 use crate::error::{InferenceError, Result, with_causes};
+use crate::model::checksum;
 
 const ATTEMPTS: u32 = 3;
 /// Xet reports progress only after whole pieces of up to 64 MB, so silence means less there.
 const XET_PATIENCE: u32 = 30;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 
+/// How far the download of one file has come. A retry starts again from zero.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DownloadProgress<'a> {
+    /// The file's name in its repository.
+    pub file: &'a str,
+    /// Bytes received.
+    pub done: u64,
+    /// The file's size, or 0 if the server did not say.
+    pub total: u64,
+}
+
+pub(crate) type Report = Arc<dyn Fn(DownloadProgress) + Send + Sync>;
+
+pub(super) fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 pub(super) struct Download<'a> {
-    pub repository: &'a Repository,
+    pub environment: &'a Environment,
+    pub report: &'a Option<Report>,
+    pub id: &'a str,
+    /// The repository, for messages.
+    pub label: String,
     pub revision: &'a str,
     pub name: &'a str,
     /// What the file must hash to. Without one, it must match the checksum that the server gives.
@@ -55,7 +76,7 @@ impl Download<'_> {
             if attempt == ATTEMPTS {
                 return Err(self.error(format!(
                     "{cause}, after {ATTEMPTS} attempts: check the network and HF_ENDPOINT and run \
-                     again, or give --model a folder"
+                     again, or give ModelLoader::new a folder"
                 )));
             }
             tracing::warn!("retrying {}: {cause}", self.name);
@@ -66,17 +87,16 @@ impl Download<'_> {
 
     /// Whether the server says, in time, that it has the file.
     pub fn probe(&self) -> bool {
-        let Ok(remote) = self.connect(&self.repository.environment.cache) else { return false };
+        let Ok(remote) = self.connect(&self.environment.cache) else { return false };
         let ask = remote.file_exists().filename(self.name).revision(self.revision).send();
-        let answer =
-            block_on(async { timeout(self.repository.environment.stall_limit, ask).await });
+        let answer = block_on(async { timeout(self.environment.stall_limit, ask).await });
         matches!(answer, Ok(Ok(Ok(true))))
     }
 
     fn connect(&self, cache: &Path) -> Result<HFRepository<RepoTypeModel>> {
         let client = HFClient::builder().cache_dir(cache).retry_max_attempts(0);
-        let client = client.endpoint(&self.repository.environment.endpoint);
-        let (owner, name) = hf_hub::split_id(&self.repository.id);
+        let client = client.endpoint(&self.environment.endpoint);
+        let (owner, name) = hf_hub::split_id(self.id);
         Ok(client.build()?.model(owner, name))
     }
 
@@ -87,7 +107,7 @@ impl Download<'_> {
         let (sender, mut progress) = watch::channel(Reading::default());
         let request = remote.download_file().filename(self.name).revision(self.revision);
         let watchdog = async {
-            let usual = self.repository.environment.stall_limit;
+            let usual = self.environment.stall_limit;
             let mut limit = usual;
             while let Ok(changed) = timeout(limit, progress.changed()).await {
                 if changed.is_err() {
@@ -95,7 +115,7 @@ impl Download<'_> {
                 }
                 let Reading { xet, done, total } = *progress.borrow_and_update();
                 limit = usual.saturating_mul(if xet { XET_PATIENCE } else { 1 });
-                if let Some(report) = &self.repository.report {
+                if let Some(report) = self.report {
                     report(DownloadProgress { file: self.name, done, total });
                 }
             }
@@ -124,7 +144,7 @@ impl Download<'_> {
         if !is_commit(&commit) {
             return Err(Failure::Transient("the server named no valid commit".into()));
         }
-        if let (Some(report), Ok(file)) = (&self.repository.report, blob.metadata()) {
+        if let (Some(report), Ok(file)) = (self.report, blob.metadata()) {
             report(DownloadProgress { file: self.name, done: file.len(), total: file.len() });
         }
         match checksum::matches(&blob, self.checksum.unwrap_or(&claimed)) {
@@ -143,18 +163,18 @@ impl Download<'_> {
                 "the Hub refused access: check the id, and for a private or gated Model set \
                  HF_TOKEN to a token that may read it",
             )),
-            HFError::Io(error) => Failure::Final(self.repository.cache_error(error)),
+            HFError::Io(error) => Failure::Final(self.environment.cache_error(error)),
             // Xet wraps its write errors out of reach, so only their text tells.
             HFError::Xet { .. } if with_causes(&error).contains("No space left") => {
-                Failure::Final(self.repository.cache_error(ErrorKind::StorageFull.into()))
+                Failure::Final(self.environment.cache_error(ErrorKind::StorageFull.into()))
             }
             error => Failure::Transient(with_causes(&error)),
         }
     }
 
     fn error(&self, problem: impl std::fmt::Display) -> InferenceError {
-        let Self { name, repository, .. } = self;
-        InferenceError::ModelLoadingError(format!("downloading {name} of {repository}: {problem}"))
+        let Self { name, label, .. } = self;
+        InferenceError::ModelLoadingError(format!("downloading {name} of {label}: {problem}"))
     }
 }
 

@@ -1,6 +1,9 @@
 //! The `HF_` variables that Hugging Face's tools share. An empty one counts as unset.
 
-use std::{env, path::PathBuf, time::Duration};
+use std::env;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::error::{InferenceError, Result};
 
@@ -52,6 +55,17 @@ impl Environment {
             offline: offline.unwrap_or(false),
             stall_limit: stall_limit.unwrap_or(DEFAULT_STALL_LIMIT),
         })
+    }
+
+    pub fn cache_error(&self, error: io::Error) -> InferenceError {
+        let remedy = match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some disk space",
+            _ => "make it a writable folder",
+        };
+        InferenceError::ModelLoadingError(format!(
+            "cannot write to the cache at {} ({error}): {remedy}, or set HF_HOME to another place",
+            self.cache.display()
+        ))
     }
 }
 

@@ -6,94 +6,106 @@
 
 use std::collections::HashSet;
 
-use super::{
-    Cpu,
-    memory::{Buffer, Shared, Unwritten},
-    simd::{Kernel, LANES, Line, Simd},
-    tile::{Ahead, Rows, TILE_ROWS, accumulate, tiles, two_panels_fit, with_height},
-    widen::F32,
-};
-use crate::{
-    error::{InferenceError, Result},
-    ops::{BLOCK_SIZE, KvShape, Placement},
-};
+use candle_core::Tensor;
+
+use super::Cpu;
+use super::custom::apply;
+use super::memory::Buffer;
+use super::shared::{Shared, Unwritten};
+use super::simd::{LANES, Line, Simd, vectorize};
+use super::tile::{Ahead, Rows, TILE_ROWS, accumulate, tiles, two_panels_fit, with_height};
+use super::widen::F32;
+use crate::error::{InferenceError, Result};
+use crate::ops::reference::gather;
+use crate::ops::{BLOCK_SIZE, KvShape, KvStore, Pass, SlotMapping};
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block of keys is one panel");
 
 /// Laid out `[block][layer][key head][keys, values]`, so unused blocks are never touched.
 pub(super) struct KvPool {
+    cpu: Cpu,
     shape: KvShape,
     lines: Buffer<Line>,
-    /// Each sequence of the pass, with its first row.
-    sequences: Vec<(usize, Placement)>,
 }
 
 impl KvPool {
-    pub fn new(shape: KvShape, blocks: usize) -> Result<Self> {
+    pub fn new(cpu: &Cpu, shape: KvShape, blocks: usize) -> Result<Self> {
         let lines = Buffer::lazy(blocks * shape.block_bytes() / size_of::<Line>())?;
-        Ok(Self { shape, lines, sequences: Vec::new() })
+        Ok(Self { cpu: cpu.clone(), shape, lines })
     }
+}
 
-    pub fn shape(&self) -> KvShape {
-        self.shape
-    }
-
-    pub fn begin(&mut self, sequences: Vec<Placement>) -> Result<()> {
+impl KvStore for KvPool {
+    fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>> {
         // The tasks of a pass run unsynchronised, which is sound only if this holds.
         let (mut written, mut read) = (HashSet::new(), HashSet::new());
         let mut exclusive = true;
-        for Placement { positions, blocks } in &sequences {
+        for SlotMapping { positions, blocks } in &sequences {
             let used = &blocks[..positions.end.div_ceil(BLOCK_SIZE)];
             let (old, new) = used.split_at(positions.start / BLOCK_SIZE);
             read.extend(old.iter().copied());
             exclusive &= new.iter().all(|&block| written.insert(block));
         }
-        self.sequences.clear();
         if !exclusive || !written.is_disjoint(&read) {
             return Err(InferenceError::GenerationError(
                 "a shared KV block was to be written".into(),
             ));
         }
-        let mut row = 0;
-        for placement in sequences {
-            let rows = placement.positions.len();
-            self.sequences.push((row, placement));
-            row += rows;
-        }
-        Ok(())
-    }
-
-    pub fn layer(&mut self, index: usize) -> Layer<'_> {
-        let lines = Shared::new(&mut self.lines);
-        Layer { shape: self.shape, index, lines, sequences: &self.sequences }
+        let mut end = 0;
+        let with_row = |mapping: SlotMapping| {
+            end += mapping.positions.len();
+            (end - mapping.positions.len(), mapping)
+        };
+        let (sequences, lines) =
+            (sequences.into_iter().map(with_row).collect(), Shared::new(&mut self.lines));
+        Ok(Box::new(PoolPass { cpu: &self.cpu, shape: self.shape, lines, sequences }))
     }
 }
 
-pub(super) struct Layer<'a> {
+struct PoolPass<'a> {
+    cpu: &'a Cpu,
     shape: KvShape,
-    index: usize,
     lines: Shared<'a, Line>,
-    sequences: &'a [(usize, Placement)],
+    /// Each sequence, with its first row.
+    sequences: Vec<(usize, SlotMapping)>,
 }
 
-impl Layer<'_> {
-    pub fn attend(&self, cpu: &Cpu, qkv: &[f32], scale: f32) -> Vec<f32> {
+impl Pass for PoolPass<'_> {
+    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
+        let widths = [self.shape.qkv_width(), self.shape.width()];
+        apply("attention", qkv, widths, |qkv| self.run(layer, qkv, scale))
+    }
+
+    fn select_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        gather(x, rows)
+    }
+}
+
+impl PoolPass<'_> {
+    fn run(&self, layer: usize, qkv: &[f32], scale: f32) -> Vec<f32> {
         let KvShape { heads, kv_heads, .. } = self.shape;
         let rows = self.sequences.last().map_or(0, |(row, last)| row + last.positions.len());
         let fill = |out: Unwritten| {
             let each_head = |count: usize, write: bool, read: bool| {
-                cpu.pool.run(self.sequences.len() * count, |task| {
-                    let (row, placement) = &self.sequences[task / count];
+                self.cpu.pool.run(self.sequences.len() * count, |task| {
+                    let (row, mapping) = &self.sequences[task / count];
                     let (row, head) = (*row, task % count * (heads / count));
-                    let kv_head = head * kv_heads / heads;
-                    let head =
-                        Head { layer: self, placement, row, head, kv_head, qkv, scale, out: &out };
-                    cpu.isa.run(Work { head, write, read });
+                    let (pass, kv_head, out) = (self, head * kv_heads / heads, &out);
+                    let head = Head { pass, layer, mapping, row, head, kv_head, qkv, scale, out };
+                    vectorize!(self.cpu.isa, |s| {
+                        if write {
+                            head.write(s);
+                        }
+                        if read {
+                            head.attend(s);
+                        }
+                    });
                 });
             };
             if kv_heads == heads {
                 each_head(heads, true, true);
             } else {
+                // Keys and values that several heads share are all written before any is read.
                 each_head(kv_heads, true, false);
                 each_head(heads, false, true);
             }
@@ -105,8 +117,9 @@ impl Layer<'_> {
 
 /// One query head of one sequence.
 struct Head<'a> {
-    layer: &'a Layer<'a>,
-    placement: &'a Placement,
+    pass: &'a PoolPass<'a>,
+    layer: usize,
+    mapping: &'a SlotMapping,
     /// The row of the first new position.
     row: usize,
     head: usize,
@@ -114,45 +127,6 @@ struct Head<'a> {
     qkv: &'a [f32],
     scale: f32,
     out: &'a Unwritten<'a>,
-}
-
-/// Keys and values that several heads share are all written before any is read.
-struct Work<'a> {
-    head: Head<'a>,
-    write: bool,
-    read: bool,
-}
-
-impl Kernel for Work<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        if self.write {
-            self.head.write(s);
-        }
-        if self.read {
-            self.head.attend(s);
-        }
-    }
-}
-
-impl Head<'_> {
-    #[inline(always)]
-    fn attend<S: Simd>(&self, s: S) {
-        let positions = &self.placement.positions;
-        let count = positions.end.div_ceil(BLOCK_SIZE);
-        let blocks: Vec<Block> = (0..count).map(|index| self.block(index)).collect();
-        let mut scores = vec![[0.0; LANES]; positions.len().min(TILE_ROWS) * count];
-        for tile in tiles(positions.clone()) {
-            let seen = &blocks[..tile.end.div_ceil(BLOCK_SIZE)];
-            with_height!(tile.len(), R => if two_panels_fit::<S>(R) {
-                self.tile::<S, R, 2>(s, tile.start, seen, &mut scores);
-            } else {
-                self.tile::<S, R, 1>(s, tile.start, seen, &mut scores);
-            });
-        }
-    }
 }
 
 /// One head's part of a block.
@@ -165,22 +139,22 @@ impl Head<'_> {
     /// Lines in the keys of one block, and in its values.
     #[inline(always)]
     fn half(&self) -> usize {
-        self.layer.shape.head_size.next_multiple_of(LANES)
+        self.pass.shape.head_size.next_multiple_of(LANES)
     }
 
     /// The first line of this head in the sequence's `index`th block.
     #[inline(always)]
     fn first_line(&self, index: usize) -> usize {
-        let KvShape { layers, kv_heads, .. } = self.layer.shape;
-        let block = self.placement.blocks[index] as usize;
-        ((block * layers + self.layer.index) * kv_heads + self.kv_head) * 2 * self.half()
+        let KvShape { layers, kv_heads, .. } = self.pass.shape;
+        let block = self.mapping.blocks[index] as usize;
+        ((block * layers + self.layer) * kv_heads + self.kv_head) * 2 * self.half()
     }
 
     #[inline(always)]
     fn block(&self, index: usize) -> Block<'_> {
         // SAFETY: only one task writes this key head of this sequence's blocks (see `begin`), and it
         // has finished doing so.
-        let lines = unsafe { self.layer.lines.get(self.first_line(index), 2 * self.half()) };
+        let lines = unsafe { self.pass.lines.get(self.first_line(index), 2 * self.half()) };
         let (keys, values) = lines.split_at(self.half());
         Block { keys, values: values.as_chunks().0 }
     }
@@ -188,17 +162,17 @@ impl Head<'_> {
     /// Where `head` starts in the row of `position`, in a matrix so `wide`.
     #[inline(always)]
     fn offset(&self, position: usize, wide: usize, head: usize) -> usize {
-        (self.row + position - self.placement.positions.start) * wide
-            + head * self.layer.shape.head_size
+        (self.row + position - self.mapping.positions.start) * wide
+            + head * self.pass.shape.head_size
     }
 
     #[inline(always)]
     fn write<S: Simd>(&self, s: S) {
-        let shape = self.layer.shape;
-        for position in self.placement.positions.clone() {
+        let shape = self.pass.shape;
+        for position in self.mapping.positions.clone() {
             let (first, slot) = (self.first_line(position / BLOCK_SIZE), position % BLOCK_SIZE);
             // SAFETY: `begin` checked that no other sequence uses this block.
-            let block = unsafe { self.layer.lines.get_mut(first, 2 * self.half()) };
+            let block = unsafe { self.pass.lines.get_mut(first, 2 * self.half()) };
             let (keys, values) = block.split_at_mut(self.half());
             let row = &self.qkv[self.offset(position, shape.qkv_width(), self.kv_head)..];
             for (line, &key) in keys.iter_mut().zip(&row[shape.width()..][..shape.head_size]) {
@@ -208,6 +182,22 @@ impl Head<'_> {
             for (panel, part) in values.chunks_mut(BLOCK_SIZE).zip(value.chunks(LANES)) {
                 panel[slot] = s.line(s.load_or(part, 0.0));
             }
+        }
+    }
+
+    #[inline(always)]
+    fn attend<S: Simd>(&self, s: S) {
+        let positions = &self.mapping.positions;
+        let count = positions.end.div_ceil(BLOCK_SIZE);
+        let blocks: Vec<Block> = (0..count).map(|index| self.block(index)).collect();
+        let mut scores = vec![[0.0; LANES]; positions.len().min(TILE_ROWS) * count];
+        for tile in tiles(positions.clone()) {
+            let seen = &blocks[..tile.end.div_ceil(BLOCK_SIZE)];
+            with_height!(tile.len(), R => if const { two_panels_fit::<S>(R) } {
+                self.tile::<S, R, 2>(s, tile.start, seen, &mut scores);
+            } else {
+                self.tile::<S, R, 1>(s, tile.start, seen, &mut scores);
+            });
         }
     }
 
@@ -227,7 +217,7 @@ impl Head<'_> {
             *total = exponentiate(s, &mut scores[r * blocks.len()..], first + r + 1);
         }
 
-        let head_size = self.layer.shape.head_size;
+        let head_size = self.pass.shape.head_size;
         let row_step = blocks.len() * BLOCK_SIZE;
         let weights = scores.as_flattened();
         for panel in (0..head_size.div_ceil(LANES)).step_by(P) {
@@ -243,14 +233,8 @@ impl Head<'_> {
                 if start + BLOCK_SIZE <= first + 1 {
                     accumulate::<S, F32, R, P>(s, &mut sums, rows, values, BLOCK_SIZE, ahead);
                 } else {
-                    accumulate::<S, F32, R, P>(
-                        s,
-                        &mut sums,
-                        rows,
-                        values,
-                        first + 1 - start,
-                        ahead,
-                    );
+                    let seen = first + 1 - start;
+                    accumulate::<S, F32, R, P>(s, &mut sums, rows, values, seen, ahead);
                 }
             }
             for later in 1..R {
@@ -269,7 +253,7 @@ impl Head<'_> {
                     if column < head_size {
                         let mixed = s.line(s.div(sum, s.splat(totals[r])));
                         let at =
-                            self.offset(first + r, self.layer.shape.width(), self.head) + column;
+                            self.offset(first + r, self.pass.shape.width(), self.head) + column;
                         // SAFETY: only this task writes this head's columns of these rows.
                         unsafe { self.out.write(at, &mixed, LANES.min(head_size - column)) };
                     }
@@ -287,7 +271,7 @@ impl Head<'_> {
         blocks: &[Block],
         scores: &mut [Line],
     ) {
-        let shape = self.layer.shape;
+        let shape = self.pass.shape;
         let values = &self.qkv[self.offset(first, shape.qkv_width(), self.head)..];
         let queries = Rows { values, row_step: shape.qkv_width(), depth_step: 1 };
         let last = blocks.len() - 1;
@@ -298,14 +282,8 @@ impl Head<'_> {
             }
             let mut sums = [[s.splat(0.0); P]; R];
             // This block's values follow its keys.
-            accumulate::<S, F32, R, P>(
-                s,
-                &mut sums,
-                queries,
-                keys,
-                shape.head_size,
-                stream::<R, P>(keys, self.half()),
-            );
+            let ahead = stream::<R, P>(keys, self.half());
+            accumulate::<S, F32, R, P>(s, &mut sums, queries, keys, shape.head_size, ahead);
             for r in 0..R {
                 for p in 0..P {
                     let scaled = s.mul(sums[r][p], s.splat(self.scale));

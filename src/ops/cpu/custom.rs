@@ -9,7 +9,6 @@ use crate::error::Result;
 struct Op<F> {
     name: &'static str,
     widths: [usize; 2],
-
     kernel: F,
 }
 

@@ -1,6 +1,6 @@
 //! The integer half of the 16-lane vector. Integer sums are exact, so only speed differs here.
 
-use super::simd::LANES;
+pub(super) const LANES: usize = 16;
 
 /// Two consecutive weights for each of 16 outputs.
 pub(super) type WeightPairs = [[i8; 2]; LANES];
@@ -81,12 +81,10 @@ plain_integers!(pulp::aarch64::Neon);
 mod x86 {
     use std::arch::x86_64::{__m128i, __m256i, __m512i};
 
-    use pulp::{
-        cast,
-        x86::{V3, V4},
-    };
+    use pulp::cast;
+    use pulp::x86::{V3, V4};
 
-    use super::*;
+    use super::{Integers, LANES, Pair, WeightPairs};
 
     impl Integers for V3 {
         type Sums = [__m256i; 2];

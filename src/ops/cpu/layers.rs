@@ -2,18 +2,14 @@
 
 use candle_core::Tensor;
 
-use super::{
-    Cpu,
-    custom::{apply, apply_with},
-    matmul::Finish,
-    panels::Panels,
-    quantized::Quantized,
-    screen::Screen,
-};
-use crate::{
-    error::Result,
-    ops::{Epilogue, Linear, Matrix, Precision, Table, Weights, argmax},
-};
+use super::Cpu;
+use super::custom::{apply, apply_with};
+use super::matmul::Finish;
+use super::panels::Panels;
+use super::quantized::Quantized;
+use super::screen::Screen;
+use crate::error::Result;
+use crate::ops::{Epilogue, Linear, Matrix, Precision, Table, Weights, argmax};
 
 /// A matrix and its int8 copy, which takes its place at [`Precision::Int8`]. One is always there.
 struct Forms<C> {

@@ -2,12 +2,10 @@
 
 use std::ops::Range;
 
-use super::{
-    Cpu,
-    memory::{Shared, Unwritten},
-    simd::{Kernel, LANES, Line, Simd, prefetch},
-    tile::{Ahead, TILE_ROWS, tiles, two_panels_fit, with_height},
-};
+use super::Cpu;
+use super::shared::{Shared, Unwritten};
+use super::simd::{LANES, Line, Simd, prefetch, vectorize};
+use super::tile::{Ahead, TILE_ROWS, tiles, two_panels_fit, with_height};
 
 /// Panels in one task of a product. A matrix is padded with zeros to whole groups.
 pub(super) const GROUP: usize = 2;
@@ -72,7 +70,8 @@ pub(super) fn matmul<W: Operand>(
         let out = Output { values, width: weights.outputs(), finish };
         cpu.pool.run(bands.len() * groups, |task| {
             let rows = bands[task / groups].clone();
-            cpu.isa.run(Product { x, weights, out: &out, rows, group: task % groups });
+            let product = Product { x, weights, out: &out, rows, group: task % groups };
+            vectorize!(cpu.isa, |s| product.run(s));
         });
     };
     // SAFETY: the bands cover every row and the groups every column.
@@ -169,20 +168,25 @@ struct Product<'a, W: Operand> {
     group: usize,
 }
 
-impl<W: Operand> Kernel for Product<'_, W> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        if two_panels_fit::<S>(self.rows.len()) {
-            self.sweep::<S, 2>(s);
-        } else {
-            self.sweep::<S, 1>(s);
-        }
+/// Whether a band can have a tile of this shape. Each one that cannot is a loop less to compile.
+const fn occurs<S: Simd>(rows: usize, panels: usize) -> bool {
+    match panels {
+        2 => two_panels_fit::<S>(rows),
+        // A band that is split has tiles of at least half the height.
+        _ => !two_panels_fit::<S>(rows) || !two_panels_fit::<S>(TILE_ROWS) && 2 * rows >= TILE_ROWS,
     }
 }
 
 impl<W: Operand> Product<'_, W> {
+    #[inline(always)]
+    fn run<S: Simd>(&self, s: S) {
+        if two_panels_fit::<S>(self.rows.len()) {
+            self.sweep::<S, 2>(s)
+        } else {
+            self.sweep::<S, 1>(s)
+        }
+    }
+
     #[inline(always)]
     fn sweep<S: Simd, const P: usize>(&self, s: S) {
         let depth = self.weights.depth();
@@ -203,7 +207,7 @@ impl<W: Operand> Product<'_, W> {
                 }
                 self.out.prefetch(rows.clone(), first);
                 let mut sums = [[[0.0; LANES]; TILE_ROWS]; P];
-                with_height!(rows.len(), R => {
+                with_height!(rows.len(), R => if const { occurs::<S>(R, P) } {
                     let x = &self.x[rows.start * depth..];
                     let tile = self.weights.tile::<S, R, P>(s, x, first, ahead);
                     for r in 0..R {
@@ -211,6 +215,8 @@ impl<W: Operand> Product<'_, W> {
                             sums[p][r] = s.line(tile[r][p]);
                         }
                     }
+                } else {
+                    unreachable!()
                 });
                 for (panel, sums) in (first..).zip(&sums) {
                     // SAFETY: each band and group belongs to one task.

@@ -1,9 +1,7 @@
 //! Layer and RMS normalisation.
 
-use super::{
-    Cpu,
-    simd::{Kernel, LANES, Simd},
-};
+use super::Cpu;
+use super::simd::{LANES, Simd, vectorize};
 
 const ROWS_PER_TASK: usize = 8;
 
@@ -21,29 +19,12 @@ impl RowNorm {
         cpu.pool.for_chunks(&mut out, ROWS_PER_TASK * width, |task, out| {
             let x = &x[task * ROWS_PER_TASK * width..];
             for (x, out) in x.chunks(width).zip(out.chunks_mut(width)) {
-                cpu.isa.run(Row { norm: self, x, out });
+                vectorize!(cpu.isa, |s| self.row(s, x, out));
             }
         });
         out
     }
-}
 
-struct Row<'a> {
-    norm: &'a RowNorm,
-    x: &'a [f32],
-    out: &'a mut [f32],
-}
-
-impl Kernel for Row<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        self.norm.row(s, self.x, self.out);
-    }
-}
-
-impl RowNorm {
     #[inline(always)]
     pub fn row<S: Simd>(&self, s: S, x: &[f32], out: &mut [f32]) {
         let count = x.len() as f32;

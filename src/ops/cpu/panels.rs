@@ -1,21 +1,19 @@
 //! The layout of a weight matrix: panels of 16 outputs, with a cache line for each input, or for each
 //! two if the weights have 16 bits.
 
-use std::{borrow::Cow, marker::PhantomData};
+use std::borrow::Cow;
+use std::marker::PhantomData;
 
-use super::{
-    Cpu,
-    matmul::{Finish, GROUP, Operand, matmul},
-    memory::{Buffer, Shared},
-    pool::Pool,
-    simd::{Kernel, LANES, Line, Simd},
-    tile::{Ahead, Rows, accumulate},
-    widen::{Widen, pack, unpack, with_format},
-};
-use crate::{
-    error::{InferenceError, Result},
-    ops::{Format, Matrix, Order},
-};
+use super::Cpu;
+use super::matmul::{Finish, GROUP, Operand, matmul};
+use super::memory::Buffer;
+use super::pool::Pool;
+use super::shared::Shared;
+use super::simd::{LANES, Line, Simd, vectorize};
+use super::tile::{Ahead, Rows, accumulate};
+use super::widen::{Widen, pack, unpack, with_format};
+use crate::error::{InferenceError, Result};
+use crate::ops::{Format, Matrix, Order};
 
 pub(super) struct Panels {
     lines: Buffer<Line>,
@@ -110,10 +108,15 @@ impl Panels {
 
     /// One panel in FP32: a line for each input.
     pub fn widened(&self, cpu: &Cpu, panel: usize) -> Cow<'_, [Line]> {
-        match self.format {
-            Format::F32 => self.stored(panel).into(),
-            _ => cpu.isa.run(WidenPanel(self, panel)).into(),
+        let stored = self.stored(panel);
+        if self.format == Format::F32 {
+            return stored.into();
         }
+        let mut lines = Vec::with_capacity(self.inputs);
+        vectorize!(cpu.isa, |s| with_format!(self.format, W => for input in 0..self.inputs {
+            lines.push(s.line(W::widen(s, &stored[input / W::INPUTS_PER_LINE], input)));
+        }));
+        lines.into()
     }
 
     /// The weights of one output, in input order.
@@ -142,22 +145,6 @@ fn fill(format: Format, lines: &mut [Line], inputs: usize, weights: impl Fn(usiz
             pack(format, lane, input, value);
         }
     })
-}
-
-struct WidenPanel<'a>(&'a Panels, usize);
-
-impl Kernel for WidenPanel<'_> {
-    type Output = Vec<Line>;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Vec<Line> {
-        let Self(panels, panel) = self;
-        let (stored, mut lines) = (panels.stored(panel), Vec::with_capacity(panels.inputs));
-        with_format!(panels.format, W => for input in 0..panels.inputs {
-            lines.push(s.line(W::widen(s, &stored[input / W::INPUTS_PER_LINE], input)));
-        });
-        lines
-    }
 }
 
 /// Panels whose format is known to the compiler.

@@ -4,18 +4,15 @@
 //! for each. So workers spin briefly between regions and sleep when none follows. The caller works
 //! too, and never waits for a worker that has not started: the HTTP threads share these cores.
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    ptr,
-    sync::{
-        Arc, Mutex, OnceLock, PoisonError,
-        atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*},
-    },
-    thread::{self, JoinHandle},
-    time::{Duration, Instant},
-};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+use std::sync::atomic::Ordering::*;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-use super::memory::Shared;
+use super::shared::Shared;
 use crate::error::{InferenceError, Result};
 
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(500);
@@ -61,7 +58,7 @@ impl Pool {
                 thread::Builder::new().name("kernels".into()).spawn(move || board.serve(me));
             pool.workers.push(worker.map_err(|error| {
                 InferenceError::ModelLoadingError(format!(
-                    "cannot start {threads} threads ({error}): lower --threads"
+                    "cannot start {threads} threads ({error}): lower ModelLoader::threads"
                 ))
             })?);
         }

@@ -3,15 +3,14 @@
 //! Each output has one scale for every 128 inputs. Activations are rounded to 16 bits, one scale a
 //! row: that costs the same instructions as 8 bits would, and survives GPT-2's huge outliers.
 
-use super::{
-    Cpu,
-    integer::{Integers, Pair, WeightPairs},
-    matmul::{Finish, GROUP, Operand, matmul},
-    memory::{Buffer, Shared},
-    panels::Panels,
-    simd::{Kernel, LANES, Line, Simd, prefetch},
-    tile::Ahead,
-};
+use super::Cpu;
+use super::integer::{Integers, Pair, WeightPairs};
+use super::matmul::{Finish, GROUP, Operand, matmul};
+use super::memory::Buffer;
+use super::panels::Panels;
+use super::shared::Shared;
+use super::simd::{LANES, Line, Simd, prefetch, vectorize};
+use super::tile::Ahead;
 use crate::error::Result;
 
 /// Pairs of inputs under one scale. Their products sum to at most 128 × 127 × 32,767, within `i32`.
@@ -65,7 +64,8 @@ impl<const BITS: usize> Quantized<BITS> {
                 (all_pairs.get_mut(panel * length, length), all_scales.get_mut(panel * runs, runs))
             };
             let lines = &source.widened(cpu, panel);
-            squares[0] = cpu.isa.run(RoundPanel::<BITS> { lines, copied: &copied, pairs, scales });
+            squares[0] =
+                vectorize!(cpu.isa, |s| round_panel::<_, BITS>(s, lines, &copied, pairs, scales));
         });
         Ok((Self { pairs, scales, inputs, outputs }, squares))
     }
@@ -74,8 +74,9 @@ impl<const BITS: usize> Quantized<BITS> {
     pub fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32> {
         let mut pairs = vec![[0; 2]; x.len() / self.inputs * self.depth()];
         let rows = x.chunks(self.inputs).zip(pairs.chunks_mut(self.depth()));
-        let scales: Vec<f32> =
-            rows.map(|(x, pairs)| cpu.isa.run(RoundRow(x, pairs.as_flattened_mut()))).collect();
+        let scales: Vec<f32> = rows
+            .map(|(x, pairs)| vectorize!(cpu.isa, |s| round_row(x, pairs.as_flattened_mut())))
+            .collect();
         matmul(cpu, &pairs, self, Finish { row_scales: Some(&scales), ..finish })
     }
 
@@ -147,10 +148,7 @@ impl<const BITS: usize> Operand for Quantized<BITS> {
                     prefetch(ahead.from[p].wrapping_add(distance));
                     // SAFETY: each panel was cut to `BITS / 4` of these for every `line`.
                     let stored = unsafe {
-                        std::slice::from_raw_parts(
-                            panels[p].as_ptr().add(line * (BITS / 4)),
-                            BITS / 4,
-                        )
+                        panels[p].get_unchecked(line * (BITS / 4)..(line + 1) * (BITS / 4))
                     };
                     for (step, x) in x.iter().enumerate() {
                         let weights = match BITS {
@@ -182,78 +180,66 @@ pub(super) fn row_error(x: &[f32]) -> f64 {
 }
 
 /// Rounds a row of activations to 16 bits and returns its scale, which is not finite if they are not.
-struct RoundRow<'a>(&'a [f32], &'a mut [i16]);
-
-impl Kernel for RoundRow<'_> {
-    type Output = f32;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, _: S) -> f32 {
-        // Without the sign, the bits of floats order as their magnitudes do, with NaN on top.
-        let mut range = SMALLEST_RANGE.to_bits();
-        for value in self.0 {
-            range = range.max(value.abs().to_bits());
-        }
-        let scale = f32::from_bits(range) / f32::from(i16::MAX);
-        let inverse = 1.0 / scale;
-        for (out, value) in self.1.iter_mut().zip(self.0) {
-            *out = (value * inverse + ROUND).to_bits() as i16;
-        }
-        scale
+#[inline(always)]
+fn round_row(x: &[f32], rounded: &mut [i16]) -> f32 {
+    // Without the sign, the bits of floats order as their magnitudes do, with NaN on top.
+    let mut range = SMALLEST_RANGE.to_bits();
+    for value in x {
+        range = range.max(value.abs().to_bits());
     }
+    let scale = f32::from_bits(range) / f32::from(i16::MAX);
+    let inverse = 1.0 / scale;
+    for (out, value) in rounded.iter_mut().zip(x) {
+        *out = (value * inverse + ROUND).to_bits() as i16;
+    }
+    scale
 }
 
-struct RoundPanel<'a, const BITS: usize> {
-    lines: &'a [Line],
-    /// 1 for each input to copy, 0 for the others.
-    copied: &'a [f32],
-    pairs: &'a mut [WeightPairs],
-    scales: &'a mut [Line],
-}
-
-impl<const BITS: usize> Kernel for RoundPanel<'_, BITS> {
-    type Output = Squares;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Squares {
-        let (zero, largest) = (s.splat(0.0), ((1 << (BITS - 1)) - 1) as f32);
-        let (mut weights, mut errors) = (zero, zero);
-        for (run, lines) in self.lines.chunks(2 * RUN).enumerate() {
-            let copied = &self.copied[run * 2 * RUN..];
-            let (mut range, mut squares) = (s.splat(SMALLEST_RANGE), zero);
-            for (line, &copied) in lines.iter().zip(copied) {
-                let w = s.load(line);
-                let size = s.mul(s.abs(w), s.splat(copied));
-                (range, squares) = (s.if_less(range, size, size, range), s.fma(w, w, squares));
-            }
-            weights = s.add(weights, squares);
-            // The difference is 0, or NaN if a weight is not finite.
-            let scale = s.add(s.div(range, s.splat(largest)), s.sub(squares, squares));
-            self.scales[run] = s.line(scale);
-
-            let inverse = s.div(s.splat(1.0), scale);
-            for (step, (lines, copied)) in (run * RUN..).zip(lines.chunks(2).zip(copied.chunks(2)))
-            {
-                prefetch(lines.as_ptr().wrapping_add(2 * RUN).cast());
-                prefetch(lines.as_ptr().wrapping_add(2 * RUN + 1).cast());
-                let mut rounded = [[0.0; LANES]; 2];
-                for ((line, &copied), rounded) in lines.iter().zip(copied).zip(&mut rounded) {
-                    let w = s.mul(s.load(line), s.splat(copied));
-                    let shifted = s.fma(w, inverse, s.splat(ROUND));
-                    let error = s.fma(s.sub(s.splat(ROUND), shifted), scale, w);
-                    (errors, *rounded) = (s.fma(error, error, errors), s.line(shifted));
-                }
-                let out = &mut self.pairs[step * BITS / 8];
-                let (mask, shift) = ((1 << BITS) - 1, step * BITS % 8);
-                let mut packed: [u16; LANES] =
-                    if shift == 0 { [0; LANES] } else { bytemuck::cast(*out) };
-                for (lane, packed) in packed.iter_mut().enumerate() {
-                    let (first, second) = (rounded[0][lane].to_bits(), rounded[1][lane].to_bits());
-                    *packed |= ((first & mask | (second & mask) << 8) << shift) as u16;
-                }
-                *out = bytemuck::cast(packed);
-            }
+/// `copied` has 1 for each input to copy, and 0 for the others.
+#[inline(always)]
+fn round_panel<S: Simd, const BITS: usize>(
+    s: S,
+    lines: &[Line],
+    copied: &[f32],
+    pairs: &mut [WeightPairs],
+    scales: &mut [Line],
+) -> Squares {
+    let (zero, largest) = (s.splat(0.0), ((1 << (BITS - 1)) - 1) as f32);
+    let (mut weights, mut errors) = (zero, zero);
+    for (run, lines) in lines.chunks(2 * RUN).enumerate() {
+        let copied = &copied[run * 2 * RUN..];
+        let (mut range, mut squares) = (s.splat(SMALLEST_RANGE), zero);
+        for (line, &copied) in lines.iter().zip(copied) {
+            let w = s.load(line);
+            let size = s.mul(s.abs(w), s.splat(copied));
+            (range, squares) = (s.if_less(range, size, size, range), s.fma(w, w, squares));
         }
-        Squares { weights: s.line(weights), errors: s.line(errors) }
+        weights = s.add(weights, squares);
+        // The difference is 0, or NaN if a weight is not finite.
+        let scale = s.add(s.div(range, s.splat(largest)), s.sub(squares, squares));
+        scales[run] = s.line(scale);
+
+        let inverse = s.div(s.splat(1.0), scale);
+        for (step, (lines, copied)) in (run * RUN..).zip(lines.chunks(2).zip(copied.chunks(2))) {
+            prefetch(lines.as_ptr().wrapping_add(2 * RUN).cast());
+            prefetch(lines.as_ptr().wrapping_add(2 * RUN + 1).cast());
+            let mut rounded = [[0.0; LANES]; 2];
+            for ((line, &copied), rounded) in lines.iter().zip(copied).zip(&mut rounded) {
+                let w = s.mul(s.load(line), s.splat(copied));
+                let shifted = s.fma(w, inverse, s.splat(ROUND));
+                let error = s.fma(s.sub(s.splat(ROUND), shifted), scale, w);
+                (errors, *rounded) = (s.fma(error, error, errors), s.line(shifted));
+            }
+            let out = &mut pairs[step * BITS / 8];
+            let (mask, shift) = ((1 << BITS) - 1, step * BITS % 8);
+            let mut packed: [u16; LANES] =
+                if shift == 0 { [0; LANES] } else { bytemuck::cast(*out) };
+            for (lane, packed) in packed.iter_mut().enumerate() {
+                let (first, second) = (rounded[0][lane].to_bits(), rounded[1][lane].to_bits());
+                *packed |= ((first & mask | (second & mask) << 8) << shift) as u16;
+            }
+            *out = bytemuck::cast(packed);
+        }
     }
+    Squares { weights: s.line(weights), errors: s.line(errors) }
 }

@@ -1,53 +1,30 @@
 //! Reductions of one row of logits on the host, for every backend.
 
-use super::simd::{Isa, Kernel, LANES, Simd};
+use super::simd::{Isa, LANES, Simd, vectorize};
 
 /// The index of the largest logit, the lowest on a tie. `None` if any logit is not finite.
 pub(crate) fn argmax(logits: &[f32]) -> Option<u32> {
-    Isa::detect().run(Argmax(logits))
-}
-
-/// ln Σ exp(logit), so that a logit minus this is its logprob.
-pub(crate) fn log_sum_exp(logits: &[f32]) -> f64 {
-    Isa::detect().run(LogSumExp(logits))
-}
-
-/// The softmax of finite logits at a `temperature` above 0, scaled so that the largest weight is 1.
-pub(crate) fn softmax_weights(logits: &[f32], temperature: f64) -> Vec<f32> {
-    Isa::detect().run(SoftmaxWeights(logits, (temperature.recip() as f32).min(f32::MAX)))
-}
-
-struct Argmax<'a>(&'a [f32]);
-
-impl Kernel for Argmax<'_> {
-    type Output = Option<u32>;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Option<u32> {
+    vectorize!(Isa::detect(), |s| {
         // x - x is 0 for a finite x and NaN otherwise.
         let mut zeros = s.splat(0.0);
-        for chunk in self.0.chunks(LANES) {
+        for chunk in logits.chunks(LANES) {
             let x = s.load_or(chunk, 0.0);
             zeros = s.add(zeros, s.sub(x, x));
         }
         if s.sum(zeros).is_nan() {
             return None;
         }
-        s.position(self.0, s.largest(self.0)).map(|index| index as u32)
-    }
+        s.position(logits, s.largest(logits)).map(|index| index as u32)
+    })
 }
 
-struct LogSumExp<'a>(&'a [f32]);
-
-impl Kernel for LogSumExp<'_> {
-    type Output = f64;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> f64 {
-        let largest = s.largest(self.0);
+/// ln Σ exp(logit), so that a logit minus this is its logprob.
+pub(crate) fn log_sum_exp(logits: &[f32]) -> f64 {
+    vectorize!(Isa::detect(), |s| {
+        let largest = s.largest(logits);
         // Short FP32 sums go into an FP64 total: one long sum would swallow the small terms.
         let mut total = 0.0;
-        for run in self.0.chunks(16 * LANES) {
+        for run in logits.chunks(16 * LANES) {
             let mut sums = s.splat(0.0);
             for chunk in run.chunks(LANES) {
                 let shifted = s.sub(s.load_or(chunk, f32::NEG_INFINITY), s.splat(largest));
@@ -55,24 +32,21 @@ impl Kernel for LogSumExp<'_> {
             }
             total += f64::from(s.sum(sums));
         }
-        f64::from(largest) + total.ln()
-    }
+        f64::from(largest) + libm::log(total)
+    })
 }
 
-struct SoftmaxWeights<'a>(&'a [f32], f32);
-
-impl Kernel for SoftmaxWeights<'_> {
-    type Output = Vec<f32>;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Vec<f32> {
-        let (largest, scale) = (s.splat(s.largest(self.0)), s.splat(self.1));
-        let mut weights = self.0.to_vec();
+/// The softmax of finite logits at a `temperature` above 0, scaled so that the largest weight is 1.
+pub(crate) fn softmax_weights(logits: &[f32], temperature: f64) -> Vec<f32> {
+    let scale = (temperature.recip() as f32).min(f32::MAX);
+    vectorize!(Isa::detect(), |s| {
+        let (largest, scale) = (s.splat(s.largest(logits)), s.splat(scale));
+        let mut weights = logits.to_vec();
         for chunk in weights.chunks_mut(LANES) {
             s.store(s.exp(s.mul(s.sub(s.load_or(chunk, 0.0), largest), scale)), chunk);
         }
         weights
-    }
+    })
 }
 
 #[cfg(test)]

@@ -1,10 +1,8 @@
 //! Rotary positions, after any norm of each head's queries and keys.
 
-use super::{
-    Cpu,
-    norm::RowNorm,
-    simd::{Kernel, Simd},
-};
+use super::Cpu;
+use super::norm::RowNorm;
+use super::simd::{Simd, vectorize};
 use crate::ops::KvShape;
 
 const ROWS_PER_TASK: usize = 8;
@@ -23,35 +21,21 @@ impl Rotation {
             for (row, out) in (task * ROWS_PER_TASK..).zip(out.chunks_mut(width)) {
                 let (qkv, angles) =
                     (&qkv[row * width..][..width], &angles[row * head_size..][..head_size]);
-                cpu.isa.run(Row { rotation: self, qkv, angles, out });
+                vectorize!(cpu.isa, |s| self.row(s, qkv, angles, out));
             }
         });
         out
     }
-}
-
-struct Row<'a> {
-    rotation: &'a Rotation,
-    qkv: &'a [f32],
-    angles: &'a [f32],
-    out: &'a mut [f32],
-}
-
-impl Kernel for Row<'_> {
-    type Output = ();
 
     #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let KvShape { heads, kv_heads, head_size, .. } = self.rotation.shape;
-        let (cosines, sines) = self.angles.split_at(head_size / 2);
-        self.out.copy_from_slice(self.qkv);
-        for (head, out) in self.out.chunks_mut(head_size).take(heads + kv_heads).enumerate() {
-            if let Some(norms) = &self.rotation.norms {
-                norms[usize::from(head >= heads)].row(
-                    s,
-                    &self.qkv[head * head_size..][..head_size],
-                    out,
-                );
+    fn row<S: Simd>(&self, s: S, qkv: &[f32], angles: &[f32], out: &mut [f32]) {
+        let KvShape { heads, kv_heads, head_size, .. } = self.shape;
+        let (cosines, sines) = angles.split_at(head_size / 2);
+        out.copy_from_slice(qkv);
+        for (head, out) in out.chunks_mut(head_size).take(heads + kv_heads).enumerate() {
+            if let Some(norms) = &self.norms {
+                let x = &qkv[head * head_size..][..head_size];
+                norms[usize::from(head >= heads)].row(s, x, out);
             }
             let (low, high) = out.split_at_mut(head_size / 2);
             for ((x, y), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {

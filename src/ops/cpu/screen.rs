@@ -16,13 +16,11 @@
 //!
 //! Drafts need no guarantee, so they use a 4-bit copy and rescore only what is likely to win.
 
-use super::{
-    Cpu,
-    matmul::Finish,
-    panels::Panels,
-    quantized::{Quantized, row_error},
-    simd::{Kernel, LANES, Line, Simd},
-};
+use super::Cpu;
+use super::matmul::Finish;
+use super::panels::Panels;
+use super::quantized::{Quantized, row_error};
+use super::simd::{LANES, Line, Simd, vectorize};
 use crate::error::Result;
 
 /// How many dimensions stay in FP32.
@@ -131,7 +129,8 @@ impl<const BITS: usize> Screen<BITS> {
             let x = &x[row * self.width..][..self.width];
             let estimates = &estimates[row * head.outputs()..][..head.outputs()];
             winner[0] = factors(x).and_then(|factors| {
-                cpu.isa.run(Rescore { sizes: &self.sizes, factors, head, x, estimates })
+                let rescore = Rescore { sizes: &self.sizes, factors, head, x, estimates };
+                vectorize!(cpu.isa, |s| rescore.run(s))
             });
         });
         winners.into_iter().collect()
@@ -169,11 +168,9 @@ struct Rescore<'a> {
     estimates: &'a [f32],
 }
 
-impl Kernel for Rescore<'_> {
-    type Output = Option<u32>;
-
+impl Rescore<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Option<u32> {
+    fn run<S: Simd>(&self, s: S) -> Option<u32> {
         let favourite = s.position(self.estimates, s.largest(self.estimates))?;
         let mut best = (f32::NEG_INFINITY, 0);
         self.score(s, favourite / LANES, &mut best);
@@ -197,9 +194,7 @@ impl Kernel for Rescore<'_> {
         }
         Some(best.1 as u32)
     }
-}
 
-impl Rescore<'_> {
     /// Improves `best`, a logit and its Token, with the true logits of one panel.
     #[inline(always)]
     fn score<S: Simd>(&self, s: S, panel: usize, best: &mut (f32, usize)) {

@@ -4,23 +4,15 @@
 //! neither does the order of a sum.
 //!
 //! Everything that a kernel calls must be `#[inline(always)]`, and closures are best avoided: code
-//! that is not inlined into [`Isa::run`] is compiled without the instruction set.
+//! that is not inlined into [`vectorize`] is compiled without the instruction set.
 
 use bytemuck::{Pod, cast};
 
 use super::integer::Integers;
-
-pub(crate) const LANES: usize = 16;
+pub(super) use super::integer::LANES;
 
 /// One vector in memory: a cache line.
 pub(super) type Line = [f32; LANES];
-
-/// A kernel body, generic over the instruction set.
-pub(super) trait Kernel {
-    type Output;
-
-    fn run<S: Simd>(self, s: S) -> Self::Output;
-}
 
 /// An instruction set. Holding one proves that the CPU has it.
 #[derive(Clone, Copy, Debug)]
@@ -71,19 +63,27 @@ impl Isa {
     pub(super) fn emulates_fma(self) -> bool {
         cfg!(target_arch = "x86_64") && matches!(self, Self::Portable)
     }
-
-    pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        match self {
-            Self::Portable => Wide::<_, 4>(pulp::Scalar128b).enter(kernel),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(native) => Wide::<_, 2>(native).enter(kernel),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(native) => Wide::<_, 1>(native).enter(kernel),
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon(native) => Wide::<_, 4>(native).enter(kernel),
-        }
-    }
 }
+
+/// Runs a kernel: evaluates `$body`, compiled for the instruction set `$isa`, with `$s` as its [`Simd`].
+macro_rules! vectorize {
+    ($isa:expr, |$s:ident| $body:expr) => {
+        match $isa {
+            $crate::ops::cpu::Isa::Portable => vectorize!(@on pulp::Scalar128b, 4, $s, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::ops::cpu::Isa::Avx2(native) => vectorize!(@on native, 2, $s, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::ops::cpu::Isa::Avx512(native) => vectorize!(@on native, 1, $s, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::ops::cpu::Isa::Neon(native) => vectorize!(@on native, 4, $s, $body),
+        }
+    };
+    (@on $native:expr, $registers:literal, $s:ident, $body:expr) => {{
+        let $s = $crate::ops::cpu::simd::Wide::<_, $registers>($native);
+        $crate::ops::cpu::simd::Simd::enter($s, #[inline(always)] || $body)
+    }};
+}
+pub(super) use vectorize;
 
 /// Lane-wise operations, each correctly rounded and so the same on every instruction set.
 pub(super) trait Simd: Copy {
@@ -93,6 +93,8 @@ pub(super) trait Simd: Copy {
     /// How many vectors fit in registers with room left for operands.
     const ACCUMULATORS: usize;
 
+    /// For [`vectorize`]. A closure that is not declared `FnOnce` would get a shim, which is not inlined.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
     fn integers(self) -> Self::I;
     fn splat(self, x: f32) -> Self::F;
     fn load(self, line: &Line) -> Self::F;
@@ -233,27 +235,7 @@ pub(super) trait Simd: Copy {
 
 /// `N` native registers as one 16-lane vector.
 #[derive(Clone, Copy)]
-struct Wide<S, const N: usize>(S);
-
-impl<S: pulp::Simd + Integers, const N: usize> Wide<S, N>
-where
-    [S::f32s; N]: Pod,
-{
-    fn enter<K: Kernel>(self, kernel: K) -> K::Output {
-        struct Call<W, K>(W, K);
-
-        impl<W: Simd, K: Kernel> pulp::WithSimd for Call<W, K> {
-            type Output = K::Output;
-
-            #[inline(always)]
-            fn with_simd<S: pulp::Simd>(self, _: S) -> K::Output {
-                self.1.run(self.0)
-            }
-        }
-
-        self.0.vectorize(Call(self, kernel))
-    }
-}
+pub(super) struct Wide<S, const N: usize>(pub S);
 
 /// Applies `$body` to each native register of the operands.
 macro_rules! each {
@@ -267,6 +249,16 @@ macro_rules! each {
     }};
 }
 
+/// Methods that are each one `$native` operation.
+macro_rules! binary {
+    ($($name:ident: $native:ident),*) => {$(
+        #[inline(always)]
+        fn $name(self, a: Self::F, b: Self::F) -> Self::F {
+            each!(a, b => self.0.$native(a, b))
+        }
+    )*};
+}
+
 impl<S: pulp::Simd + Integers, const N: usize> Simd for Wide<S, N>
 where
     [S::f32s; N]: Pod,
@@ -277,13 +269,15 @@ where
     const ACCUMULATORS: usize = if N == 1 { 24 } else { 6 };
 
     #[inline(always)]
-    fn integers(self) -> S {
-        self.0
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        self.0.vectorize(kernel)
     }
 
+    binary!(add: add_f32s, sub: sub_f32s, mul: mul_f32s, div: div_f32s, smaller: min_f32s);
+
     #[inline(always)]
-    fn smaller(self, a: Self::F, b: Self::F) -> Self::F {
-        each!(a, b => self.0.min_f32s(a, b))
+    fn integers(self) -> S {
+        self.0
     }
 
     #[inline(always)]
@@ -299,26 +293,6 @@ where
     #[inline(always)]
     fn line(self, x: Self::F) -> Line {
         cast(x)
-    }
-
-    #[inline(always)]
-    fn add(self, a: Self::F, b: Self::F) -> Self::F {
-        each!(a, b => self.0.add_f32s(a, b))
-    }
-
-    #[inline(always)]
-    fn sub(self, a: Self::F, b: Self::F) -> Self::F {
-        each!(a, b => self.0.sub_f32s(a, b))
-    }
-
-    #[inline(always)]
-    fn mul(self, a: Self::F, b: Self::F) -> Self::F {
-        each!(a, b => self.0.mul_f32s(a, b))
-    }
-
-    #[inline(always)]
-    fn div(self, a: Self::F, b: Self::F) -> Self::F {
-        each!(a, b => self.0.div_f32s(a, b))
     }
 
     #[inline(always)]
@@ -378,29 +352,19 @@ pub(super) fn prefetch(address: *const u8) {
 mod tests {
     use super::*;
 
-    struct Exp(f32);
-
-    impl Kernel for Exp {
-        type Output = f32;
-
-        #[inline(always)]
-        fn run<S: Simd>(self, s: S) -> f32 {
-            s.line(s.exp(s.splat(self.0)))[0]
-        }
-    }
-
     #[test]
     fn exp_is_within_two_ulp() {
         for isa in Isa::available() {
+            let exp = |x: f32| vectorize!(isa, |s| s.line(s.exp(s.splat(x)))[0]);
             for step in -80_000..88_000 {
                 let x = step as f32 / 1000.0;
                 let expected = f64::from(x).exp() as f32;
-                let ulp = isa.run(Exp(x)).to_bits().abs_diff(expected.to_bits());
+                let ulp = exp(x).to_bits().abs_diff(expected.to_bits());
                 assert!(ulp <= 2, "exp({x}) is {ulp} ulp off on {}", isa.name());
             }
-            assert_eq!(isa.run(Exp(f32::NEG_INFINITY)), 0.0);
-            assert!(isa.run(Exp(f32::INFINITY)).is_finite());
-            assert!(isa.run(Exp(f32::NAN)).is_nan());
+            assert_eq!(exp(f32::NEG_INFINITY), 0.0);
+            assert!(exp(f32::INFINITY).is_finite());
+            assert!(exp(f32::NAN).is_nan());
         }
     }
 }

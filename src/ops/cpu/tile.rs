@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use super::{
-    simd::{Line, Simd, prefetch},
-    widen::Widen,
-};
+use super::simd::{Line, Simd, prefetch};
+use super::widen::Widen;
 
 /// The most rows in a tile. Six rows of 16 lanes take 12 of AVX2's 16 registers.
 pub(super) const TILE_ROWS: usize = 6;
@@ -78,8 +76,8 @@ pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
 /// Whether tiles of `rows` rows leave registers for two panels at once. A second panel doubles the
 /// independent chains and the memory streams, which is what few rows lack.
 #[inline(always)]
-pub(super) fn two_panels_fit<S: Simd>(rows: usize) -> bool {
-    2 * rows.min(TILE_ROWS) <= S::ACCUMULATORS
+pub(super) const fn two_panels_fit<S: Simd>(rows: usize) -> bool {
+    2 * rows <= S::ACCUMULATORS || 2 * TILE_ROWS <= S::ACCUMULATORS
 }
 
 /// Splits `rows` into the fewest tiles, of nearly equal height.

@@ -98,18 +98,7 @@ pub(super) fn unpack(format: Format, lane: f32, input: usize) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ops::cpu::simd::{Isa, Kernel, LANES};
-
-    struct Widened(Format, f32, usize);
-
-    impl Kernel for Widened {
-        type Output = f32;
-
-        #[inline(always)]
-        fn run<S: Simd>(self, s: S) -> f32 {
-            with_format!(self.0, W => s.line(W::widen(s, &[self.1; LANES], self.2))[3])
-        }
-    }
+    use crate::ops::cpu::simd::{Isa, LANES, vectorize};
 
     #[test]
     fn every_finite_16_bit_value_widens_exactly_beside_any_other() {
@@ -120,7 +109,11 @@ mod tests {
                 let lane = f32::from_bits(u32::from(bits) << 16 | u32::from(!bits));
                 let expected = unpack(format, lane, input);
                 if expected.is_finite() {
-                    assert_eq!(isa.run(Widened(format, lane, input)).to_bits(), expected.to_bits());
+                    let widened = vectorize!(
+                        isa,
+                        |s| with_format!(format, W => s.line(W::widen(s, &[lane; LANES], input)))
+                    );
+                    assert_eq!(widened[3].to_bits(), expected.to_bits());
                 }
             }
         }

@@ -1,28 +1,20 @@
 //! The [`Driver`] for a real GPU: Candle's stream, our PTX and cuBLAS.
 
-use std::{collections::HashMap, fmt::Debug, sync::Arc};
+use std::collections::HashMap;
+use std::fmt::Debug;
+use std::sync::Arc;
 
-use candle_core::{
-    CudaDevice, Storage, Tensor,
-    cuda::cudarc::{
-        cublas::{self, CudaBlas, sys::cublasOperation_t},
-        driver::{
-            CudaFunction, CudaGraph, CudaStream, DevicePtr, result,
-            sys::{
-                self, CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            },
-        },
-    },
-};
+use candle_core::cuda::cudarc::cublas::sys::cublasOperation_t;
+use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
+use candle_core::cuda::cudarc::driver::sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+use candle_core::cuda::cudarc::driver::sys::{self};
+use candle_core::cuda::cudarc::driver::{CudaFunction, CudaGraph, CudaStream, DevicePtr, result};
+use candle_core::{CudaDevice, Storage, Tensor};
 
-use super::{
-    Driver, Gpu, Graph,
-    launch::{Launch, THREADS},
-};
-use crate::{
-    error::{InferenceError, Result, device_failure},
-    ops::Backend,
-};
+use super::gpu::Gpu;
+use super::launch::{Driver, Graph, Launch, THREADS};
+use crate::error::{InferenceError, Result, device_failure};
+use crate::ops::Backend;
 
 const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
 const KERNELS: [&str; 7] =

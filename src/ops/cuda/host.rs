@@ -1,19 +1,16 @@
 //! The [`Driver`] for tests: the same kernel source, run on the host by `tests/kernels/shim.cpp`.
 
-use std::{
-    cell::Cell,
-    ffi::{CString, c_char},
-    sync::{LazyLock, Mutex},
-};
+use std::cell::Cell;
+use std::ffi::{CString, c_char};
+use std::sync::{LazyLock, Mutex};
 
 use candle_core::{Device, Storage, Tensor};
 use libloading::Library;
 
-use super::{
-    Driver, Gpu, Graph,
-    launch::{Launch, THREADS},
-};
-use crate::{error::Result, ops::Backend};
+use super::gpu::Gpu;
+use super::launch::{Driver, Graph, Launch, THREADS};
+use crate::error::Result;
+use crate::ops::Backend;
 
 /// One launch at a time.
 static SHIM: LazyLock<Mutex<Library>> = LazyLock::new(|| {
@@ -45,11 +42,8 @@ impl Driver for Host {
     }
 
     fn write(&self, tensor: &Tensor, words: &[u32]) -> Result<()> {
-        Ok(tensor.slice_set(
-            &Tensor::new(bytemuck::cast_slice::<_, f32>(words), &Device::Cpu)?,
-            0,
-            0,
-        )?)
+        let words = Tensor::new(bytemuck::cast_slice::<_, f32>(words), &Device::Cpu)?;
+        Ok(tensor.slice_set(&words, 0, 0)?)
     }
 
     fn read(&self, tensor: &Tensor, count: usize) -> Result<Vec<u32>> {
@@ -65,13 +59,8 @@ impl Driver for Host {
                         unsafe extern "C" fn(*const c_char, u32, u32, *const u64, usize) -> bool;
                     let (shim, name) = (SHIM.lock().unwrap(), CString::new(name).unwrap());
                     let entry = shim.get::<Entry>("launch").unwrap();
-                    let known = entry(
-                        name.as_ptr(),
-                        blocks as u32,
-                        THREADS as u32,
-                        words.as_ptr(),
-                        words.len(),
-                    );
+                    let (blocks, threads) = (blocks as u32, THREADS as u32);
+                    let known = entry(name.as_ptr(), blocks, threads, words.as_ptr(), words.len());
                     assert!(known, "{launch:?}");
                 },
                 // SAFETY: the caller's promise.

@@ -1,10 +1,13 @@
-//! What is launched, at which size, and the layout of what attention reads.
+//! What is launched, by whom, at which size, and the layout of what attention reads.
 
-use crate::ops::{BLOCK_SIZE, Placement};
+use candle_core::Tensor;
+
+use crate::error::Result;
+use crate::ops::{BLOCK_SIZE, SlotMapping};
 
 // These and the numbers of `Then` must equal those in `kernels.cu`.
 pub(super) const THREADS: usize = 256;
-const FEW_ROWS: usize = 8;
+pub(super) const FEW_ROWS: usize = 8;
 const HELD: usize = 8;
 pub(super) const LARGEST_HEAD: usize = 256;
 pub(super) const WARPS: usize = THREADS / 32;
@@ -26,6 +29,31 @@ pub(super) enum Launch {
     Kernel { name: &'static str, blocks: usize, words: Vec<u64> },
     /// `out = x · weightsᵀ` by cuBLAS, with `weights` as `[outputs, inputs]`.
     Product { out: u64, x: u64, weights: u64, rows: usize, inputs: usize, outputs: usize },
+}
+
+/// What runs launches, in order, on the memory of Candle tensors.
+pub(super) trait Driver: Send {
+    /// Where a contiguous tensor starts.
+    fn address(&self, tensor: &Tensor) -> Result<u64>;
+
+    /// Overwrites the start of `tensor`.
+    fn write(&self, tensor: &Tensor, words: &[u32]) -> Result<()>;
+
+    /// The first `count` words of `tensor`, once all launches are done.
+    fn read(&self, tensor: &Tensor, count: usize) -> Result<Vec<u32>>;
+
+    /// # Safety
+    /// Whatever `launches` read or write must be allocated.
+    unsafe fn run(&self, launches: &[Launch]) -> Result<()>;
+
+    /// Records `launches` without running them.
+    fn capture(&self, launches: &[Launch]) -> Result<Box<dyn Graph>>;
+}
+
+pub(super) trait Graph: Send {
+    /// # Safety
+    /// As for [`Driver::run`].
+    unsafe fn replay(&self) -> Result<()>;
 }
 
 /// A kernel's parameter.
@@ -67,9 +95,9 @@ pub(super) fn split(rows: usize, inputs: usize) -> Option<usize> {
 }
 
 /// The `Place` of each row in its bucket, and the block tables that those point into.
-pub(super) fn places(sequences: &[Placement]) -> (Vec<[u32; 3]>, Vec<u32>) {
+pub(super) fn places(sequences: &[SlotMapping]) -> (Vec<[u32; 3]>, Vec<u32>) {
     let (mut places, mut tables) = (Vec::new(), Vec::new());
-    for Placement { positions, blocks } in sequences {
+    for SlotMapping { positions, blocks } in sequences {
         let place = |position| [position, positions.start, tables.len()].map(|n| n as u32);
         places.extend(positions.clone().map(place));
         tables.extend_from_slice(&blocks[..positions.end.div_ceil(BLOCK_SIZE)]);
@@ -102,8 +130,8 @@ mod tests {
     #[test]
     fn each_row_knows_its_position_and_its_table() {
         let sequences = [
-            Placement { positions: 15..17, blocks: vec![7, 3, 9] },
-            Placement { positions: 0..1, blocks: vec![5] },
+            SlotMapping { positions: 15..17, blocks: vec![7, 3, 9] },
+            SlotMapping { positions: 0..1, blocks: vec![5] },
         ];
         let expected = vec![[15, 15, 0], [16, 15, 0], [0, 0, 2], [NONE, 0, 0]];
         assert_eq!(places(&sequences), (expected, vec![7, 3, 5]));

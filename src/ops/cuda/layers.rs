@@ -2,14 +2,12 @@
 
 use candle_core::Tensor;
 
-use super::{
-    Fixed, Gpu,
-    launch::{NONE, THREADS, Then, WARPS, Word, bucket, places, split},
-    pass::Pass,
-};
-use crate::{
-    error::{InferenceError, Result},
-    ops::{Attention, Epilogue, KvShape, Linear, Norm, Placement, Rotary, Table, Weights},
+use super::gpu::{Fixed, Gpu};
+use super::launch::{NONE, THREADS, Then, WARPS, Word, bucket, places, split};
+use super::recorder::Recorder;
+use crate::error::{InferenceError, Result};
+use crate::ops::{
+    Epilogue, KvShape, KvStore, Linear, Norm, Pass, Rotary, SlotMapping, Table, Weights,
 };
 
 /// The words of a launch.
@@ -22,16 +20,14 @@ fn or_null(memory: &Option<Fixed>) -> u64 {
 }
 
 fn require(holds: bool, what: &str) -> Result<()> {
-    if holds {
-        Ok(())
-    } else {
-        Err(InferenceError::GenerationError(format!("{what} is out of range")))
-    }
+    holds
+        .then_some(())
+        .ok_or_else(|| InferenceError::GenerationError(format!("{what} is out of range")))
 }
 
 /// The rows at `ids` of the matrix of this `shape` at `table`, added to `onto` if there is one.
 fn gather(
-    pass: &mut Pass,
+    pass: &mut Recorder,
     table: u64,
     shape: [usize; 2],
     ids: &[u32],
@@ -56,7 +52,7 @@ pub(super) struct Dense {
 impl Dense {
     fn multiply(
         &self,
-        pass: &mut Pass,
+        pass: &mut Recorder,
         x: &Tensor,
         then: Epilogue,
         is_head: bool,
@@ -73,29 +69,16 @@ impl Dense {
             if is_head { pass.wide_output(rows, outputs)? } else { pass.output(rows, outputs)? };
         let (rows, weights, bias) = (bucket(rows), self.weight.address, or_null(&self.bias));
         if let Some(split) = split(rows, inputs) {
-            let words = words![
-                out,
-                x,
-                weights,
-                bias,
-                second,
-                then as usize,
-                rows,
-                inputs / 4,
-                outputs,
-                split
-            ];
+            let (then, quads) = (then as usize, inputs / 4);
+            let words = words![out, x, weights, bias, second, then, rows, quads, outputs, split];
             pass.kernel("few_rows", outputs.div_ceil(WARPS / split), words);
             return Ok(y);
         }
         pass.product([out, x, weights], rows, self.widths);
         if bias != 0 || then != Then::Keep {
             let count = rows * outputs;
-            pass.kernel(
-                "finish",
-                count.div_ceil(THREADS),
-                words![out, bias, second, then as usize, outputs, count],
-            );
+            let words = words![out, bias, second, then as usize, outputs, count];
+            pass.kernel("finish", count.div_ceil(THREADS), words);
         }
         Ok(y)
     }
@@ -165,11 +148,9 @@ impl Rotary for Rotation {
         let angles = pass.shared_input(bytemuck::cast_slice(angles), bucket(rows) * head_size);
         let (qkv, (y, out)) = (pass.operand(qkv, [rows, width])?, pass.output(rows, width)?);
         let [queries, keys] = self.gains.each_ref().map(or_null);
-        pass.kernel(
-            "rotate",
-            bucket(rows),
-            words![out, qkv, angles, queries, keys, heads, kv_heads, head_size, self.epsilon],
-        );
+        let words =
+            words![out, qkv, angles, queries, keys, heads, kv_heads, head_size, self.epsilon];
+        pass.kernel("rotate", bucket(rows), words);
         Ok(y)
     }
 }
@@ -180,50 +161,46 @@ pub(super) struct KvPool {
     pub blocks: usize,
     /// `[slots, 2 × kv_width]` for each layer: a position's keys, then its values.
     pub layers: Vec<Fixed>,
-    /// The rows of this pass, their places, and the block tables.
-    pub plan: Option<(usize, Word, Word)>,
 }
 
-impl Attention for KvPool {
-    fn begin(&mut self, sequences: Vec<Placement>) -> Result<()> {
+impl KvStore for KvPool {
+    fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>> {
         let (mut pass, (places, tables)) = (self.gpu.pass(), places(&sequences));
         let rows = sequences.iter().map(|sequence| sequence.positions.len()).sum();
-        self.plan = None;
         require(tables.iter().all(|&block| (block as usize) < self.blocks), "a KV block")?;
         pass.begin(rows == sequences.len());
         // With room to spare, so that the inputs after the tables seldom move as the sequences grow.
         let room = tables.len().next_power_of_two().max(1024);
-        self.plan = Some((
-            rows,
-            pass.input(places.as_flattened(), 3 * places.len()),
-            pass.input(&tables, room),
-        ));
-        Ok(())
+        let places = pass.input(places.as_flattened(), 3 * places.len());
+        Ok(Box::new(PoolPass { pool: self, rows, places, tables: pass.input(&tables, room) }))
     }
+}
 
+struct PoolPass<'a> {
+    pool: &'a KvPool,
+    rows: usize,
+    places: Word,
+    tables: Word,
+}
+
+impl Pass for PoolPass<'_> {
     fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
-        let unplanned = || InferenceError::GenerationError("attention came before its pass".into());
-        let (mut pass, (rows, places, tables)) =
-            (self.gpu.pass(), self.plan.ok_or_else(unplanned)?);
-        let KvShape { heads, kv_heads, head_size, .. } = self.shape;
-        let qkv = pass.operand(qkv, [rows, self.shape.qkv_width()])?;
-        let ((y, out), pool) = (pass.output(rows, self.shape.width())?, self.layers[layer].address);
-        pass.kernel(
-            "attend",
-            bucket(rows) * heads,
-            words![out, qkv, pool, places, tables, heads, kv_heads, head_size, scale],
-        );
+        let Self { pool: KvPool { gpu, shape, layers, .. }, rows, places, tables } = *self;
+        let (mut pass, KvShape { heads, kv_heads, head_size, .. }) = (gpu.pass(), *shape);
+        let qkv = pass.operand(qkv, [rows, shape.qkv_width()])?;
+        let ((y, out), pool) = (pass.output(rows, shape.width())?, layers[layer].address);
+        let words = words![out, qkv, pool, places, tables, heads, kv_heads, head_size, scale];
+        pass.kernel("attend", bucket(rows) * heads, words);
         Ok(y)
     }
 
-    fn keep_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
-        let (mut pass, shape) = (self.gpu.pass(), x.dims2()?.into());
+    fn select_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        let (mut pass, shape) = (self.pool.gpu.pass(), x.dims2()?.into());
         let x = pass.operand(x, shape)?;
         gather(&mut pass, x, shape, rows, None)
     }
 
-    fn end(&mut self) -> Result<()> {
-        self.plan = None;
-        self.gpu.pass().flush()
+    fn finish(self: Box<Self>) -> Result<()> {
+        self.pool.gpu.pass().flush()
     }
 }

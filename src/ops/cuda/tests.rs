@@ -2,18 +2,13 @@
 
 use candle_core::Device;
 
-use super::{
-    host::{GRAPHS, Host, on_host},
-    launch::{Word, bucket},
-    *,
-};
-use crate::{
-    model::testing::{TINY, load, logits, tokens, variant},
-    ops::{
-        Epilogue, Kernels, Order, Placement, Weights, argmax,
-        testing::{assert_close, bits, noise, reference},
-    },
-};
+use super::host::{GRAPHS, Host, on_host};
+use super::launch::{Word, bucket};
+use super::*;
+use crate::model::testing::{TINY, TableCall, load, logits, tokens, variant, with_gate};
+use crate::ops::testing::{assert_close, bits, noise, reference};
+use crate::ops::{Epilogue, Kernels, Order, SlotMapping, Weights, argmax};
+use crate::{Drafts, Engine, EngineOptions, Request};
 
 /// A backend, with a way to get values in and out of it.
 enum Bench {
@@ -43,11 +38,8 @@ impl Bench {
         let ids = pass.input(&Vec::from_iter(0..rows as u32), bucket(rows));
         let (table, (x, out)) =
             (pass.input(&bits(values), values.len()), pass.output(rows, width).unwrap());
-        pass.kernel(
-            "gather",
-            bucket(rows),
-            &[out.into(), table, ids, Word::Plain(0), width.into()],
-        );
+        let words = [out.into(), table, ids, Word::Plain(0), width.into()];
+        pass.kernel("gather", bucket(rows), &words);
         x
     }
 
@@ -88,10 +80,8 @@ fn linear_with_each_epilogue_for_few_and_many_rows() {
                     .backend()
                     .linear(Matrix { values: &weight, inputs, outputs, order }, bias)
                     .unwrap();
-                let (x, second) = (
-                    bench.put(&noise(3, rows * inputs), inputs),
-                    bench.put(&noise(4, rows * outputs), outputs),
-                );
+                let x = bench.put(&noise(3, rows * inputs), inputs);
+                let second = bench.put(&noise(4, rows * outputs), outputs);
                 let then = [
                     Epilogue::Keep,
                     Epilogue::Gelu,
@@ -195,13 +185,13 @@ fn attention_reads_block_tables_and_nothing_uncommitted() {
     {
         let shape = KvShape { layers: 2, heads, kv_heads, head_size };
         let (width, blocks) = (shape.qkv_width(), (known + 3_usize).div_ceil(BLOCK_SIZE) as u32);
-        let long = |positions| Placement { positions, blocks: (1..=blocks).rev().collect() };
-        let short = |positions| Placement { positions, blocks: vec![0] };
+        let long = |positions| SlotMapping { positions, blocks: (1..=blocks).rev().collect() };
+        let short = |positions| SlotMapping { positions, blocks: vec![0] };
         check(|bench| {
-            let mut pool = bench.backend().attention(shape, blocks as usize + 1).unwrap();
+            let mut pool = bench.backend().kv_store(shape, blocks as usize + 1).unwrap();
             let mut pass = |sequences, qkv: Vec<f32>| {
-                pool.begin(sequences).unwrap();
-                bench.get(pool.attend(1, &bench.put(&qkv, width), 2.0))
+                let mut pass = pool.begin(sequences).unwrap();
+                bench.get(pass.attend(1, &bench.put(&qkv, width), 2.0))
             };
             pass(vec![short(0..4), long(known..known + 3)], vec![f32::NAN; 7 * width]);
             let mut all = pass(vec![long(0..known), short(0..1)], noise(1, (known + 1) * width));
@@ -229,6 +219,26 @@ fn whole_models_match_the_reference_and_a_replayed_graph_changes_nothing() {
 }
 
 #[test]
+#[ignore = "SKIPPED: needs `make kernel-test`"]
+fn n_gram_drafts_run_when_asked_for_and_change_no_token() {
+    let answer = |drafts| {
+        let (passes, seen) = std::sync::mpsc::channel();
+        let model = with_gate(variant("plain", on_host(true, true)), move |call| {
+            passes.send(call == TableCall::Argmax(1)).map_err(|_| unreachable!())
+        });
+        let engine = Engine::start(
+            model,
+            EngineOptions { drafts, kv_cache_mb: Some(1), ..Default::default() },
+        );
+        let ids =
+            engine.unwrap().generate(Request::new(vec![7; 9]).max_tokens(4)).unwrap().token_ids;
+        (ids, seen.try_iter().filter(|&one_row| one_row).count())
+    };
+    let [(expected, plain), (ids, with_drafts)] = [Drafts::All, Drafts::Ngram].map(answer);
+    assert!(ids == expected && plain == 4 && with_drafts < 4, "{with_drafts} of {ids:?}");
+}
+
+#[test]
 fn decoding_captures_one_graph_for_each_bucket() {
     for name in ["plain", "llama", "qwen3"] {
         // 5 sequences, then 4, 3, 2 and 1: the buckets are 8, 4, 4, 2 and 1.
@@ -251,9 +261,9 @@ fn an_overwritten_activation_or_a_block_beyond_the_pool_is_an_error() {
     assert!(norm.forward(&old).is_err());
     let mut pool = bench
         .backend()
-        .attention(KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 2 }, 2)
+        .kv_store(KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 2 }, 2)
         .unwrap();
-    assert!(pool.begin(vec![Placement { positions: 0..1, blocks: vec![2] }]).is_err());
+    assert!(pool.begin(vec![SlotMapping { positions: 0..1, blocks: vec![2] }]).is_err());
 }
 
 #[test]
@@ -280,6 +290,6 @@ fn heads_too_wide_for_the_kernels_get_the_reference_ones_by_default() {
     assert_eq!(variant("plain", on_host(false, true)).kernels(), Kernels::Tuned);
 
     let shape = KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 264 };
-    let refusal = on_host(false, true).attention(shape, 1).err().unwrap();
-    assert!(refusal.to_string().contains("use --kernels reference"));
+    let refusal = on_host(false, true).kv_store(shape, 1).err().unwrap();
+    assert!(refusal.to_string().contains("use Kernels::Reference"));
 }

@@ -5,11 +5,9 @@ use std::cell::Cell;
 use proptest::prelude::*;
 
 use super::*;
-use crate::ops::{
-    Matrix, Order,
-    cpu::{Isa, argmax},
-    testing::{noise, seeded},
-};
+use crate::ops::cpu::{Isa, argmax};
+use crate::ops::testing::{noise, seeded};
+use crate::ops::{Matrix, Order};
 
 #[derive(Clone, Debug)]
 struct Case {
@@ -28,10 +26,8 @@ struct Case {
 
 fn case() -> impl Strategy<Value = Case> {
     let scale = || prop_oneof![6 => Just(0), 1 => -25..16];
-    let outliers = proptest::collection::vec(
-        (0..999_usize, -1e5..1e5_f32, proptest::bool::weighted(0.8)),
-        0..5,
-    );
+    let outlier = (0..999_usize, -1e5..1e5_f32, proptest::bool::weighted(0.8));
+    let outliers = proptest::collection::vec(outlier, 0..5);
     let spikes = proptest::collection::vec((0..999_999_usize, -1e3..1e3_f32), 0..4);
     let nudge = prop_oneof![Just(0.0), -3e-7..3e-7_f32, -1e-3..1e-3_f32];
     let rivals = proptest::collection::vec((0..999_usize, nudge), 0..8);

@@ -1,0 +1,7 @@
+//! What the CLI and the HTTP Server both speak: bodies, errors, and the flags' names.
+
+pub mod error;
+pub mod flags;
+pub mod generate;
+pub mod json;
+pub mod sampling;

@@ -1,0 +1,101 @@
+//! The one place where an error becomes a status and a body.
+
+use std::fmt::Display;
+
+use axum::http::StatusCode;
+use serde::Serialize;
+use utoipa::ToSchema;
+use vllm_inferencer::InferenceError;
+
+use super::flags::with_flags;
+
+#[derive(Serialize, ToSchema)]
+pub struct ApiError {
+    #[serde(skip)]
+    pub status: StatusCode,
+    /// In seconds.
+    #[serde(skip)]
+    pub retry_after: Option<u64>,
+    /// Whether trying again cannot help, although the status says that it may.
+    #[serde(skip)]
+    pub is_final: bool,
+    #[schema(inline)]
+    error: Details,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Details {
+    message: String,
+    r#type: &'static str,
+    param: Option<String>,
+    code: &'static str,
+}
+
+/// What the log and the metrics learn of an error. Its message may quote the request.
+#[derive(Clone, Copy)]
+pub struct Failure {
+    pub status: StatusCode,
+    pub code: &'static str,
+}
+
+impl Failure {
+    pub fn of(error: &InferenceError) -> Self {
+        let (status, code) = match error {
+            InferenceError::InvalidInput { code, .. } => (StatusCode::BAD_REQUEST, *code),
+            InferenceError::Overloaded(_) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
+            _ => (StatusCode::INTERNAL_SERVER_ERROR, "generation_failed"),
+        };
+        Self { status, code }
+    }
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
+        let r#type = match status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
+            _ if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        let retry_after = (status == StatusCode::SERVICE_UNAVAILABLE).then_some(1);
+        let error = Details { message: message.to_string(), r#type, param: None, code };
+        Self { status, retry_after, is_final: false, error }
+    }
+
+    pub fn failure(&self) -> Failure {
+        Failure { status: self.status, code: self.error.code }
+    }
+
+    pub fn about(mut self, param: Option<String>) -> Self {
+        self.error.param = param;
+        self
+    }
+
+    /// The error for a route that has another name for a field.
+    pub fn renaming(mut self, field: &str, name: &str) -> Self {
+        if self.error.param.as_deref() == Some(field) {
+            self.error.param = Some(name.into());
+            if let Some(rest) = self.error.message.strip_prefix(field) {
+                self.error.message = format!("{name}{rest}");
+            }
+        }
+        self
+    }
+}
+
+impl From<InferenceError> for ApiError {
+    fn from(error: InferenceError) -> Self {
+        let Failure { status, code } = Failure::of(&error);
+        if status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!("{error}");
+        }
+        let message = if code == "unknown_field" { error.to_string() } else { with_flags(&error) };
+        let answer = Self::new(status, code, message);
+        match error {
+            InferenceError::InvalidInput { param, .. } => answer.about(param),
+            _ => answer,
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Reading a JSON body into its type, with errors that name the field.
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+use vllm_inferencer::{InferenceError, Result};
+
+/// Each takes up to a kilobyte to parse, however short it is.
+const MOST_CONTAINERS: usize = 1 << 15;
+
+/// The fields that a body's type does not have.
+pub type Rest = Map<String, Value>;
+
+/// Every field of `T` must be optional, so that each can be tried alone. Null means absent.
+pub fn read<T: DeserializeOwned + ToSchema>(body: &[u8]) -> Result<T> {
+    if containers(body) > MOST_CONTAINERS {
+        let message =
+            format!("the body has over {MOST_CONTAINERS} objects and arrays: split the request");
+        return Err(InferenceError::refused(None, "invalid_json", message));
+    }
+    let mut body =
+        serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))?;
+    make_whole(&mut body);
+    let Value::Object(fields) = &body else {
+        let message = r#"the request must be a JSON object such as {"prompt": "Hello"}"#;
+        return Err(InferenceError::refused(None, "invalid_json", message));
+    };
+    T::deserialize(&body).map_err(|error| {
+        let schemas = Schemas::of::<T>();
+        let at_fault = schemas.fields(&schemas.root).into_iter().find_map(|(name, schema)| {
+            let value = fields.get(name)?;
+            T::deserialize(json!({ name: value })).err()?;
+            let (expected, value) = (schemas.describe(schema), value.to_string());
+            let message = format!("{name} must be {expected}, not {value:.60}");
+            Some(InferenceError::invalid(name, message))
+        });
+        at_fault.unwrap_or_else(|| error.into())
+    })
+}
+
+pub fn required<T>(name: &str, value: Option<T>) -> Result<T> {
+    value.ok_or_else(|| {
+        InferenceError::refused(Some(name), "missing_field", format!("{name} is required"))
+    })
+}
+
+/// Refuses any of the `rest`, and says which fields `T` has.
+pub fn refuse_unknown<T: ToSchema>(rest: &Rest) -> Result<()> {
+    let Some(name) = rest.keys().next() else { return Ok(()) };
+    let (name, schemas) = (format!("{name:.60}"), Schemas::of::<T>());
+    let known: Vec<&str> =
+        schemas.fields(&schemas.root).into_iter().map(|(name, _)| name).collect();
+    let message = format!("unknown field {name}: the fields are {}", known.join(", "));
+    Err(InferenceError::refused(Some(&name), "unknown_field", message))
+}
+
+/// The objects and arrays that `json` closes.
+fn containers(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_string = !in_string,
+            b'}' | b']' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
+/// Data-frame libraries write 3 as 3.0.
+fn make_whole(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(make_whole),
+        Value::Object(members) => members.values_mut().for_each(make_whole),
+        _ => {
+            let is_whole = |x: &f64| x.fract() == 0.0 && x.abs() < 2_f64.powi(53);
+            if let Some(whole) = value.as_f64().filter(is_whole) {
+                *value = Value::from(whole as i64);
+            }
+        }
+    }
+}
+
+/// A type's JSON Schema, and those that it refers to.
+struct Schemas {
+    root: Value,
+    named: Map<String, Value>,
+}
+
+impl Schemas {
+    fn of<T: ToSchema>() -> Self {
+        let mut named = Vec::new();
+        T::schemas(&mut named);
+        let entry = |(name, schema)| (format!("#/components/schemas/{name}"), json!(schema));
+        Self { root: json!(T::schema()), named: named.into_iter().map(entry).collect() }
+    }
+
+    fn resolve<'a>(&'a self, schema: &'a Value) -> &'a Value {
+        schema["$ref"].as_str().and_then(|name| self.named.get(name)).unwrap_or(schema)
+    }
+
+    fn fields<'a>(&'a self, schema: &'a Value) -> Vec<(&'a str, &'a Value)> {
+        let schema = self.resolve(schema);
+        let own = schema["properties"].as_object().into_iter().flatten();
+        let flattened = list(&schema["allOf"]).iter().flat_map(|part| self.fields(part));
+        flattened.chain(own.map(|(name, schema)| (name.as_str(), schema))).collect()
+    }
+
+    /// What `schema` allows, in words.
+    fn describe(&self, schema: &Value) -> String {
+        let schema = self.resolve(schema);
+        let mut kinds: Vec<String> =
+            list(&schema["oneOf"]).iter().map(|one| self.describe(one)).collect();
+        kinds.extend(list(&schema["type"]).iter().map(|kind| match kind.as_str() {
+            Some("string") => "a string".into(),
+            Some("boolean") => "true or false".into(),
+            Some("number") => "a number".into(),
+            Some("integer") if schema["minimum"] == 0 => {
+                "a whole number that is not negative".into()
+            }
+            Some("integer") => "a whole number".into(),
+            Some("array") => format!("an array (each {})", self.describe(&schema["items"])),
+            Some("object") => {
+                let field = |(name, schema)| format!("{name}: {}", self.describe(schema));
+                let mut fields: Vec<String> = self.fields(schema).into_iter().map(field).collect();
+                fields.extend(
+                    schema
+                        .get("additionalProperties")
+                        .filter(|each| each.is_object())
+                        .map(|each| field(("each value", each))),
+                );
+                format!("an object ({})", fields.join("; "))
+            }
+            _ => String::new(),
+        }));
+        kinds.retain(|kind| !kind.is_empty());
+        kinds.join(" or ")
+    }
+}
+
+/// The items of an array, a lone value, or nothing for null.
+fn list(value: &Value) -> &[Value] {
+    match value {
+        Value::Null => &[],
+        Value::Array(items) => items,
+        _ => std::slice::from_ref(value),
+    }
+}

@@ -1,0 +1,105 @@
+//! How busy an Engine is, readable without waiting for its thread.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::options::EngineOptions;
+use crate::error::{InferenceError, Result};
+use crate::model::KvCache;
+use crate::ops::BLOCK_SIZE;
+
+/// How busy an [`Engine`](super::Engine) is. The counts may lag by one pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Occupancy {
+    /// Sequences that have a place but have not started.
+    pub waiting: usize,
+    /// Sequences in the batch.
+    pub running: usize,
+    /// Positions in a block of the KV Cache.
+    pub block_size: usize,
+    /// Blocks in the pool.
+    pub blocks: usize,
+    /// Blocks that running sequences hold. Those that only the prefix cache holds count as free.
+    pub blocks_used: usize,
+}
+
+/// A place in the batch or the queue. A [`Batch`](super::Batch) hands it from one sequence to the next.
+pub(super) type QueuePermit = Arc<OwnedSemaphorePermit>;
+
+/// Positions of the KV pool that a waiting or running sequence may need, counted until this is dropped.
+pub(super) struct KvReservation(Arc<Load>, usize);
+
+impl Drop for KvReservation {
+    fn drop(&mut self) {
+        self.0.reserved.fetch_sub(self.1, Relaxed);
+    }
+}
+
+/// What callers and the engine thread tell each other of the load.
+pub(super) struct Load {
+    max_batch: usize,
+    /// How many requests may be waiting or running.
+    places: usize,
+    blocks: usize,
+    permits: Arc<Semaphore>,
+    running: AtomicUsize,
+    blocks_used: AtomicUsize,
+    reserved: AtomicUsize,
+}
+
+impl Load {
+    pub fn new(options: &EngineOptions, blocks: usize) -> Arc<Self> {
+        let (max_batch, places) = (options.max_batch, options.max_batch + options.max_queue);
+        let permits = Arc::new(Semaphore::new(places));
+        let [running, blocks_used, reserved] = Default::default();
+        Arc::new(Self { max_batch, places, blocks, permits, running, blocks_used, reserved })
+    }
+
+    pub fn permit(&self) -> Result<QueuePermit> {
+        Arc::clone(&self.permits).try_acquire_owned().map(Arc::new).map_err(|_| {
+            InferenceError::Overloaded(format!(
+                "all {} places are taken (EngineOptions::max_batch plus EngineOptions::max_queue): \
+                 try again shortly",
+                self.places
+            ))
+        })
+    }
+
+    fn taken(&self) -> usize {
+        self.places - self.permits.available_permits()
+    }
+
+    pub fn reserve(self: &Arc<Self>, positions: usize) -> KvReservation {
+        self.reserved.fetch_add(positions, Relaxed);
+        KvReservation(Arc::clone(self), positions)
+    }
+
+    /// Whether half of the batch and half of the KV pool stay free beside so many more `positions`.
+    pub fn stays_half_free(&self, positions: usize) -> bool {
+        self.taken() < self.max_batch / 2
+            && self.reserved.load(Relaxed) + positions <= self.blocks * BLOCK_SIZE / 2
+    }
+
+    /// Takes the caches of the running sequences.
+    pub fn show<'a>(&self, caches: impl ExactSizeIterator<Item = &'a KvCache>) {
+        self.running.store(caches.len(), Relaxed);
+        self.blocks_used.store(KvCache::distinct_blocks(caches), Relaxed);
+    }
+
+    pub fn occupancy(&self) -> Occupancy {
+        let taken = self.taken();
+        // A sequence gives up its place a moment before the scheduler lets go of it.
+        let running = self.running.load(Relaxed).min(taken);
+        Occupancy {
+            waiting: taken - running,
+            running,
+            block_size: BLOCK_SIZE,
+            blocks: self.blocks,
+            blocks_used: self.blocks_used.load(Relaxed),
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What one sequence tells its caller: text, scores, and how it ended.
+
+pub(super) mod detokenize;
+mod stop;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::detokenize::Detokenizer;
+use self::stop::StopMatcher;
+use super::event::{Event, EventSender, FinishReason, Generation, Response, Score};
+use super::request::Settings;
+use super::sampling::logprobs;
+use crate::error::{InferenceError, Result};
+
+/// A Prompt as both text and Tokens.
+#[derive(Default)]
+pub(super) struct EncodedPrompt {
+    pub text: String,
+    pub ids: Vec<u32>,
+    /// Where in `text` each Token starts, in code points, if the Prompt is to be scored.
+    pub offsets: Vec<usize>,
+    /// Whether the completion is a text of its own, as a reply is.
+    pub is_chat: bool,
+    /// Ids may end inside a character, which then belongs to the completion.
+    pub unfinished: Detokenizer,
+}
+
+/// Turns a sequence's Tokens into the events of its [`Generation`].
+pub(super) struct OutputProcessor {
+    prompt: Arc<EncodedPrompt>,
+    settings: Arc<Settings>,
+    events: EventSender,
+    text: Detokenizer,
+    stops: StopMatcher,
+    completion: String,
+    /// Code points sent, counted as [`Score::offset`] is.
+    sent: usize,
+    /// Those whose Tokens have no text sent yet.
+    scores: VecDeque<Score>,
+    logprobs: Vec<f32>,
+}
+
+/// How a sequence ended.
+pub(super) struct Ending<'a> {
+    pub generated: &'a [u32],
+    pub reason: FinishReason,
+    pub end_token: Option<u32>,
+    pub cached_tokens: usize,
+    pub took: Duration,
+}
+
+impl OutputProcessor {
+    pub fn new(prompt: Arc<EncodedPrompt>, settings: Arc<Settings>) -> (Self, Generation) {
+        let (events, generation) = Generation::channel();
+        let sent = if settings.echo { prompt.text.chars().count() } else { 0 };
+        let first = Score { id: prompt.ids[0], logprob: None, alternatives: Vec::new(), offset: 0 };
+        let processor = Self {
+            events,
+            text: prompt.unfinished.counting_from(sent),
+            stops: StopMatcher::default(),
+            completion: String::new(),
+            sent,
+            scores: settings.scores_prompt().then_some(first).into_iter().collect(),
+            logprobs: Vec::new(),
+            prompt,
+            settings,
+        };
+        (processor, generation)
+    }
+
+    /// Whether the caller has gone.
+    pub fn is_abandoned(&self) -> bool {
+        self.events.is_closed()
+    }
+
+    /// Scores the Prompt's Token at `position` with the `logits` of the position before.
+    pub fn score_prompt(&mut self, position: usize, logits: &[f32]) -> Result<()> {
+        let prompt = &self.prompt;
+        let score = self.score(logits, prompt.ids[position], prompt.offsets[position]);
+        self.scores.push_back(score.ok_or_else(|| not_finite(position - 1))?);
+        Ok(())
+    }
+
+    /// Sends the Prompt, if it is to be echoed.
+    pub fn begin(&mut self) {
+        if self.settings.echo {
+            self.send_scores(usize::MAX);
+            self.send(Event::Prompt { text: self.prompt.text.clone() });
+        }
+    }
+
+    /// Takes a generated Token, which prints as `bytes`. True if it completes a stop string.
+    pub fn push(&mut self, id: u32, bytes: &[u8], logits: Option<&[f32]>) -> bool {
+        let (offset, piece) = self.text.push(bytes);
+        let settings = &self.settings;
+        let logits = logits.filter(|_| settings.logprobs || settings.scores.is_some());
+        if let Some(score) = logits.and_then(|logits| self.score(logits, id, offset)) {
+            self.logprobs.extend(score.logprob);
+            self.scores.extend(settings.scores.map(|_| score));
+        }
+        self.say(&piece, false)
+    }
+
+    fn score(&self, logits: &[f32], id: u32, offset: usize) -> Option<Score> {
+        logprobs::score(logits, id, self.settings.scores.unwrap_or(0), offset)
+    }
+
+    /// Sends what is sure to come before any stop string. True if one has come.
+    fn say(&mut self, piece: &str, last: bool) -> bool {
+        let (mut text, stopped) = self.stops.push(&self.settings.stop, piece);
+        if stopped {
+            self.text.flush();
+        } else if last {
+            text += &self.stops.flush();
+        }
+        if !text.is_empty() {
+            self.completion.push_str(&text);
+            self.sent += text.chars().count();
+            self.send_scores(self.sent);
+            self.send(Event::Text { text });
+        }
+        stopped
+    }
+
+    /// Sends the scores of the Tokens that start before `end`.
+    fn send_scores(&mut self, end: usize) {
+        while let Some(score) = self.scores.pop_front_if(|score| score.offset < end) {
+            self.send(Event::Score(Score { offset: score.offset.min(self.sent), ..score }));
+        }
+    }
+
+    fn send(&self, event: Event) {
+        let _ = self.events.unbounded_send(Ok(event));
+    }
+
+    pub fn finish(&mut self, ending: Ending) {
+        let Ending { generated, reason, end_token, cached_tokens, took } = ending;
+        // Bytes that only the Prompt left unfinished are no completion.
+        let silent = generated.is_empty() && !self.settings.echo;
+        let rest = if silent { String::new() } else { self.text.flush() };
+        let finish_reason = if self.say(&rest, true) { FinishReason::Stop } else { reason };
+        self.send_scores(usize::MAX);
+        self.logprobs.truncate(generated.len());
+        let (prompt, settings) = (&self.prompt, &self.settings);
+        let response = Response {
+            text: format!("{}{}", prompt.text, self.completion),
+            tokens_generated: generated.len(),
+            time_ms: took.as_millis() as u64,
+            completion: std::mem::take(&mut self.completion),
+            token_ids: generated.to_vec(),
+            prompt_tokens: prompt.ids.len(),
+            cached_tokens,
+            finish_reason,
+            logprobs: settings.logprobs.then(|| std::mem::take(&mut self.logprobs)),
+            end_token,
+        };
+        self.send(Event::Done(response));
+    }
+
+    pub fn fail(&self, error: InferenceError) {
+        let _ = self.events.unbounded_send(Err(error));
+    }
+}
+
+pub(super) fn not_finite(position: usize) -> InferenceError {
+    InferenceError::GenerationError(format!(
+        "the logits at position {position} are NaN or infinite, so the weights are damaged: copy \
+         them again, or let ModelLoader::download check a cached Model"
+    ))
+}

@@ -1,0 +1,134 @@
+//! The prefix cache: full blocks of earlier sequences, found again by their Tokens.
+
+use std::sync::Arc;
+
+use lru::LruCache;
+
+use crate::model::{Block, KvCache};
+use crate::ops::BLOCK_SIZE;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Parent {
+    /// Of a first block: its owner, so that owners share nothing.
+    Root(Option<Arc<str>>),
+    /// The serial of the block before.
+    Entry(u64),
+}
+
+/// A block's keys and values depend on its Tokens and on all before them, which `parent` stands
+/// for. The key holds the Tokens themselves, so a hash collision cannot cause a hit.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Key {
+    parent: Parent,
+    tokens: [u32; BLOCK_SIZE],
+}
+
+struct Entry {
+    /// Never used again, so the children of an evicted entry cannot be adopted.
+    serial: u64,
+    block: Block,
+}
+
+/// A parent is always more recently used than its children, so chains are evicted from their ends.
+pub(super) struct PrefixCache {
+    entries: LruCache<Key, Entry>,
+    last_serial: u64,
+}
+
+impl PrefixCache {
+    pub fn new() -> Self {
+        Self { entries: LruCache::unbounded(), last_serial: 0 }
+    }
+
+    /// A cache holding the longest known run of whole blocks at the start of `tokens`.
+    pub fn lookup(&self, owner: Option<Arc<str>>, tokens: &[u32]) -> KvCache {
+        let mut parent = Parent::Root(owner);
+        let hits = tokens.as_chunks().0.iter().map_while(|&tokens| {
+            let entry = self.entries.peek(&Key { parent: parent.clone(), tokens })?;
+            parent = Parent::Entry(entry.serial);
+            Some(entry.block.clone())
+        });
+        KvCache::sharing(hits.collect())
+    }
+
+    /// Shares the full blocks of `cache`, which holds `tokens`, and marks them as just used. Where
+    /// another sequence computed the same block first, `cache` gives up its copy for that one.
+    pub fn publish(&mut self, owner: Option<Arc<str>>, tokens: &[u32], cache: &mut KvCache) {
+        let mut parent = Parent::Root(owner);
+        let mut chain = Vec::new();
+        for (block, &tokens) in cache.full_blocks().iter_mut().zip(tokens.as_chunks().0) {
+            let key = Key { parent, tokens };
+            let entry = self.entries.get_or_insert(key.clone(), || {
+                self.last_serial += 1;
+                Entry { serial: self.last_serial, block: block.clone() }
+            });
+            (*block, parent) = (entry.block.clone(), Parent::Entry(entry.serial));
+            chain.push(key);
+        }
+        chain.iter().rev().for_each(|key| _ = self.entries.promote(key));
+    }
+
+    /// Frees the `count` least recently used blocks that no sequence holds, or none if there are
+    /// not that many.
+    pub fn evict(&mut self, count: usize) {
+        let idle = self.entries.iter().rev().filter(|(_, entry)| !entry.block.is_shared());
+        let oldest: Vec<Key> = idle.map(|(key, _)| key.clone()).take(count).collect();
+        if oldest.len() == count {
+            oldest.iter().for_each(|key| _ = self.entries.pop(key));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::BlockPool;
+
+    /// One block of each of the `fills`.
+    fn tokens(fills: &[u32]) -> Vec<u32> {
+        fills.iter().flat_map(|&fill| [fill; BLOCK_SIZE]).collect()
+    }
+
+    fn store(prefixes: &mut PrefixCache, pool: &BlockPool, fills: &[u32]) -> KvCache {
+        let (tokens, mut cache) = (tokens(fills), KvCache::default());
+        assert!(pool.grow(&mut cache, tokens.len()));
+        cache.commit(tokens.len());
+        prefixes.publish(None, &tokens, &mut cache);
+        cache
+    }
+
+    fn hits(prefixes: &PrefixCache, fills: &[u32]) -> usize {
+        prefixes.lookup(None, &tokens(fills)).len() / BLOCK_SIZE
+    }
+
+    #[test]
+    fn a_hit_needs_the_same_tokens_from_the_start() {
+        let (mut prefixes, pool) = (PrefixCache::new(), BlockPool::new(8));
+        store(&mut prefixes, &pool, &[1, 2, 3]);
+        store(&mut prefixes, &pool, &[1, 2, 4]);
+        assert_eq!(pool.free(), 4, "the common blocks are kept once");
+        assert_eq!(hits(&prefixes, &[1, 2, 4, 5]), 3);
+        assert_eq!(hits(&prefixes, &[1, 3]), 1);
+        assert_eq!(hits(&prefixes, &[2, 3]), 0);
+        assert_eq!(prefixes.lookup(None, &tokens(&[1, 2])[..31]).len(), BLOCK_SIZE);
+    }
+
+    #[test]
+    fn the_least_recently_used_idle_blocks_go_first_and_from_the_end() {
+        let (mut prefixes, pool) = (PrefixCache::new(), BlockPool::new(9));
+        let held = store(&mut prefixes, &pool, &[1]);
+        store(&mut prefixes, &pool, &[2, 2]);
+        store(&mut prefixes, &pool, &[3, 3]);
+        store(&mut prefixes, &pool, &[2, 2]);
+        let left = |prefixes: &_| [&[1][..], &[2, 2], &[3, 3]].map(|fills| hits(prefixes, fills));
+
+        prefixes.evict(1);
+        assert_eq!(left(&prefixes), [1, 2, 1]);
+        prefixes.evict(4);
+        assert_eq!(left(&prefixes), [1, 2, 1], "four cannot be freed, so none is");
+        prefixes.evict(2);
+        assert_eq!(left(&prefixes), [1, 1, 0]);
+        drop((held, prefixes));
+        assert_eq!(pool.free(), 9);
+    }
+}

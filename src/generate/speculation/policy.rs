@@ -1,0 +1,138 @@
+//! How many drafts are worth making.
+
+use crate::model::Model;
+use crate::ops::PassCost;
+
+/// With the Token before them, this many drafts fill two tiles of the matmul.
+const MOST_DRAFTS: usize = 11;
+
+/// What is left of a sequence's counts after each step.
+const FADING: f32 = 0.97;
+
+/// Drafts must promise this much more speed than none, since the costs are rough.
+const LEAST_GAIN: f32 = 1.1;
+
+/// The bytes of a weight in the copy that drafts.
+const DRAFT_BYTES: usize = 1;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Policy {
+    cost: PassCost,
+    /// Of each exact weight.
+    bytes: usize,
+}
+
+impl Policy {
+    /// `None` if the Model's kernels do not speculate.
+    pub fn of(model: &Model) -> Option<Self> {
+        Some(Self { cost: model.profile().pass_cost?, bytes: model.weight_bytes() })
+    }
+
+    /// How many drafts from `source` give the most Tokens for the time, when each of `streams`
+    /// sequences has as many.
+    pub(super) fn best_length(
+        self,
+        source: Source,
+        stats: &AcceptanceStats,
+        streams: usize,
+    ) -> usize {
+        let (cost, rate) = (self.cost, stats.rate(source));
+        let drafting = if source == Source::Model { cost(DRAFT_BYTES, streams) } else { 0.0 };
+        let (mut best, mut fastest) = (0, LEAST_GAIN / cost(self.bytes, streams));
+        let mut tokens = 1.0;
+        for drafts in 1..=MOST_DRAFTS {
+            tokens += rate.powi(drafts as i32);
+            let time = drafts as f32 * drafting + cost(self.bytes, streams * (drafts + 1));
+            if tokens / time > fastest {
+                (best, fastest) = (drafts, tokens / time);
+            }
+        }
+        best
+    }
+}
+
+/// The `best` number of drafts, for a sequence with `remaining` Tokens to go.
+pub(super) fn fit(best: usize, remaining: usize) -> usize {
+    // The pass gives one Token beyond the drafts.
+    let left = remaining - 1;
+    // Half as many again is cheaper than a pass of their own for the last few.
+    if left <= best + best / 2 { left } else { best }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Source {
+    Model,
+    Ngram,
+}
+
+/// Tokens that may follow a sequence.
+#[derive(Debug, Default)]
+pub(crate) struct Draft {
+    pub tokens: Vec<u32>,
+    /// How many of them, from the first on, are the Model's. The rest are from n-grams.
+    pub(super) by_model: usize,
+}
+
+/// One sequence's recent right and wrong drafts from each source.
+#[derive(Default)]
+pub(crate) struct AcceptanceStats([(f32, f32); 2]);
+
+impl AcceptanceStats {
+    /// The chance that a draft is right if those before it were. It starts from what is usual.
+    fn rate(&self, source: Source) -> f32 {
+        let (right, wrong) = self.0[source as usize];
+        let (usually_right, weight) = match source {
+            Source::Model => (0.993, 12.0),
+            Source::Ngram => (0.6, 4.0),
+        };
+        (right + usually_right * weight) / (right + wrong + weight)
+    }
+
+    /// Notes a step in which the first `accepted` Tokens of its draft were right. The past fades,
+    /// so a source that was given up is tried again.
+    pub fn note(&mut self, draft: &Draft, accepted: usize) {
+        let parts = [0..draft.by_model, draft.by_model..draft.tokens.len()];
+        for ((right, wrong), part) in self.0.iter_mut().zip(parts) {
+            *right = *right * FADING + (accepted.clamp(part.start, part.end) - part.start) as f32;
+            *wrong = *wrong * FADING + f32::from(part.contains(&accepted));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn length(source: Source, stats: &AcceptanceStats, streams: usize) -> usize {
+        let cost = crate::ops::testing::fastest().profile().pass_cost.unwrap();
+        Policy { cost, bytes: 4 }.best_length(source, stats, streams)
+    }
+
+    #[test]
+    fn drafts_shorten_with_load_and_stop_when_arithmetic_is_the_limit() {
+        let lengths =
+            [1, 2, 4, 16, 64].map(|streams| length(Source::Model, &Default::default(), streams));
+        assert!(lengths.is_sorted_by(|a, b| a >= b), "{lengths:?}");
+        assert!(lengths[0] >= 8 && lengths[2] > 0 && lengths[3] == 0, "{lengths:?}");
+        assert_eq!(length(Source::Ngram, &AcceptanceStats([(30.0, 0.0); 2]), 16), 0);
+    }
+
+    #[test]
+    fn the_last_few_tokens_are_drafted_along_and_none_beyond_them() {
+        assert_eq!([1, 5, 13, 14].map(|remaining| fit(8, remaining)), [0, 4, 12, 8]);
+        assert_eq!(fit(0, 2), 0);
+    }
+
+    #[test]
+    fn a_source_that_keeps_missing_is_given_up_and_later_tried_again() {
+        let miss = Draft { tokens: vec![1], by_model: 1 };
+        let mut stats = AcceptanceStats::default();
+        let usual = length(Source::Model, &stats, 1);
+        (0..3).for_each(|_| stats.note(&miss, 0));
+        assert!((1..usual).contains(&length(Source::Model, &stats, 1)));
+        (0..30).for_each(|_| stats.note(&miss, 0));
+        assert_eq!(length(Source::Model, &stats, 1), 0);
+        (0..30).for_each(|_| stats.note(&Draft::default(), 0));
+        assert!(length(Source::Model, &stats, 1) > 0);
+    }
+}

@@ -1,0 +1,73 @@
+//! When to build the Model's low-precision copies: never while a first Token could be under way,
+//! and only if somebody will gain.
+
+use std::collections::VecDeque;
+
+use super::policy::{Policy, Source};
+use crate::generate::options::{Drafts, EngineOptions};
+use crate::model::{Model, QuantizeStep};
+
+/// Passes still to come at which building first is the faster way.
+const PASSES_THAT_REPAY: usize = 16;
+
+/// The work in hand.
+#[derive(Clone, Copy)]
+pub(crate) enum Demand {
+    Idle,
+    /// A request that can start now has not had its first Token.
+    Starting,
+    /// So many sequences are running, and about so many passes are to come.
+    Decoding {
+        streams: usize,
+        passes: usize,
+    },
+}
+
+pub(crate) struct QuantizeQueue {
+    unbuilt: VecDeque<QuantizeStep>,
+    /// The sources of drafts once everything is built.
+    pub planned: Drafts,
+}
+
+impl QuantizeQueue {
+    pub fn plan(model: &mut Model, options: &EngineOptions, kv_bytes: usize) -> Self {
+        let wanted = options.drafts != Drafts::All || model.profile().speculates_by_default;
+        let speculate = wanted && options.kv_cache && Policy::of(model).is_some();
+        let mut planned = if speculate { options.drafts } else { Drafts::None };
+        let unbuilt = model.plan_copies(planned.by_model(), kv_bytes);
+        if !unbuilt.contains(&QuantizeStep::DraftHead) {
+            planned = planned.without_model();
+        }
+        Self { unbuilt: unbuilt.into(), planned }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.unbuilt.is_empty()
+    }
+
+    /// The sources that can draft now.
+    pub fn drafts(&self) -> Drafts {
+        if self.is_empty() { self.planned } else { self.planned.without_model() }
+    }
+
+    /// Takes the next step if now is the time for it, and says whether it did.
+    pub fn build_next(&mut self, model: &mut Model, demand: impl FnOnce() -> Demand) -> bool {
+        let due = |step: &mut QuantizeStep| match demand() {
+            Demand::Idle => true,
+            Demand::Decoding { streams, passes: PASSES_THAT_REPAY.. } => {
+                let pays = |policy: Policy| {
+                    policy.best_length(Source::Model, &Default::default(), streams) > 0
+                };
+                *step == QuantizeStep::Screen || Policy::of(model).is_some_and(pays)
+            }
+            _ => false,
+        };
+        let Some(step) = self.unbuilt.pop_front_if(due) else { return false };
+        if let Err(error) = model.quantize(step) {
+            tracing::warn!("going on without int8 copies, which is slower: {error}");
+            self.unbuilt.clear();
+            self.planned = self.planned.without_model();
+        }
+        true
+    }
+}

@@ -1,0 +1,70 @@
+//! The log, on stderr.
+
+use std::io::{self, Write};
+
+use tracing::Level;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::Layer;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::writer::MakeWriterExt;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::api::flags::with_flags;
+
+/// The `tracing` target of the line for each request.
+pub const REQUEST_LOG: &str = "request";
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum LogFormat {
+    /// For people
+    Text,
+    /// An object a line, and a line for each request
+    Json,
+}
+
+/// Logs this crate's warnings, and for a server also its progress, with the time.
+pub fn start_logging(server: bool, format: LogFormat) {
+    std::panic::set_hook(Box::new(move |panic| {
+        // A formatted message may quote a Prompt, which a server's log must not hold.
+        let fixed = panic.payload().downcast_ref::<&str>().copied();
+        let what = if server { fixed } else { panic.payload_as_str() }.unwrap_or("a panic");
+        let place = panic.location().map_or(String::new(), ToString::to_string);
+        tracing::error!("internal error: {what} ({place})");
+    }));
+    let json = format == LogFormat::Json;
+    let level = if server || json { Level::INFO } else { Level::WARN };
+    let wanted = Targets::new()
+        .with_target(env!("CARGO_CRATE_NAME"), level)
+        .with_target(REQUEST_LOG, if json { LevelFilter::INFO } else { LevelFilter::OFF });
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer((|| WithFlags).with_max_level(Level::WARN).or_else(io::stderr))
+        .with_target(false)
+        .with_ansi(false)
+        .log_internal_errors(false);
+    let lines = match (json, server) {
+        (true, _) => lines.json().flatten_event(true).boxed(),
+        (false, true) => lines.boxed(),
+        (false, false) => lines.without_time().boxed(),
+    };
+    tracing_subscriber::registry().with(wanted).with(lines).init();
+}
+
+/// Stderr, for lines that may name the library's options. Each comes in one write.
+struct WithFlags;
+
+impl Write for WithFlags {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let named = with_flags(String::from_utf8_lossy(line));
+        io::stderr().write_all(named.as_bytes()).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Whether stderr is for JSON alone.
+pub fn is_json() -> bool {
+    tracing::enabled!(target: REQUEST_LOG, Level::INFO)
+}

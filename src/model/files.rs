@@ -1,0 +1,43 @@
+//! A Model's files, and what can go wrong in reading one.
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use crate::error::{InferenceError, Result};
+
+/// The files that a Model needs beside `config.json`.
+pub(super) struct Files {
+    pub tokenizer: PathBuf,
+    pub tokenizer_config: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
+    pub generation_config: Option<PathBuf>,
+    pub weights: Vec<PathBuf>,
+}
+
+/// Whether joining `name` to a folder stays inside that folder.
+pub(super) fn stays_inside(name: &str) -> bool {
+    !name.is_empty()
+        && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// A file as text, in whichever Unicode encoding its last editor saved it.
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).map_err(|error| unreadable(path, error))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+/// A loading error about one file.
+pub(super) fn file_error(path: &Path, problem: impl fmt::Display) -> InferenceError {
+    InferenceError::ModelLoadingError(format!("{}: {problem}", path.display()))
+}
+
+/// A failure to open or read one of the Model's files, with its remedy.
+pub(super) fn unreadable(path: &Path, error: std::io::Error) -> InferenceError {
+    let remedy = match error.kind() {
+        std::io::ErrorKind::PermissionDenied => {
+            "make it readable by this user (transformers saves weights with mode 0600)"
+        }
+        _ => "delete it and copy or download the Model again",
+    };
+    file_error(path, format!("{error}: {remedy}"))
+}

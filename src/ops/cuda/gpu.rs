@@ -1,0 +1,42 @@
+//! What every layer shares: the device's memory, and the pass being recorded.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use candle_core::Tensor;
+
+use super::launch::Driver;
+use super::recorder::Recorder;
+use crate::error::Result;
+use crate::ops::reference::Reference;
+
+#[derive(Clone)]
+pub(super) struct Gpu {
+    /// Places the weights, which are FP32 and laid out as the reference kernels have them.
+    pub plain: Reference,
+    pass: Arc<Mutex<Recorder>>,
+}
+
+impl Gpu {
+    pub fn new(device: candle_core::Device, driver: Box<dyn Driver>, graphs: bool) -> Self {
+        let pass = Arc::new(Mutex::new(Recorder::new(device.clone(), driver, graphs)));
+        Self { pass, plain: Reference::new(device) }
+    }
+
+    pub fn pass(&self) -> MutexGuard<'_, Recorder> {
+        self.pass.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn fixed(&self, tensor: Tensor) -> Result<Fixed> {
+        Ok(Fixed { address: self.pass().address_of_fixed(&tensor)?, _tensor: tensor })
+    }
+
+    pub fn vector(&self, values: Vec<f32>) -> Result<Fixed> {
+        self.fixed(self.plain.vector(values)?)
+    }
+}
+
+/// Device memory that lives as long as its layer.
+pub(super) struct Fixed {
+    pub address: u64,
+    _tensor: Tensor,
+}

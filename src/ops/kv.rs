@@ -1,0 +1,70 @@
+//! Where keys and values are kept, and the pass that attends to them.
+
+use std::ops::Range;
+
+use candle_core::Tensor;
+
+use crate::error::Result;
+
+/// Positions in one block of the KV Cache.
+pub(crate) const BLOCK_SIZE: usize = 16;
+
+/// The keys and values of every block in the pool.
+pub(crate) trait KvStore {
+    /// Starts a pass whose rows are the `sequences`' new positions, one sequence after another.
+    fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>>;
+}
+
+/// One forward pass, which knows which rows belong to which sequence.
+pub(crate) trait Pass {
+    /// Stores the keys and values in `qkv` (`[tokens, qkv_width]`) and attends with its queries.
+    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor>;
+
+    /// The activation `x` with only these `rows`, of which there is at least one.
+    fn select_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor>;
+
+    /// A backend may put work off until here, or until the head needs it.
+    fn finish(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Where one sequence's part of a pass lies in the pool.
+#[derive(Clone, Debug)]
+pub(crate) struct SlotMapping {
+    /// The positions that this pass writes. All earlier ones are only read.
+    pub positions: Range<usize>,
+    /// The block table: position `p` is slot `p % BLOCK_SIZE` of `blocks[p / BLOCK_SIZE]`.
+    pub blocks: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KvShape {
+    pub layers: usize,
+    pub heads: usize,
+    /// Each serves as many consecutive query heads.
+    pub kv_heads: usize,
+    pub head_size: usize,
+}
+
+impl KvShape {
+    /// The size of a position's queries.
+    pub fn width(self) -> usize {
+        self.heads * self.head_size
+    }
+
+    /// The size of its keys, and of its values.
+    pub fn kv_width(self) -> usize {
+        self.kv_heads * self.head_size
+    }
+
+    pub fn qkv_width(self) -> usize {
+        self.width() + 2 * self.kv_width()
+    }
+
+    /// The most memory that any backend uses for one block.
+    pub fn block_bytes(self) -> usize {
+        let padded_head = self.head_size.next_multiple_of(BLOCK_SIZE);
+        2 * self.layers * self.kv_heads * padded_head * BLOCK_SIZE * size_of::<f32>()
+    }
+}

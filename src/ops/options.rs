@@ -1,0 +1,50 @@
+//! The choices of kernels and precision.
+
+use std::str::FromStr;
+
+use crate::error::{InferenceError, Result};
+
+/// Which implementation of the operations runs the Model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kernels {
+    /// This crate's own kernels.
+    Tuned,
+    /// Plain Candle operations: the oracle for the tuned kernels.
+    Reference,
+}
+
+impl FromStr for Kernels {
+    type Err = InferenceError;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "tuned" => Ok(Self::Tuned),
+            "reference" => Ok(Self::Reference),
+            _ => Err(InferenceError::invalid("kernels", "expected tuned or reference")),
+        }
+    }
+}
+
+/// The form in which the weights are computed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// The Model's exact FP32 output.
+    #[default]
+    F32,
+    /// 8-bit weights: faster and smaller, but the output differs. For the tuned CPU kernels only.
+    Int8,
+}
+
+impl FromStr for Precision {
+    type Err = InferenceError;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "f32" => Ok(Self::F32),
+            "int8" => Ok(Self::Int8),
+            _ => Err(InferenceError::invalid("precision", "expected f32 or int8")),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Which web pages may call the server.
+//!
+//! Bodies are read whatever their `Content-Type`, so a browser would send one from any page without
+//! a preflight. CORS headers alone only hide the answer; the request has to be refused.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::header::{HOST, ORIGIN, RETRY_AFTER};
+use axum::http::{HeaderValue, Uri};
+use axum::middleware::{self, Next};
+use axum::response::IntoResponse;
+use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
+
+use super::request_log::{CACHE, REQUEST_ID};
+use crate::api::error::ApiError;
+use crate::server::error;
+
+/// `trusts_loopback` says that nothing but listening on loopback protects the server.
+pub fn guard(mut routes: Router, listed: &[HeaderValue], trusts_loopback: bool) -> Router {
+    if !listed.is_empty() {
+        // Only origins that passed the check below get this far.
+        let cors = CorsLayer::new()
+            .allow_origin(AllowOrigin::mirror_request())
+            .allow_methods(AllowMethods::mirror_request())
+            .allow_headers(AllowHeaders::mirror_request())
+            .expose_headers([RETRY_AFTER, REQUEST_ID, CACHE]);
+        routes = routes.layer(cors);
+    }
+    let listed: Arc<[HeaderValue]> = listed.into();
+    routes.layer(middleware::from_fn(move |request: Request, next: Next| {
+        let refusal = check(&request, &listed, trusts_loopback).err();
+        async move {
+            match refusal {
+                Some(refusal) => refusal.into_response(),
+                None => next.run(request).await,
+            }
+        }
+    }))
+}
+
+fn check(request: &Request, listed: &[HeaderValue], loopback: bool) -> Result<(), ApiError> {
+    let Some(origin) = request.headers().get(ORIGIN) else { return Ok(()) };
+    let text = String::from_utf8_lossy(origin.as_bytes());
+    let own = text.split_once("://").zip(request.headers().get(HOST)).is_some_and(
+        |((_, authority), host)| authority.as_bytes().eq_ignore_ascii_case(host.as_bytes()),
+    );
+    // Any site can make its name resolve to loopback, and would then pass for our own origin.
+    let own = own && (!loopback || is_literal(&text));
+    if own || listed.iter().any(|allowed| allowed == "*" || allowed == origin) {
+        return Ok(());
+    }
+    Err(error::foreign_origin(&text))
+}
+
+/// Whether the origin's host is one that DNS has no say in.
+fn is_literal(origin: &str) -> bool {
+    let uri = origin.parse::<Uri>().unwrap_or_default();
+    let host = uri.host().unwrap_or_default();
+    host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+}

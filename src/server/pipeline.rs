@@ -1,0 +1,4 @@
+//! The steps that the `POST` routes have in common.
+
+pub mod admission;
+pub mod events;

@@ -1,0 +1,104 @@
+//! The events of an answer, from the Engine or from the response cache.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use vllm_inferencer::{Batch, Event, Result};
+
+use super::admission::{AdmittedRequest, Validated};
+use crate::api::error::{ApiError, Failure};
+use crate::server::blocking::off_thread;
+use crate::server::meter::Meter;
+use crate::server::response_cache::{Key, Transcript};
+
+pub struct EventStream {
+    source: Source,
+    /// Continuations of each Prompt.
+    pub choices: usize,
+    /// Sequences that have not ended.
+    unfinished: usize,
+    /// What will go into the cache if all of them end well.
+    recording: Option<(Key, Transcript)>,
+    request: AdmittedRequest,
+}
+
+enum Source {
+    Engine(Batch),
+    Cache(std::vec::IntoIter<(usize, Event)>),
+}
+
+impl EventStream {
+    /// Reserves the tenant's Tokens, and then replays an earlier answer or queues the request.
+    pub async fn start(request: AdmittedRequest, validated: Validated) -> Result<Self, ApiError> {
+        let AdmittedRequest { state, quota, log, .. } = &request;
+        let Validated { prepared, cache_key } = validated;
+        let meter = Arc::new(Meter::new(Arc::clone(&state.metrics), &quota.tenant.name));
+        quota.reserve(prepared.most_tokens() as u64, &meter).await?;
+        let _ = log.meter.set(Arc::clone(&meter));
+
+        let (unfinished, choices) = (prepared.sequences(), prepared.choices());
+        let mut found = None;
+        if let Some((cache, key)) = state.response_cache.as_ref().zip(cache_key) {
+            if let Some(transcript) = cache.get(key).await {
+                found = off_thread(move || transcript.events(unfinished)).await?;
+            }
+            let result = log.cache.get_or_init(|| if found.is_some() { "hit" } else { "miss" });
+            state.metrics.count_lookup(result);
+        }
+        let (source, recording) = match found {
+            Some(mut events) => {
+                for (index, event) in &mut events {
+                    let Event::Done(response) = event else { continue };
+                    response.time_ms = log.arrived.elapsed().as_millis() as u64;
+                    response.cached_tokens = 0;
+                    meter.add(billed(response, index.is_multiple_of(choices)));
+                }
+                (Source::Cache(events.into_iter()), None)
+            }
+            None => {
+                let batch =
+                    prepared.on_progress(move |progress| meter.observe(progress)).start()?;
+                (Source::Engine(batch), cache_key.map(|key| (key, Transcript::default())))
+            }
+        };
+        log.generating.store(true, Relaxed);
+        Ok(Self { source, choices, unfinished, recording, request })
+    }
+
+    /// As [`Batch::next_event`].
+    pub async fn next_event(&mut self) -> Option<Result<(usize, Event)>> {
+        let next = match &mut self.source {
+            Source::Engine(batch) => batch.next_event().await?,
+            Source::Cache(events) => Ok(events.next()?),
+        };
+        let AdmittedRequest { state, quota, log, .. } = &self.request;
+        let recording = self.recording.take();
+        match &next {
+            Ok((index, event)) => {
+                self.unfinished -= usize::from(matches!(event, Event::Done(_)));
+                self.recording =
+                    recording.and_then(|(key, so_far)| Some((key, so_far.with(*index, event)?)));
+            }
+            Err(error) => {
+                self.unfinished = 0;
+                let _ = log.failure.set(Failure::of(error));
+            }
+        }
+        if self.unfinished == 0 {
+            if let Some((cache, (key, whole))) =
+                state.response_cache.as_ref().zip(self.recording.take())
+            {
+                cache.put(key, whole).await;
+            }
+            log.generating.store(false, Relaxed);
+            quota.settle(log.failure.get().copied()).await;
+        }
+        Some(next)
+    }
+}
+
+/// A sequence's Tokens in and out. Only the first continuation of a Prompt counts that.
+pub fn billed(response: &vllm_inferencer::Response, is_first: bool) -> [usize; 2] {
+    let prompt = if is_first { response.prompt_tokens } else { 0 };
+    [prompt, response.tokens_generated + usize::from(response.end_token.is_some())]
+}

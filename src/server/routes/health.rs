@@ -1,0 +1,63 @@
+//! What probes and scrapers ask: `GET /health`, `/livez` and `/metrics`.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use serde::Serialize;
+use utoipa::ToSchema;
+use vllm_inferencer::InferenceError;
+
+use crate::api::error::ApiError;
+use crate::server::state::Shared;
+
+#[derive(Serialize, ToSchema)]
+pub struct Health {
+    /// `ok`, `loading` or `draining`.
+    status: &'static str,
+    model: String,
+    /// Null while loading.
+    device: Option<String>,
+    version: &'static str,
+}
+
+/// Whether the server takes requests.
+#[utoipa::path(get, path = "/health", security(()), responses(
+    (status = OK, description = "Ready", body = Health),
+    (status = SERVICE_UNAVAILABLE, description = "Loading or draining", body = Health),
+))]
+pub async fn health(state: Shared) -> (StatusCode, Json<Health>) {
+    let (code, status) = match state.readiness() {
+        Ok(()) => (StatusCode::OK, "ok"),
+        Err(status) => (StatusCode::SERVICE_UNAVAILABLE, status),
+    };
+    let model = state.models.first();
+    let device = model.engine().ok().map(|engine| engine.device().to_string());
+    let version = env!("CARGO_PKG_VERSION");
+    (code, Json(Health { status, model: model.root.clone(), device, version }))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Alive {
+    /// Always `ok`.
+    status: &'static str,
+}
+
+/// Whether the process answers at all, as it does while loading and draining too. If the engine thread
+/// dies, the process exits.
+#[utoipa::path(get, path = "/livez", security(()), responses(
+    (status = OK, description = "Alive", body = Alive),
+))]
+pub async fn livez() -> Json<Alive> {
+    Json(Alive { status: "ok" })
+}
+
+/// Prometheus metrics.
+#[utoipa::path(get, path = "/metrics", tag = "metrics", security(()), responses(
+    (status = OK, description = "In the text format", content_type = "text/plain", body = String),
+))]
+pub async fn metrics(state: Shared) -> Result<impl IntoResponse, ApiError> {
+    let text = state.metrics.render(state.models.first().engine().ok());
+    let text = text.map_err(|error| InferenceError::HttpError(error.to_string()))?;
+    Ok(([(CONTENT_TYPE, format!("{}; charset=utf-8", prometheus::TEXT_FORMAT))], text))
+}

@@ -1,0 +1,66 @@
+//! `GET /v1/models`.
+
+use axum::Json;
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::api::error::ApiError;
+use crate::server::error;
+use crate::server::registry::ServedModel;
+use crate::server::state::Shared;
+
+#[derive(Serialize, ToSchema)]
+pub struct ModelList {
+    object: &'static str,
+    data: Vec<ModelCard>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ModelCard {
+    id: String,
+    object: &'static str,
+    /// When the server started, in seconds since 1970.
+    created: u64,
+    owned_by: &'static str,
+    /// The Hub id or folder.
+    root: String,
+    /// The longest Sequence Length.
+    max_model_len: usize,
+}
+
+fn card(state: &Shared, model: &ServedModel) -> Result<ModelCard, ApiError> {
+    state.readiness().map_err(error::not_ready)?;
+    Ok(ModelCard {
+        id: model.name.clone(),
+        object: "model",
+        created: model.since,
+        owned_by: env!("CARGO_PKG_NAME"),
+        root: model.root.clone(),
+        max_model_len: model.engine()?.max_sequence_length(),
+    })
+}
+
+/// The Model that this server runs.
+#[utoipa::path(get, path = "/v1/models", operation_id = "list_models", responses(
+    (status = OK, description = "A list of one", body = ModelList),
+    ApiError,
+))]
+pub async fn list(state: Shared) -> Result<Json<ModelList>, ApiError> {
+    let data = state.models.all().map(|model| card(&state, model)).collect::<Result<_, _>>()?;
+    Ok(Json(ModelList { object: "list", data }))
+}
+
+/// The Model, by any of its names.
+#[utoipa::path(get, path = "/v1/models/{id}", operation_id = "get_model", params(("id" = String, Path)), responses(
+    (status = OK, description = "The Model", body = ModelCard),
+    ApiError,
+))]
+pub async fn one(
+    state: Shared,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<ModelCard>, ApiError> {
+    let model = state.models.choose(Some(id.as_ref().map_or("\u{fffd}", |id| id)))?;
+    Ok(Json(card(&state, model)?))
+}

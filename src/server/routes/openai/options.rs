@@ -1,0 +1,124 @@
+//! The fields that OpenAI's kinds of completion have in common.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+use vllm_inferencer::{InferenceError, Request, Result};
+
+use crate::api::json::Rest;
+use crate::api::sampling::{Given, Sampling};
+
+const HIGHEST_TEMPERATURE: f64 = 2.0;
+
+#[derive(Deserialize, ToSchema)]
+pub struct Options {
+    /// If given, a name of the Model that this server runs.
+    pub model: Option<String>,
+    /// How many continuations of each Prompt.
+    #[schema(minimum = 1, maximum = 2048)]
+    n: Option<usize>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    /// Token ids, each with a number from -100 to 100 that is added to its logit.
+    logit_bias: Option<BTreeMap<String, f64>>,
+    #[schema(minimum = -2, maximum = 2)]
+    presence_penalty: Option<f64>,
+    #[schema(minimum = -2, maximum = 2)]
+    frequency_penalty: Option<f64>,
+    /// Go on after an end-of-text Token.
+    ignore_eos: Option<bool>,
+    /// Whether the Tokenizer adds its start Token, if it has one. By default only to plain text.
+    add_special_tokens: Option<bool>,
+    #[serde(flatten)]
+    sampling: Sampling,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct StreamOptions {
+    /// Adds a last chunk with `usage` and no choices.
+    include_usage: Option<bool>,
+}
+
+/// The field that sets Max Tokens, and its value. If a body has both, the `newer` counts.
+pub fn max_tokens(newer: Option<usize>, older: Option<usize>) -> (&'static str, Option<usize>) {
+    if newer.is_some() { ("max_completion_tokens", newer) } else { ("max_tokens", older) }
+}
+
+/// How an answer is sent.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Delivery {
+    Whole,
+    Stream { usage: bool },
+}
+
+impl Options {
+    pub fn choices(&self) -> usize {
+        self.n.unwrap_or(1)
+    }
+
+    pub fn delivery(&self) -> Delivery {
+        let usage =
+            self.stream_options.as_ref().and_then(|options| options.include_usage) == Some(true);
+        if self.stream == Some(true) { Delivery::Stream { usage } } else { Delivery::Whole }
+    }
+
+    /// A request with these settings and OpenAI's defaults, if the `rest` of the body asks for
+    /// nothing that would be missed.
+    pub fn request(&self, rest: &Rest) -> Result<Request> {
+        self.refuse_unsupported(rest)?;
+        let temperature = self.sampling.temperature.unwrap_or(1.0);
+        if !(0.0..=HIGHEST_TEMPERATURE).contains(&temperature) {
+            let message =
+                format!("temperature must be from 0 to {HIGHEST_TEMPERATURE}, not {temperature:?}");
+            return Err(InferenceError::invalid("temperature", message));
+        }
+        let bias = |(id, &bias): (&String, &f64)| {
+            let message = |_| format!("the keys of logit_bias must be Token ids, not \"{id:.60}\"");
+            Ok((
+                id.parse()
+                    .map_err(|error| InferenceError::invalid("logit_bias", message(error)))?,
+                bias,
+            ))
+        };
+        let biases: Vec<_> = self.logit_bias.iter().flatten().map(bias).collect::<Result<_>>()?;
+        let request = Request::new("")
+            .temperature(temperature)
+            .logit_bias(biases)
+            .given(self.presence_penalty, Request::presence_penalty)
+            .given(self.frequency_penalty, Request::frequency_penalty)
+            .given(self.ignore_eos, Request::ignore_eos)
+            .given(self.add_special_tokens, Request::add_special_tokens);
+        self.sampling.apply(request)
+    }
+
+    fn refuse_unsupported(&self, rest: &Rest) -> Result<()> {
+        // Options of OpenAI and vLLM that change the answer, each with the values at which it does not.
+        let neutral = json!({
+            "suffix": [""], "best_of": [1, self.choices()], "response_format": [{"type": "text"}],
+            "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
+            "modalities": [["text"]], "audio": [], "web_search_options": [], "reasoning_effort": ["none"],
+            "min_p": [0], "typical_p": [1], "min_tokens": [0], "use_beam_search": [false], "length_penalty": [1],
+            "stop_token_ids": [[]], "allowed_token_ids": [], "bad_words": [[]],
+            "include_stop_str_in_output": [false], "truncate_prompt_tokens": [], "prompt_logprobs": [],
+            "prompt_embeds": [], "return_tokens_as_token_ids": [false], "structured_outputs": [], "grammar": [""],
+            "json_schema": [], "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [],
+            "echo": [false], "add_generation_prompt": [true], "continue_final_message": [false],
+            "chat_template": [], "documents": [[]],
+        });
+        for (name, value) in rest {
+            if let Some(Value::Array(allowed)) = neutral.get(name)
+                && !value.is_null()
+                && !allowed.contains(value)
+            {
+                let message = format!(
+                    "{name} is not supported, and {:.60} would change the answer: leave it out",
+                    value.to_string()
+                );
+                return Err(InferenceError::refused(Some(name), "unsupported_parameter", message));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! The Tokenizer's routes, in the form that vLLM gave them and evaluation harnesses expect.
+
+use axum::Json;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use vllm_inferencer::InferenceError;
+
+use crate::api::error::ApiError;
+use crate::api::json;
+use crate::server::error;
+use crate::server::pipeline::admission::AdmittedRequest;
+use crate::server::state::Shared;
+
+/// Bytes to encode, or Tokens to decode, in one request. Encoding takes a second and over 100 MB for
+/// each MiB, and Prompts wait for the same threads.
+const LONGEST: usize = 512 << 10;
+
+#[derive(Deserialize, ToSchema)]
+struct TokenizeBody {
+    model: Option<String>,
+    #[schema(value_type = String, required)]
+    prompt: Option<String>,
+    /// Whether to add the Tokens that go around a Prompt, as by default. GPT-2 has none.
+    add_special_tokens: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Tokenized {
+    tokens: Vec<u32>,
+    count: usize,
+    /// The longest Sequence Length.
+    max_model_len: usize,
+}
+
+/// The Tokens of a text.
+#[utoipa::path(post, path = "/tokenize", tag = "tokens", request_body = TokenizeBody, responses(
+    (status = OK, description = "The Tokens", body = Tokenized),
+    ApiError,
+))]
+pub async fn tokenize(
+    state: Shared,
+    mut request: AdmittedRequest,
+) -> Result<Json<Tokenized>, ApiError> {
+    let body: TokenizeBody = request.parse().await?;
+    let model = state.models.choose(body.model.as_deref())?;
+    let encode = request.encode(model, move |engine| {
+        let prompt = json::required("prompt", body.prompt)?;
+        check_length("prompt", prompt.len(), "bytes")?;
+        let tokens = engine.tokenizer().encode(&prompt, body.add_special_tokens.unwrap_or(true))?;
+        Ok(Tokenized { count: tokens.len(), tokens, max_model_len: engine.max_sequence_length() })
+    });
+    Ok(Json(encode.await?))
+}
+
+#[derive(Deserialize, ToSchema)]
+struct DetokenizeBody {
+    model: Option<String>,
+    #[schema(value_type = Vec<u32>, required)]
+    tokens: Option<Vec<u32>>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Detokenized {
+    prompt: String,
+}
+
+/// The text of Tokens.
+#[utoipa::path(post, path = "/detokenize", tag = "tokens", request_body = DetokenizeBody, responses(
+    (status = OK, description = "The text", body = Detokenized),
+    ApiError,
+))]
+pub async fn detokenize(
+    state: Shared,
+    mut request: AdmittedRequest,
+) -> Result<Json<Detokenized>, ApiError> {
+    let body: DetokenizeBody = request.parse().await?;
+    let model = state.models.choose(body.model.as_deref())?;
+    let decode = request.encode(model, move |engine| {
+        let (tokens, tokenizer) = (json::required("tokens", body.tokens)?, engine.tokenizer());
+        check_length("tokens", tokens.len(), "ids")?;
+        // A Tokenizer may have Tokens that the Model lacks, and /tokenize gives those too.
+        for &id in tokens.iter().filter(|&&id| id as usize >= engine.vocabulary_size()) {
+            if tokenizer.bytes_of(id)?.is_empty() {
+                let last = engine.vocabulary_size() - 1;
+                let message = format!("tokens holds {id}, but the vocabulary ends at {last}");
+                return Err(InferenceError::invalid("tokens", message).into());
+            }
+        }
+        Ok(Detokenized { prompt: tokenizer.decode(&tokens)? })
+    });
+    Ok(Json(decode.await?))
+}
+
+fn check_length(name: &str, length: usize, unit: &str) -> Result<(), InferenceError> {
+    if length <= LONGEST {
+        return Ok(());
+    }
+    let message = format!("{name} has {length} {unit}, but may have {LONGEST}: split it");
+    Err(InferenceError::invalid(name, message))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct TokenizerInfo {
+    bos_token: Option<String>,
+    eos_token: Option<String>,
+    chat_template: Option<String>,
+}
+
+/// The special Tokens and the chat template.
+#[utoipa::path(get, path = "/tokenizer_info", tag = "tokens", responses(
+    (status = OK, description = "Their text, or null", body = TokenizerInfo),
+    ApiError,
+))]
+pub async fn info(state: Shared) -> Result<Json<TokenizerInfo>, ApiError> {
+    state.readiness().map_err(error::not_ready)?;
+    let tokenizer = state.models.first().engine()?.tokenizer();
+    Ok(Json(TokenizerInfo {
+        bos_token: tokenizer.bos_token().map(str::to_owned),
+        eos_token: tokenizer.eos_token().map(str::to_owned),
+        chat_template: tokenizer.chat_template().map(str::to_owned),
+    }))
+}

@@ -1,0 +1,119 @@
+//! Keys: which are in force, and whose a request has.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+use std::{fs, thread};
+
+use axum::http::HeaderMap;
+use axum::http::header::AUTHORIZATION;
+use tokio::signal::unix::{SignalKind, signal};
+use vllm_inferencer::{InferenceError, Result};
+
+use super::file::{self, Tenant, Tenants};
+use crate::api::error::ApiError;
+use crate::server::error;
+use crate::server::metrics::Metrics;
+
+const LARGEST_FILE: u64 = 16 << 20;
+
+/// How often the tenants file is read. Its content is compared, because Kubernetes changes a mounted
+/// file by swapping a link.
+const POLL: Duration = Duration::from_millis(500);
+
+pub enum Auth {
+    Open(Arc<Tenant>),
+    Keyed(Arc<RwLock<Tenants>>),
+}
+
+impl Auth {
+    pub fn new(key: Option<&str>, path: Option<&Path>, metrics: &Arc<Metrics>) -> Result<Self> {
+        if path.is_none() {
+            metrics.tokens_of(file::DEFAULT);
+        }
+        match (key.map(str::trim), path) {
+            (_, Some(path)) => Self::following(path, Arc::clone(metrics)),
+            (Some(key), _)
+                if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) =>
+            {
+                let problem =
+                    if key.is_empty() { "is empty" } else { "must be ASCII without spaces" };
+                let message = format!(
+                    "--api-key (or INFERENCER_API_KEY) {problem}: make one with openssl rand -hex 32"
+                );
+                Err(InferenceError::invalid("api_key", message))
+            }
+            (Some(key), _) => Ok(Self::Keyed(Arc::new(Tenants::single(key).into()))),
+            (None, None) => Ok(Self::Open(Tenant::unlimited())),
+        }
+    }
+
+    fn following(path: &Path, metrics: Arc<Metrics>) -> Result<Self> {
+        let refuse = |problem| {
+            let message = format!("cannot use --tenants {}: {problem}", path.display());
+            InferenceError::invalid("tenants", message)
+        };
+        let content = read(path).map_err(refuse)?;
+        let tenants = Arc::new(RwLock::new(load(&content, &metrics).map_err(refuse)?));
+        let (path, current) = (path.to_owned(), Arc::clone(&tenants));
+        thread::Builder::new()
+            .name("tenants".into())
+            .spawn(move || follow(path, content, &current, &metrics))?;
+        // Operators send this to reload, and by default it would kill the server.
+        drop(signal(SignalKind::hangup())?);
+        Ok(Self::Keyed(tenants))
+    }
+
+    pub fn identify(&self, headers: &HeaderMap) -> Result<Arc<Tenant>, ApiError> {
+        let tenants = match self {
+            Self::Open(everyone) => return Ok(Arc::clone(everyone)),
+            Self::Keyed(tenants) => tenants.read().unwrap_or_else(PoisonError::into_inner),
+        };
+        let given =
+            headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        match given {
+            Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => {
+                tenants.find(key.trim_ascii()).ok_or_else(error::wrong_key)
+            }
+            _ => Err(error::no_key()),
+        }
+    }
+}
+
+/// Starts each tenant's series at zero, or a rate would miss its first request.
+fn load(content: &[u8], metrics: &Metrics) -> Result<Tenants, String> {
+    Tenants::parse(content)
+        .inspect(|tenants| tenants.names().for_each(|name| _ = metrics.tokens_of(name)))
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, String> {
+    match fs::metadata(path).map_err(|error| error.to_string())? {
+        file if !file.is_file() => Err("it is not a regular file".into()),
+        file if file.len() > LARGEST_FILE => Err(format!("it is over {} MiB", LARGEST_FILE >> 20)),
+        _ => fs::read(path).map_err(|error| error.to_string()),
+    }
+}
+
+fn follow(path: PathBuf, content: Vec<u8>, tenants: &RwLock<Tenants>, metrics: &Metrics) {
+    let (mut judged, mut last) = (Ok(content.clone()), Ok(content));
+    loop {
+        thread::sleep(POLL);
+        let earlier = std::mem::replace(&mut last, read(&path));
+        // A file that is still being written may be valid and yet lack its limits.
+        if last != earlier || last == judged {
+            continue;
+        }
+        judged = earlier;
+        let outcome = judged.as_deref().map_err(String::clone).and_then(|new| load(new, metrics));
+        metrics.tenants_file_rejected.set(outcome.is_err().into());
+        match outcome {
+            Ok(new) => {
+                *tenants.write().unwrap_or_else(PoisonError::into_inner) = new;
+                tracing::info!("reloaded the tenants from {}", path.display());
+            }
+            Err(problem) => {
+                tracing::error!("keeping the old tenants, as {} is bad: {problem}", path.display())
+            }
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! Who may call, and how much: the tenants file.
+
+use std::collections::{BTreeMap, HashMap};
+use std::num::{NonZeroU32, NonZeroU64};
+use std::sync::Arc;
+
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+/// The one tenant of a server without a tenants file.
+pub const DEFAULT: &str = "default";
+
+const LONGEST_NAME: usize = 64;
+
+type KeyHash = [u8; 32];
+
+pub struct Tenant {
+    pub name: Arc<str>,
+    pub limits: Limits,
+}
+
+/// An absent limit is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub requests_per_minute: Option<NonZeroU64>,
+    pub concurrent_requests: Option<NonZeroU64>,
+    /// Tokens, and the seconds after which they renew.
+    pub budget: Option<(NonZeroU64, NonZeroU32)>,
+}
+
+impl Tenant {
+    pub fn unlimited() -> Arc<Self> {
+        Arc::new(Self { name: DEFAULT.into(), limits: Limits::default() })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(default)]
+    tenants: BTreeMap<String, Entry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    key_sha256: Hashes,
+    requests_per_minute: Option<NonZeroU64>,
+    concurrent_requests: Option<NonZeroU64>,
+    token_budget: Option<NonZeroU64>,
+    budget_seconds: Option<NonZeroU32>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "key_sha256 must be a string or a list of them")]
+enum Hashes {
+    One(String),
+    Many(Vec<String>),
+}
+
+/// Tenants by the hashes of their keys. How long a look-up takes says nothing about a key.
+pub struct Tenants(HashMap<KeyHash, Arc<Tenant>>);
+
+impl Tenants {
+    pub fn single(key: &str) -> Self {
+        Self([(hash(key.as_bytes()), Tenant::unlimited())].into())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.values().map(|tenant| &*tenant.name)
+    }
+
+    pub fn find(&self, key: &[u8]) -> Option<Arc<Tenant>> {
+        self.0.get(&hash(key)).cloned()
+    }
+
+    /// The error never quotes a value, which may be a key put there by mistake.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+        if malformed {
+            return Err("it is not text: save it as UTF-8".into());
+        }
+        let file: File = toml::from_str(&text).map_err(|error| {
+            let before =
+                &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
+            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+            format!(
+                "it is not valid TOML for tenants at line {line}: {}",
+                without_value(error.message())
+            )
+        })?;
+        if file.tenants.is_empty() {
+            return Err("it has no tenants: add [tenants.NAME] with a key_sha256, which may be [] to admit nobody".into());
+        }
+        let mut all = Self(HashMap::new());
+        for (name, entry) in file.tenants {
+            all.add(&name, entry)
+                .map_err(|problem| format!("tenant {:?} {problem}", format!("{name:.64}")))?;
+        }
+        Ok(all)
+    }
+
+    fn add(&mut self, name: &str, entry: Entry) -> Result<(), String> {
+        const DAY: NonZeroU32 = NonZeroU32::new(86_400).unwrap();
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_plain) {
+            return Err(format!("needs a name of 1 to {LONGEST_NAME} letters, digits, -, _ or ."));
+        }
+        if entry.budget_seconds.is_some() && entry.token_budget.is_none() {
+            return Err("has budget_seconds but no token_budget".into());
+        }
+        let limits = Limits {
+            requests_per_minute: entry.requests_per_minute,
+            concurrent_requests: entry.concurrent_requests,
+            budget: entry.token_budget.map(|tokens| (tokens, entry.budget_seconds.unwrap_or(DAY))),
+        };
+        let tenant = Arc::new(Tenant { name: name.into(), limits });
+        let hashes = match entry.key_sha256 {
+            Hashes::One(one) => vec![one],
+            Hashes::Many(many) => many,
+        };
+        for digits in hashes {
+            let mut key = KeyHash::default();
+            if hex::decode_to_slice(digits, &mut key).is_err() {
+                return Err(r#"has a key_sha256 that is not the 64 digits from printf %s "$KEY" | sha256sum"#.into());
+            }
+            if key == hash(b"") || key == hash(b"\n") {
+                return Err("has the hash of an empty key".into());
+            }
+            if let Some(other) = self.0.insert(key, Arc::clone(&tenant)) {
+                return Err(format!("has a key that {:?} has already", other.name));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn hash(key: &[u8]) -> KeyHash {
+    Sha256::digest(key).into()
+}
+
+/// Serde's `message` without the value that it was given, and in the file's own terms.
+fn without_value(message: &str) -> String {
+    match message.rsplit_once("expected ") {
+        Some((_, kind)) if kind.starts_with("a nonzero") => {
+            "expected a whole number of at least 1".into()
+        }
+        Some((_, "a map" | "struct Entry")) => "expected a table such as [tenants.NAME]".into(),
+        Some((_, fields)) if message.starts_with("unknown field") => {
+            format!("unknown field, expected {fields}")
+        }
+        _ => message.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn file(rest: &str) -> String {
+        format!("[tenants.a]\nkey_sha256 = \"{}\"\n{rest}\n", hex::encode(hash(b"key")))
+    }
+
+    #[test]
+    fn limits_are_read_from_a_file_as_any_editor_saves_it() {
+        let text = file("token_budget = 1_000\nconcurrent_requests = 2").replace('\n', "\r\n");
+        let text = format!("\u{feff}{text}");
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &utf16] {
+            let tenants = Tenants::parse(bytes).unwrap();
+            let expected = Limits {
+                requests_per_minute: None,
+                concurrent_requests: NonZeroU64::new(2),
+                budget: NonZeroU64::new(1000).zip(NonZeroU32::new(86_400)),
+            };
+            assert_eq!(tenants.find(b"key").unwrap().limits, expected);
+            assert!(tenants.find(b"other").is_none());
+        }
+    }
+
+    #[test]
+    fn a_bad_file_says_why_and_quotes_no_value() {
+        let empty = hex::encode(hash(b""));
+        for (text, reason) in [
+            (String::new(), "no tenants"),
+            (file("key = \"hunter2\""), "line 3: unknown field"),
+            (file("hunter2 = 1"), "line 3: unknown field"),
+            (file("hunter2"), "line 3"),
+            (file("token_budget = \"hunter2\""), "at least 1"),
+            (file("requests_per_minute = 0"), "at least 1"),
+            (file("requests_per_minute = -1"), "at least 1"),
+            (file("budget_seconds = 5"), "no token_budget"),
+            (file(&file("")), "duplicate"),
+            (file(&file("").replace(".a]", ".b]")), "that \"a\" has already"),
+            (file("").replace(".a]", ".\"a b\"]"), "needs a name"),
+            ("tenants.a = \"hunter2\"".into(), "a table"),
+            ("tenants = \"hunter2\"".into(), "a table"),
+            ("tenants.a.key_sha256 = \"hunter2\"".into(), "sha256sum"),
+            (format!("tenants.a.key_sha256 = [\"{empty}\"]"), "empty key"),
+        ] {
+            let error = Tenants::parse(text.as_bytes()).err().unwrap();
+            assert!(error.contains(reason) && !error.contains("hunter2"), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Chat: templates, `/v1/chat/completions` and `--chat`.
+
+use std::fs;
+
+use crate::common::server::{Reply, Server};
+use crate::common::{binary, cases, run, run_with_stdin, set, tiny, tiny_copy};
+use serde_json::{Value, json};
+
+fn serve(variant: &str) -> Server {
+    Server::spawn(&mut binary(&["--model", &tiny(variant)])).ready()
+}
+
+fn chat(server: &Server, body: &Value) -> Reply {
+    server.post("/v1/chat/completions", body)
+}
+
+#[test]
+fn the_reply_is_that_of_transformers_whole_and_streamed() {
+    for variant in ["llama", "qwen2"] {
+        let (server, case) =
+            (serve(variant), cases(&format!("tiny/{variant}.jsonl")).pop().unwrap());
+        let mut body = json!({"messages": case.messages, "max_completion_tokens": case.max_tokens,
+                              "temperature": 0, "logprobs": true, "top_logprobs": 3});
+        let answer = chat(&server, &body).ok();
+        let choice = &answer["choices"][0];
+        assert_eq!(answer["object"], "chat.completion");
+        assert_eq!(choice["message"], json!({"role": "assistant", "content": case.completion}));
+        assert_eq!(choice["finish_reason"], case.finish_reason);
+        assert_eq!(answer["usage"]["prompt_tokens"], case.prompt_ids.len());
+        let scores = choice["logprobs"]["content"].as_array().unwrap();
+        assert_eq!(scores.len(), case.logprobs.len());
+        let mut bytes = Vec::new();
+        for (score, expected) in scores.iter().zip(case.logprobs) {
+            assert!((score["logprob"].as_f64().unwrap() - f64::from(expected)).abs() < 1e-3);
+            assert_eq!(score["top_logprobs"][0]["token"], score["token"]);
+            assert_eq!(score["top_logprobs"].as_array().unwrap().len(), 3);
+            bytes.extend(serde_json::from_value::<Vec<u8>>(score["bytes"].clone()).unwrap());
+        }
+        assert_eq!(String::from_utf8_lossy(&bytes), case.completion);
+
+        body["stream"] = true.into();
+        let (mut text, mut streamed) = (String::new(), Vec::new());
+        for (at, chunk) in chat(&server, &body).chunks().iter().enumerate() {
+            let part = &chunk["choices"][0];
+            assert_eq!(chunk["object"], "chat.completion.chunk");
+            assert_eq!(part["delta"]["role"] == "assistant", at == 0);
+            text += part["delta"]["content"].as_str().unwrap();
+            streamed.extend_from_slice(part["logprobs"]["content"].as_array().unwrap());
+        }
+        assert_eq!((text, &streamed), (case.completion, scores));
+    }
+}
+
+#[test]
+fn text_parts_the_developer_role_and_template_variables_reach_the_template() {
+    let server = serve("llama");
+    let scores = |messages: Value, variables: Value| {
+        let body = json!({"messages": messages, "chat_template_kwargs": variables, "seed": 1, "max_tokens": 5,
+                          "logprobs": true, "tools": [], "tool_choice": "none", "user": "x"});
+        chat(&server, &body).ok()["choices"].take()
+    };
+    let plain = json!([{"role": "system", "content": "s"}, {"role": "user", "content": "a\nb"}]);
+    let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
+    let other = json!([{"role": "developer", "content": "s"}, {"role": "user", "content": parts, "tool_calls": null}]);
+    let expected = scores(plain.clone(), Value::Null);
+    assert_eq!(scores(other, json!({"unused": 1})), expected);
+    assert_ne!(scores(plain, json!({"terse": true})), expected);
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_by_name() {
+    let server = serve("qwen3");
+    let one = |role: &str, content: Value| json!([{"role": role, "content": content}]);
+    for (name, value, words) in [
+        ("messages", json!(null), "required"),
+        ("messages", json!([]), "empty"),
+        ("messages", json!("Hi"), "an array"),
+        ("messages", one("system", json!("a")), "There must be a user message"),
+        ("messages", one("tool", json!("a")), "role \"tool\""),
+        ("messages", one("user", json!(null)), "no content"),
+        ("messages", one("user", json!([{"type": "image_url"}])), "image_url"),
+        ("messages", one("user", json!("#".repeat(300))), "no room"),
+        ("messages", json!([{"role": "assistant", "tool_calls": [{}]}]), "tool_calls"),
+        ("tools", json!([{"type": "function"}]), "not supported"),
+        ("tool_choice", json!("required"), "not supported"),
+        ("response_format", json!({"type": "json_object"}), "not supported"),
+        ("max_completion_tokens", json!(0), "max_completion_tokens must be from 1"),
+        ("max_completion_tokens", json!(250), "leaves room"),
+        ("chat_template_kwargs", json!({"tools": []}), "tools cannot be set"),
+        ("top_logprobs", json!(2), "needs"),
+    ] {
+        let mut body = json!({"messages": one("user", json!("Hi"))});
+        body[name] = value;
+        chat(&server, &body).fails(400, Some(name), &[words]);
+    }
+}
+
+#[test]
+fn without_a_working_template_chat_is_refused_and_the_rest_works() {
+    let body = json!({"messages": [{"role": "user", "content": "Hi"}]});
+    chat(&Server::tiny(&[]), &body).fails(
+        400,
+        Some("messages"),
+        &["no chat template", "/v1/completions"],
+    );
+    run(&mut binary(&["--chat", "--model", &tiny("plain")])).fails(2, &["no chat template"]);
+
+    let folder = tiny_copy("qwen3");
+    fs::write(folder.path().join("chat_template.jinja"), "{% for %}").unwrap();
+    let server = Server::spawn(binary(&["--model"]).arg(folder.path())).ready();
+    chat(&server, &body).fails(400, Some("messages"), &["does not compile"]);
+    server.generate(&json!({"prompt": "a"})).ok();
+}
+
+#[test]
+fn a_template_may_be_one_of_several_or_have_been_through_a_windows_editor() {
+    let rendered = |folder: &std::path::Path| {
+        run(binary(&["--chat", "--prompt", "Hi", "--json", "--max-tokens", "1", "--model"])
+            .arg(folder))
+        .ok()
+        .split("\"tokens_generated")
+        .next()
+        .unwrap()
+        .to_owned()
+    };
+    let folder = tiny_copy("qwen3");
+    let (expected, file) = (rendered(folder.path()), folder.path().join("chat_template.jinja"));
+    let source = fs::read_to_string(&file).unwrap();
+    let edited = format!("\u{feff}{}", source.replace('\n', "\r\n"));
+    for bytes in [edited.encode_utf16().flat_map(u16::to_le_bytes).collect(), edited.into_bytes()] {
+        fs::write(&file, bytes).unwrap();
+        assert_eq!(rendered(folder.path()), expected);
+    }
+    fs::remove_file(file).unwrap();
+    let several =
+        json!([{"name": "tool_use", "template": "x"}, {"name": "default", "template": source}]);
+    set(&folder.path().join("tokenizer_config.json"), "chat_template", several);
+    assert_eq!(rendered(folder.path()), expected);
+}
+
+#[test]
+fn the_terminal_keeps_the_conversation_until_it_starts_again() {
+    let flags = ["--model", &tiny("qwen3"), "--chat", "--max-tokens", "8"];
+    let lines = b"Tell me a long, long story\r\n\nGo on\n/new\nTell me a long, long story";
+    let output = run_with_stdin(binary(&flags).arg("--json"), lines).ok();
+    let turns: Vec<Value> =
+        output.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let [first, second, again] = &turns[..] else { panic!("{output}") };
+    crate::common::assert_mentions(second["text"].as_str().unwrap(), &["long story", "Go on"]);
+    assert_eq!(again["text"], first["text"]);
+    let single = run(binary(&flags).args(["--prompt", "Tell me a long, long story"])).ok();
+    assert_eq!(single.strip_suffix('\n'), first["completion"].as_str());
+    assert_eq!(again["cached_tokens"], (first["prompt_tokens"].as_u64().unwrap() - 1) / 16 * 16);
+    run(binary(&flags).args(["--input", "-"])).fails(2, &["--chat"]);
+}
+
+#[test]
+fn a_sentencepiece_reply_has_its_start_token_and_no_leading_space() {
+    let folder = tiny_copy("llama");
+    fs::write(folder.path().join("tokenizer_config.json"), "{}").unwrap();
+    let server = Server::spawn(binary(&["--model"]).arg(folder.path())).ready();
+    assert_eq!(server.get("/tokenizer_info").ok()["bos_token"], "<s>");
+    let word = server.post("/tokenize", &json!({"prompt": "a"})).ok()["tokens"][1].to_string();
+    let body = json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "logit_bias": {word: 100}});
+    assert_eq!(chat(&server, &body).ok()["choices"][0]["message"]["content"], "a a a");
+}
+
+#[test]
+fn both_routes_let_the_newer_name_of_max_tokens_count() {
+    let server = Server::spawn(&mut binary(&["--model", &tiny("llama")])).ready();
+    for path in ["/v1/completions", "/v1/chat/completions"] {
+        let ask = |older: usize, newer: usize| {
+            let messages = [json!({"role": "user", "content": "a"})];
+            let body = json!({"prompt": "a", "messages": messages, "ignore_eos": true,
+                "max_tokens": older, "max_completion_tokens": newer});
+            server.post(path, &body)
+        };
+        assert_eq!(ask(2, 3).ok()["usage"]["completion_tokens"], 3, "{path}");
+        ask(2, 600).fails(400, Some("max_completion_tokens"), &["max_completion_tokens must"]);
+    }
+}

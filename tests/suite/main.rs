@@ -1,0 +1,19 @@
+//! The integration tests beyond the three that were specified, in one binary so that it links once.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod chat;
+mod cli;
+mod flags;
+mod hub;
+mod input;
+mod lifecycle;
+mod model;
+mod openai;
+mod operations;
+mod quality;
+mod release;
+mod sampling;
+mod serving;
+mod speed;
