@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: build run ctest1 ctest3 lint-python e2e-tools e2e kernel-test bench cuda-check
+.PHONY: build run ctest1 ctest3 lint-python imports semver e2e-tools e2e kernel-test bench cuda-check
 
 # Tools that only development needs are installed here.
 export TOOLS ?= $(HOME)/.cache/vllm_inferencer
@@ -32,7 +32,20 @@ $(TOOLS)/lint/ready:
 lint-python: $(TOOLS)/lint/ready
 	$(<D)/bin/ruff check .
 	$(<D)/bin/ruff format --check .
-	$(<D)/bin/mypy benches tests/gpu_check.py tests/fixtures/regenerate.py
+	$(<D)/bin/mypy benches tests/check_imports.py tests/gpu_check.py tests/fixtures/*.py
+
+imports:
+	python3 tests/check_imports.py
+
+# The first release. Programs written against it must keep working.
+RELEASED := ba7bdcc
+
+$(TOOLS)/semver/bin/cargo-semver-checks:
+	cargo install --locked --debug --config profile.dev.debug=false --root $(TOOLS)/semver cargo-semver-checks@0.51.0
+
+# The cuda feature adds nothing to the API, and would need nvcc.
+semver: $(TOOLS)/semver/bin/cargo-semver-checks
+	$< semver-checks --baseline-rev $(RELEASED) --release-type minor --default-features
 
 define conda_env
 	@command -v micromamba >/dev/null || { echo "This target needs micromamba: https://mamba.readthedocs.io" >&2; exit 1; }
@@ -59,9 +72,9 @@ e2e-tools: $(TOOLS)/e2e/ready $(TOOLS)/servers/ready
 	command -v $${CHROMIUM:-chromium} || { $(AS_ROOT) apt-get -qq update && \
 	  $(AS_ROOT) apt-get -qq install --no-install-recommends chromium fonts-dejavu-core >/dev/null; }
 
-# Real clients against the binary that the Rust tests build. make e2e ARGS='-k page' runs some.
+# Real clients against BINARY, or the one that the Rust tests build. make e2e ARGS='-k page' runs some.
 e2e: e2e-tools
-	$(CARGO) test --quiet --no-run --test cli_tests
+	$(if $(BINARY),,$(CARGO) test --quiet --no-run --test suite)
 	$(TOOLS)/e2e/bin/pytest -p no:cacheprovider -rfEs tests/e2e $(ARGS)
 
 SHIM := $(abspath $(or $(CARGO_TARGET_DIR),target))/kernel-shim.so
@@ -91,7 +104,7 @@ $(TOOLS)/peers/native/libggml-cpu.so: | $(TOOLS)/peers/ready
 	$(TOOLS)/peers/bin/cmake --build $(@D)/build --target ggml-cpu --parallel 2 >/dev/null
 	cp $(@D)/build/bin/$(@F) $@
 
-# make bench ARGS='one-stream prefill' runs only those parts.
+# make bench ARGS='one-stream prefill' runs only those parts. BASELINE may name an earlier binary.
 bench: $(TOOLS)/peers/ready $(TOOLS)/peers/native/libggml-cpu.so
 	$(<D)/bin/python benches/models.py
 	cargo build --release
@@ -115,4 +128,4 @@ cuda-check: $(TOOLS)/cuda/ready
 	nvcc --cubin --std=c++17 --gpu-architecture=sm_$(CUDA_COMPUTE_CAP) --Werror=all-warnings \
 	  --ptxas-options=--verbose,--warn-on-spills,--warn-on-local-memory-usage -o /dev/null src/ops/cuda/kernels.cu
 	cargo clippy --release --features cuda --target-dir target/cuda --all-targets -- -D warnings
-	$(CARGO) test --release --features cuda --target-dir target/cuda --test cli_tests
+	$(CARGO) test --release --features cuda --target-dir target/cuda --test suite -- cli::
