@@ -7,6 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
+import baseline
 import models
 import serving
 import single
@@ -21,7 +22,7 @@ PARTS: dict[str, Callable[[], None]] = {
     "whole-process": single.whole_process,
     "kv-cache": single.kv_cache,
     "http-overhead": single.http_overhead,
-    "one-client": serving.one_client,
+    "baseline": baseline.compare_builds,
     "prefix-cache": serving.prefix_cache,
     "latency": serving.latency,
     "crowd": serving.crowd,

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 import resource
 import subprocess
@@ -13,28 +12,11 @@ from typing import Any
 
 import engines
 from clients import Reply, call
-from engines import BINARY, OURS, Server
-from measure import PROMPTS, TOKENS, compare, long_prompt, speed, table, take_turns, target
+from engines import BINARY, Server
+from measure import PROMPTS, long_prompt, table, target
 
 # Our server, with no help from an earlier request's Tokens.
 COLD = (BINARY, "--device", "cpu", "--no-prefix-cache")
-
-
-def one_client() -> None:
-    """One stream without speculation, against an earlier build that $BASELINE names."""
-    binary = os.environ.get("BASELINE")
-    if not binary:
-        print("\nSKIPPED: BASELINE is not set.")
-        return
-    # Whole-head passes on both sides, so that no other gain can hide a loss.
-    pair = {
-        OURS: engines.ours("--no-speculation", logprobs=True),
-        "baseline": engines.ours(binary=binary, logprobs=True),
-    }
-    samples = take_turns(pair, [[prompt] for prompt in PROMPTS], TOKENS)
-    speeds = {name: speed(runs) for name, runs in samples.items()}
-    compare("Tokens/s", speeds)
-    target("times the baseline", speeds[OURS] / speeds["baseline"], least=0.95)
 
 
 def prefix_cache() -> None:
