@@ -16,8 +16,14 @@ build:
 run:
 	$(CARGO) run --release $(CUDA) -- $(ARGS)
 
+TEST := $(if $(shell command -v cargo-nextest),nextest run,test)
+# Debug assertions check the preconditions of unsafe code. The unit tests reach all of that, and real
+# Models would take half as long again.
+UNIT := --lib --config profile.test.package.vllm_inferencer.debug-assertions=true
+
 ctest1:
-	$(CARGO) $(if $(shell command -v cargo-nextest),nextest run,test --lib --bins --tests)
+	$(CARGO) $(TEST) $(UNIT) $(ARGS)
+	$(CARGO) $(TEST) --bins --test '*' $(ARGS)
 
 ctest3: ctest1
 	$(CARGO) test --doc
@@ -87,7 +93,7 @@ $(SHIM): tests/kernels/shim.cpp src/ops/cuda/kernels.cu
 
 # The CUDA kernels on the host, against the reference.
 kernel-test: $(SHIM)
-	KERNEL_SHIM=$< $(CARGO) test --lib --config "target.'cfg(unix)'.runner = [$(SANITIZER)]" \
+	KERNEL_SHIM=$< $(CARGO) test $(UNIT) --config "target.'cfg(unix)'.runner = [$(SANITIZER)]" \
 	  -- --include-ignored ops::cuda
 
 $(TOOLS)/peers/ready:

@@ -33,7 +33,8 @@ impl Tokenizer {
     pub(super) fn read(path: &Path) -> Result<Self> {
         let text = read_text(path)?;
         let inner = guarded(|| {
-            let mut inner = tokenizers::Tokenizer::from_bytes(&text)?;
+            // The generic `from_bytes` would be compiled here, and add a quarter to the build.
+            let mut inner: tokenizers::Tokenizer = text.parse()?;
             // A file may ask for both, and they would change Prompts silently.
             inner.with_truncation(None)?.with_padding(None);
             inner.encode_fast("", true)?;

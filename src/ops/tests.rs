@@ -114,10 +114,8 @@ fn rotary_positions_with_and_without_head_norms() {
             let (queries, keys) = (noise(3, head_size), noise(4, head_size));
             let norms = HeadNorms { queries, keys, epsilon: 1e-3 };
             let rotary = backend.rotary(shape, normed.then_some(norms)).unwrap();
-            values(rotary.forward(
-                &cut(&qkv, shape.qkv_width(), &rows),
-                &angles[rows.start * head_size..rows.end * head_size],
-            ))
+            let angles = &angles[rows.start * head_size..rows.end * head_size];
+            values(rotary.forward(&cut(&qkv, shape.qkv_width(), &rows), angles))
         });
     }
 }

@@ -201,11 +201,8 @@ impl ProgressHandler for Meter {
             _ => return,
         };
         self.0.send_if_modified(|last| {
-            let now = Reading {
-                xet: xet || last.xet,
-                done: done.max(last.done),
-                total: total.max(last.total),
-            };
+            let (done, total) = (done.max(last.done), total.max(last.total));
+            let now = Reading { xet: xet || last.xet, done, total };
             std::mem::replace(last, now) != now
         });
     }

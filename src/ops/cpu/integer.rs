@@ -26,22 +26,22 @@ pub(super) trait Integers: Copy {
 
 /// Plain loops, which the compiler turns into widening multiply-adds.
 macro_rules! plain_integers {
-    ($native:ty) => {
+    ($native:ty, $inline:ident) => {
         impl Integers for $native {
             type Sums = [i32; LANES];
             type Pairs = [[i16; LANES]; 2];
 
-            #[inline(always)]
+            #[inline($inline)]
             fn no_sums(self) -> Self::Sums {
                 [0; LANES]
             }
 
-            #[inline(always)]
+            #[inline($inline)]
             fn widen(self, weights: &WeightPairs) -> Self::Pairs {
                 [weights.map(|pair| pair[0].into()), weights.map(|pair| pair[1].into())]
             }
 
-            #[inline(always)]
+            #[inline($inline)]
             fn nibbles(self, bytes: Self::Pairs) -> [Self::Pairs; 2] {
                 [
                     bytes.map(|half| half.map(|x| x << 12 >> 12)),
@@ -49,12 +49,12 @@ macro_rules! plain_integers {
                 ]
             }
 
-            #[inline(always)]
+            #[inline($inline)]
             fn splat_pair(self, pair: Pair) -> Self::Pairs {
                 [[pair[0]; LANES], [pair[1]; LANES]]
             }
 
-            #[inline(always)]
+            #[inline($inline)]
             fn add_dots(self, mut sums: Self::Sums, a: Self::Pairs, b: Self::Pairs) -> Self::Sums {
                 for half in 0..2 {
                     for lane in 0..LANES {
@@ -65,7 +65,7 @@ macro_rules! plain_integers {
                 sums
             }
 
-            #[inline(always)]
+            #[inline($inline)]
             fn to_floats(self, sums: Self::Sums) -> [f32; LANES] {
                 sums.map(|sum| sum as f32)
             }
@@ -73,9 +73,9 @@ macro_rules! plain_integers {
     };
 }
 
-plain_integers!(pulp::Scalar128b);
+plain_integers!(pulp::Scalar128b, never);
 #[cfg(target_arch = "aarch64")]
-plain_integers!(pulp::aarch64::Neon);
+plain_integers!(pulp::aarch64::Neon, always);
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {

@@ -297,6 +297,9 @@ where
 
     #[inline(always)]
     fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
+        if const { N == 4 && cfg!(target_arch = "x86_64") } {
+            return cast(emulated_fma(cast(a), cast(b), cast(c)));
+        }
         each!(a, b, c => self.0.mul_add_f32s(a, b, c))
     }
 
@@ -330,6 +333,12 @@ where
     fn or(self, a: Self::F, b: Self::F) -> Self::F {
         each!(a, b => cast(self.0.or_u32s(cast(a), cast(b))))
     }
+}
+
+/// 16 library calls. Inlined, they would be most of the code that the kernels compile to.
+#[inline(never)]
+fn emulated_fma(a: Line, b: Line, c: Line) -> Line {
+    std::array::from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

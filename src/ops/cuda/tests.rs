@@ -134,16 +134,9 @@ fn rotary_positions_with_and_without_head_norms() {
 #[ignore = "SKIPPED: needs `make kernel-test`"]
 fn a_table_embeds_and_refuses_an_id_that_it_lacks() {
     let values = noise(1, 300 * 5);
+    let matrix = Matrix { values: &values, inputs: 300, outputs: 5, order: Order::OutputsByInputs };
     check(|bench| {
-        let table = bench
-            .backend()
-            .table(Matrix {
-                values: &values,
-                inputs: 300,
-                outputs: 5,
-                order: Order::OutputsByInputs,
-            })
-            .unwrap();
+        let table = bench.backend().table(matrix).unwrap();
         assert!(table.embed(&[5], None).is_err());
         bench.get(table.embed(&[4, 0, 4], Some(&bench.put(&noise(2, 900), 300))))
     });
@@ -226,16 +219,13 @@ fn n_gram_drafts_run_when_asked_for_and_change_no_token() {
         let model = with_gate(variant("plain", on_host(true, true)), move |call| {
             passes.send(call == TableCall::Argmax(1)).map_err(|_| unreachable!())
         });
-        let engine = Engine::start(
-            model,
-            EngineOptions { drafts, kv_cache_mb: Some(1), ..Default::default() },
-        );
-        let ids =
-            engine.unwrap().generate(Request::new(vec![7; 9]).max_tokens(4)).unwrap().token_ids;
+        let options = EngineOptions { drafts, kv_cache_mb: Some(1), ..Default::default() };
+        let engine = Engine::start(model, options).unwrap();
+        let ids = engine.generate(Request::new("the").max_tokens(6)).unwrap().token_ids;
         (ids, seen.try_iter().filter(|&one_row| one_row).count())
     };
     let [(expected, plain), (ids, with_drafts)] = [Drafts::All, Drafts::Ngram].map(answer);
-    assert!(ids == expected && plain == 4 && with_drafts < 4, "{with_drafts} of {ids:?}");
+    assert!(ids == expected && plain == 6 && with_drafts < 6, "{with_drafts} of {ids:?}");
 }
 
 #[test]
