@@ -7,6 +7,7 @@ mod attention;
 mod context;
 mod custom;
 mod integer;
+mod kv;
 mod layers;
 mod matmul;
 mod memory;
@@ -24,9 +25,9 @@ mod widen;
 
 use candle_core::Tensor;
 
-use self::attention::KvPool;
 pub(crate) use self::context::Cpu;
 use self::custom::apply;
+use self::kv::KvPool;
 use self::layers::{Dense, Vectors};
 use self::norm::RowNorm;
 pub(crate) use self::reduce::{argmax, log_sum_exp, softmax_weights};

@@ -20,6 +20,9 @@ pub(crate) trait Pass {
     /// Stores the keys and values in `qkv` (`[tokens, qkv_width]`) and attends with its queries.
     fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor>;
 
+    /// Lets attention pass over positions that mattered little before, as it may for drafts.
+    fn allow_rough(&mut self) {}
+
     /// The activation `x` with only these `rows`, of which there is at least one.
     fn select_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor>;
 

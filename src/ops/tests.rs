@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::Tensor;
 
-use super::testing::{Narrow, assert_close, bits, noise, reference, tuned, tuned_at};
+use super::testing::{Narrow, assert_close, bits, fastest, noise, reference, tuned, tuned_at};
 use super::*;
 
 fn tensor(values: &[f32], width: usize) -> Tensor {
@@ -242,4 +242,38 @@ fn two_sequences_may_not_write_one_block() {
     assert!(pool.begin(vec![place(16..17, [0, 1]), place(16..17, [0, 2])]).is_ok());
     assert!(pool.begin(vec![place(16..17, [0, 1]), place(16..17, [0, 1])]).is_err());
     assert!(pool.begin(vec![place(16..17, [0, 1]), place(15..17, [0, 2])]).is_err());
+}
+
+#[test]
+fn a_long_context_has_fixed_bits_and_a_rough_pass_keeps_only_what_was_heeded() {
+    let shape = KvShape { layers: 1, heads: 3, kv_heads: 1, head_size: 16 };
+    let (width, length) = (shape.qkv_width(), 1100);
+    let mut qkv = noise(1, length * width);
+    // Every query leans towards the key at position 300.
+    qkv.chunks_mut(width).for_each(|row| row[..48].iter_mut().for_each(|x| *x += 1.0));
+    qkv[300 * width + 48..][..16].fill(2.0);
+    let last_rows = |backend: &dyn Backend, split: usize| {
+        let mut pool = backend.kv_store(shape, 70).unwrap();
+        let mut pass = |positions: Range<usize>, rough: bool| {
+            let x = cut(&qkv, width, &positions);
+            let mut pass = pool
+                .begin(vec![SlotMapping { positions, blocks: (0..70).rev().collect() }])
+                .unwrap();
+            if rough {
+                pass.allow_rough();
+            }
+            let all = values(pass.attend(0, &x, 0.4));
+            all[all.len() - 48..].to_vec()
+        };
+        pass(0..split, false);
+        [true, false].map(|rough| pass(split..length, rough))
+    };
+    let [_, expected] = last_rows(&*reference(), 1099);
+    let [rough, exact] = last_rows(&*fastest(), 1099);
+    assert_close(&exact, &expected, 1e-4);
+    assert_close(&rough, &exact, 0.01);
+    assert_ne!(rough, exact);
+    for backend in tuned().into_iter().skip(1).step_by(3) {
+        assert_eq!(bits(&last_rows(&*backend, 1090)[1]), bits(&exact), "{backend}");
+    }
 }

@@ -1,337 +1,285 @@
-//! Causal attention over the paged pool.
+//! Causal attention of some queries over one key head's blocks.
 //!
-//! For one block, layer and head, the keys are a panel of 16 positions with a line for each
-//! dimension, and the values are panels of 16 dimensions with a line for each position. Both
-//! products are then the tile loop, and a query's sums never depend on its neighbours in the tile.
+//! A block's keys are a panel of 16 positions with a line for each dimension, and its values are
+//! panels of 16 dimensions with a line for each position. Both products are then the tile loop, and a
+//! query's sums never depend on its neighbours in the tile. Each block is read from memory once, and
+//! serves every tile from the cache.
 
-use std::collections::HashSet;
-
-use candle_core::Tensor;
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Cpu;
-use super::custom::apply;
-use super::memory::Buffer;
-use super::shared::{Shared, Unwritten};
 use super::simd::{LANES, Line, Simd, vectorize};
-use super::tile::{Ahead, Rows, TILE_ROWS, accumulate, tiles, two_panels_fit, with_height};
+use super::tile::{Ahead, Rows, TILE_ROWS, accumulate, occurs, tiles, two_panels_fit, with_height};
 use super::widen::F32;
-use crate::error::{InferenceError, Result};
-use crate::ops::reference::gather;
-use crate::ops::{BLOCK_SIZE, KvShape, KvStore, Pass, SlotMapping};
+use crate::ops::BLOCK_SIZE;
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block of keys is one panel");
 
-/// Laid out `[block][layer][key head][keys, values]`, so unused blocks are never touched.
-pub(super) struct KvPool {
-    cpu: Cpu,
-    shape: KvShape,
-    lines: Buffer<Line>,
+/// The scores of so many queries for 4,096 positions fit in the L2 cache.
+pub(super) const MOST_QUERIES: usize = 4 * TILE_ROWS;
+
+/// Blocks of values that stay in the L1 cache while every tile takes them.
+const STRETCH: usize = 4;
+
+/// Up to so many blocks, values are fetched along with their keys, and wait in the cache.
+const FEW_BLOCKS: usize = 32;
+
+/// A draft attends to the latest blocks, and to so many of the most heeded before them.
+const LATEST_BLOCKS: usize = 8;
+const HEEDED_BLOCKS: usize = 40;
+
+/// One key head's part of a block.
+#[derive(Clone, Copy)]
+pub(super) struct Block<'a> {
+    pub keys: &'a [Line],
+    pub values: &'a [[Line; BLOCK_SIZE]],
+    /// The bits of the share of attention that it had in the last exact pass. It guides only drafts.
+    pub heed: &'a AtomicU32,
 }
 
-impl KvPool {
-    pub fn new(cpu: &Cpu, shape: KvShape, blocks: usize) -> Result<Self> {
-        let lines = Buffer::lazy(blocks * shape.block_bytes() / size_of::<Line>())?;
-        Ok(Self { cpu: cpu.clone(), shape, lines })
+pub(super) struct Queries<'a> {
+    pub vectors: Vec<&'a [f32]>,
+    /// How many positions each one sees, in ascending order.
+    pub seen: Vec<usize>,
+    pub scale: f32,
+    pub notes_heed: bool,
+}
+
+/// Drops the blocks that a draft can do without, and says how many.
+pub(super) fn thin_out(blocks: &mut Vec<Block>) -> usize {
+    let early = blocks.len().saturating_sub(LATEST_BLOCKS);
+    let dropped = early.saturating_sub(HEEDED_BLOCKS);
+    if dropped > 0 {
+        // Other sequences' drafts only read these, so the order holds still.
+        blocks[..early].select_nth_unstable_by_key(dropped, |block| block.heed.load(Relaxed));
+        blocks.drain(..dropped);
     }
+    dropped
 }
 
-impl KvStore for KvPool {
-    fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>> {
-        // The tasks of a pass run unsynchronised, which is sound only if this holds.
-        let (mut written, mut read) = (HashSet::new(), HashSet::new());
-        let mut exclusive = true;
-        for SlotMapping { positions, blocks } in &sequences {
-            let used = &blocks[..positions.end.div_ceil(BLOCK_SIZE)];
-            let (old, new) = used.split_at(positions.start / BLOCK_SIZE);
-            read.extend(old.iter().copied());
-            exclusive &= new.iter().all(|&block| written.insert(block));
+/// Each query's mix of the values, in whole lines.
+pub(super) fn attend(cpu: &Cpu, queries: &Queries, blocks: &[Block]) -> Vec<Line> {
+    thread_local!(static SCORES: Cell<Vec<Line>> = const { Cell::new(Vec::new()) });
+    let (count, panels) = (queries.seen.len(), blocks[0].values.len());
+    let tiles: Vec<_> = tiles(0..count).collect();
+    let mut scores = SCORES.take();
+    scores.resize(scores.len().max(count * blocks.len()), [0.0; LANES]);
+    let mut mixed = vec![[0.0; LANES]; count * panels];
+    let work = Attention { queries, blocks, tiles: &tiles };
+    vectorize!(cpu.isa, |s| work.run(s, &mut scores[..count * blocks.len()], &mut mixed));
+    SCORES.set(scores);
+    mixed
+}
+
+/// Its scores are `[block][query]`, and its sums `[query][panel]`.
+struct Attention<'a> {
+    queries: &'a Queries<'a>,
+    blocks: &'a [Block<'a>],
+    tiles: &'a [Range<usize>],
+}
+
+impl Attention<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(&self, s: S, scores: &mut [Line], sums: &mut [Line]) {
+        let seen = &self.queries.seen;
+        let two = two_panels_fit::<S>(seen.len());
+        if two {
+            self.score::<S, 2>(s, scores)
+        } else {
+            self.score::<S, 1>(s, scores)
         }
-        if !exclusive || !written.is_disjoint(&read) {
-            return Err(InferenceError::GenerationError(
-                "a shared KV block was to be written".into(),
-            ));
+        let totals = exponentiate(s, scores, seen);
+        if two {
+            self.mix::<S, 2>(s, scores, sums)
+        } else {
+            self.mix::<S, 1>(s, scores, sums)
         }
-        let mut end = 0;
-        let with_row = |mapping: SlotMapping| {
-            end += mapping.positions.len();
-            (end - mapping.positions.len(), mapping)
-        };
-        let (sequences, lines) =
-            (sequences.into_iter().map(with_row).collect(), Shared::new(&mut self.lines));
-        Ok(Box::new(PoolPass { cpu: &self.cpu, shape: self.shape, lines, sequences }))
-    }
-}
 
-struct PoolPass<'a> {
-    cpu: &'a Cpu,
-    shape: KvShape,
-    lines: Shared<'a, Line>,
-    /// Each sequence, with its first row.
-    sequences: Vec<(usize, SlotMapping)>,
-}
-
-impl Pass for PoolPass<'_> {
-    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
-        let widths = [self.shape.qkv_width(), self.shape.width()];
-        apply("attention", qkv, widths, |qkv| self.run(layer, qkv, scale))
-    }
-
-    fn select_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
-        gather(x, rows)
-    }
-}
-
-impl PoolPass<'_> {
-    fn run(&self, layer: usize, qkv: &[f32], scale: f32) -> Vec<f32> {
-        let KvShape { heads, kv_heads, .. } = self.shape;
-        let rows = self.sequences.last().map_or(0, |(row, last)| row + last.positions.len());
-        let fill = |out: Unwritten| {
-            let each_head = |count: usize, write: bool, read: bool| {
-                self.cpu.pool.run(self.sequences.len() * count, |task| {
-                    let (row, mapping) = &self.sequences[task / count];
-                    let (row, head) = (*row, task % count * (heads / count));
-                    let (pass, kv_head, out) = (self, head * kv_heads / heads, &out);
-                    let head = Head { pass, layer, mapping, row, head, kv_head, qkv, scale, out };
-                    vectorize!(self.cpu.isa, |s| {
-                        if write {
-                            head.write(s);
-                        }
-                        if read {
-                            head.attend(s);
-                        }
-                    });
-                });
-            };
-            if kv_heads == heads {
-                each_head(heads, true, true);
-            } else {
-                // Keys and values that several heads share are all written before any is read.
-                each_head(kv_heads, true, false);
-                each_head(heads, false, true);
+        // A tile has gone as far as its first query sees. No slot beyond a query is ever read for it.
+        let panels = sums.len() / seen.len();
+        for tile in self.tiles {
+            for query in tile.clone() {
+                for (panel, out) in sums[query * panels..][..panels].iter_mut().enumerate() {
+                    let mut sum = s.load(out);
+                    for position in seen[tile.start]..seen[query] {
+                        let (block, slot) = (position / BLOCK_SIZE, position % BLOCK_SIZE);
+                        let weight = s.splat(scores[block * seen.len() + query][slot]);
+                        sum = s.fma(weight, s.load(&self.blocks[block].values[panel][slot]), sum);
+                    }
+                    *out = s.line(s.div(sum, s.splat(totals[query])));
+                }
             }
-        };
-        // SAFETY: each task writes its head's columns in all of its sequence's rows.
-        unsafe { Unwritten::fill(rows * self.shape.width(), fill) }
-    }
-}
-
-/// One query head of one sequence.
-struct Head<'a> {
-    pass: &'a PoolPass<'a>,
-    layer: usize,
-    mapping: &'a SlotMapping,
-    /// The row of the first new position.
-    row: usize,
-    head: usize,
-    kv_head: usize,
-    qkv: &'a [f32],
-    scale: f32,
-    out: &'a Unwritten<'a>,
-}
-
-/// One head's part of a block.
-struct Block<'a> {
-    keys: &'a [Line],
-    values: &'a [[Line; BLOCK_SIZE]],
-}
-
-impl Head<'_> {
-    /// Lines in the keys of one block, and in its values.
-    #[inline(always)]
-    fn half(&self) -> usize {
-        self.pass.shape.head_size.next_multiple_of(LANES)
-    }
-
-    /// The first line of this head in the sequence's `index`th block.
-    #[inline(always)]
-    fn first_line(&self, index: usize) -> usize {
-        let KvShape { layers, kv_heads, .. } = self.pass.shape;
-        let block = self.mapping.blocks[index] as usize;
-        ((block * layers + self.layer) * kv_heads + self.kv_head) * 2 * self.half()
-    }
-
-    #[inline(always)]
-    fn block(&self, index: usize) -> Block<'_> {
-        // SAFETY: only one task writes this key head of this sequence's blocks (see `begin`), and it
-        // has finished doing so.
-        let lines = unsafe { self.pass.lines.get(self.first_line(index), 2 * self.half()) };
-        let (keys, values) = lines.split_at(self.half());
-        Block { keys, values: values.as_chunks().0 }
-    }
-
-    /// Where `head` starts in the row of `position`, in a matrix so `wide`.
-    #[inline(always)]
-    fn offset(&self, position: usize, wide: usize, head: usize) -> usize {
-        (self.row + position - self.mapping.positions.start) * wide
-            + head * self.pass.shape.head_size
-    }
-
-    #[inline(always)]
-    fn write<S: Simd>(&self, s: S) {
-        let shape = self.pass.shape;
-        for position in self.mapping.positions.clone() {
-            let (first, slot) = (self.first_line(position / BLOCK_SIZE), position % BLOCK_SIZE);
-            // SAFETY: `begin` checked that no other sequence uses this block.
-            let block = unsafe { self.pass.lines.get_mut(first, 2 * self.half()) };
-            let (keys, values) = block.split_at_mut(self.half());
-            let row = &self.qkv[self.offset(position, shape.qkv_width(), self.kv_head)..];
-            for (line, &key) in keys.iter_mut().zip(&row[shape.width()..][..shape.head_size]) {
-                line[slot] = key;
-            }
-            let value = &row[shape.width() + shape.kv_width()..][..shape.head_size];
-            for (panel, part) in values.chunks_mut(BLOCK_SIZE).zip(value.chunks(LANES)) {
-                panel[slot] = s.line(s.load_or(part, 0.0));
+        }
+        if self.queries.notes_heed && self.blocks.len() > HEEDED_BLOCKS {
+            let shares = totals.map(f32::recip);
+            for (block, weights) in self.blocks.iter().zip(scores.chunks(seen.len())) {
+                let mut heed = s.splat(0.0);
+                for (weights, &share) in weights.iter().zip(&shares) {
+                    heed = s.fma(s.load(weights), s.splat(share), heed);
+                }
+                block.heed.store(s.sum(heed).to_bits(), Relaxed);
             }
         }
     }
 
+    /// The `tile`th's share of fetching the `depth` lines at each of `from`.
     #[inline(always)]
-    fn attend<S: Simd>(&self, s: S) {
-        let positions = &self.mapping.positions;
-        let count = positions.end.div_ceil(BLOCK_SIZE);
-        let blocks: Vec<Block> = (0..count).map(|index| self.block(index)).collect();
-        let mut scores = vec![[0.0; LANES]; positions.len().min(TILE_ROWS) * count];
-        for tile in tiles(positions.clone()) {
-            let seen = &blocks[..tile.end.div_ceil(BLOCK_SIZE)];
-            with_height!(tile.len(), R => if const { two_panels_fit::<S>(R) } {
-                self.tile::<S, R, 2>(s, tile.start, seen, &mut scores);
-            } else {
-                self.tile::<S, R, 1>(s, tile.start, seen, &mut scores);
-            });
-        }
-    }
-
-    /// Attends with the `R` queries from position `first` on. `scores` is scratch, a line for each
-    /// query and block.
-    #[inline(always)]
-    fn tile<S: Simd, const R: usize, const P: usize>(
+    fn share<const P: usize>(
         &self,
-        s: S,
-        first: usize,
-        blocks: &[Block],
-        scores: &mut [Line],
-    ) {
-        self.score::<S, R, P>(s, first, blocks, scores);
-        let mut totals = [0.0; R];
-        for (r, total) in totals.iter_mut().enumerate() {
-            *total = exponentiate(s, &mut scores[r * blocks.len()..], first + r + 1);
+        mut from: [*const u8; P],
+        tile: usize,
+        depth: usize,
+    ) -> Ahead<P> {
+        let step = size_of::<Line>().div_ceil(self.tiles.len());
+        for from in &mut from {
+            *from = from.wrapping_add(tile * depth * step);
         }
-
-        let head_size = self.pass.shape.head_size;
-        let row_step = blocks.len() * BLOCK_SIZE;
-        let weights = scores.as_flattened();
-        for panel in (0..head_size.div_ceil(LANES)).step_by(P) {
-            // All queries see up to the first one's position. Each later position is added for the
-            // queries that see it, so no slot beyond a query is ever read for it.
-            let mut sums = [[s.splat(0.0); P]; R];
-            for (index, block) in blocks[..(first + 1).div_ceil(BLOCK_SIZE)].iter().enumerate() {
-                let start = index * BLOCK_SIZE;
-                let rows = Rows { values: &weights[start..], row_step, depth_step: 1 };
-                let values = block.value_panels::<P>(panel);
-                // The next head's keys follow these values.
-                let ahead = stream::<R, P>(values, self.half());
-                if start + BLOCK_SIZE <= first + 1 {
-                    accumulate::<S, F32, R, P>(s, &mut sums, rows, values, BLOCK_SIZE, ahead);
-                } else {
-                    let seen = first + 1 - start;
-                    accumulate::<S, F32, R, P>(s, &mut sums, rows, values, seen, ahead);
-                }
-            }
-            for later in 1..R {
-                let position = first + later;
-                let values = blocks[position / BLOCK_SIZE].value_panels::<P>(panel);
-                for (r, sums) in sums.iter_mut().enumerate().skip(later) {
-                    let weight = s.splat(weights[r * row_step + position]);
-                    for p in 0..P {
-                        sums[p] = s.fma(weight, s.load(&values[p][position % BLOCK_SIZE]), sums[p]);
-                    }
-                }
-            }
-            for r in 0..R {
-                for (p, &sum) in sums[r].iter().enumerate() {
-                    let column = (panel + p) * LANES;
-                    if column < head_size {
-                        let mixed = s.line(s.div(sum, s.splat(totals[r])));
-                        let at =
-                            self.offset(first + r, self.pass.shape.width(), self.head) + column;
-                        // SAFETY: only this task writes this head's columns of these rows.
-                        unsafe { self.out.write(at, &mixed, LANES.min(head_size - column)) };
-                    }
-                }
-            }
-        }
+        Ahead { from, step }
     }
 
     /// Scaled query-key products for whole blocks. Lanes beyond a query hold rubbish.
     #[inline(always)]
-    fn score<S: Simd, const R: usize, const P: usize>(
-        &self,
-        s: S,
-        first: usize,
-        blocks: &[Block],
-        scores: &mut [Line],
-    ) {
-        let shape = self.pass.shape;
-        let values = &self.qkv[self.offset(first, shape.qkv_width(), self.head)..];
-        let queries = Rows { values, row_step: shape.qkv_width(), depth_step: 1 };
-        let last = blocks.len() - 1;
-        for index in (0..=last).step_by(P) {
-            let mut keys: [&[Line]; P] = [&[]; P];
-            for (p, keys) in keys.iter_mut().enumerate() {
-                *keys = blocks[last.min(index + p)].keys;
+    fn score<S: Simd, const P: usize>(&self, s: S, scores: &mut [Line]) {
+        let Queries { vectors, seen, scale, .. } = self.queries;
+        let (depth, last) = (vectors[0].len(), self.blocks.len() - 1);
+        let mut packed = vec![0.0; seen.len() * depth];
+        for tile in self.tiles {
+            for (r, vector) in vectors[tile.clone()].iter().enumerate() {
+                for (k, &value) in vector.iter().enumerate() {
+                    packed[tile.start * depth + k * tile.len() + r] = value;
+                }
             }
-            let mut sums = [[s.splat(0.0); P]; R];
-            // This block's values follow its keys.
-            let ahead = stream::<R, P>(keys, self.half());
-            accumulate::<S, F32, R, P>(s, &mut sums, queries, keys, shape.head_size, ahead);
-            for r in 0..R {
-                for p in 0..P {
-                    let scaled = s.mul(sums[r][p], s.splat(self.scale));
-                    scores[r * blocks.len() + last.min(index + p)] = s.line(scaled);
+        }
+        for first in (0..=last).step_by(P) {
+            let (mut keys, mut next): ([&[Line]; P], _) = ([&[]; P], [std::ptr::null(); P]);
+            for p in 0..P {
+                let block = &self.blocks[last.min(first + p)];
+                keys[p] = block.keys;
+                next[p] = match self.blocks.get(first + p + P) {
+                    Some(later) if last >= FEW_BLOCKS => later.keys.as_ptr().cast(),
+                    _ => block.values.as_ptr().cast(),
+                };
+            }
+            for (index, tile) in self.tiles.iter().enumerate() {
+                let ahead = self.share(next, index, depth);
+                with_height!(tile.len(), R => if const { occurs::<S>(R, P) } {
+                    let rows = Rows { values: &packed[tile.start * depth..], row_step: 1, depth_step: R };
+                    let mut sums = [[s.splat(0.0); P]; R];
+                    accumulate::<S, F32, R, P>(s, &mut sums, rows, keys, depth, ahead);
+                    for p in 0..P {
+                        let out = &mut scores[last.min(first + p) * seen.len() + tile.start..][..R];
+                        for r in 0..R {
+                            out[r] = s.line(s.mul(sums[r][p], s.splat(*scale)));
+                        }
+                    }
+                });
+            }
+        }
+    }
+
+    /// Adds the values that all of a tile's queries see to their `sums`.
+    #[inline(always)]
+    fn mix<S: Simd, const P: usize>(&self, s: S, weights: &[Line], sums: &mut [Line]) {
+        let (seen, last) = (&self.queries.seen, self.blocks[0].values.len() - 1);
+        for stretch in (0..self.blocks.len()).step_by(STRETCH) {
+            for (index, tile) in self.tiles.iter().enumerate() {
+                let common = seen[tile.start];
+                for first in (0..=last).step_by(P) {
+                    // Past the last panel, it is repeated.
+                    let mut panels = [0; P];
+                    for (p, panel) in panels.iter_mut().enumerate() {
+                        *panel = last.min(first + p);
+                    }
+                    with_height!(tile.len(), R => if const { occurs::<S>(R, P) } {
+                        let sums = &mut sums[tile.start * (last + 1)..];
+                        let mut held = [[s.splat(0.0); P]; R];
+                        for (r, held) in held.iter_mut().enumerate() {
+                            for p in 0..P {
+                                held[p] = s.load(&sums[r * (last + 1) + panels[p]]);
+                            }
+                        }
+                        for block in stretch..common.div_ceil(BLOCK_SIZE).min(stretch + STRETCH) {
+                            let (values, next) = self.values(block, panels);
+                            let weights = weights[block * seen.len() + tile.start..].as_flattened();
+                            let rows = Rows { values: weights, row_step: LANES, depth_step: 1 };
+                            let depth = BLOCK_SIZE.min(common - block * BLOCK_SIZE);
+                            let ahead = self.share(next, index, BLOCK_SIZE);
+                            accumulate::<S, F32, R, P>(s, &mut held, rows, values, depth, ahead);
+                        }
+                        for (r, held) in held.iter().enumerate() {
+                            for p in 0..P {
+                                sums[r * (last + 1) + panels[p]] = s.line(held[p]);
+                            }
+                        }
+                    });
                 }
             }
         }
     }
-}
 
-impl Block<'_> {
-    /// `P` panels of values from `first` on. Past the last one, it is repeated.
+    /// These `panels` of a block's values, and what to fetch while they are read.
     #[inline(always)]
-    fn value_panels<const P: usize>(&self, first: usize) -> [&[Line]; P] {
-        let mut panels: [&[Line]; P] = [&[]; P];
-        for (p, panel) in panels.iter_mut().enumerate() {
-            *panel = &self.values[(first + p).min(self.values.len() - 1)];
+    fn values<const P: usize>(
+        &self,
+        index: usize,
+        panels: [usize; P],
+    ) -> ([&[Line]; P], [*const u8; P]) {
+        let block = &self.blocks[index];
+        let (mut values, mut next): ([&[Line]; P], _) = ([&[]; P], [std::ptr::null(); P]);
+        for p in 0..P {
+            values[p] = &block.values[panels[p]];
+            next[p] = match self.blocks.get(index + STRETCH) {
+                Some(later) if self.blocks.len() > FEW_BLOCKS => {
+                    later.values[panels[p]].as_ptr().cast()
+                }
+                // The next head's keys follow these values.
+                _ => values[p].as_ptr().wrapping_add(block.keys.len()).cast(),
+            };
         }
-        panels
+        (values, next)
     }
 }
 
-/// Fetching `lead` lines ahead of `panels`, for tiles so low that they wait on memory.
+/// Turns the scores that each query has `seen` into unnormalised softmax weights, and the others into
+/// zeros. Returns their sums.
 #[inline(always)]
-fn stream<const R: usize, const P: usize>(panels: [&[Line]; P], lead: usize) -> Option<Ahead<P>> {
-    let mut from = [std::ptr::null(); P];
-    for (from, panel) in from.iter_mut().zip(panels) {
-        *from = panel.as_ptr().wrapping_add(lead).cast();
-    }
-    (R <= 3).then_some(Ahead { from, step: size_of::<Line>() })
-}
-
-/// Turns the first `count` scores into unnormalised softmax weights and returns their sum.
-#[inline(always)]
-fn exponentiate<S: Simd>(s: S, scores: &mut [Line], count: usize) -> f32 {
+fn exponentiate<S: Simd>(s: S, scores: &mut [Line], seen: &[usize]) -> [f32; MOST_QUERIES] {
     const LANE_NUMBERS: Line =
         [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-    let last = (count - 1) / LANES;
-    let (kept, hidden) = (s.splat((count - last * LANES) as f32), s.splat(f32::NEG_INFINITY));
-    scores[last] = s.line(s.if_less(s.load(&LANE_NUMBERS), kept, s.load(&scores[last]), hidden));
-
-    let scores = &mut scores[..=last];
-    let largest = s.splat(s.largest(scores.as_flattened()));
-    let mut total = s.splat(0.0);
-    for line in scores {
-        let weights = s.exp(s.sub(s.load(line), largest));
-        total = s.add(total, weights);
-        *line = s.line(weights);
+    let hidden = s.splat(f32::NEG_INFINITY);
+    let mut largest = [hidden; MOST_QUERIES];
+    for (block, lines) in scores.chunks_mut(seen.len()).enumerate() {
+        let start = block * BLOCK_SIZE;
+        for ((line, largest), &seen) in lines.iter_mut().zip(&mut largest).zip(seen) {
+            let mut x = s.load(line);
+            if seen < start + BLOCK_SIZE {
+                x = s.if_less(
+                    s.load(&LANE_NUMBERS),
+                    s.splat(seen.saturating_sub(start) as f32),
+                    x,
+                    hidden,
+                );
+                *line = s.line(x);
+            }
+            *largest = s.if_less(*largest, x, x, *largest);
+        }
     }
-    s.sum(total)
+    for largest in &mut largest[..seen.len()] {
+        *largest = s.splat(s.largest(&s.line(*largest)));
+    }
+    let mut sums = [s.splat(0.0); MOST_QUERIES];
+    for lines in scores.chunks_mut(seen.len()) {
+        for ((line, largest), sum) in lines.iter_mut().zip(&largest).zip(&mut sums) {
+            let weights = s.exp(s.sub(s.load(line), *largest));
+            (*line, *sum) = (s.line(weights), s.add(*sum, weights));
+        }
+    }
+    let mut totals = [1.0; MOST_QUERIES];
+    for (total, &sum) in totals.iter_mut().zip(&sums[..seen.len()]) {
+        *total = s.sum(sum);
+    }
+    totals
 }

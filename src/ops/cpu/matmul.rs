@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Cpu;
 use super::shared::{Shared, Unwritten};
 use super::simd::{LANES, Line, Simd, prefetch, vectorize};
-use super::tile::{Ahead, TILE_ROWS, tiles, two_panels_fit, with_height};
+use super::tile::{Ahead, TILE_ROWS, occurs, tiles, two_panels_fit, with_height};
 
 /// Panels in one task of a product. A matrix is padded with zeros to whole groups.
 pub(super) const GROUP: usize = 2;
@@ -166,15 +166,6 @@ struct Product<'a, W: Operand> {
     out: &'a Output<'a>,
     rows: Range<usize>,
     group: usize,
-}
-
-/// Whether a band can have a tile of this shape. Each one that cannot is a loop less to compile.
-const fn occurs<S: Simd>(rows: usize, panels: usize) -> bool {
-    match panels {
-        2 => two_panels_fit::<S>(rows),
-        // A band that is split has tiles of at least half the height.
-        _ => !two_panels_fit::<S>(rows) || !two_panels_fit::<S>(TILE_ROWS) && 2 * rows >= TILE_ROWS,
-    }
 }
 
 impl<W: Operand> Product<'_, W> {

@@ -183,7 +183,7 @@ impl<W: Widen> Operand for Known<'_, W> {
         }
         let mut sums = [[s.splat(0.0); P]; R];
         let rows = Rows { values: x, row_step: 1, depth_step: R };
-        accumulate::<S, W, R, P>(s, &mut sums, rows, panels, self.0.inputs, Some(ahead));
+        accumulate::<S, W, R, P>(s, &mut sums, rows, panels, self.0.inputs, ahead);
         sums
     }
 }

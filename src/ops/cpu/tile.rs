@@ -32,7 +32,7 @@ pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
     rows: Rows,
     panels: [&[Line]; P],
     depth: usize,
-    ahead: Option<Ahead<P>>,
+    ahead: Ahead<P>,
 ) {
     const UNROLL: usize = 4;
     let Rows { values, row_step, depth_step } = rows;
@@ -48,8 +48,8 @@ pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
                 // SAFETY: `k` is below `depth`, which the lengths were checked against.
                 let line = unsafe { &*panels[p].as_ptr().add($k / W::INPUTS_PER_LINE) };
                 weights[p] = W::widen(s, line, $k);
-                if let (Some(Ahead { from, step }), 0) = (ahead, $k % W::INPUTS_PER_LINE) {
-                    prefetch(from[p].wrapping_add(step.wrapping_mul($k)));
+                if $k % W::INPUTS_PER_LINE == 0 {
+                    prefetch(ahead.from[p].wrapping_add(ahead.step.wrapping_mul($k)));
                 }
             }
             for r in 0..R {
@@ -78,6 +78,15 @@ pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
 #[inline(always)]
 pub(super) const fn two_panels_fit<S: Simd>(rows: usize) -> bool {
     2 * rows <= S::ACCUMULATORS || 2 * TILE_ROWS <= S::ACCUMULATORS
+}
+
+/// Whether rows can be split into a tile of this shape. Each one that cannot is a loop less to compile.
+pub(super) const fn occurs<S: Simd>(rows: usize, panels: usize) -> bool {
+    match panels {
+        2 => two_panels_fit::<S>(rows),
+        // Rows that are split have tiles of at least half the height.
+        _ => !two_panels_fit::<S>(rows) || !two_panels_fit::<S>(TILE_ROWS) && 2 * rows >= TILE_ROWS,
+    }
 }
 
 /// Splits `rows` into the fewest tiles, of nearly equal height.

@@ -1,0 +1,205 @@
+//! The paged pool of keys and values, and a pass's tasks on it.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::atomic::AtomicU32;
+
+use candle_core::Tensor;
+
+use super::Cpu;
+use super::attention::{self, Block, MOST_QUERIES, Queries};
+use super::custom::apply;
+use super::memory::Buffer;
+use super::shared::{Shared, Unwritten};
+use super::simd::{LANES, Line, Simd, vectorize};
+use crate::error::{InferenceError, Result};
+use crate::ops::reference::gather;
+use crate::ops::{BLOCK_SIZE, KvShape, KvStore, Pass, SlotMapping};
+
+/// Laid out `[block][layer][key head][keys, values]`, so unused blocks are never touched.
+pub(super) struct KvPool {
+    cpu: Cpu,
+    shape: KvShape,
+    lines: Buffer<Line>,
+    /// `[block][layer][key head]`: see [`Block::heed`].
+    heed: Vec<AtomicU32>,
+}
+
+impl KvPool {
+    pub fn new(cpu: &Cpu, shape: KvShape, blocks: usize) -> Result<Self> {
+        let lines = Buffer::lazy(blocks * shape.block_bytes() / size_of::<Line>())?;
+        let heed = (0..blocks * shape.layers * shape.kv_heads).map(|_| AtomicU32::new(0)).collect();
+        Ok(Self { cpu: cpu.clone(), shape, lines, heed })
+    }
+}
+
+impl KvStore for KvPool {
+    fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>> {
+        // The tasks of a pass run unsynchronised, which is sound only if this holds.
+        let (mut written, mut read) = (HashSet::new(), HashSet::new());
+        let mut exclusive = true;
+        for SlotMapping { positions, blocks } in &sequences {
+            let used = &blocks[..positions.end.div_ceil(BLOCK_SIZE)];
+            let (old, new) = used.split_at(positions.start / BLOCK_SIZE);
+            read.extend(old.iter().copied());
+            exclusive &= new.iter().all(|&block| written.insert(block));
+        }
+        if !exclusive || !written.is_disjoint(&read) {
+            return Err(InferenceError::GenerationError(
+                "a shared KV block was to be written".into(),
+            ));
+        }
+        let mut end = 0;
+        let with_row = |mapping: SlotMapping| {
+            end += mapping.positions.len();
+            (end - mapping.positions.len(), mapping)
+        };
+        let sequences = sequences.into_iter().map(with_row).collect();
+        let (cpu, shape, heed) = (&self.cpu, self.shape, &self.heed);
+        let lines = Shared::new(&mut self.lines);
+        Ok(Box::new(PoolPass { cpu, shape, lines, heed, sequences, rough: false }))
+    }
+}
+
+struct PoolPass<'a> {
+    cpu: &'a Cpu,
+    shape: KvShape,
+    lines: Shared<'a, Line>,
+    heed: &'a [AtomicU32],
+    /// Each sequence, with its first row.
+    sequences: Vec<(usize, SlotMapping)>,
+    rough: bool,
+}
+
+impl Pass for PoolPass<'_> {
+    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
+        let widths = [self.shape.qkv_width(), self.shape.width()];
+        apply("attention", qkv, widths, |qkv| self.run(layer, qkv, scale))
+    }
+
+    fn allow_rough(&mut self) {
+        self.rough = true;
+    }
+
+    fn select_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        gather(x, rows)
+    }
+}
+
+/// One key head of one sequence.
+#[derive(Clone, Copy)]
+struct Head<'a> {
+    layer: usize,
+    kv_head: usize,
+    /// The row of the first new position.
+    row: usize,
+    mapping: &'a SlotMapping,
+}
+
+impl PoolPass<'_> {
+    fn run(&self, layer: usize, qkv: &[f32], scale: f32) -> Vec<f32> {
+        let Self { cpu, shape, .. } = self;
+        let group = shape.heads / shape.kv_heads;
+        let mut heads = Vec::new();
+        for &(row, ref mapping) in &self.sequences {
+            heads.extend((0..shape.kv_heads).map(|kv_head| Head { layer, kv_head, row, mapping }));
+        }
+        // A task takes many of a key head's queries, to read its keys once, unless threads would idle.
+        let rows = self.sequences.last().map_or(0, |(row, last)| row + last.positions.len());
+        let most = (rows * shape.heads / cpu.pool.threads()).clamp(1, MOST_QUERIES);
+        let mut tasks: Vec<(Head, Range<usize>)> = Vec::new();
+        for &head in &heads {
+            let all = head.mapping.positions.len() * group;
+            tasks.extend((0..all).step_by(most).map(|first| (head, first..all.min(first + most))));
+        }
+        // Keys and values that several tasks share are all written before any is read.
+        let alone = tasks.len() == heads.len();
+        if !alone {
+            cpu.pool.run(heads.len(), |at| vectorize!(cpu.isa, |s| self.write(s, heads[at], qkv)));
+        }
+        let fill = |out: Unwritten| {
+            cpu.pool.run(tasks.len(), |task| {
+                let (head, numbers) = tasks[task].clone();
+                if alone {
+                    vectorize!(cpu.isa, |s| self.write(s, head, qkv));
+                }
+                let (Head { kv_head, row, mapping, .. }, size) = (head, shape.head_size);
+                let at =
+                    |width, q| (row + q / group) * width + (kv_head * group + q % group) * size;
+                let mut blocks =
+                    self.blocks(head, mapping.positions.start + (numbers.end - 1) / group);
+                let skipped =
+                    if self.rough { attention::thin_out(&mut blocks) * BLOCK_SIZE } else { 0 };
+                let queries = Queries {
+                    vectors: numbers
+                        .clone()
+                        .map(|q| &qkv[at(shape.qkv_width(), q)..][..size])
+                        .collect(),
+                    seen: numbers
+                        .clone()
+                        .map(|q| mapping.positions.start + q / group + 1 - skipped)
+                        .collect(),
+                    scale,
+                    notes_heed: !self.rough
+                        && numbers.end + group > mapping.positions.len() * group,
+                };
+                let mixed = attention::attend(cpu, &queries, &blocks);
+                for (q, lines) in numbers.zip(mixed.chunks(size.div_ceil(LANES))) {
+                    for (column, line) in (0..size).step_by(LANES).zip(lines) {
+                        // SAFETY: only this task has this query.
+                        unsafe {
+                            out.write(at(shape.width(), q) + column, line, LANES.min(size - column))
+                        };
+                    }
+                }
+            });
+        };
+        // SAFETY: the tasks cover every head of every row.
+        unsafe { Unwritten::fill(rows * shape.width(), fill) }
+    }
+
+    /// Lines in the keys of one head of a block, and in its values.
+    #[inline(always)]
+    fn half(&self) -> usize {
+        self.shape.head_size.next_multiple_of(LANES)
+    }
+
+    /// The number in the pool of this head of its sequence's `index`th block.
+    #[inline(always)]
+    fn number(&self, head: Head, index: usize) -> usize {
+        let KvShape { layers, kv_heads, .. } = self.shape;
+        (head.mapping.blocks[index] as usize * layers + head.layer) * kv_heads + head.kv_head
+    }
+
+    /// The head's blocks up to the position `last`, once they are written.
+    fn blocks(&self, head: Head, last: usize) -> Vec<Block<'_>> {
+        let block = |index| {
+            let (number, half) = (self.number(head, index), self.half());
+            // SAFETY: only one task writes this key head of this sequence's blocks (see `begin`), and
+            // it has finished doing so.
+            let (keys, values) =
+                unsafe { self.lines.get(number * 2 * half, 2 * half) }.split_at(half);
+            Block { keys, values: values.as_chunks().0, heed: &self.heed[number] }
+        };
+        (0..=last / BLOCK_SIZE).map(block).collect()
+    }
+
+    #[inline(always)]
+    fn write<S: Simd>(&self, s: S, head: Head, qkv: &[f32]) {
+        let (shape, half) = (self.shape, self.half());
+        for (row, position) in (head.row..).zip(head.mapping.positions.clone()) {
+            let (number, slot) = (self.number(head, position / BLOCK_SIZE), position % BLOCK_SIZE);
+            // SAFETY: `begin` checked that no other sequence uses this block.
+            let block = unsafe { self.lines.get_mut(number * 2 * half, 2 * half) };
+            let (keys, values) = block.split_at_mut(half);
+            let row = &qkv[row * shape.qkv_width() + head.kv_head * shape.head_size..];
+            for (line, &key) in keys.iter_mut().zip(&row[shape.width()..][..shape.head_size]) {
+                line[slot] = key;
+            }
+            let value = &row[shape.width() + shape.kv_width()..][..shape.head_size];
+            for (panel, part) in values.chunks_mut(BLOCK_SIZE).zip(value.chunks(LANES)) {
+                panel[slot] = s.line(s.load_or(part, 0.0));
+            }
+        }
+    }
+}
