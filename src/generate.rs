@@ -28,6 +28,7 @@ use self::event::stopped;
 pub use self::event::{Event, FinishReason, Generation, Progress, Response, Score};
 use self::load::Load;
 pub use self::load::Occupancy;
+use self::options::PoolSize;
 pub use self::options::{Drafts, EngineOptions};
 pub use self::prepared::Prepared;
 use self::queue::Queue;
@@ -63,7 +64,7 @@ impl Engine {
     /// Moves `model` to a new thread and returns once that is ready.
     pub fn start(model: Model, options: EngineOptions) -> Result<Self> {
         options.check()?;
-        let blocks = options.kv_blocks(&model)?;
+        let PoolSize { blocks, reserve } = options.kv_pool(&model)?;
         let (jobs, inbox) = mpsc::channel();
         let (life, alive) = watch::channel(());
         let queue = Queue { jobs, load: Load::new(&options, blocks) };
@@ -72,10 +73,10 @@ impl Engine {
         let (report, ready) = mpsc::channel();
         thread::Builder::new().name("engine".into()).spawn(move || {
             let _life = life;
-            match Coordinator::new(model, BlockPool::new(blocks), &options, load) {
+            match Coordinator::new(model, BlockPool::new(blocks), reserve, inbox, &options, load) {
                 Ok(coordinator) => {
                     let _ = report.send(Ok(coordinator.copies.planned));
-                    coordinator.run(inbox);
+                    coordinator.run();
                 }
                 Err(error) => _ = report.send(Err(error)),
             }
@@ -176,6 +177,7 @@ struct Coordinator {
     model: Model,
     /// The keys and values in the scheduler's blocks.
     store: Box<dyn KvStore>,
+    inbox: mpsc::Receiver<Job>,
     scheduler: Scheduler,
     copies: QuantizeQueue,
 }
@@ -184,6 +186,8 @@ impl Coordinator {
     fn new(
         mut model: Model,
         pool: BlockPool,
+        reserve: usize,
+        inbox: mpsc::Receiver<Job>,
         options: &EngineOptions,
         load: Arc<Load>,
     ) -> Result<Self> {
@@ -191,18 +195,19 @@ impl Coordinator {
         Ok(Self {
             store: model.kv_store(pool.free())?,
             copies: QuantizeQueue::plan(&mut model, options, kv_bytes),
-            scheduler: Scheduler::new(pool, options, model.profile(), load),
+            scheduler: Scheduler::new(pool, reserve, options, model.profile(), load),
             model,
+            inbox,
         })
     }
 
-    fn run(mut self, inbox: mpsc::Receiver<Job>) {
+    fn run(mut self) {
         let mut patience = IDLE_BEFORE_COPYING;
         loop {
             if self.scheduler.is_idle() {
                 let next = match self.copies.is_empty() {
-                    true => inbox.recv().map_err(RecvTimeoutError::from),
-                    false => inbox.recv_timeout(patience),
+                    true => self.inbox.recv().map_err(RecvTimeoutError::from),
+                    false => self.inbox.recv_timeout(patience),
                 };
                 patience = if next.is_ok() { IDLE_BEFORE_COPYING } else { Duration::ZERO };
                 match next {
@@ -211,7 +216,7 @@ impl Coordinator {
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
             }
-            inbox.try_iter().for_each(|job| self.scheduler.enqueue(job));
+            self.inbox.try_iter().for_each(|job| self.scheduler.enqueue(job));
             self.work();
         }
     }
@@ -223,29 +228,36 @@ impl Coordinator {
         }
     }
 
-    /// Schedule, draft, forward, commit.
+    /// Draft, schedule, forward, commit.
     fn step(&mut self) {
-        let mut scheduled = self.scheduler.plan();
+        self.draft();
+        let scheduled = self.scheduler.plan();
         if !scheduled.is_empty() {
-            self.draft(&mut scheduled);
             self.execute(&scheduled);
         }
     }
 
-    fn draft(&mut self, scheduled: &mut [ScheduledSequence]) {
+    /// A request that arrives meanwhile cuts it short, and so joins the pass that verifies the drafts.
+    fn draft(&mut self) {
         let (model, store, sources) = (&self.model, &mut *self.store, self.copies.drafts());
-        // A Prompt's rows already keep the arithmetic busy, and drafting would delay its first Token.
-        let all: Option<Vec<_>> = self.scheduler.running.iter().map(Sequence::decoding).collect();
-        if let (Some(all), Some(policy), true) = (all, Policy::of(model), sources != Drafts::None) {
-            let drafts = Drafter { sources, policy, model, store }.propose(&all);
-            scheduled.iter_mut().zip(drafts).for_each(|(one, draft)| one.draft = draft);
+        let Some(policy) = Policy::of(model).filter(|_| sources != Drafts::None) else { return };
+        if !self.scheduler.prepare_drafts() {
+            return;
         }
+        let all: Vec<_> = self.scheduler.running.iter().map_while(Sequence::decoding).collect();
+        let (mut arrived, has_room) = (Vec::new(), self.scheduler.has_room());
+        let mut interrupted = || {
+            arrived.extend(self.inbox.try_iter());
+            has_room && !arrived.is_empty()
+        };
+        let drafts = Drafter { sources, policy, model, store }.propose(&all, &mut interrupted);
+        interrupted();
+        self.scheduler.running.iter_mut().zip(drafts).for_each(|(one, draft)| one.draft = draft);
+        arrived.into_iter().for_each(|job| self.scheduler.enqueue(job));
     }
 
     fn execute(&mut self, scheduled: &[ScheduledSequence]) {
-        let running = &self.scheduler.running;
-        let input =
-            |one: &ScheduledSequence| running[one.index].input(one.tokens, &one.draft.tokens);
+        let input = |one: &ScheduledSequence| self.scheduler.running[one.index].input(one.tokens);
         let inputs: Vec<_> = scheduled.iter().map(input).collect();
         match (self.model.run(&mut *self.store, &inputs, Weights::Exact), scheduled) {
             (Ok(outputs), _) => {
@@ -259,7 +271,7 @@ impl Coordinator {
 
     fn commit(&mut self, scheduled: &ScheduledSequence, outputs: Vec<Output>) {
         let sequence = &mut self.scheduler.running[scheduled.index];
-        match sequence.accept(outputs, &scheduled.draft, &self.model) {
+        match sequence.accept(outputs, &self.model) {
             Ok(accepted) => {
                 let length = sequence.cache.len() + scheduled.tokens + accepted;
                 self.scheduler.commit(scheduled.index, length);

@@ -269,6 +269,9 @@ impl Model {
         let kinds: Vec<_> = inputs.iter().flat_map(|input| &input.outputs).copied().collect();
         let (table, free_rows) = (self.decoder.head(), self.profile().free_head_rows);
         let mut pass = store.begin(mappings)?;
+        if weights == Weights::Draft {
+            pass.allow_rough();
+        }
         let outputs = match self.decoder.forward(&mut *pass, &batch)? {
             Some(hidden) => Head { table, free_rows, weights }.run(&mut *pass, &hidden, &kinds)?,
             None => Vec::new(),
@@ -286,6 +289,10 @@ impl Model {
         }
         let spare = self.spare_memory().unwrap_or(u64::MAX).saturating_sub(kv_bytes as u64);
         quantize::plan(&mut self.decoder, drafts, spare)
+    }
+
+    pub(crate) fn copy_bytes(&self) -> u64 {
+        quantize::bytes(&self.decoder)
     }
 
     pub(crate) fn quantize(&mut self, step: QuantizeStep) -> Result<()> {

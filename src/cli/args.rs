@@ -141,7 +141,7 @@ struct EngineArgs {
     #[arg(long, env = "INFERENCER_NO_KV_CACHE", value_parser = BoolishValueParser::new())]
     no_kv_cache: bool,
 
-    /// MiB for all KV Caches [default: 768, or half the memory that the weights leave]
+    /// MiB for all KV Caches [default: 768 or the Model's whole context, within half the spare memory]
     #[arg(long, env = "INFERENCER_KV_CACHE_MB", value_name = "N", value_parser = count(1..=1 << 24))]
     kv_cache_mb: Option<usize>,
 

@@ -122,6 +122,9 @@ pub enum Progress {
         /// How many were right.
         accepted: usize,
     },
+    /// It gave its KV blocks to an older sequence, and will go on from where it was when there is room.
+    #[non_exhaustive]
+    Preempted {},
 }
 
 pub(super) type Observer = Arc<dyn Fn(Progress) + Send + Sync>;

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use crate::error::{InferenceError, Result};
 use crate::model::Model;
+use crate::ops::BLOCK_SIZE;
 
-/// With GPT-2's weights and a CUDA context, this stays under 2 GB.
-const DEFAULT_KV_CACHE_MB: u64 = 768;
+/// The least that is asked for by default. With GPT-2's weights and a CUDA context, it stays under 2 GB.
+const USUAL_KV_CACHE_MB: u64 = 768;
 
 /// Far beyond any useful count, and small enough that sums of counts cannot overflow.
 const LARGEST_COUNT: usize = 1 << 24;
@@ -22,8 +23,8 @@ pub struct EngineOptions {
     pub max_tokens_limit: usize,
     /// Whether a Generation keeps a KV Cache. Without one, every step computes the whole sequence.
     pub kv_cache: bool,
-    /// The memory for all KV Caches, in MiB. By default 768, or half of what the weights leave of
-    /// this process's memory if that is less.
+    /// The memory for all KV Caches, in MiB. By default 768, or on the CPU what the Model's whole
+    /// context takes if that is more, but at most half of the memory that is left.
     pub kv_cache_mb: Option<usize>,
     /// Whether a request reuses the keys and values of earlier ones that began the same way.
     pub prefix_cache: bool,
@@ -121,19 +122,51 @@ impl EngineOptions {
         Ok(())
     }
 
-    /// How many blocks the KV pool has for `model`.
-    pub(super) fn kv_blocks(&self, model: &Model) -> Result<usize> {
-        pool_blocks(self.kv_cache_mb, model.spare_memory(), model.block_bytes() as u64)
+    /// The KV pool for `model`.
+    pub(super) fn kv_pool(&self, model: &Model) -> Result<PoolSize> {
+        let (context, block_bytes) = (model.limits().context, model.block_bytes() as u64);
+        let whole_mb = (context.div_ceil(BLOCK_SIZE) as u64 * block_bytes).div_ceil(1 << 20);
+        let spare = model.spare_memory();
+        // A longer context must not cost the copies their room.
+        let affordable =
+            spare.map_or(0, |spare| spare.saturating_sub(model.copy_bytes()) / 2) >> 20;
+        let blocks = pool_blocks(self.kv_cache_mb, whole_mb.min(affordable), spare, block_bytes)?;
+        let (mb, tokens) = ((blocks as u64 * block_bytes).div_ceil(1 << 20), blocks * BLOCK_SIZE);
+        if tokens < context {
+            let fits = spare.is_none_or(|spare| whole_mb <= spare >> 20);
+            let more = if fits { "" } else { "give the process more memory and " };
+            tracing::warn!(
+                "the context is {tokens} Tokens, not the Model's {context}, since the KV pool has \
+                 {mb} MiB: for all of it, {more}set EngineOptions::kv_cache_mb to {whole_mb}"
+            );
+        } else {
+            tracing::info!(
+                "the context is {context} Tokens, and the KV pool of {mb} MiB holds {tokens}"
+            );
+        }
+        let usual =
+            self.kv_cache_mb.map_or(((USUAL_KV_CACHE_MB << 20) / block_bytes) as usize, |_| blocks);
+        Ok(PoolSize { blocks, reserve: blocks.saturating_sub(usual) })
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct PoolSize {
+    pub blocks: usize,
+    /// So many are first touched only for running sequences, and never just to keep old prefixes.
+    pub reserve: usize,
+}
+
+/// `context_mb` is what a long context asks for.
 fn pool_blocks(
     asked_mb: Option<usize>,
+    context_mb: u64,
     spare_bytes: Option<u64>,
     block_bytes: u64,
 ) -> Result<usize> {
     let spare = spare_bytes.unwrap_or(u64::MAX) >> 20;
-    let budget = asked_mb.map_or(DEFAULT_KV_CACHE_MB.min(spare / 2), |mb| mb as u64);
+    let wanted = USUAL_KV_CACHE_MB.max(context_mb);
+    let budget = asked_mb.map_or(wanted.min(spare / 2), |mb| mb as u64);
     let blocks = (budget << 20) / block_bytes;
     let problem = if budget > spare {
         format!(
@@ -156,11 +189,13 @@ mod tests {
     #[test]
     fn the_pool_follows_the_budget_and_the_memory_that_is_left() {
         const MIB: u64 = 1 << 20;
-        assert_eq!(pool_blocks(None, None, 2 * MIB), Ok(384));
-        assert_eq!(pool_blocks(None, Some(400 * MIB), 2 * MIB), Ok(100));
-        assert_eq!(pool_blocks(Some(301), Some(400 * MIB), 2 * MIB), Ok(150));
+        assert_eq!(pool_blocks(None, 72, None, 2 * MIB), Ok(384));
+        assert_eq!(pool_blocks(None, 72, Some(400 * MIB), 2 * MIB), Ok(100));
+        assert_eq!(pool_blocks(Some(301), 72, Some(400 * MIB), 2 * MIB), Ok(150));
+        assert_eq!(pool_blocks(None, 9000, Some(20_000 * MIB), 2 * MIB), Ok(4500));
+        assert_eq!(pool_blocks(None, 9000, Some(6000 * MIB), 2 * MIB), Ok(1500));
         let message = |outcome: Result<usize>| outcome.unwrap_err().to_string();
-        assert!(message(pool_blocks(Some(401), Some(400 * MIB), MIB)).contains("the 400 MiB"));
-        assert!(message(pool_blocks(Some(1), None, MIB + 1)).contains("at least 2"));
+        assert!(message(pool_blocks(Some(401), 72, Some(400 * MIB), MIB)).contains("the 400 MiB"));
+        assert!(message(pool_blocks(Some(1), 72, None, MIB + 1)).contains("at least 2"));
     }
 }

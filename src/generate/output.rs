@@ -1,7 +1,7 @@
 //! What one sequence tells its caller: text, scores, and how it ended.
 
 pub(super) mod detokenize;
-mod stop;
+pub(super) mod stop;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use self::stop::StopMatcher;
 use super::event::{Event, EventSender, FinishReason, Generation, Response, Score};
 use super::request::Settings;
 use super::sampling::logprobs;
-use crate::error::{InferenceError, Result};
+use crate::error::InferenceError;
 
 /// A Prompt as both text and Tokens.
 #[derive(Default)]
@@ -55,14 +55,13 @@ impl OutputProcessor {
     pub fn new(prompt: Arc<EncodedPrompt>, settings: Arc<Settings>) -> (Self, Generation) {
         let (events, generation) = Generation::channel();
         let sent = if settings.echo { prompt.text.chars().count() } else { 0 };
-        let first = Score { id: prompt.ids[0], logprob: None, alternatives: Vec::new(), offset: 0 };
         let processor = Self {
             events,
             text: prompt.unfinished.counting_from(sent),
             stops: StopMatcher::default(),
             completion: String::new(),
             sent,
-            scores: settings.scores_prompt().then_some(first).into_iter().collect(),
+            scores: VecDeque::new(),
             logprobs: Vec::new(),
             prompt,
             settings,
@@ -75,17 +74,11 @@ impl OutputProcessor {
         self.events.is_closed()
     }
 
-    /// Scores the Prompt's Token at `position` with the `logits` of the position before.
-    pub fn score_prompt(&mut self, position: usize, logits: &[f32]) -> Result<()> {
-        let prompt = &self.prompt;
-        let score = self.score(logits, prompt.ids[position], prompt.offsets[position]);
-        self.scores.push_back(score.ok_or_else(|| not_finite(position - 1))?);
-        Ok(())
-    }
-
-    /// Sends the Prompt, if it is to be echoed.
-    pub fn begin(&mut self) {
+    /// Sends the Prompt with its `scores`, if it is to be echoed.
+    pub fn begin(&mut self, scores: &[Score]) {
         if self.settings.echo {
+            let placed = |(score, &offset): (&Score, _)| Score { offset, ..score.clone() };
+            self.scores.extend(scores.iter().zip(&self.prompt.offsets).map(placed));
             self.send_scores(usize::MAX);
             self.send(Event::Prompt { text: self.prompt.text.clone() });
         }
@@ -96,15 +89,12 @@ impl OutputProcessor {
         let (offset, piece) = self.text.push(bytes);
         let settings = &self.settings;
         let logits = logits.filter(|_| settings.logprobs || settings.scores.is_some());
-        if let Some(score) = logits.and_then(|logits| self.score(logits, id, offset)) {
+        let score = |logits| logprobs::score(logits, id, settings.scores.unwrap_or(0), offset);
+        if let Some(score) = logits.and_then(score) {
             self.logprobs.extend(score.logprob);
             self.scores.extend(settings.scores.map(|_| score));
         }
         self.say(&piece, false)
-    }
-
-    fn score(&self, logits: &[f32], id: u32, offset: usize) -> Option<Score> {
-        logprobs::score(logits, id, self.settings.scores.unwrap_or(0), offset)
     }
 
     /// Sends what is sure to come before any stop string. True if one has come.

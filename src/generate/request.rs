@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::EngineOptions;
+use super::output::stop::StopStrings;
 use super::sampling::Sampling;
 use crate::error::{InferenceError, Result};
 use crate::model::Chat;
@@ -67,8 +68,7 @@ pub struct Request {
 pub(super) struct Settings {
     pub length: Length,
     pub sampling: Sampling,
-    /// None is empty.
-    pub stop: Vec<String>,
+    pub stop: StopStrings,
     pub ignore_end: bool,
     pub add_special: Option<bool>,
     pub logprobs: bool,
@@ -169,8 +169,7 @@ impl Request {
     /// Ends the completion just before the first of these strings that it comes to hold. They may
     /// have 16 KiB in all, and empty ones are ignored.
     pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.settings.stop = strings.into_iter().map(Into::into).collect();
-        self.settings.stop.retain(|string| !string.is_empty());
+        self.settings.stop = StopStrings::new(strings.into_iter().map(Into::into).collect());
         self
     }
 
@@ -243,7 +242,7 @@ impl Settings {
                 ),
             ));
         }
-        let bytes: usize = self.stop.iter().map(String::len).sum();
+        let bytes = self.stop.bytes;
         if bytes > MOST_STOP_BYTES {
             let message = format!("stop has {bytes} bytes, but may have {MOST_STOP_BYTES} in all");
             return Err(InferenceError::invalid("stop", message));

@@ -1,21 +1,21 @@
 //! Choosing the next Token from the logits.
-//!
-//! A draw is the Gumbel-max trick in its exponential form: each Token's time is noise divided by its
-//! weight, and the least time wins.
-//!
-//! The noise depends only on seed, choice, position and Token, so slightly different logits
-//! nearly always give the same winner. That is what lets sampled text be drafted.
 
+mod gumbel;
 pub(super) mod logprobs;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::{RngCore, SeedableRng};
-
+pub(super) use self::gumbel::Draw;
+use self::gumbel::Race;
 use self::logprobs::likeliest;
 use crate::ops;
+
+/// Up to so many Tokens, sorting them is the quickest way to apply top-k.
+const FEW: usize = 1024;
+
+/// More than the order of a sum of weights can change it by, as a share of it.
+const ROUNDING: f64 = 1e-5;
 
 /// What the builders of [`Request`](super::Request) set. They apply in the order of the fields.
 #[derive(Clone, Debug)]
@@ -45,16 +45,6 @@ impl Default for Sampling {
     }
 }
 
-/// Everything but the logits that a draw depends on.
-#[derive(Clone, Copy)]
-pub(super) struct Draw<'a> {
-    pub seed: u64,
-    pub choice: usize,
-    /// The Prompt, then the completion so far.
-    pub tokens: &'a [u32],
-    pub prompt_length: usize,
-}
-
 impl Sampling {
     /// Whether the next Token is simply the argmax of the logits.
     pub fn is_plain(&self) -> bool {
@@ -81,9 +71,31 @@ impl Sampling {
             return best;
         }
         let weights = ops::softmax_weights(&logits, self.temperature);
-        match self.shortlist(&logits, &weights) {
-            Some(ids) => gumbel_max(ids, &weights, draw),
-            None => gumbel_max(0..weights.len() as u32, &weights, draw),
+        let race = Race::new(&logits, &weights, draw);
+        let unsorted = (!(1..=FEW).contains(&self.top_k)).then(|| self.without_sorting(&race));
+        unsorted.flatten().or_else(|| match self.shortlist(&logits, &weights) {
+            Some(ids) => race.gumbel_max(ids),
+            None => race.winner_before(None),
+        })
+    }
+
+    /// The winner among the [`shortlist`](Self::shortlist), without making that. A winner that the
+    /// filters remove is replaced by the winner of the likelier Tokens, which seldom happens twice.
+    /// `None` if one lies so near top-p's edge that the order of the sum might decide.
+    fn without_sorting(&self, race: &Race) -> Option<u32> {
+        let mut bound = race.ranked(self.top_k);
+        let mut winner = race.winner_before(bound)?;
+        if self.top_p == 1.0 {
+            return Some(winner);
+        }
+        let enough = self.top_p * race.weight_before(bound);
+        loop {
+            bound = Some(winner);
+            match race.weight_before(bound) / enough - 1.0 {
+                excess if excess < -ROUNDING => return bound,
+                excess if excess > ROUNDING => winner = race.winner_before(bound)?,
+                _ => return None,
+            }
         }
     }
 
@@ -135,25 +147,6 @@ impl Sampling {
     }
 }
 
-fn gumbel_max(ids: impl IntoIterator<Item = u32>, weights: &[f32], draw: Draw) -> Option<u32> {
-    let key = [draw.seed, draw.choice as u64, draw.tokens.len() as u64, 0].map(u64::to_le_bytes);
-    let mut noise = vec![[0; 4]; weights.len()];
-    ChaCha8Rng::from_seed(bytemuck::cast(key)).fill_bytes(noise.as_flattened_mut());
-    let (mut winner, mut least) = (None, f64::MAX);
-    for id in ids {
-        let weight = f64::from(weights[id as usize]);
-        let uniform = (f64::from(u32::from_le_bytes(noise[id as usize])) + 0.5) / 2_f64.powi(32);
-        // The noise is at least `uniform`, so few Tokens need their logarithm.
-        if uniform < least * weight {
-            let time = -libm::log1p(-uniform) / weight;
-            if time < least {
-                (winner, least) = (Some(id), time);
-            }
-        }
-    }
-    winner
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -193,6 +186,43 @@ mod tests {
         // 0.65 is over 0.7 of what top-k leaves.
         assert_draws(|s| (s.top_k, s.top_p) = (3, 0.7), [0.0, 0.4, 0.0, 0.25, 0.0]);
         assert_draws(|s| s.logit_bias = [(1, -100.0)].into(), [0.1, 0.0, 0.05, 0.25, 0.2]);
+    }
+
+    #[test]
+    fn a_draw_without_sorting_is_the_draw_from_the_sorted_shortlist() {
+        let mut answered = 0;
+        for seed in 0..600 {
+            let choose = |options: &[f64], every| options[seed as usize / every % options.len()];
+            // Rounded, so that there are ties.
+            let logits = crate::ops::testing::noise(seed, 3001);
+            let logits: Vec<f32> =
+                logits.iter().map(|x| (x * x * x * 80.0).round() / 8.0).collect();
+            let (top_k, top_p) =
+                (choose(&[0.0, 1500.0, 3001.0], 1) as usize, choose(&[0.01, 0.5, 0.9, 1.0], 3));
+            let sampling = Sampling { top_k, top_p, ..Sampling::default() };
+            let weights = ops::softmax_weights(&logits, choose(&[0.3, 1.0, 2.0, 100.0], 12));
+            let race = Race::new(&logits, &weights, draw(seed, &[0]));
+            let ids = sampling.shortlist(&logits, &weights).unwrap_or((0..3001).collect());
+            if let Some(winner) = sampling.without_sorting(&race) {
+                assert_eq!(Some(winner), race.gumbel_max(ids), "seed {seed}");
+                answered += 1;
+            }
+        }
+        assert!(answered > 590, "{answered}");
+    }
+
+    #[test]
+    fn a_winner_on_the_edge_of_top_p_is_left_to_the_sorted_sum() {
+        let sampling = Sampling { top_p: 0.5, ..Sampling::default() };
+        let pick = |seed| {
+            sampling.without_sorting(&Race::new(
+                &[0.0; 4],
+                &[1.0, 1.0, 1.0, 1.000001],
+                draw(seed, &[0]),
+            ))
+        };
+        let picks: std::collections::BTreeSet<_> = (0..50).map(pick).collect();
+        assert_eq!(picks, [None, Some(0), Some(1)].into());
     }
 
     #[test]

@@ -10,11 +10,11 @@ use self::prefix_cache::PrefixCache;
 use super::load::Load;
 use super::options::EngineOptions;
 use super::sequence::{Job, Sequence};
-use super::speculation::policy::Draft;
+use super::speculation::policy::LONGEST_DRAFT;
 use super::speculation::warmup::Demand;
 use crate::error::InferenceError;
-use crate::model::BlockPool;
-use crate::ops::Profile;
+use crate::model::{BlockPool, KvCache};
+use crate::ops::{BLOCK_SIZE, Profile};
 
 /// One running sequence's part of the next pass.
 pub(super) struct ScheduledSequence {
@@ -22,8 +22,6 @@ pub(super) struct ScheduledSequence {
     pub index: usize,
     /// How many of its uncached Tokens to compute.
     pub tokens: usize,
-    /// Guessed Tokens to verify after those.
-    pub draft: Draft,
 }
 
 pub(super) struct Scheduler {
@@ -33,8 +31,9 @@ pub(super) struct Scheduler {
     /// Whether the last plan had no room for the oldest waiting sequence.
     full: bool,
     pool: BlockPool,
-    prefixes: PrefixCache,
-    share_prefixes: bool,
+    /// See [`PoolSize::reserve`](super::options::PoolSize::reserve).
+    reserve: usize,
+    prefixes: Option<PrefixCache>,
     keep_caches: bool,
     max_batch: usize,
     queue_timeout: Option<Duration>,
@@ -45,6 +44,7 @@ pub(super) struct Scheduler {
 impl Scheduler {
     pub fn new(
         pool: BlockPool,
+        reserve: usize,
         options: &EngineOptions,
         profile: Profile,
         load: Arc<Load>,
@@ -54,8 +54,8 @@ impl Scheduler {
             running: Vec::new(),
             full: false,
             pool,
-            prefixes: PrefixCache::new(),
-            share_prefixes: options.prefix_cache && options.kv_cache,
+            reserve,
+            prefixes: (options.prefix_cache && options.kv_cache).then(PrefixCache::new),
             keep_caches: options.kv_cache,
             max_batch: options.max_batch,
             queue_timeout: options.queue_timeout,
@@ -72,12 +72,17 @@ impl Scheduler {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
+    /// Whether a request that arrives now might start at once.
+    pub fn has_room(&self) -> bool {
+        self.waiting.is_empty() && self.running.len() < self.max_batch
+    }
+
     pub fn demand(&self) -> Demand {
         let running = || self.running.iter().filter(|sequence| !sequence.is_finished());
         let streams = running().count();
         let none_can_start = self.waiting.is_empty() || self.full && streams == self.running.len();
         match running().map(Sequence::remaining).max() {
-            Some(longest) if none_can_start && running().all(Sequence::has_begun) => {
+            Some(longest) if none_can_start && running().all(Sequence::is_decoding) => {
                 let queued: usize = self.waiting.iter().map(Sequence::remaining).sum();
                 Demand::Decoding { streams, passes: longest + queued / streams }
             }
@@ -86,32 +91,41 @@ impl Scheduler {
         }
     }
 
-    /// Every sequence that has begun gets its next Token. Prompts share a budget, oldest first.
-    pub fn plan(&mut self) -> Vec<ScheduledSequence> {
-        let before = self.running.len();
+    /// Whether the next pass would only decode. If so, the sequences get what room there is for drafts.
+    pub fn prepare_drafts(&mut self) -> bool {
         self.retire();
-        let kept = self.running.len();
-        let decoding = self.running.iter().any(Sequence::has_begun);
+        // A Prompt's rows already keep the arithmetic busy, and drafting would delay its first Token.
+        if !matches!(self.demand(), Demand::Decoding { .. }) {
+            return false;
+        }
+        for index in 0..self.running.len() {
+            let drafts = LONGEST_DRAFT.min(self.running[index].remaining().saturating_sub(1));
+            let _ = self.grow(index, drafts);
+        }
+        true
+    }
+
+    /// Every sequence that is decoding gets its next Token. The others share a budget, oldest first.
+    pub fn plan(&mut self) -> Vec<ScheduledSequence> {
+        self.retire();
+        self.grow_or_preempt();
+        let decoding = self.running.iter().any(Sequence::is_decoding);
         let Profile { prefill_alone, prefill_beside_decoding, .. } = self.profile;
         let mut budget = if decoding { prefill_beside_decoding } else { prefill_alone };
-        let mut scheduled = Vec::new();
-        let mut index = 0;
+        let (mut scheduled, mut index) = (Vec::new(), 0);
+        self.full = false;
         while index < self.running.len() || budget > 0 && self.admit() {
             let sequence = &self.running[index];
             let mut tokens = sequence.uncached();
-            if !sequence.has_begun() {
+            if !sequence.is_decoding() {
                 tokens = tokens.min(budget);
                 budget -= tokens;
             }
-            let draft = Draft::default();
-            scheduled.extend((tokens > 0).then_some(ScheduledSequence { index, tokens, draft }));
+            scheduled.extend((tokens > 0).then_some(ScheduledSequence { index, tokens }));
             index += 1;
         }
-        self.full = budget > 0 && !self.waiting.is_empty();
         self.expire();
-        if kept < before.max(self.running.len()) {
-            self.load.show(self.running.iter().map(|sequence| &sequence.cache));
-        }
+        self.load.show(self.running.iter().map(|sequence| &sequence.cache));
         scheduled
     }
 
@@ -119,29 +133,63 @@ impl Scheduler {
     pub fn commit(&mut self, index: usize, length: usize) {
         let sequence = &mut self.running[index];
         let full = sequence.cache.full_blocks().len();
-        sequence.cache.commit(length);
-        if !self.keep_caches && sequence.has_begun() {
-            sequence.cache.commit(0);
-        }
-        if self.share_prefixes && sequence.cache.full_blocks().len() > full {
-            self.prefixes.publish(sequence.owner(), &sequence.tokens, &mut sequence.cache);
+        sequence.cache.commit(if self.keep_caches || !sequence.is_decoding() { length } else { 0 });
+        if sequence.cache.full_blocks().len() > full {
+            publish(&mut self.prefixes, sequence);
         }
     }
 
     /// Empties the prefix cache of all that no sequence holds.
     #[cfg(test)]
     pub fn evict_all(&mut self) {
-        (0..1000).for_each(|_| self.prefixes.evict(1));
+        self.prefixes.iter_mut().for_each(|prefixes| prefixes.evict(0, usize::MAX));
     }
 
     /// Lets go of the sequences that have ended or whose callers have gone.
     fn retire(&mut self) {
         self.waiting.retain(|sequence| !sequence.is_finished());
         for mut sequence in self.running.extract_if(.., |sequence| sequence.is_finished()) {
-            if self.share_prefixes {
-                self.prefixes.publish(sequence.owner(), &sequence.tokens, &mut sequence.cache);
+            self.full = false;
+            publish(&mut self.prefixes, &mut sequence);
+        }
+    }
+
+    /// Gives each running sequence room for its Tokens, oldest first and at the cost of the newest.
+    /// The pool holds any one sequence whole, so the oldest always goes on.
+    fn grow_or_preempt(&mut self) {
+        for sequence in &mut self.running {
+            sequence.cache.shrink(sequence.tokens.len() + sequence.draft.tokens.len());
+        }
+        let mut index = 0;
+        while index < self.running.len() {
+            if self.grow(index, 0) {
+                index += 1;
+            } else if let Some(guessing) =
+                self.running.iter_mut().rfind(|one| !one.draft.tokens.is_empty())
+            {
+                guessing.draft = Default::default();
+                guessing.cache.shrink(guessing.tokens.len());
+            } else if let Some(mut newest) = self.running.pop() {
+                publish(&mut self.prefixes, &mut newest);
+                self.waiting.push_front(newest.preempted());
             }
         }
+    }
+
+    /// Gives a running sequence room for its Tokens and so many `more`, if there is that.
+    fn grow(&mut self, index: usize, more: usize) -> bool {
+        let positions = self.running[index].tokens.len() + more;
+        self.make_room(self.running[index].cache.missing(positions))
+            && self.pool.grow(&mut self.running[index].cache, positions)
+    }
+
+    /// Whether so many `blocks` are free, if need be at the cost of idle prefixes.
+    fn make_room(&mut self, blocks: usize) -> bool {
+        let (free, reserved) = (self.pool.free(), self.reserve.min(self.pool.untouched()));
+        if let Some(prefixes) = &mut self.prefixes {
+            prefixes.evict(blocks.saturating_sub(free), (blocks + reserved).saturating_sub(free));
+        }
+        self.pool.free() >= blocks
     }
 
     fn expire(&mut self) {
@@ -156,19 +204,46 @@ impl Scheduler {
         self.waiting.retain(|sequence| !sequence.is_finished());
     }
 
-    /// Starts the oldest waiting sequence, if there is a place and all the blocks it can come to
-    /// need. So a running sequence never runs short, and none is ever passed over.
+    /// Starts the oldest waiting sequence, if there is a place and room for the Tokens that it has.
+    /// None is ever passed over.
     fn admit(&mut self) -> bool {
-        let Some(next) = self.waiting.front().filter(|_| self.running.len() < self.max_batch)
-        else {
-            return false;
-        };
-        let mut cache = self.prefixes.lookup(next.owner(), next.shareable());
-        self.prefixes.evict(cache.missing(next.most_positions()).saturating_sub(self.pool.free()));
-        if !self.pool.grow(&mut cache, next.most_positions()) {
-            return false;
+        self.full = self.running.len() >= self.max_batch;
+        let Some(next) = self.waiting.front_mut().filter(|_| !self.full) else { return false };
+        let mut cache = KvCache::default();
+        if let Some(prefixes) = &self.prefixes {
+            if let Some(alternatives) = next.wants_scores() {
+                let known = prefixes.scores(next.owner(), &next.tokens, alternatives);
+                next.scores.extend(known.into_iter().skip(next.scores.len()));
+            }
+            cache = prefixes.lookup(next.owner(), next.shareable());
+            if self.running.iter().any(|other| is_about_to_supply(other, next, cache.len())) {
+                return false;
+            }
         }
-        self.running.extend(self.waiting.pop_front().map(|sequence| sequence.started(cache)));
-        true
+        // With a block to spare for each of the others, or it would soon be preempted for them.
+        let length = next.tokens.len();
+        self.full = !(self.make_room(cache.missing(length) + self.running.len())
+            && self.pool.grow(&mut cache, length));
+        if !self.full {
+            self.running.extend(self.waiting.pop_front().map(|sequence| sequence.started(cache)));
+        }
+        !self.full
+    }
+}
+
+/// Whether waiting for the `other`'s prefill will spare `next` two blocks beyond those it has `cached`.
+fn is_about_to_supply(other: &Sequence, next: &Sequence, cached: usize) -> bool {
+    let end = cached + 2 * BLOCK_SIZE;
+    !other.is_decoding()
+        && other.cache.len() < end
+        && other.owner() == next.owner()
+        && other.wants_scores() >= next.wants_scores()
+        && next.tokens.len() > end
+        && other.tokens.starts_with(&next.tokens[..end])
+}
+
+fn publish(prefixes: &mut Option<PrefixCache>, sequence: &mut Sequence) {
+    if let Some(prefixes) = prefixes {
+        prefixes.publish(sequence.owner(), &sequence.tokens, &sequence.scores, &mut sequence.cache);
     }
 }

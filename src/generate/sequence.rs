@@ -1,11 +1,12 @@
-//! One sequence's life: it waits, runs and finishes.
+//! One sequence's life: it waits, takes in its Prompt, decodes and finishes, and may be preempted.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::event::{FinishReason, Generation, Progress};
+use super::event::{FinishReason, Generation, Progress, Score};
 use super::load::{KvReservation, QueuePermit};
 use super::output::{Ending, OutputProcessor, not_finite};
+use super::sampling::logprobs;
 use super::speculation::drafter::Decoding;
 use super::speculation::policy::{AcceptanceStats, Draft};
 use super::validate::ValidatedRequest;
@@ -33,7 +34,11 @@ impl Job {
 #[derive(Clone, Copy, PartialEq)]
 enum Status {
     Waiting,
-    Running,
+    /// Its next Token needs more than the last one to be computed.
+    Prefilling,
+    Decoding,
+    /// It waits again, and will then prefill all that it has.
+    Preempted,
     Finished,
 }
 
@@ -43,6 +48,10 @@ pub(super) struct Sequence {
     /// The Prompt, then what has been generated.
     pub tokens: Vec<u32>,
     pub cache: KvCache,
+    /// Guessed Tokens for its next pass to verify.
+    pub draft: Draft,
+    /// Of the Prompt's first Tokens, if it is to be scored.
+    pub scores: Vec<Score>,
     /// How much of the Prompt the prefix cache supplied.
     cached_tokens: usize,
     last_token: Option<Instant>,
@@ -53,8 +62,12 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub fn new(Job { request, output, holds }: Job) -> Self {
+        let id = request.prompt.ids[0];
+        let first = Score { id, logprob: None, alternatives: Vec::new(), offset: 0 };
         Self {
             status: Status::Waiting,
+            draft: Draft::default(),
+            scores: request.settings.scores_prompt().then_some(first).into_iter().collect(),
             tokens: request.prompt.ids.clone(),
             cache: KvCache::default(),
             cached_tokens: 0,
@@ -72,11 +85,25 @@ impl Sequence {
     }
 
     /// Leaves the queue, with the cache that it will run in.
-    pub fn started(self, cache: KvCache) -> Self {
-        let (waited, choice) = (self.request.arrived.elapsed(), self.request.choice);
-        let (prompt_tokens, cached_tokens) = (self.prompt_length(), cache.len());
-        self.observe(Progress::Started { waited, choice, prompt_tokens, cached_tokens });
-        Self { status: Status::Running, cache, cached_tokens, ..self }
+    pub fn started(mut self, cache: KvCache) -> Self {
+        if self.status == Status::Waiting {
+            let (waited, choice) = (self.request.arrived.elapsed(), self.request.choice);
+            let (prompt_tokens, cached_tokens) = (self.prompt_length(), cache.len());
+            self.observe(Progress::Started { waited, choice, prompt_tokens, cached_tokens });
+            self.cached_tokens = cached_tokens;
+        }
+        Self { status: Status::Prefilling, cache, ..self }
+    }
+
+    /// Goes back to the queue without its cache.
+    pub fn preempted(self) -> Self {
+        self.observe(Progress::Preempted {});
+        Self {
+            status: Status::Preempted,
+            cache: KvCache::default(),
+            draft: Draft::default(),
+            ..self
+        }
     }
 
     pub fn fail(&mut self, error: InferenceError) {
@@ -110,14 +137,18 @@ impl Sequence {
             && self.request.arrived.elapsed() > limit
     }
 
-    /// The most positions that its cache can come to hold. The last Token is never fed back.
-    pub fn most_positions(&self) -> usize {
-        self.prompt_length() + self.request.max_tokens.saturating_sub(1)
-    }
-
     /// The Tokens before the first whose output is needed, which the prefix cache may supply.
     pub fn shareable(&self) -> &[u32] {
-        if self.is_scoring() { &[] } else { &self.tokens[..self.tokens.len() - 1] }
+        &self.tokens[..if self.is_scoring() { self.scores.len() } else { self.tokens.len() } - 1]
+    }
+
+    /// How many alternatives its Prompt's scores have, while some of those are missing.
+    pub fn wants_scores(&self) -> Option<usize> {
+        self.request.settings.scores.filter(|_| self.is_scoring())
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.status == Status::Decoding
     }
 
     pub fn uncached(&self) -> usize {
@@ -125,7 +156,7 @@ impl Sequence {
     }
 
     /// Whether it has had its first Token.
-    pub fn has_begun(&self) -> bool {
+    fn has_begun(&self) -> bool {
         self.tokens.len() > self.prompt_length()
     }
 
@@ -139,38 +170,38 @@ impl Sequence {
         self.request.positions() - self.tokens.len()
     }
 
-    /// What drafts are made from, once it has begun.
+    /// What drafts are made from, while it decodes.
     pub fn decoding(&self) -> Option<Decoding<'_>> {
         let Self { request, tokens, cache, stats, .. } = self;
-        self.has_begun().then_some(Decoding { request, tokens, cache, stats })
+        self.is_decoding().then_some(Decoding { request, tokens, cache, stats })
     }
 
-    /// The next `count` Tokens that are not cached, then `drafts`. If they are the last, it asks for
-    /// the Token after them, and after each draft.
-    pub fn input(&self, count: usize, drafts: &[u32]) -> SequenceInput<'_> {
-        let (start, settings) = (self.cache.len(), &self.request.settings);
-        let outputs = match self.is_scoring() {
-            true => count,
-            false => usize::from(start + count == self.tokens.len()) + drafts.len(),
-        };
+    /// The next `count` Tokens that are not cached, then its drafts, with the outputs that it needs.
+    pub fn input(&self, count: usize) -> SequenceInput<'_> {
+        let (start, settings, drafts) =
+            (self.cache.len(), &self.request.settings, &self.draft.tokens);
+        let outputs = (start + count).saturating_sub(self.shareable().len()) + drafts.len();
         let scored = settings.logprobs || settings.scores.is_some();
         let kind = if scored { OutputKind::Logits } else { self.request.picks_from() };
         let tokens = [&self.tokens[start..][..count], drafts].concat();
         SequenceInput { tokens, cache: &self.cache, start, outputs: vec![kind; outputs] }
     }
 
-    /// Takes the outputs of a pass for as long as the `draft` had the Tokens that really came.
-    /// Returns how many it had.
-    pub fn accept(&mut self, outputs: Vec<Output>, draft: &Draft, model: &Model) -> Result<usize> {
-        let known = self.tokens.len();
+    /// Takes the outputs of a pass for as long as its draft had the Tokens that really came. Returns
+    /// how many it had.
+    pub fn accept(&mut self, outputs: Vec<Output>, model: &Model) -> Result<usize> {
+        let (known, draft) = (self.tokens.len(), &std::mem::take(&mut self.draft));
         let mut outputs = outputs.into_iter();
-        if self.is_scoring() {
-            for (position, output) in (self.cache.len() + 1..known).zip(&mut outputs) {
-                self.output.score_prompt(position, output.logits().unwrap_or_default())?;
+        if let Some(alternatives) = self.wants_scores() {
+            for (position, output) in (self.scores.len()..known).zip(&mut outputs) {
+                let logits = output.logits().unwrap_or_default();
+                let score = logprobs::score(logits, self.tokens[position], alternatives, 0);
+                self.scores.push(score.ok_or_else(|| not_finite(position - 1))?);
             }
         }
         let (mut accepted, mut end) = (0, None);
         for output in outputs {
+            self.status = Status::Decoding;
             end = self.advance(&output, model)?;
             match draft.tokens.get(accepted) {
                 Some(&guess) if end.is_none() && self.tokens[known + accepted] == guess => {
@@ -202,7 +233,7 @@ impl Sequence {
         let token = self.request.pick(output, &self.tokens);
         let token = token.ok_or_else(|| not_finite(self.tokens.len() - 1))?;
         if !self.has_begun() {
-            self.output.begin();
+            self.output.begin(&self.scores);
         }
         if self.remaining() > 0 {
             let silent = model.end_tokens.contains(&token);

@@ -16,6 +16,8 @@ struct Rig {
     pool: BlockPool,
     validator: Validator,
     load: Arc<Load>,
+    jobs: mpsc::Sender<Job>,
+    progress: Arc<Mutex<Vec<Progress>>>,
 }
 
 impl Rig {
@@ -30,21 +32,32 @@ impl Rig {
         let pool = BlockPool::new(blocks);
         let validator = Validator::new(&model, &options, blocks * BLOCK_SIZE);
         let load = Load::new(&options, blocks);
-        let coordinator = Coordinator::new(model, pool.clone(), &options, load.clone()).unwrap();
-        Self { coordinator, load, pool, validator }
+        let (jobs, inbox) = mpsc::channel();
+        let coordinator =
+            Coordinator::new(model, pool.clone(), 0, inbox, &options, load.clone()).unwrap();
+        Self { coordinator, load, pool, validator, jobs, progress: Arc::default() }
     }
 
     fn submit(&mut self, prompt_ids: Vec<u32>, max_tokens: usize, logprobs: bool) -> Generation {
         self.send(Request::new(prompt_ids).max_tokens(max_tokens).logprobs(logprobs))
     }
 
-    fn send(&mut self, request: Request) -> Generation {
-        let checked =
+    fn job(&self, request: Request) -> (Job, Generation) {
+        let mut checked =
             self.validator.check(vec![request.prompt], request.settings).unwrap().remove(0);
-        let (job, generation) =
-            Job::new(checked, (self.load.permit().unwrap(), self.load.reserve(0)));
+        let seen = Arc::clone(&self.progress);
+        checked.observer = Some(Arc::new(move |progress| seen.lock().unwrap().push(progress)));
+        Job::new(checked, (self.load.permit().unwrap(), self.load.reserve(0)))
+    }
+
+    fn send(&mut self, request: Request) -> Generation {
+        let (job, generation) = self.job(request);
         self.coordinator.scheduler.enqueue(job);
         generation
+    }
+
+    fn count(&self, kind: impl Fn(&Progress) -> bool) -> usize {
+        self.progress.lock().unwrap().iter().filter(|progress| kind(progress)).count()
     }
 
     fn run(&mut self) {
@@ -123,10 +136,11 @@ fn transcript(generation: Generation) -> Vec<String> {
 fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
     let arrivals = proptest::collection::vec(arrival(), 1..14);
     let setups =
-        (8..24_usize, 1..8_usize, proptest::bool::weighted(0.8), proptest::bool::weighted(0.9));
+        (8..16_usize, 1..8_usize, proptest::bool::weighted(0.8), proptest::bool::weighted(0.9));
     let sources = proptest::sample::select(
         &[Drafts::All, Drafts::All, Drafts::Model, Drafts::Ngram, Drafts::None][..],
     );
+    let preemptions = std::cell::Cell::new(0);
     proptest!(crate::ops::testing::seeded(150), |(arrivals in arrivals, (blocks, max_batch, prefix_cache, kv_cache) in setups, drafts in sources, early in 0..14, variant in proptest::sample::select(&["plain", "qwen3"][..]))| {
         let (model, spy) = Spy::on(testing::variant(variant, fastest()));
         let mut rig = Rig::of(model, blocks, |options| {
@@ -161,7 +175,9 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
 
         rig.coordinator.scheduler.evict_all();
         prop_assert_eq!(rig.pool.free(), blocks);
+        preemptions.set(preemptions.get() + rig.count(is_preemption));
     });
+    assert!(preemptions.get() > 20, "{preemptions:?}");
 }
 
 #[test]
@@ -176,10 +192,110 @@ fn a_long_prompt_goes_in_chunks_beside_the_streams() {
 
 #[test]
 fn requests_start_in_order_even_if_a_later_one_would_fit() {
-    let mut rig = Rig::new(4, |_| {});
+    let mut rig = Rig::new(5, |_| {});
     let _generations = [(20, 2), (40, 2), (5, 2)]
         .map(|(length, new)| rig.submit(tokens(length, length as usize), new, false));
     assert_eq!([(); 4].map(|()| rig.step()), [&[20][..], &[1], &[40, 5], &[1, 1]]);
+}
+
+fn is_preemption(progress: &Progress) -> bool {
+    matches!(progress, Progress::Preempted {})
+}
+
+#[test]
+fn the_newest_is_preempted_and_is_neither_billed_twice_nor_timed_out() {
+    for prefix_cache in [true, false] {
+        let mut rig = Rig::new(8, |options| {
+            (options.prefix_cache, options.queue_timeout) = (prefix_cache, Some(Duration::ZERO))
+        });
+        let all = [1, 2].map(|seed| rig.submit(tokens(seed, 10), 110, false));
+        let steps: Vec<_> = (0..112).map(|_| rig.step()).collect();
+        // Each has 4 blocks until its 65th Token. The second then comes back in one chunk.
+        assert!(steps[1..55].iter().all(|step| step == &[1, 1]));
+        assert!(steps[55..110].iter().all(|step| step == &[1]));
+        assert_eq!(steps[110..], [[65], [1]]);
+        rig.run();
+        assert_eq!(all.map(|one| outcome(one).unwrap().tokens_generated), [110; 2]);
+        assert_eq!(rig.count(is_preemption), 1);
+        assert_eq!(rig.count(|progress| matches!(progress, Progress::Started { .. })), 2);
+        assert_eq!(rig.count(|progress| matches!(progress, Progress::Token { .. })), 220);
+    }
+}
+
+#[test]
+fn a_prompt_that_is_preempted_while_it_is_scored_is_scored_once() {
+    let scoring = || Request::new(tokens(2, 110)).echo(true).scores(2).up_to(0);
+    let mut rig = Rig::new(9, |_| {});
+    let _stream = rig.submit(tokens(1, 15), 60, false);
+    rig.step();
+    let scored = rig.send(scoring());
+    assert_eq!(rig.step(), [1, 48]);
+    // The stream needs its second block, and there is none.
+    let mut taken = crate::model::KvCache::default();
+    assert!(rig.pool.grow(&mut taken, 1));
+    assert_eq!((rig.step(), rig.count(is_preemption)), (vec![1], 1));
+    drop(taken);
+    rig.run();
+    let mut cold = Rig::new(9, |_| {});
+    let alone = cold.send(scoring());
+    cold.run();
+    assert_eq!(transcript(scored), transcript(alone));
+}
+
+#[test]
+fn a_second_ending_reuses_the_scores_of_its_context_even_if_both_come_at_once() {
+    let scoring = |ending, alternatives| {
+        let prompt = [tokens(1, 100), tokens(ending, 5)].concat();
+        Request::new(prompt).echo(true).scores(alternatives).up_to(0)
+    };
+    let mut rig = Rig::new(32, |_| {});
+    let asked = [(2, 2), (3, 1), (4, 3)];
+    let together = asked.map(|(ending, alternatives)| rig.send(scoring(ending, alternatives)));
+    // The last of the 6 shared blocks is computed again, for the score of the Token after it. More
+    // alternatives than are known need it all.
+    assert_eq!([(); 2].map(|()| rig.step()), [&[105][..], &[25, 105]]);
+    for ((ending, alternatives), generation) in asked.into_iter().zip(together) {
+        let mut cold = Rig::new(32, |_| {});
+        let alone = cold.send(scoring(ending, alternatives));
+        cold.run();
+        assert_eq!(transcript(generation), transcript(alone));
+    }
+}
+
+#[test]
+fn old_prefixes_never_make_it_touch_the_pools_reserve_but_a_long_sequence_does() {
+    let mut rig = Rig::new(32, |_| {});
+    let (options, profile) = (EngineOptions::default(), rig.coordinator.model.profile());
+    rig.coordinator.scheduler =
+        Scheduler::new(rig.pool.clone(), 28, &options, profile, rig.load.clone());
+    (0..9).for_each(|seed| _ = rig.answer(tokens(seed, 40), 1, false));
+    assert_eq!(rig.pool.untouched(), 28);
+    rig.answer(tokens(9, 120), 1, false);
+    assert_eq!(rig.pool.untouched(), 24);
+    assert_eq!(rig.answer(tokens(9, 120), 1, false).cached_tokens, 112);
+}
+
+#[test]
+fn a_request_that_arrives_during_a_burst_of_drafts_joins_the_next_pass() {
+    let (sender, passes) = mpsc::channel();
+    let arrival = Arc::new(Mutex::new(None::<(mpsc::Sender<Job>, Job)>));
+    let late = Arc::clone(&arrival);
+    let model = testing::with_gate(testing::tiny(fastest()), move |call| {
+        if let TableCall::Embed(ids) = call {
+            sender.send(ids.len()).unwrap();
+            late.lock().unwrap().take().into_iter().for_each(|(jobs, job)| jobs.send(job).unwrap());
+        }
+        Ok(())
+    });
+    let mut rig = speculating(model, Drafts::Model);
+    let _stream = rig.submit(tokens(1, 3), 100, false);
+    rig.coordinator.step();
+    let (job, newcomer) = rig.job(Request::new(tokens(2, 7)).max_tokens(1));
+    *arrival.lock().unwrap() = Some((rig.jobs.clone(), job));
+    passes.try_iter().count();
+    rig.coordinator.step();
+    assert_eq!(passes.try_iter().collect::<Vec<_>>(), [1, 2 + 7]);
+    assert_eq!(outcome(newcomer).unwrap().tokens_generated, 1);
 }
 
 #[test]
@@ -309,7 +425,7 @@ fn copies_are_built_after_the_first_token_and_only_for_work_that_repays_them() {
         let _generations: Vec<_> =
             (0..requests).map(|seed| rig.submit(tokens(seed, 5), max_tokens, false)).collect();
         rig.coordinator.work();
-        assert!(rig.coordinator.scheduler.running[0].has_begun());
+        assert!(rig.coordinator.scheduler.running[0].is_decoding());
         for _ in 0..12 {
             if !rig.coordinator.scheduler.is_idle() {
                 rig.coordinator.work()

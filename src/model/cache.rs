@@ -8,26 +8,41 @@ use std::rc::Rc;
 
 use crate::ops::{BLOCK_SIZE, SlotMapping};
 
-/// The blocks that nobody holds. A stack, so that memory already touched is used again first.
 #[derive(Clone)]
-pub(crate) struct BlockPool(Rc<RefCell<Vec<u32>>>);
+pub(crate) struct BlockPool(Rc<RefCell<Free>>);
+
+struct Free {
+    /// A stack, so that memory already touched is used again first.
+    blocks: Vec<u32>,
+    /// How many at its bottom nobody has ever held.
+    untouched: usize,
+}
 
 impl BlockPool {
     pub fn new(blocks: usize) -> Self {
-        Self(Rc::new(RefCell::new((0..blocks as u32).rev().collect())))
+        Self(Rc::new(RefCell::new(Free {
+            blocks: (0..blocks as u32).rev().collect(),
+            untouched: blocks,
+        })))
     }
 
     pub fn free(&self) -> usize {
-        self.0.borrow().len()
+        self.0.borrow().blocks.len()
+    }
+
+    /// The free blocks that have cost no memory yet.
+    pub fn untouched(&self) -> usize {
+        self.0.borrow().untouched
     }
 
     /// Gives `cache` room for `positions`, if the pool has enough.
     #[must_use]
     pub fn grow(&self, cache: &mut KvCache, positions: usize) -> bool {
+        let Some(kept) = self.free().checked_sub(cache.missing(positions)) else { return false };
         let mut free = self.0.borrow_mut();
-        let Some(kept) = free.len().checked_sub(cache.missing(positions)) else { return false };
+        free.untouched = free.untouched.min(kept);
         let lease = |id| Block(Rc::new(Lease { id, pool: self.clone() }));
-        cache.blocks.extend(free.drain(kept..).rev().map(lease));
+        cache.blocks.extend(free.blocks.drain(kept..).rev().map(lease));
         true
     }
 }
@@ -49,7 +64,7 @@ impl Block {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.pool.0.borrow_mut().push(self.id);
+        self.pool.0.borrow_mut().blocks.push(self.id);
     }
 }
 
@@ -74,6 +89,16 @@ impl KvCache {
     /// How many more blocks it needs to hold `positions`.
     pub fn missing(&self, positions: usize) -> usize {
         positions.div_ceil(BLOCK_SIZE).saturating_sub(self.blocks.len())
+    }
+
+    /// How many positions it has room for.
+    pub fn capacity(&self) -> usize {
+        self.blocks.len() * BLOCK_SIZE
+    }
+
+    /// Gives back the blocks that so many `positions` do not need.
+    pub fn shrink(&mut self, positions: usize) {
+        self.blocks.truncate(positions.div_ceil(BLOCK_SIZE));
     }
 
     /// Declares the first `length` positions written and right.

@@ -17,6 +17,11 @@ pub(crate) enum QuantizeStep {
     DraftLinear(usize),
 }
 
+/// What all the copies take: a third more than a byte a weight.
+pub(super) fn bytes(decoder: &Decoder) -> u64 {
+    (decoder.architecture.parameters() * 4.0 / 3.0) as u64
+}
+
 /// What to build, in order: the screen, and with `drafts` the rest, as far as they fit in `spare` bytes.
 pub(super) fn plan(decoder: &mut Decoder, drafts: bool, spare: u64) -> Vec<QuantizeStep> {
     let mut steps = vec![QuantizeStep::Screen];
@@ -24,11 +29,10 @@ pub(super) fn plan(decoder: &mut Decoder, drafts: bool, spare: u64) -> Vec<Quant
         steps.push(QuantizeStep::DraftHead);
         steps.extend((0..decoder.linears_mut().len()).map(QuantizeStep::DraftLinear));
     }
-    // A byte for each of the head's weights and a little more; in all, a third more than a byte a weight.
+    // A byte for each of the head's weights and a little more.
     let limits = decoder.architecture.limits;
     let screen = (limits.vocabulary * limits.width * 9 / 8) as u64;
-    let all = (decoder.architecture.parameters() * 4.0 / 3.0) as u64;
-    let fitting = if spare < all { usize::from(spare >= screen) } else { steps.len() };
+    let fitting = if spare < bytes(decoder) { usize::from(spare >= screen) } else { steps.len() };
     if fitting < steps.len() {
         tracing::warn!(
             "too little memory for the int8 copies, so it is slower: add some, or lower \

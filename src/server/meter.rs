@@ -52,6 +52,7 @@ impl Meter {
                 metrics.drafts_proposed.inc_by(proposed as u64);
                 metrics.drafts_accepted.inc_by(accepted as u64);
             }
+            Progress::Preempted { .. } => metrics.preemptions.inc(),
             _ => {}
         }
     }

@@ -29,6 +29,7 @@ pub struct Metrics {
     pub prefix_misses: IntCounter,
     pub drafts_proposed: IntCounter,
     pub drafts_accepted: IntCounter,
+    pub preemptions: IntCounter,
     pub redis_down: IntGauge,
     pub tenants_file_rejected: IntGauge,
 }
@@ -82,6 +83,10 @@ impl Metrics {
             drafts_accepted: counter(
                 "draft_tokens_accepted_total",
                 "Guessed Tokens that were right.",
+            )?,
+            preemptions: counter(
+                "preemptions_total",
+                "Times that a sequence gave up its KV blocks.",
             )?,
             redis_down: flag(
                 "redis_circuit_open",

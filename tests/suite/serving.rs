@@ -221,3 +221,35 @@ fn a_caller_that_never_reads_stalls_nobody() {
     let answer = futures::FutureExt::now_or_never(unread.response()).expect("it has ended");
     assert_eq!(answer.unwrap().tokens_generated, 120);
 }
+
+#[test]
+fn chats_without_max_tokens_share_a_small_pool_and_get_their_solo_bits() {
+    let flags = ["--model", crate::common::SMOLLM2, "--device", "cpu", "--kv-cache-mb", "64"];
+    let server = Server::spawn(&mut crate::common::binary(&flags));
+    crate::common::assert_mentions(
+        &server.await_log("the context is"),
+        &["1456 Tokens", "8192", "--kv-cache-mb to 360"],
+    );
+    let server = server.ready();
+    let chat = |n: usize| {
+        let messages =
+            [json!({"role": "user", "content": format!("Write a long story about {n} cats.")})];
+        // No length is named: the stop string ends it.
+        json!({"messages": messages, "temperature": 0, "logprobs": true, "stop": "\n\n"})
+    };
+    let metric = |name: &str| -> f64 {
+        let text = server.get("/metrics").body;
+        text.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().parse().unwrap()
+    };
+    let sockets: Vec<_> =
+        (2..26).map(|n| server.begin_at("/v1/chat/completions", "", &chat(n))).collect();
+    until(|| metric("vllm:num_requests_running") >= 12.0);
+    let answers: Vec<_> = sockets.into_iter().map(finish).collect();
+    assert!(metric("preemptions_total") > 0.0);
+    for n in [2, 20, 25] {
+        assert_eq!(
+            server.post("/v1/chat/completions", &chat(n)).ok()["choices"],
+            answers[n - 2]["choices"]
+        );
+    }
+}

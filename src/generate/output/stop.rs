@@ -1,31 +1,62 @@
 //! Holding text back for as long as it could be the start of a stop string.
 
+use std::ops::Range;
+
+/// In order, so that a search costs little more for thousands than for one.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct StopStrings {
+    /// None is empty, and none starts with another.
+    sorted: Vec<String>,
+    /// Of all that were given.
+    pub bytes: usize,
+}
+
+impl StopStrings {
+    pub fn new(mut sorted: Vec<String>) -> Self {
+        let bytes = sorted.iter().map(String::len).sum();
+        sorted.retain(|string| !string.is_empty());
+        sorted.sort_unstable();
+        sorted.dedup_by(|longer, shorter| longer.starts_with(shorter.as_str()));
+        Self { sorted, bytes }
+    }
+}
+
+/// A place in the held text where a stop string may have begun, and those that still fit it.
+struct Opening(usize, Range<usize>);
+
 #[derive(Default)]
 pub(crate) struct StopMatcher {
     held: String,
+    open: Vec<Opening>,
 }
 
 impl StopMatcher {
     /// The text that `piece` shows to be no part of any of the `stops`, and whether one has come.
-    pub fn push(&mut self, stops: &[String], piece: &str) -> (String, bool) {
-        let known = self.held.len();
+    pub fn push(&mut self, stops: &StopStrings, piece: &str) -> (String, bool) {
+        let (known, all) = (self.held.len(), 0..stops.sorted.len());
+        self.open.extend(piece.char_indices().map(|(at, _)| Opening(known + at, all.clone())));
         self.held.push_str(piece);
-        // A new match ends in `piece`.
-        let find = |stop: &String| {
-            let from = self.held.floor_char_boundary(known.saturating_sub(stop.len()));
-            Some(from + self.held[from..].find(stop)?)
-        };
-        if let Some(start) = stops.iter().filter_map(find).min() {
-            self.held.truncate(start);
-            return (self.flush(), true);
+        for Opening(at, fitting) in std::mem::take(&mut self.open) {
+            // Only the new bytes are compared, so that a long string costs no more than a short one.
+            let (matched, new) = (known.saturating_sub(at), &self.held[known.max(at)..]);
+            let strings = &stops.sorted[fitting.clone()];
+            let (before, after) =
+                strings.split_at(strings.partition_point(|s| s[matched..] <= *new));
+            if before.last().is_some_and(|stop| new.starts_with(&stop[matched..])) {
+                self.held.truncate(at);
+                return (self.flush(), true);
+            }
+            let first = fitting.start + before.len();
+            let count = after.partition_point(|stop| stop[matched..].starts_with(new));
+            self.open.extend((count > 0).then_some(Opening(at, first..first + count)));
         }
-        let opens_a_stop =
-            |&at: &usize| stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
-        let safe = self.held.char_indices().map(|(at, _)| at).find(opens_a_stop);
-        (self.held.drain(..safe.unwrap_or(self.held.len())).collect(), false)
+        let safe = self.open.first().map_or(self.held.len(), |Opening(at, _)| *at);
+        self.open.iter_mut().for_each(|Opening(at, _)| *at -= safe);
+        (self.held.drain(..safe).collect(), false)
     }
 
     pub fn flush(&mut self) -> String {
+        self.open.clear();
         std::mem::take(&mut self.held)
     }
 }
@@ -39,7 +70,7 @@ mod tests {
 
     #[test]
     fn text_is_held_no_longer_than_it_must_be() {
-        let (stops, mut watch) = (["éab".to_owned()], StopMatcher::default());
+        let (stops, mut watch) = (StopStrings::new(vec!["éab".into()]), StopMatcher::default());
         let said = ["xé", "a", "é", "abc"].map(|piece| watch.push(&stops, piece));
         let said = said.each_ref().map(|(text, stopped)| (text.as_str(), *stopped));
         assert_eq!(said, [("x", false), ("", false), ("éa", false), ("", true)]);
@@ -47,12 +78,12 @@ mod tests {
 
     #[test]
     fn what_is_said_is_the_text_before_the_first_stop() {
-        let inputs = (vec("[abé]{1,5}", 0..4), vec("[abé]{0,3}", 0..12));
+        let inputs = (vec("[abé]{1,5}", 0..8), vec("[abé]{0,3}", 0..12));
         proptest!(crate::ops::testing::seeded(5000), |((stops, pieces) in inputs)| {
             let (mut watch, mut whole, mut said) = (StopMatcher::default(), String::new(), String::new());
             for piece in pieces {
                 whole.push_str(&piece);
-                let (text, stopped) = watch.push(&stops, &piece);
+                let (text, stopped) = watch.push(&StopStrings::new(stops.clone()), &piece);
                 said.push_str(&text);
                 let first = stops.iter().filter_map(|stop| whole.find(stop)).min();
                 prop_assert_eq!(stopped, first.is_some());

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use lru::LruCache;
 
+use crate::generate::event::Score;
 use crate::model::{Block, KvCache};
 use crate::ops::BLOCK_SIZE;
 
@@ -27,6 +28,8 @@ struct Entry {
     /// Never used again, so the children of an evicted entry cannot be adopted.
     serial: u64,
     block: Block,
+    /// One for each of its Tokens if they have been scored, and otherwise none.
+    scores: Vec<Score>,
 }
 
 /// A parent is always more recently used than its children, so chains are evicted from their ends.
@@ -40,43 +43,76 @@ impl PrefixCache {
         Self { entries: LruCache::unbounded(), last_serial: 0 }
     }
 
-    /// A cache holding the longest known run of whole blocks at the start of `tokens`.
-    pub fn lookup(&self, owner: Option<Arc<str>>, tokens: &[u32]) -> KvCache {
+    /// The entries of the longest known run of whole blocks at the start of `tokens`.
+    fn chain(&self, owner: Option<Arc<str>>, tokens: &[u32]) -> impl Iterator<Item = &Entry> {
         let mut parent = Parent::Root(owner);
-        let hits = tokens.as_chunks().0.iter().map_while(|&tokens| {
+        tokens.as_chunks().0.iter().map_while(move |&tokens| {
             let entry = self.entries.peek(&Key { parent: parent.clone(), tokens })?;
             parent = Parent::Entry(entry.serial);
-            Some(entry.block.clone())
-        });
-        KvCache::sharing(hits.collect())
+            Some(entry)
+        })
+    }
+
+    /// A cache that holds what is known of `tokens`.
+    pub fn lookup(&self, owner: Option<Arc<str>>, tokens: &[u32]) -> KvCache {
+        KvCache::sharing(self.chain(owner, tokens).map(|entry| entry.block.clone()).collect())
+    }
+
+    /// The scores of as many of the first `tokens` as are known with at least so many `alternatives`.
+    pub fn scores(
+        &self,
+        owner: Option<Arc<str>>,
+        tokens: &[u32],
+        alternatives: usize,
+    ) -> Vec<Score> {
+        let blocks = self.chain(owner, tokens).map(|entry| &entry.scores);
+        let known = blocks.take_while(|scores| detail(scores) >= Some(alternatives));
+        let mut scores: Vec<Score> = known.flatten().cloned().collect();
+        scores.iter_mut().for_each(|score| score.alternatives.truncate(alternatives));
+        scores
     }
 
     /// Shares the full blocks of `cache`, which holds `tokens`, and marks them as just used. Where
     /// another sequence computed the same block first, `cache` gives up its copy for that one.
-    pub fn publish(&mut self, owner: Option<Arc<str>>, tokens: &[u32], cache: &mut KvCache) {
+    /// `scores` are those of the first Tokens, as far as they are known.
+    pub fn publish(
+        &mut self,
+        owner: Option<Arc<str>>,
+        tokens: &[u32],
+        scores: &[Score],
+        cache: &mut KvCache,
+    ) {
         let mut parent = Parent::Root(owner);
-        let mut chain = Vec::new();
+        let (mut chain, mut scores) = (Vec::new(), scores.chunks_exact(BLOCK_SIZE));
         for (block, &tokens) in cache.full_blocks().iter_mut().zip(tokens.as_chunks().0) {
             let key = Key { parent, tokens };
-            let entry = self.entries.get_or_insert(key.clone(), || {
+            let entry = self.entries.get_or_insert_mut(key.clone(), || {
                 self.last_serial += 1;
-                Entry { serial: self.last_serial, block: block.clone() }
+                Entry { serial: self.last_serial, block: block.clone(), scores: Vec::new() }
             });
+            if let Some(scores) = scores.next().filter(|new| detail(new) > detail(&entry.scores)) {
+                entry.scores = scores.to_vec();
+            }
             (*block, parent) = (entry.block.clone(), Parent::Entry(entry.serial));
             chain.push(key);
         }
         chain.iter().rev().for_each(|key| _ = self.entries.promote(key));
     }
 
-    /// Frees the `count` least recently used blocks that no sequence holds, or none if there are
-    /// not that many.
-    pub fn evict(&mut self, count: usize) {
+    /// Frees the least recently used blocks that no sequence holds: up to `most`, or none if there are
+    /// fewer than `least`.
+    pub fn evict(&mut self, least: usize, most: usize) {
         let idle = self.entries.iter().rev().filter(|(_, entry)| !entry.block.is_shared());
-        let oldest: Vec<Key> = idle.map(|(key, _)| key.clone()).take(count).collect();
-        if oldest.len() == count {
+        let oldest: Vec<Key> = idle.map(|(key, _)| key.clone()).take(most).collect();
+        if oldest.len() >= least {
             oldest.iter().for_each(|key| _ = self.entries.pop(key));
         }
     }
+}
+
+/// How many alternatives a block's scores have, if there are any.
+fn detail(scores: &[Score]) -> Option<usize> {
+    scores.last().map(|score| score.alternatives.len())
 }
 
 #[cfg(test)]
@@ -93,7 +129,7 @@ mod tests {
         let (tokens, mut cache) = (tokens(fills), KvCache::default());
         assert!(pool.grow(&mut cache, tokens.len()));
         cache.commit(tokens.len());
-        prefixes.publish(None, &tokens, &mut cache);
+        prefixes.publish(None, &tokens, &[], &mut cache);
         cache
     }
 
@@ -122,11 +158,11 @@ mod tests {
         store(&mut prefixes, &pool, &[2, 2]);
         let left = |prefixes: &_| [&[1][..], &[2, 2], &[3, 3]].map(|fills| hits(prefixes, fills));
 
-        prefixes.evict(1);
+        prefixes.evict(1, 1);
         assert_eq!(left(&prefixes), [1, 2, 1]);
-        prefixes.evict(4);
+        prefixes.evict(4, 4);
         assert_eq!(left(&prefixes), [1, 2, 1], "four cannot be freed, so none is");
-        prefixes.evict(2);
+        prefixes.evict(2, 2);
         assert_eq!(left(&prefixes), [1, 1, 0]);
         drop((held, prefixes));
         assert_eq!(pool.free(), 9);

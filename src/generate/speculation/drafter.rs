@@ -45,12 +45,18 @@ impl Growing<'_> {
 }
 
 impl Drafter<'_> {
-    /// A draft, which may be empty, for each of the `sequences` of one pass.
-    pub fn propose(mut self, sequences: &[Decoding]) -> Vec<Draft> {
+    /// A draft, which may be empty, for each of the `sequences` of one pass. The Model stops
+    /// drafting as soon as it is `interrupted`.
+    pub fn propose(
+        mut self,
+        sequences: &[Decoding],
+        mut interrupted: impl FnMut() -> bool,
+    ) -> Vec<Draft> {
         let (sources, policy) = (self.sources, self.policy);
         let length = |sequence: Decoding, source| {
             let best = policy.best_length(source, sequence.stats, sequences.len());
-            fit(best, sequence.request.positions() - sequence.tokens.len())
+            let (known, room) = (sequence.tokens.len(), sequence.cache.capacity());
+            fit(best, sequence.request.positions() - known).min(room.saturating_sub(known))
         };
         let mut growing = Vec::new();
         for &sequence in sequences {
@@ -59,7 +65,7 @@ impl Drafter<'_> {
             growing.push(Growing { sequence, goal: tokens.len() + wanted, tokens, by_model: 0 });
         }
         // A pass that fails here has only cost its drafts.
-        while let Ok(true) = self.extend(&mut growing) {}
+        while !interrupted() && self.extend(&mut growing) == Ok(true) {}
 
         let draft = |Growing { sequence, mut tokens, by_model, .. }| {
             let mut drafts = tokens.split_off(sequence.tokens.len());

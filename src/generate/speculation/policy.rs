@@ -6,6 +6,9 @@ use crate::ops::PassCost;
 /// With the Token before them, this many drafts fill two tiles of the matmul.
 const MOST_DRAFTS: usize = 11;
 
+/// See [`fit`].
+pub(crate) const LONGEST_DRAFT: usize = MOST_DRAFTS + MOST_DRAFTS / 2;
+
 /// What is left of a sequence's counts after each step.
 const FADING: f32 = 0.97;
 
