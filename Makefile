@@ -110,8 +110,16 @@ $(TOOLS)/peers/native/libggml-cpu.so: | $(TOOLS)/peers/ready
 	$(TOOLS)/peers/bin/cmake --build $(@D)/build --target ggml-cpu --parallel 2 >/dev/null
 	cp $(@D)/build/bin/$(@F) $@
 
+# OpenVINO's exporter wants a transformers of its own, and a PyTorch that still has `jit.trace`.
+$(TOOLS)/peers/optimum/ready: | $(TOOLS)/peers/ready
+	$(TOOLS)/peers/bin/pip install --quiet openvino-genai
+	$(TOOLS)/peers/bin/python -m venv --system-site-packages $(@D)
+	$(@D)/bin/pip install --quiet 'optimum-intel[openvino]' 'torch<2.14'
+	$(@D)/bin/pip uninstall --quiet --yes torchvision  # PyPI's does not load beside conda-forge's PyTorch
+	touch $@
+
 # make bench ARGS='one-stream prefill' runs only those parts. BASELINE may name an earlier binary.
-bench: $(TOOLS)/peers/ready $(TOOLS)/peers/native/libggml-cpu.so
+bench: $(TOOLS)/peers/ready $(TOOLS)/peers/native/libggml-cpu.so $(TOOLS)/peers/optimum/ready
 	$(<D)/bin/python benches/models.py
 	cargo build --release
 	$(<D)/bin/python benches/run.py $(ARGS)

@@ -30,6 +30,11 @@ Engines = Mapping[str, AbstractContextManager[Generate]]
 OURS = "vllm_inferencer"
 CT2 = "CTranslate2 FP32"
 LLAMA = "llama.cpp F32"
+NATIVE = [
+    "env",
+    f"LD_PRELOAD={models.TOOLS.parent}/native/libggml-cpu.so",
+    f"LD_LIBRARY_PATH={models.TOOLS.parent}/lib",
+]
 
 
 @dataclass(frozen=True)
@@ -101,28 +106,16 @@ def ours(*flags: str, binary: str = BINARY, logprobs: bool = False) -> Iterator[
         yield one_client_each(ask)
 
 
+def llama_server(model: str, precision: str, *flags: str) -> AbstractContextManager[Server]:
+    """The package's kernels are swapped for those built on this CPU."""
+    command = [*NATIVE, str(models.TOOLS / "llama-server"), "--threads", str(THREADS)]
+    command += ["--model", str(models.gguf_file(model, precision)), "--cache-ram", "0"]
+    return serve(*command, *flags)
+
+
 @contextmanager
-def llama_cpp(
-    model: str, precision: str, slots: int, *flags: str, native: bool = False
-) -> Iterator[Generate]:
-    """`native` swaps the package's kernels for those built on this CPU."""
-    prefix = models.TOOLS.parent
-    swap = [f"LD_PRELOAD={prefix}/native/libggml-cpu.so", f"LD_LIBRARY_PATH={prefix}/lib"]
-    command = [
-        "env",
-        *(swap if native else []),
-        str(models.TOOLS / "llama-server"),
-        "--model",
-        str(models.gguf_file(model, precision)),
-    ]
-    command += [
-        "--threads",
-        str(THREADS),
-        "--parallel",
-        str(slots),
-        "--ctx-size",
-        str(1024 * slots),
-    ]
+def llama_cpp(model: str, precision: str, slots: int, *flags: str) -> Iterator[Generate]:
+    sizes = ["--parallel", str(slots), "--ctx-size", str(1024 * slots)]
     settings = {
         "temperature": 0,
         "top_k": 1,
@@ -130,7 +123,7 @@ def llama_cpp(
         "ignore_eos": True,
         "return_tokens": True,
     }
-    with serve(*command, "--cache-ram", "0", *flags) as server:
+    with llama_server(model, precision, *sizes, *flags) as server:
         yield one_client_each(
             lambda prompt, tokens: server.post(
                 "/completion", {"prompt": prompt, "n_predict": tokens, **settings}
@@ -199,16 +192,14 @@ def library(
         ).result()
 
 
-def llama_cpp_forms(
-    model: str, precision: str, slots: int, ngram_drafts: int, native: bool = False
-) -> Engines:
+def llama_cpp_forms(model: str, precision: str, slots: int, ngram_drafts: int) -> Engines:
     """llama.cpp as it comes, and with its n-gram speculation at the best length that we found."""
-    name = f"llama.cpp {precision.upper()}{', native' if native else ''}"
-    forms = {name: llama_cpp(model, precision, slots, native=native)}
+    name = f"llama.cpp {precision.upper()}"
+    forms = {name: llama_cpp(model, precision, slots)}
     if ngram_drafts:
         flags = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3"]
         flags += ["--spec-ngram-simple-size-m", str(ngram_drafts)]
-        forms[f"{name}, n-gram drafts"] = llama_cpp(model, precision, slots, *flags, native=native)
+        forms[f"{name}, n-gram drafts"] = llama_cpp(model, precision, slots, *flags)
     return forms
 
 
@@ -216,7 +207,6 @@ def fp32_peers(slots: int, ngrams: bool = False, model: str = GPT2) -> Engines:
     return {
         CT2: library(ctranslate2_generate, model, "float32"),
         **llama_cpp_forms(model, "f32", slots, 8 if ngrams else 0),
-        **llama_cpp_forms(model, "f32", slots, 8 if ngrams else 0, native=True),
         "transformers FP32": library(transformers_generate, model, "float32"),
     }
 
@@ -225,5 +215,4 @@ def int8_peers(slots: int, ngrams: bool = False) -> Engines:
     return {
         "CTranslate2 int8": library(ctranslate2_generate, GPT2, "int8"),
         **llama_cpp_forms(GPT2, "q8_0", slots, 3 if ngrams else 0),
-        **llama_cpp_forms(GPT2, "q8_0", slots, 3 if ngrams else 0, native=True),
     }

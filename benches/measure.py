@@ -1,5 +1,6 @@
 """Workloads, timing and tables, shared by the parts of the benchmark."""
 
+import subprocess
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -55,6 +56,13 @@ def take_turns(
                 ids = generate(batch, tokens)
                 samples[name].append(Sample(time.perf_counter() - start, ids))
     return samples
+
+
+def ceilings() -> tuple[float, float]:
+    """This machine's GB/s from memory, and its GFLOP/s."""
+    said = subprocess.check_output(["cargo", "bench", "--quiet", "--bench", "bandwidth"])
+    bandwidth, flops = map(float, said.split())
+    return bandwidth, flops
 
 
 def long_prompt(variant: int, tokens: int) -> str:

@@ -8,11 +8,13 @@ from typing import Any
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOOLS = Path(sys.executable).parent
 FOLDER = Path(sys.prefix) / "models"
+OPENVINO_FOLDER = FOLDER / "SmolLM2-360M-Instruct-openvino"
 
 # The forms that llama-quantize makes of each Model's F32 file.
-GGUF_FORMS = {GPT2: ["q8_0"], SMOLLM2: ["f16", "bf16"]}
+GGUF_FORMS = {GPT2: ["q8_0"], SMOLLM2: ["f16", "bf16"], SMOLLM2_360M: ["f16", "q8_0", "q4_0"]}
 
 
 def gguf_file(model: str, precision: str) -> Path:
@@ -90,8 +92,19 @@ def main() -> None:
         for form in forms:
             quantize = [TOOLS / "llama-quantize", gguf_file(model, "f32"), gguf_file(model, form)]
             subprocess.run([*map(str, quantize), form], check=True, capture_output=True)
-        convert = [str(TOOLS / "ct2-transformers-converter"), "--force", "--model", model]
-        subprocess.run([*convert, "--output_dir", str(ctranslate2_folder(model))], check=True)
+        if model == SMOLLM2_360M:
+            export = [
+                TOOLS.parent / "optimum/bin/optimum-cli",
+                "export",
+                "openvino",
+                "--model",
+                model,
+            ]
+            export += ["--task", "text-generation-with-past", OPENVINO_FOLDER]
+        else:
+            export = [TOOLS / "ct2-transformers-converter", "--force", "--model", model]
+            export += ["--output_dir", ctranslate2_folder(model)]
+        subprocess.run(list(map(str, export)), check=True)
         done.touch()
 
 

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import baseline
 import models
+import real_size
 import serving
+import settings
 import single
 import throughput
 from engines import THREADS
 
 PARTS: dict[str, Callable[[], None]] = {
+    "real-size": real_size.real_size,
     "one-stream": throughput.one_stream,
     "many-streams": throughput.many_streams,
     "smollm2": throughput.smollm2,
@@ -24,6 +27,9 @@ PARTS: dict[str, Callable[[], None]] = {
     "http-overhead": single.http_overhead,
     "baseline": baseline.compare_builds,
     "prefix-cache": serving.prefix_cache,
+    "endings": serving.endings,
+    "bursts": serving.bursts,
+    "settings": settings.costly_settings,
     "latency": serving.latency,
     "crowd": serving.crowd,
 }
@@ -33,7 +39,10 @@ def describe_setup() -> None:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{THREADS} cores of: {cpu[1] if cpu else 'an unnamed CPU'}")
     print("The Model is GPT-2 Small, unless a part says otherwise.")
-    peers = [f"{name} {version(name)}" for name in ("ctranslate2", "transformers", "torch")]
+    peers = [
+        f"{name} {version(name)}"
+        for name in ("openvino-genai", "ctranslate2", "transformers", "torch")
+    ]
     peers += [path.stem for path in (models.TOOLS.parent / "conda-meta").glob("llama.cpp-*")]
     print(f"Peers: {', '.join(peers)}")
 

@@ -1,6 +1,7 @@
 """The parts of the benchmark with many requests."""
 
 import asyncio
+import itertools
 import json
 import re
 import resource
@@ -14,6 +15,7 @@ import engines
 from clients import Reply, call
 from engines import BINARY, Server
 from measure import PROMPTS, long_prompt, table, target
+from models import SMOLLM2_360M
 
 # Our server, with no help from an earlier request's Tokens.
 COLD = (BINARY, "--device", "cpu", "--no-prefix-cache")
@@ -33,6 +35,52 @@ def prefix_cache() -> None:
         ["Prefix", "First Token, ms"], [[kind, f"{median(ms):.0f}"] for kind, ms in times.items()]
     )
     target("gain", median(times["new"]) / median(times["repeated"]), least=8)
+
+
+def endings() -> None:
+    """Scoring a 512-Token context with one short ending, and then with another. The median of 5."""
+    times: list[list[float]] = [[], []]
+    with engines.serve(BINARY, "--device", "cpu") as server:
+        for variant in range(5):
+            for ending, taken in enumerate(times):
+                prompt = f"{long_prompt(variant, 512)} {PROMPTS[variant + ending]}"
+                body = {"prompt": prompt, "max_tokens": 0, "echo": True, "logprobs": 1}
+                taken.append(asyncio.run(call(server, "/v1/completions", body)).whole_ms)
+    first, second = map(median, times)
+    table(["First ending, ms", "Second ending, ms"], [[f"{first:.0f}", f"{second:.0f}"]])
+    target("second ÷ first", second / first, most=0.2)
+
+
+async def first_tokens(server: Server, streams: int) -> list[float]:
+    """The times to the first Token of 40 short requests, beside so many long streams."""
+
+    async def stream(number: int) -> None:
+        for turn in itertools.count(number):
+            await call(
+                server, "/generate", {"prompt": f"1. {PROMPTS[turn % 16]}", "max_tokens": 400}
+            )
+
+    others = [asyncio.create_task(stream(8 * number)) for number in range(streams)]
+    times = []
+    for turn in range(40):
+        await asyncio.sleep(0.2 + turn % 7 * 0.03)
+        body = {"prompt": PROMPTS[turn % len(PROMPTS)], "max_tokens": 1}
+        times.append((await call(server, "/generate", body)).whole_ms)
+    for other in others:
+        other.cancel()
+    return times
+
+
+def bursts() -> None:
+    """SmolLM2-360M-Instruct: a short request's first Token on an idle server, and beside streams
+    that speculate."""
+    with engines.serve(*COLD, "--model", SMOLLM2_360M) as server:
+        asyncio.run(closed_loop(server, 1, 1))
+        times = [asyncio.run(first_tokens(server, streams)) for streams in range(3)]
+    p95 = [quantiles(each, n=20, method="inclusive")[-1] for each in times]
+    rows = [[str(at), f"{median(times[at]):.0f}", f"{p95[at]:.0f}"] for at in range(3)]
+    table(["Streams", "Median, ms", "p95, ms"], rows)
+    target("p95 beside streams, ms", max(p95[1:]), most=round(2 * median(times[0]) + 150))
 
 
 async def closed_loop(server: Server, clients: int, each: int) -> list[Reply]:
