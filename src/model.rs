@@ -41,7 +41,7 @@ pub(crate) use self::forward::SequenceInput;
 use self::head::Head;
 pub(crate) use self::head::{Output, OutputKind};
 pub use self::hub::{DEFAULT_MODEL, DownloadProgress};
-pub(crate) use self::quantize::QuantizeStep;
+pub(crate) use self::quantize::{Copies, QuantizeStep};
 use self::source::Source;
 pub use self::tokenizer::Tokenizer;
 use crate::error::{InferenceError, Result};
@@ -288,11 +288,12 @@ impl Model {
             return Vec::new();
         }
         let spare = self.spare_memory().unwrap_or(u64::MAX).saturating_sub(kv_bytes as u64);
-        quantize::plan(&mut self.decoder, drafts, spare)
+        let linears = drafts.then(|| self.decoder.linears_mut().len());
+        self.copies().plan(linears, spare)
     }
 
-    pub(crate) fn copy_bytes(&self) -> u64 {
-        quantize::bytes(&self.decoder)
+    pub(crate) fn copies(&self) -> Copies<'_> {
+        Copies { architecture: &self.decoder.architecture, weight_bytes: self.weight_bytes() }
     }
 
     pub(crate) fn quantize(&mut self, step: QuantizeStep) -> Result<()> {

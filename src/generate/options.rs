@@ -46,7 +46,7 @@ pub enum Drafts {
     /// Every source that is known to pay: both on the CPU, and none on a GPU.
     #[default]
     All,
-    /// An int8 copy of the Model's own layers, which takes a byte for each weight.
+    /// A copy of the Model's own layers in a quarter of their bits.
     Model,
     /// Earlier n-grams of the same sequence.
     Ngram,
@@ -129,7 +129,7 @@ impl EngineOptions {
         let spare = model.spare_memory();
         // A longer context must not cost the copies their room.
         let affordable =
-            spare.map_or(0, |spare| spare.saturating_sub(model.copy_bytes()) / 2) >> 20;
+            spare.map_or(0, |spare| spare.saturating_sub(model.copies().bytes()) / 2) >> 20;
         let blocks = pool_blocks(self.kv_cache_mb, whole_mb.min(affordable), spare, block_bytes)?;
         let (mb, tokens) = ((blocks as u64 * block_bytes).div_ceil(1 << 20), blocks * BLOCK_SIZE);
         if tokens < context {

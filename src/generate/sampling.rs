@@ -4,6 +4,7 @@ mod gumbel;
 pub(super) mod logprobs;
 
 use std::borrow::Cow;
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 pub(super) use self::gumbel::Draw;
@@ -83,19 +84,25 @@ impl Sampling {
     /// filters remove is replaced by the winner of the likelier Tokens, which seldom happens twice.
     /// `None` if one lies so near top-p's edge that the order of the sum might decide.
     fn without_sorting(&self, race: &Race) -> Option<u32> {
-        let mut bound = race.ranked(self.top_k);
-        let mut winner = race.winner_before(bound)?;
-        if self.top_p == 1.0 {
-            return Some(winner);
-        }
-        let enough = self.top_p * race.weight_before(bound);
+        let (all, mut winner) = (race.tokens(), race.winner_before(None)?);
+        let kept = if self.top_k == 0 { all } else { self.top_k.min(all) };
+        let share = |bound| self.top_p * race.weight_before(bound);
+        // The Tokens that top-k keeps are the heaviest, so they have at least their part of the weight.
+        let most = LazyCell::new(|| share(None));
+        let enough = LazyCell::new(|| race.ranked(kept).map_or(*most, |edge| share(Some(edge))));
         loop {
-            bound = Some(winner);
-            match race.weight_before(bound) / enough - 1.0 {
-                excess if excess < -ROUNDING => return bound,
-                excess if excess > ROUNDING => winner = race.winner_before(bound)?,
-                _ => return None,
+            if kept == all || race.count_before(winner) < kept {
+                let before = LazyCell::new(|| race.weight_before(Some(winner)));
+                let is_under = |limit: f64| *before < limit * (1.0 - ROUNDING);
+                let is_over = |limit: f64| *before > limit * (1.0 + ROUNDING);
+                if self.top_p == 1.0 || is_under(*most * kept as f64 / all as f64) {
+                    return Some(winner);
+                }
+                if !is_over(*most) && !is_over(*enough) {
+                    return is_under(*enough).then_some(winner);
+                }
             }
+            winner = race.winner_before(Some(winner))?;
         }
     }
 

@@ -1,6 +1,6 @@
 //! Building a Model's low-precision copies, a step at a time so that a request need not wait for them all.
 
-use super::architecture::Architecture;
+use super::architecture::{Architecture, Limits};
 use super::decoder::Decoder;
 use super::forward::ForwardBatch;
 use crate::error::Result;
@@ -14,33 +14,62 @@ pub(crate) enum QuantizeStep {
     /// The head's int8 copy. It comes first; the others serve only drafts.
     Screen,
     DraftHead,
-    DraftLinear(usize),
+    DraftLinear {
+        index: usize,
+        bits: usize,
+    },
 }
 
-/// What all the copies take: a third more than a byte a weight.
-pub(super) fn bytes(decoder: &Decoder) -> u64 {
-    (decoder.architecture.parameters() * 4.0 / 3.0) as u64
+/// The copies together add at most this share to the weights' memory.
+const LARGEST_SHARE: f64 = 0.6;
+
+/// Copies that take less than this always fit their share.
+const FEW_BYTES: f64 = 1e6;
+
+/// The low-precision copies of a Model whose weights have so many bytes each.
+pub(crate) struct Copies<'a> {
+    pub(super) architecture: &'a Architecture,
+    pub weight_bytes: usize,
 }
 
-/// What to build, in order: the screen, and with `drafts` the rest, as far as they fit in `spare` bytes.
-pub(super) fn plan(decoder: &mut Decoder, drafts: bool, spare: u64) -> Vec<QuantizeStep> {
-    let mut steps = vec![QuantizeStep::Screen];
-    if drafts {
-        steps.push(QuantizeStep::DraftHead);
-        steps.extend((0..decoder.linears_mut().len()).map(QuantizeStep::DraftLinear));
+impl Copies<'_> {
+    /// The layers' copy has a quarter of their bits. More would cost more to read than its better drafts save.
+    pub fn draft_bits(&self) -> usize {
+        (2 * self.weight_bytes).max(4)
     }
-    // A byte for each of the head's weights and a little more.
-    let limits = decoder.architecture.limits;
-    let screen = (limits.vocabulary * limits.width * 9 / 8) as u64;
-    let fitting = if spare < bytes(decoder) { usize::from(spare >= screen) } else { steps.len() };
-    if fitting < steps.len() {
-        tracing::warn!(
-            "too little memory for the int8 copies, so it is slower: add some, or lower \
-             EngineOptions::kv_cache_mb"
-        );
-        steps.truncate(fitting);
+
+    /// The bytes of the screen, and of the copies for drafts, with their scales and exact dimensions.
+    fn sizes(&self) -> [f64; 2] {
+        let Limits { vocabulary, width, .. } = self.architecture.limits;
+        let (head, beside) = ((vocabulary * width) as f64, (vocabulary * 72) as f64);
+        let layers = (self.architecture.parameters() - head) * (self.draft_bits() as f64 + 0.5);
+        [head * 8.25 / 8.0 + beside, (head * 4.5 + layers) / 8.0 + beside]
     }
-    steps
+
+    pub fn bytes(&self) -> u64 {
+        self.sizes().iter().sum::<f64>() as u64
+    }
+
+    /// What to build, in order: the screen, and the copies of so many `linears` if drafts are wanted, as far
+    /// as they fit in `spare` bytes and in their share.
+    pub fn plan(&self, linears: Option<usize>, spare: u64) -> Vec<QuantizeStep> {
+        let [screen, drafts] = self.sizes();
+        let weights = self.architecture.parameters() * self.weight_bytes as f64;
+        let linears =
+            linears.filter(|_| screen + drafts <= (LARGEST_SHARE * weights).max(FEW_BYTES));
+        if screen + linears.map_or(0.0, |_| drafts) > spare as f64 {
+            tracing::warn!(
+                "too little memory for the low-precision copies, so it is slower: add some, or \
+                 lower EngineOptions::kv_cache_mb"
+            );
+            return Vec::from_iter((screen <= spare as f64).then_some(QuantizeStep::Screen));
+        }
+        let bits = self.draft_bits();
+        let layers =
+            (0..linears.unwrap_or(0)).map(|index| QuantizeStep::DraftLinear { index, bits });
+        let head = linears.map(|_| QuantizeStep::DraftHead);
+        [QuantizeStep::Screen].into_iter().chain(head).chain(layers).collect()
+    }
 }
 
 impl QuantizeStep {
@@ -48,7 +77,7 @@ impl QuantizeStep {
         match self {
             Self::Screen => build_screen(decoder, backend),
             Self::DraftHead => decoder.head_mut().build_draft_copy(),
-            Self::DraftLinear(index) => decoder.linears_mut()[index].build_copy(),
+            Self::DraftLinear { index, bits } => decoder.linears_mut()[index].build_copy(bits),
         }
     }
 }
@@ -64,4 +93,35 @@ fn build_screen(decoder: &mut Decoder, backend: &dyn Backend) -> Result<()> {
     let mut pass = store.begin(vec![SlotMapping { positions: 0..count, blocks: vec![0] }])?;
     let samples = decoder.forward(&mut *pass, &batch)?;
     samples.map_or(Ok(()), |samples| decoder.head_mut().build_copy(&samples))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::testing;
+    use crate::ops::testing::fastest;
+
+    #[test]
+    fn copies_keep_to_their_share_and_to_the_memory_that_is_left() {
+        let mut architecture = testing::variant("qwen3", fastest()).decoder.architecture;
+        (architecture.limits.width, architecture.limits.vocabulary) = (1024, 150_000);
+        let mut plan = |inner, weight_bytes, share: f64| {
+            architecture.inner = inner;
+            let spare = share * architecture.parameters() * weight_bytes as f64;
+            Copies { architecture: &architecture, weight_bytes }.plan(Some(1), spare as u64)
+        };
+        let all = |bits| {
+            [
+                QuantizeStep::Screen,
+                QuantizeStep::DraftHead,
+                QuantizeStep::DraftLinear { index: 0, bits },
+            ]
+        };
+        assert_eq!(plan(70_000, 2, LARGEST_SHARE), all(4));
+        assert_eq!(plan(70_000, 4, LARGEST_SHARE), all(8));
+        assert_eq!(plan(70_000, 2, 0.3), [QuantizeStep::Screen]);
+        assert_eq!(plan(70_000, 2, 0.01), []);
+        // Nearly all of this one is its head.
+        assert_eq!(plan(100, 2, 9.0), [QuantizeStep::Screen]);
+    }
 }

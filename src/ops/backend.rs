@@ -13,12 +13,12 @@ pub(crate) enum Weights {
     /// Those that define the output.
     #[default]
     Exact,
-    /// The int8 copies, where they have been built.
+    /// The low-precision copies, where they have been built.
     Draft,
 }
 
-/// The time of a pass over so many rows, with weights of so many bytes, in units of one FP32 row.
-pub(crate) type PassCost = fn(bytes: usize, rows: usize) -> f32;
+/// The time of a pass over so many rows, with weights of so many bits, in units of one FP32 row.
+pub(crate) type PassCost = fn(bits: usize, rows: usize) -> f32;
 
 /// A backend's limits and costs, by which passes are planned.
 #[derive(Clone, Copy)]
@@ -150,8 +150,8 @@ pub(crate) trait Linear: Send {
     /// `x · weight + bias`, then the epilogue.
     fn forward(&self, x: &Tensor, then: Epilogue, weights: Weights) -> Result<Tensor>;
 
-    /// Builds the int8 copy that [`Weights::Draft`] runs on.
-    fn build_copy(&mut self) -> Result<()> {
+    /// Builds the copy that [`Weights::Draft`] runs on, with 4 or 8 `bits` a weight.
+    fn build_copy(&mut self, _bits: usize) -> Result<()> {
         Ok(())
     }
 }

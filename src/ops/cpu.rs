@@ -11,12 +11,14 @@ mod kv;
 mod layers;
 mod matmul;
 mod memory;
+mod nibbles;
 mod norm;
 mod panels;
 mod pool;
 mod quantized;
 mod reduce;
 mod rotary;
+mod rounding;
 mod screen;
 mod shared;
 mod simd;
@@ -41,11 +43,12 @@ use crate::error::Result;
 
 /// A pass is bound by memory until it has enough rows to be bound by arithmetic. Measured on 2 cores:
 /// more cores make rows cheaper, so there it errs towards too few drafts.
-fn pass_cost(bytes: usize, rows: usize) -> f32 {
+fn pass_cost(bits: usize, rows: usize) -> f32 {
     let rows = rows as f32;
-    match bytes {
-        1 => f32::max(0.3 + 0.03 * rows, 0.08 + 0.095 * rows),
-        2 => f32::max(0.55 + 0.06 * rows, 0.2 + 0.125 * rows),
+    match bits {
+        4 => f32::max(0.22 + 0.01 * rows, 0.13 + 0.055 * rows),
+        8 => f32::max(0.3 + 0.03 * rows, 0.08 + 0.095 * rows),
+        16 => f32::max(0.55 + 0.06 * rows, 0.2 + 0.125 * rows),
         _ => f32::max(0.94 + 0.06 * rows, 0.25 + 0.115 * rows),
     }
 }

@@ -147,6 +147,30 @@ fn int8_layers_are_near_the_reference_and_have_fixed_bits() {
 }
 
 #[test]
+fn four_bit_layers_are_roughly_right_and_have_fixed_bits() {
+    for (inputs, outputs) in [(1, 1), (37, 50), (130, 33), (515, 17)] {
+        let scaled = |w: &f32| w / (inputs as f32).sqrt();
+        // The second pair makes the largest sums that a run can have.
+        let steep: Vec<f32> = (0..inputs * outputs).map(|at| f32::from(at % 64 > 0)).collect();
+        for (x, weight) in
+            [(noise(1, 14 * inputs), noise(3, inputs * outputs)), (vec![1.0; 14 * inputs], steep)]
+        {
+            let weight: Vec<f32> = weight.iter().map(scaled).collect();
+            let matrix = Matrix { values: &weight, inputs, outputs, order: Order::OutputsByInputs };
+            let product = |backend: &dyn Backend, rows, weights| {
+                let mut linear = backend.linear(matrix, Some(noise(4, outputs))).unwrap();
+                linear.build_copy(4).unwrap();
+                values(linear.forward(&cut(&x, inputs, &rows), Epilogue::Keep, weights))
+            };
+            check_on(&tuned(), 0.1, 14, |backend, rows| product(backend, rows, Weights::Draft));
+            let [rough, exact] = [Weights::Draft, Weights::Exact]
+                .map(|weights| product(&*fastest(), 0..14, weights));
+            assert!(inputs == 1 || rough != exact);
+        }
+    }
+}
+
+#[test]
 fn int8_keeps_nan_and_does_not_overflow() {
     let product = |backend: &dyn Backend, weight: &Vec<f32>, x: &[f32]| {
         let matrix =

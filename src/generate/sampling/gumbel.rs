@@ -102,6 +102,18 @@ impl<'a> Race<'a> {
         self.runs_before(bound).map(run).sum()
     }
 
+    pub fn tokens(&self) -> usize {
+        self.logits.len()
+    }
+
+    /// How many Tokens rank before this one.
+    pub fn count_before(&self, id: u32) -> usize {
+        let run = |(ids, least): (Range<usize>, f32)| {
+            self.logits[ids].iter().map(|&logit| u32::from(logit >= least)).sum::<u32>() as usize
+        };
+        self.runs_before(Some(id)).map(run).sum()
+    }
+
     /// The Token that so many rank before. `None` for 0, or if there are not that many.
     pub fn ranked(&self, count: usize) -> Option<u32> {
         if !(1..self.logits.len()).contains(&count) {

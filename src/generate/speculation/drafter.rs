@@ -1,4 +1,4 @@
-//! Making drafts, with the Model's int8 copy and from n-grams.
+//! Making drafts, with the Model's low-precision copy and from n-grams.
 
 use super::ngram;
 use super::policy::{AcceptanceStats, Draft, Policy, Source, fit};
@@ -7,9 +7,6 @@ use crate::generate::options::Drafts;
 use crate::generate::validate::ValidatedRequest;
 use crate::model::{KvCache, Model, OutputKind, SequenceInput};
 use crate::ops::{KvStore, Weights};
-
-/// Rows that an int8 pass takes in little more time than one, which n-gram guesses may fill.
-const FREE_DRAFT_ROWS: usize = 5;
 
 /// A sequence that has had its first Token.
 #[derive(Clone, Copy)]
@@ -80,7 +77,8 @@ impl Drafter<'_> {
     /// One pass on the draft weights for the sequences that want more, with n-gram guesses as extra
     /// rows. It writes only beyond their committed positions. False if none wants more.
     fn extend(&mut self, all: &mut [Growing]) -> Result<bool> {
-        let rows_each = FREE_DRAFT_ROWS / all.iter().filter(|one| one.missing() > 0).count().max(1);
+        let rows_each = self.policy.free_draft_rows()
+            / all.iter().filter(|one| one.missing() > 0).count().max(1);
         let (mut open, mut inputs) = (Vec::new(), Vec::new());
         for one in all.iter_mut().filter(|one| one.missing() > 0) {
             let guess = self.sources.by_ngram().then(|| ngram::guess(&one.tokens, one.missing()));

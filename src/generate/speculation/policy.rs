@@ -15,20 +15,35 @@ const FADING: f32 = 0.97;
 /// Drafts must promise this much more speed than none, since the costs are rough.
 const LEAST_GAIN: f32 = 1.1;
 
-/// The bytes of a weight in the copy that drafts.
-const DRAFT_BYTES: usize = 1;
-
 #[derive(Clone, Copy)]
 pub(crate) struct Policy {
     cost: PassCost,
-    /// Of each exact weight.
-    bytes: usize,
+    /// Of each exact weight, and of each in the copy that drafts.
+    bits: usize,
+    draft_bits: usize,
 }
 
 impl Policy {
     /// `None` if the Model's kernels do not speculate.
     pub fn of(model: &Model) -> Option<Self> {
-        Some(Self { cost: model.profile().pass_cost?, bytes: model.weight_bytes() })
+        let (bits, draft_bits) = (8 * model.weight_bytes(), model.copies().draft_bits());
+        Some(Self { cost: model.profile().pass_cost?, bits, draft_bits })
+    }
+
+    /// Rows that a pass on the copy takes in little more time than one, which n-gram guesses may fill.
+    pub(super) fn free_draft_rows(self) -> usize {
+        if self.draft_bits == 4 { 3 } else { 5 }
+    }
+
+    /// The chance that a draft is right if those before it were. It starts from what is usual.
+    fn rate(self, source: Source, stats: &AcceptanceStats) -> f32 {
+        let (right, wrong) = stats.0[source as usize];
+        let (usually_right, weight) = match (source, self.draft_bits) {
+            (Source::Model, 4) => (0.93, 24.0),
+            (Source::Model, _) => (0.993, 12.0),
+            (Source::Ngram, _) => (0.6, 4.0),
+        };
+        (right + usually_right * weight) / (right + wrong + weight)
     }
 
     /// How many drafts from `source` give the most Tokens for the time, when each of `streams`
@@ -39,13 +54,13 @@ impl Policy {
         stats: &AcceptanceStats,
         streams: usize,
     ) -> usize {
-        let (cost, rate) = (self.cost, stats.rate(source));
-        let drafting = if source == Source::Model { cost(DRAFT_BYTES, streams) } else { 0.0 };
-        let (mut best, mut fastest) = (0, LEAST_GAIN / cost(self.bytes, streams));
+        let (cost, rate) = (self.cost, self.rate(source, stats));
+        let drafting = if source == Source::Model { cost(self.draft_bits, streams) } else { 0.0 };
+        let (mut best, mut fastest) = (0, LEAST_GAIN / cost(self.bits, streams));
         let mut tokens = 1.0;
         for drafts in 1..=MOST_DRAFTS {
             tokens += rate.powi(drafts as i32);
-            let time = drafts as f32 * drafting + cost(self.bytes, streams * (drafts + 1));
+            let time = drafts as f32 * drafting + cost(self.bits, streams * (drafts + 1));
             if tokens / time > fastest {
                 (best, fastest) = (drafts, tokens / time);
             }
@@ -81,16 +96,6 @@ pub(crate) struct Draft {
 pub(crate) struct AcceptanceStats([(f32, f32); 2]);
 
 impl AcceptanceStats {
-    /// The chance that a draft is right if those before it were. It starts from what is usual.
-    fn rate(&self, source: Source) -> f32 {
-        let (right, wrong) = self.0[source as usize];
-        let (usually_right, weight) = match source {
-            Source::Model => (0.993, 12.0),
-            Source::Ngram => (0.6, 4.0),
-        };
-        (right + usually_right * weight) / (right + wrong + weight)
-    }
-
     /// Notes a step in which the first `accepted` Tokens of its draft were right. The past fades,
     /// so a source that was given up is tried again.
     pub fn note(&mut self, draft: &Draft, accepted: usize) {
@@ -108,7 +113,7 @@ mod tests {
 
     fn length(source: Source, stats: &AcceptanceStats, streams: usize) -> usize {
         let cost = crate::ops::testing::fastest().profile().pass_cost.unwrap();
-        Policy { cost, bytes: 4 }.best_length(source, stats, streams)
+        Policy { cost, bits: 32, draft_bits: 8 }.best_length(source, stats, streams)
     }
 
     #[test]
@@ -118,6 +123,14 @@ mod tests {
         assert!(lengths.is_sorted_by(|a, b| a >= b), "{lengths:?}");
         assert!(lengths[0] >= 8 && lengths[2] > 0 && lengths[3] == 0, "{lengths:?}");
         assert_eq!(length(Source::Ngram, &AcceptanceStats([(30.0, 0.0); 2]), 16), 0);
+    }
+
+    #[test]
+    fn four_bit_drafts_fill_one_tile() {
+        let cost = crate::ops::testing::fastest().profile().pass_cost.unwrap();
+        let policy = Policy { cost, bits: 16, draft_bits: 4 };
+        let best = |streams| policy.best_length(Source::Model, &Default::default(), streams);
+        assert!((3..=5).contains(&best(1)) && best(16) == 0, "{}", best(1));
     }
 
     #[test]

@@ -64,7 +64,7 @@ impl QuantizeQueue {
         };
         let Some(step) = self.unbuilt.pop_front_if(due) else { return false };
         if let Err(error) = model.quantize(step) {
-            tracing::warn!("going on without int8 copies, which is slower: {error}");
+            tracing::warn!("going on without low-precision copies, which is slower: {error}");
             self.unbuilt.clear();
             self.planned = self.planned.without_model();
         }

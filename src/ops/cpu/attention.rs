@@ -98,13 +98,13 @@ impl Attention<'_> {
             self.mix::<S, 1>(s, scores, sums)
         }
 
-        // A tile has gone as far as its first query sees. No slot beyond a query is ever read for it.
+        // A tile has had the whole blocks that its first query sees. No slot beyond a query is ever read for it.
         let panels = sums.len() / seen.len();
         for tile in self.tiles {
             for query in tile.clone() {
                 for (panel, out) in sums[query * panels..][..panels].iter_mut().enumerate() {
                     let mut sum = s.load(out);
-                    for position in seen[tile.start]..seen[query] {
+                    for position in seen[tile.start] / BLOCK_SIZE * BLOCK_SIZE..seen[query] {
                         let (block, slot) = (position / BLOCK_SIZE, position % BLOCK_SIZE);
                         let weight = s.splat(scores[block * seen.len() + query][slot]);
                         sum = s.fma(weight, s.load(&self.blocks[block].values[panel][slot]), sum);
@@ -180,13 +180,13 @@ impl Attention<'_> {
         }
     }
 
-    /// Adds the values that all of a tile's queries see to their `sums`.
+    /// Adds the whole blocks of values that all of a tile's queries see to their `sums`.
     #[inline(always)]
     fn mix<S: Simd, const P: usize>(&self, s: S, weights: &[Line], sums: &mut [Line]) {
         let (seen, last) = (&self.queries.seen, self.blocks[0].values.len() - 1);
         for stretch in (0..self.blocks.len()).step_by(STRETCH) {
             for (index, tile) in self.tiles.iter().enumerate() {
-                let common = seen[tile.start];
+                let whole = seen[tile.start] / BLOCK_SIZE;
                 for first in (0..=last).step_by(P) {
                     // Past the last panel, it is repeated.
                     let mut panels = [0; P];
@@ -201,13 +201,12 @@ impl Attention<'_> {
                                 held[p] = s.load(&sums[r * (last + 1) + panels[p]]);
                             }
                         }
-                        for block in stretch..common.div_ceil(BLOCK_SIZE).min(stretch + STRETCH) {
+                        for block in stretch..whole.min(stretch + STRETCH) {
                             let (values, next) = self.values(block, panels);
                             let weights = weights[block * seen.len() + tile.start..].as_flattened();
                             let rows = Rows { values: weights, row_step: LANES, depth_step: 1 };
-                            let depth = BLOCK_SIZE.min(common - block * BLOCK_SIZE);
                             let ahead = self.share(next, index, BLOCK_SIZE);
-                            accumulate::<S, F32, R, P>(s, &mut held, rows, values, depth, ahead);
+                            accumulate::<S, F32, R, P>(s, &mut held, rows, values, BLOCK_SIZE, ahead);
                         }
                         for (r, held) in held.iter().enumerate() {
                             for p in 0..P {
@@ -250,36 +249,33 @@ fn exponentiate<S: Simd>(s: S, scores: &mut [Line], seen: &[usize]) -> [f32; MOS
     const LANE_NUMBERS: Line =
         [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
     let hidden = s.splat(f32::NEG_INFINITY);
-    let mut largest = [hidden; MOST_QUERIES];
-    for (block, lines) in scores.chunks_mut(seen.len()).enumerate() {
-        let start = block * BLOCK_SIZE;
-        for ((line, largest), &seen) in lines.iter_mut().zip(&mut largest).zip(seen) {
-            let mut x = s.load(line);
-            if seen < start + BLOCK_SIZE {
-                x = s.if_less(
-                    s.load(&LANE_NUMBERS),
-                    s.splat(seen.saturating_sub(start) as f32),
-                    x,
-                    hidden,
-                );
-                *line = s.line(x);
-            }
-            *largest = s.if_less(*largest, x, x, *largest);
+    let count = seen.len();
+    for (query, &seen) in seen.iter().enumerate() {
+        for block in seen / BLOCK_SIZE..scores.len() / count {
+            let line = &mut scores[block * count + query];
+            let visible = s.splat(seen.saturating_sub(block * BLOCK_SIZE) as f32);
+            *line = s.line(s.if_less(s.load(&LANE_NUMBERS), visible, s.load(line), hidden));
         }
     }
-    for largest in &mut largest[..seen.len()] {
-        *largest = s.splat(s.largest(&s.line(*largest)));
+    let mut largest = [[f32::NEG_INFINITY; LANES]; MOST_QUERIES];
+    for lines in scores.chunks_exact(count) {
+        for (line, largest) in lines.iter().zip(&mut largest) {
+            *largest = s.line(s.larger(s.load(line), s.load(largest)));
+        }
     }
-    let mut sums = [s.splat(0.0); MOST_QUERIES];
-    for lines in scores.chunks_mut(seen.len()) {
+    for largest in &mut largest[..count] {
+        largest[0] = s.largest(largest);
+    }
+    let mut sums = [[0.0; LANES]; MOST_QUERIES];
+    for lines in scores.chunks_exact_mut(count) {
         for ((line, largest), sum) in lines.iter_mut().zip(&largest).zip(&mut sums) {
-            let weights = s.exp(s.sub(s.load(line), *largest));
-            (*line, *sum) = (s.line(weights), s.add(*sum, weights));
+            let weights = s.exp(s.sub(s.load(line), s.splat(largest[0])));
+            (*line, *sum) = (s.line(weights), s.line(s.add(s.load(sum), weights)));
         }
     }
     let mut totals = [1.0; MOST_QUERIES];
-    for (total, &sum) in totals.iter_mut().zip(&sums[..seen.len()]) {
-        *total = s.sum(sum);
+    for (total, sum) in totals.iter_mut().zip(&sums[..seen.len()]) {
+        *total = s.sum(s.load(sum));
     }
     totals
 }

@@ -1,17 +1,19 @@
-//! The layers that hold weights: as stored, as an int8 copy, or both.
+//! The layers that hold weights: as stored, as a low-precision copy, or both.
 
 use candle_core::Tensor;
 
 use super::Cpu;
 use super::custom::{apply, apply_with};
 use super::matmul::Finish;
+use super::nibbles::Nibbles;
 use super::panels::Panels;
 use super::quantized::Quantized;
+use super::rounding::Rounding;
 use super::screen::Screen;
 use crate::error::Result;
 use crate::ops::{Epilogue, Linear, Matrix, Precision, Table, Weights, argmax};
 
-/// A matrix and its int8 copy, which takes its place at [`Precision::Int8`]. One is always there.
+/// A matrix and its copy, which takes its place at [`Precision::Int8`]. One is always there.
 struct Forms<C> {
     cpu: Cpu,
     /// Inputs and outputs.
@@ -50,7 +52,7 @@ impl<C> Forms<C> {
 }
 
 pub(super) struct Dense {
-    weight: Forms<Quantized<8>>,
+    weight: Forms<Box<dyn Rounding>>,
     bias: Option<Vec<f32>>,
 }
 
@@ -59,7 +61,7 @@ impl Dense {
         let mut dense = Self { weight: Forms::load(cpu, weight)?, bias };
         if cpu.precision == Precision::Int8 {
             // At once, so that the exact layers are never all in memory together.
-            dense.build_copy()?;
+            dense.build_copy(8)?;
         }
         Ok(dense)
     }
@@ -87,15 +89,18 @@ impl Linear for Dense {
         })
     }
 
-    fn build_copy(&mut self) -> Result<()> {
-        self.weight.build_copy(|cpu, exact| Ok(Quantized::new(cpu, exact, &[])?.0))
+    fn build_copy(&mut self, bits: usize) -> Result<()> {
+        self.weight.build_copy(|cpu, exact| match bits {
+            4 => Ok(Box::new(Nibbles::new(cpu, exact, &[])?.0)),
+            _ => Ok(Box::new(Quantized::new(cpu, exact, &[])?.0)),
+        })
     }
 }
 
 pub(super) struct Vectors {
     forms: Forms<Screen>,
-    /// What drafts take their argmax from.
-    coarse: Option<Screen<4>>,
+    /// What drafts are taken from.
+    coarse: Option<Screen<Nibbles>>,
 }
 
 impl Vectors {
@@ -104,9 +109,11 @@ impl Vectors {
     }
 
     fn scores(&self, x: &[f32], weights: Weights) -> Vec<f32> {
-        match self.forms.pick(weights) {
-            Form::Exact(exact) => exact.multiply(&self.forms.cpu, x, Finish::default()),
-            Form::Copy(screen) => screen.estimates(&self.forms.cpu, x),
+        let Forms { cpu, exact, .. } = &self.forms;
+        match (self.forms.pick(weights), self.coarse.as_ref().zip(exact.as_ref())) {
+            (Form::Exact(exact), _) => exact.multiply(cpu, x, Finish::default()),
+            (Form::Copy(_), Some((coarse, head))) => coarse.draft_logits(cpu, x, head),
+            (Form::Copy(screen), None) => screen.estimates(cpu, x),
         }
     }
 }

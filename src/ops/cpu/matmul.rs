@@ -183,10 +183,10 @@ impl<W: Operand> Product<'_, W> {
         let depth = self.weights.depth();
         for first in (self.group * GROUP..).step_by(P).take(GROUP / P) {
             let tiles = tiles(self.rows.clone());
-            // A lone tile fetches just ahead of itself. Several share out the next panels, so
-            // memory is busy while they all work from the cache.
+            // A lone tile with short steps fetches just ahead of itself. Others share out the next
+            // panels, so memory is busy while they all work from the cache.
             let step = W::STEP_BYTES.div_ceil(tiles.len());
-            let lead = if tiles.len() == 1 {
+            let lead = if tiles.len() == 1 && W::STEP_BYTES < LEAD_PER_ROW {
                 LEAD_PER_ROW * self.rows.len()
             } else {
                 P * depth * W::STEP_BYTES

@@ -1,4 +1,4 @@
-//! An 8-bit or 4-bit copy of a matrix, which has fewer bytes to read, and products with it.
+//! An 8-bit copy of a matrix, which has fewer bytes to read, and products with it.
 //!
 //! Each output has one scale for every 128 inputs. Activations are rounded to 16 bits, one scale a
 //! row: that costs the same instructions as 8 bits would, and survives GPT-2's huge outliers.
@@ -8,6 +8,7 @@ use super::integer::{Integers, Pair, WeightPairs};
 use super::matmul::{Finish, GROUP, Operand, matmul};
 use super::memory::Buffer;
 use super::panels::Panels;
+use super::rounding::{ROUND, Rounding, SMALLEST_RANGE, Squares, range_of};
 use super::shared::Shared;
 use super::simd::{LANES, Line, Simd, prefetch, vectorize};
 use super::tile::Ahead;
@@ -16,14 +17,8 @@ use crate::error::Result;
 /// Pairs of inputs under one scale. Their products sum to at most 128 × 127 × 32,767, within `i32`.
 const RUN: usize = 64;
 
-/// Adding this to a small number leaves the nearest integer in the low bits, in two's complement.
-const ROUND: f32 = 12_582_912.0;
-
-/// The least magnitude that is given a scale of its own, so that every scale has a reciprocal.
-const SMALLEST_RANGE: f32 = 1e-30;
-
-pub(super) struct Quantized<const BITS: usize> {
-    /// `[panel][step]`. At 4 bits, each byte has an even step's weight below the next step's.
+pub(super) struct Quantized {
+    /// `[panel][step]`.
     pairs: Buffer<WeightPairs>,
     /// `[panel][run]`. NaN where a weight was not finite.
     scales: Vec<Line>,
@@ -31,26 +26,16 @@ pub(super) struct Quantized<const BITS: usize> {
     outputs: usize,
 }
 
-/// For each output of one panel, squared Euclidean norms.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Squares {
-    /// Of all its weights.
-    pub weights: Line,
-    /// Of the rounding errors in the weights that were copied.
-    pub errors: Line,
-}
-
 /// Pairs in a row of `inputs`, padded to whole cache lines of weights.
 fn depth_of(inputs: usize) -> usize {
     inputs.div_ceil(2).next_multiple_of(2)
 }
 
-impl<const BITS: usize> Quantized<BITS> {
-    /// Copies `source`, with zeros for the inputs in `left_out`.
-    pub fn new(cpu: &Cpu, source: &Panels, left_out: &[usize]) -> Result<(Self, Vec<Squares>)> {
+impl Rounding for Quantized {
+    fn new(cpu: &Cpu, source: &Panels, left_out: &[usize]) -> Result<(Self, Vec<Squares>)> {
         let (inputs, outputs) = (source.inputs(), source.outputs());
         let panels = outputs.div_ceil(GROUP * LANES) * GROUP;
-        let (length, runs) = (depth_of(inputs) * BITS / 8, depth_of(inputs).div_ceil(RUN));
+        let (length, runs) = (depth_of(inputs), depth_of(inputs).div_ceil(RUN));
         let mut copied = vec![1.0; inputs];
         left_out.iter().for_each(|&input| copied[input] = 0.0);
 
@@ -64,26 +49,25 @@ impl<const BITS: usize> Quantized<BITS> {
                 (all_pairs.get_mut(panel * length, length), all_scales.get_mut(panel * runs, runs))
             };
             let lines = &source.widened(cpu, panel);
-            squares[0] =
-                vectorize!(cpu.isa, |s| round_panel::<_, BITS>(s, lines, &copied, pairs, scales));
+            squares[0] = vectorize!(cpu.isa, |s| round_panel(s, lines, &copied, pairs, scales));
         });
         Ok((Self { pairs, scales, inputs, outputs }, squares))
     }
 
-    /// `x · self`, for `x` of `[rows, inputs]`.
-    pub fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32> {
+    fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32> {
         let mut pairs = vec![[0; 2]; x.len() / self.inputs * self.depth()];
         let rows = x.chunks(self.inputs).zip(pairs.chunks_mut(self.depth()));
         let scales: Vec<f32> = rows
-            .map(|(x, pairs)| vectorize!(cpu.isa, |s| round_row(x, pairs.as_flattened_mut())))
+            .map(|(x, pairs)| vectorize!(cpu.isa, |_s| round_row(x, pairs.as_flattened_mut())))
             .collect();
         matmul(cpu, &pairs, self, Finish { row_scales: Some(&scales), ..finish })
     }
+}
 
+impl Quantized {
     #[inline(always)]
     fn pairs(&self, panel: usize) -> &[WeightPairs] {
-        let length = self.depth() * BITS / 8;
-        &self.pairs[panel * length..][..length]
+        &self.pairs[panel * self.depth()..][..self.depth()]
     }
 
     #[inline(always)]
@@ -91,9 +75,7 @@ impl<const BITS: usize> Quantized<BITS> {
         let runs = self.depth().div_ceil(RUN);
         &self.scales[panel * runs..][..runs]
     }
-}
 
-impl Quantized<8> {
     /// The weights of one output, in input order.
     pub fn output(&self, index: usize) -> impl Iterator<Item = f32> {
         let (panel, lane) = (index / LANES, index % LANES);
@@ -103,10 +85,10 @@ impl Quantized<8> {
     }
 }
 
-impl<const BITS: usize> Operand for Quantized<BITS> {
+impl Operand for Quantized {
     type Input = Pair;
 
-    const STEP_BYTES: usize = size_of::<WeightPairs>() * BITS / 8;
+    const STEP_BYTES: usize = size_of::<WeightPairs>();
 
     fn outputs(&self) -> usize {
         self.outputs
@@ -132,42 +114,44 @@ impl<const BITS: usize> Operand for Quantized<BITS> {
     ) -> [[S::F; P]; R] {
         let n = s.integers();
         let mut totals = [[s.splat(0.0); P]; R];
-        // Two steps at a time: at 8 bits, a cache line of each panel.
+        // Two steps at a time: a cache line of each panel.
         let x = &x.as_chunks::<R>().0.as_chunks::<2>().0[..self.depth() / 2];
-        for (run, x) in x.chunks(RUN / 2).enumerate() {
-            let mut panels: [&[WeightPairs]; P] = [&[]; P];
-            for (p, panel) in panels.iter_mut().enumerate() {
-                *panel = &self.pairs(first_panel + p)[run * RUN * BITS / 8..][..x.len() * BITS / 4];
-                prefetch(self.scales(first_panel + p)[run].as_ptr().cast());
-            }
-            let mut sums = [[n.no_sums(); P]; R];
-            for (line, x) in x.iter().enumerate() {
-                let distance =
-                    (run * RUN).wrapping_add(line.wrapping_mul(2)).wrapping_mul(ahead.step);
-                for p in 0..P {
-                    prefetch(ahead.from[p].wrapping_add(distance));
-                    // SAFETY: each panel was cut to `BITS / 4` of these for every `line`.
-                    let stored = unsafe {
-                        panels[p].get_unchecked(line * (BITS / 4)..(line + 1) * (BITS / 4))
-                    };
-                    for (step, x) in x.iter().enumerate() {
-                        let weights = match BITS {
-                            8 => n.widen(&stored[step]),
-                            _ => n.nibbles(n.widen(&stored[0]))[step],
-                        };
+        n.with_dot_products(
+            #[inline(always)]
+            |fused| {
+                for (run, x) in x.chunks(RUN / 2).enumerate() {
+                    let mut panels: [&[[WeightPairs; 2]]; P] = [&[]; P];
+                    for (p, panel) in panels.iter_mut().enumerate() {
+                        *panel = &self.pairs(first_panel + p)[run * RUN..].as_chunks().0[..x.len()];
+                        prefetch(self.scales(first_panel + p)[run].as_ptr().cast());
+                    }
+                    let mut sums = [[n.no_sums(); P]; R];
+                    for (line, x) in x.iter().enumerate() {
+                        let distance =
+                            (run * RUN).wrapping_add(line.wrapping_mul(2)).wrapping_mul(ahead.step);
+                        for p in 0..P {
+                            prefetch(ahead.from[p].wrapping_add(distance));
+                            // SAFETY: each panel was cut to one of these for every `line`.
+                            let stored = unsafe { panels[p].get_unchecked(line) };
+                            for (stored, x) in stored.iter().zip(x) {
+                                let weights = n.widen(stored);
+                                for r in 0..R {
+                                    sums[r][p] =
+                                        n.add_dots(fused, sums[r][p], n.splat_pair(x[r]), weights);
+                                }
+                            }
+                        }
+                    }
+                    for p in 0..P {
+                        let scale = s.load(&self.scales(first_panel + p)[run]);
                         for r in 0..R {
-                            sums[r][p] = n.add_dots(sums[r][p], n.splat_pair(x[r]), weights);
+                            totals[r][p] =
+                                s.fma(s.load(&n.to_floats(sums[r][p])), scale, totals[r][p]);
                         }
                     }
                 }
-            }
-            for p in 0..P {
-                let scale = s.load(&self.scales(first_panel + p)[run]);
-                for r in 0..R {
-                    totals[r][p] = s.fma(s.load(&n.to_floats(sums[r][p])), scale, totals[r][p]);
-                }
-            }
-        }
+            },
+        );
         totals
     }
 }
@@ -182,12 +166,7 @@ pub(super) fn row_error(x: &[f32]) -> f64 {
 /// Rounds a row of activations to 16 bits and returns its scale, which is not finite if they are not.
 #[inline(always)]
 fn round_row(x: &[f32], rounded: &mut [i16]) -> f32 {
-    // Without the sign, the bits of floats order as their magnitudes do, with NaN on top.
-    let mut range = SMALLEST_RANGE.to_bits();
-    for value in x {
-        range = range.max(value.abs().to_bits());
-    }
-    let scale = f32::from_bits(range) / f32::from(i16::MAX);
+    let scale = range_of(x) / f32::from(i16::MAX);
     let inverse = 1.0 / scale;
     for (out, value) in rounded.iter_mut().zip(x) {
         *out = (value * inverse + ROUND).to_bits() as i16;
@@ -197,14 +176,14 @@ fn round_row(x: &[f32], rounded: &mut [i16]) -> f32 {
 
 /// `copied` has 1 for each input to copy, and 0 for the others.
 #[inline(always)]
-fn round_panel<S: Simd, const BITS: usize>(
+fn round_panel<S: Simd>(
     s: S,
     lines: &[Line],
     copied: &[f32],
     pairs: &mut [WeightPairs],
     scales: &mut [Line],
 ) -> Squares {
-    let (zero, largest) = (s.splat(0.0), ((1 << (BITS - 1)) - 1) as f32);
+    let (zero, largest) = (s.splat(0.0), f32::from(i8::MAX));
     let (mut weights, mut errors) = (zero, zero);
     for (run, lines) in lines.chunks(2 * RUN).enumerate() {
         let copied = &copied[run * 2 * RUN..];
@@ -230,15 +209,12 @@ fn round_panel<S: Simd, const BITS: usize>(
                 let error = s.fma(s.sub(s.splat(ROUND), shifted), scale, w);
                 (errors, *rounded) = (s.fma(error, error, errors), s.line(shifted));
             }
-            let out = &mut pairs[step * BITS / 8];
-            let (mask, shift) = ((1 << BITS) - 1, step * BITS % 8);
-            let mut packed: [u16; LANES] =
-                if shift == 0 { [0; LANES] } else { bytemuck::cast(*out) };
+            let mut packed = [0; LANES];
             for (lane, packed) in packed.iter_mut().enumerate() {
                 let (first, second) = (rounded[0][lane].to_bits(), rounded[1][lane].to_bits());
-                *packed |= ((first & mask | (second & mask) << 8) << shift) as u16;
+                *packed = (first & 255 | second << 8) as u16;
             }
-            *out = bytemuck::cast(packed);
+            pairs[step] = bytemuck::cast(packed);
         }
     }
     Squares { weights: s.line(weights), errors: s.line(errors) }

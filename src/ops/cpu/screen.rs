@@ -18,8 +18,10 @@
 
 use super::Cpu;
 use super::matmul::Finish;
+use super::nibbles::Nibbles;
 use super::panels::Panels;
 use super::quantized::{Quantized, row_error};
+use super::rounding::Rounding;
 use super::simd::{LANES, Line, Simd, vectorize};
 use crate::error::Result;
 
@@ -32,13 +34,17 @@ const LARGEST_LOGIT: f64 = 1e37;
 /// More than underflow can take from a logit or an estimate.
 const UNDERFLOW: f32 = 1e-30;
 
+/// A sampled draft has true logits for up to so many panels, among those this near the top.
+const DRAFT_PANELS: usize = 12;
+const DRAFT_REACH: f32 = 5.0;
+
 /// How many standard deviations of error a draft allows for.
 const DRAFT_DEVIATIONS: f64 = 3.0;
 
-pub(super) struct Screen<const BITS: usize = 8> {
+pub(super) struct Screen<C = Quantized> {
     exact_inputs: Vec<usize>,
     exact: Panels,
-    rest: Quantized<BITS>,
+    rest: C,
     /// For each panel, `e` and `‖w‖ + e`.
     sizes: Vec<[Line; 2]>,
     /// The largest `‖w‖ + e`. Not finite if some weight is not.
@@ -58,7 +64,7 @@ impl Screen {
     }
 
     /// The 4-bit screen with the same exact dimensions.
-    pub fn coarser(&self, cpu: &Cpu, head: &Panels) -> Result<Screen<4>> {
+    pub fn coarser(&self, cpu: &Cpu, head: &Panels) -> Result<Screen<Nibbles>> {
         Screen::keeping(cpu, head, self.exact_inputs.clone())
     }
 
@@ -76,7 +82,32 @@ impl Screen {
     }
 }
 
-impl Screen<4> {
+impl Screen<Nibbles> {
+    /// The estimates for each row of `x`, with the true logits of its likeliest few Tokens.
+    pub fn draft_logits(&self, cpu: &Cpu, x: &[f32], head: &Panels) -> Vec<f32> {
+        let mut logits = self.estimates(cpu, x);
+        for (x, logits) in x.chunks(self.width).zip(logits.chunks_mut(head.outputs())) {
+            let mut near = Vec::new();
+            vectorize!(cpu.isa, |s| {
+                let floor = s.largest(logits) - DRAFT_REACH;
+                for (panel, part) in logits.chunks_mut(LANES).enumerate() {
+                    if part.iter().fold(false, |any, &logit| any | (logit > floor)) {
+                        near.push((s.largest(part), panel, part));
+                    }
+                }
+            });
+            if near.len() > DRAFT_PANELS {
+                near.select_nth_unstable_by(DRAFT_PANELS, |a, b| b.0.total_cmp(&a.0));
+                near.truncate(DRAFT_PANELS);
+            }
+            cpu.pool.for_chunks(&mut near, 1, |_, one| {
+                let [(_, panel, part)] = one else { return };
+                vectorize!(cpu.isa, |s| s.store(s.load(&head.multiply_panel(s, x, *panel)), part));
+            });
+        }
+        logits
+    }
+
     /// Nearly always what [`Screen::argmax`] gives. Rounding errors mostly cancel, and this counts on it.
     pub fn likely_argmax(&self, cpu: &Cpu, x: &[f32], head: &Panels) -> Option<Vec<u32>> {
         self.rescore(cpu, x, head, |x| {
@@ -86,10 +117,10 @@ impl Screen<4> {
     }
 }
 
-impl<const BITS: usize> Screen<BITS> {
+impl<C: Rounding> Screen<C> {
     fn keeping(cpu: &Cpu, head: &Panels, exact_inputs: Vec<usize>) -> Result<Self> {
         let width = head.inputs();
-        let (rest, squares) = Quantized::new(cpu, head, &exact_inputs)?;
+        let (rest, squares) = C::new(cpu, head, &exact_inputs)?;
         // A square can underflow, but by no more than this in all.
         let root = |sum: f32| (sum + width as f32 * f32::MIN_POSITIVE).sqrt();
         let sizes: Vec<[Line; 2]> = squares

@@ -110,6 +110,8 @@ pub(super) trait Simd: Copy {
     fn if_less(self, a: Self::F, b: Self::F, yes: Self::F, no: Self::F) -> Self::F;
     /// Only for values that are not NaN, and not both zero.
     fn smaller(self, a: Self::F, b: Self::F) -> Self::F;
+    /// Only where it does not matter which of two zeros comes out, or what does beside a NaN.
+    fn larger(self, a: Self::F, b: Self::F) -> Self::F;
 
     // These work on the bits of each lane.
     fn and(self, x: Self::F, mask: u32) -> Self::F;
@@ -273,7 +275,7 @@ where
         self.0.vectorize(kernel)
     }
 
-    binary!(add: add_f32s, sub: sub_f32s, mul: mul_f32s, div: div_f32s, smaller: min_f32s);
+    binary!(add: add_f32s, sub: sub_f32s, mul: mul_f32s, div: div_f32s, smaller: min_f32s, larger: max_f32s);
 
     #[inline(always)]
     fn integers(self) -> S {

@@ -158,5 +158,12 @@ fn the_four_bit_screen_nearly_always_finds_the_winner_with_the_same_bits_everywh
         let right =
             logits.chunks(tokens).zip(winners).filter(|(row, winner)| argmax(row) == Some(*winner));
         assert!(right.count() >= 198);
+
+        let drafted = coarse.draft_logits(&cpu, &x, &head);
+        let is_true = |(row, drafted): &(&[f32], &[f32])| {
+            argmax(row).is_some_and(|best| row[best as usize] == drafted[best as usize])
+        };
+        assert!(logits.chunks(tokens).zip(drafted.chunks(tokens)).filter(is_true).count() >= 198);
+        assert_ne!(drafted, logits);
     }
 }
