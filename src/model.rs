@@ -293,7 +293,8 @@ impl Model {
     }
 
     pub(crate) fn copies(&self) -> Copies<'_> {
-        Copies { architecture: &self.decoder.architecture, weight_bytes: self.weight_bytes() }
+        let (weight_bytes, profile) = (self.weight_bytes(), self.profile());
+        Copies { architecture: &self.decoder.architecture, weight_bytes, profile }
     }
 
     pub(crate) fn quantize(&mut self, step: QuantizeStep) -> Result<()> {

@@ -4,7 +4,7 @@ use super::architecture::{Architecture, Limits};
 use super::decoder::Decoder;
 use super::forward::ForwardBatch;
 use crate::error::Result;
-use crate::ops::{Backend, SlotMapping};
+use crate::ops::{Backend, Profile, SlotMapping};
 
 /// Positions whose hidden states show the head which dimensions are huge. One tile of the matmul.
 const SAMPLES: usize = 6;
@@ -20,44 +20,58 @@ pub(crate) enum QuantizeStep {
     },
 }
 
-/// The copies together add at most this share to the weights' memory.
+/// The copies for drafts together add at most this share to the weights' memory.
 const LARGEST_SHARE: f64 = 0.6;
 
 /// Copies that take less than this always fit their share.
 const FEW_BYTES: f64 = 1e6;
 
+/// From so many 16-bit weights in its layers, a Model drafts in 4 bits. A smaller one suffers more from
+/// the rounding, and spends less of a pass on reading its layers.
+const MANY_WEIGHTS: f64 = 2e8;
+
 /// The low-precision copies of a Model whose weights have so many bytes each.
 pub(crate) struct Copies<'a> {
     pub(super) architecture: &'a Architecture,
-    pub weight_bytes: usize,
+    pub(super) weight_bytes: usize,
+    pub(super) profile: Profile,
 }
 
 impl Copies<'_> {
-    /// The layers' copy has a quarter of their bits. More would cost more to read than its better drafts save.
-    pub fn draft_bits(&self) -> usize {
-        (2 * self.weight_bytes).max(4)
+    /// The weights of the head, and of the layers.
+    fn weights(&self) -> [f64; 2] {
+        let Limits { vocabulary, width, .. } = self.architecture.limits;
+        let head = (vocabulary * width) as f64;
+        [head, self.architecture.parameters() - head]
     }
 
-    /// The bytes of the screen, and of the copies for drafts, with their scales and exact dimensions.
-    fn sizes(&self) -> [f64; 2] {
-        let Limits { vocabulary, width, .. } = self.architecture.limits;
-        let (head, beside) = ((vocabulary * width) as f64, (vocabulary * 72) as f64);
-        let layers = (self.architecture.parameters() - head) * (self.draft_bits() as f64 + 0.5);
-        [head * 8.25 / 8.0 + beside, (head * 4.5 + layers) / 8.0 + beside]
+    /// Of each weight in the layers' copy.
+    pub fn draft_bits(&self) -> usize {
+        let pays = self.weight_bytes == 2 && self.weights()[1] >= MANY_WEIGHTS;
+        if pays && self.profile.has_fast_nibbles { 4 } else { 8 }
+    }
+
+    /// The bytes of the screen, and of the copies for drafts if those keep to their share. Scales and
+    /// exact dimensions count.
+    fn sizes(&self) -> (f64, Option<f64>) {
+        let ([head, layers], beside) =
+            (self.weights(), (self.architecture.limits.vocabulary * 72) as f64);
+        let drafts = (head * 4.5 + layers * (self.draft_bits() as f64 + 0.5)) / 8.0 + beside;
+        let most = (LARGEST_SHARE * (head + layers) * self.weight_bytes as f64).max(FEW_BYTES);
+        (head * 8.25 / 8.0 + beside, (drafts <= most).then_some(drafts))
     }
 
     pub fn bytes(&self) -> u64 {
-        self.sizes().iter().sum::<f64>() as u64
+        let (screen, drafts) = self.sizes();
+        (screen + drafts.unwrap_or(0.0)) as u64
     }
 
     /// What to build, in order: the screen, and the copies of so many `linears` if drafts are wanted, as far
-    /// as they fit in `spare` bytes and in their share.
+    /// as they fit in `spare` bytes.
     pub fn plan(&self, linears: Option<usize>, spare: u64) -> Vec<QuantizeStep> {
-        let [screen, drafts] = self.sizes();
-        let weights = self.architecture.parameters() * self.weight_bytes as f64;
-        let linears =
-            linears.filter(|_| screen + drafts <= (LARGEST_SHARE * weights).max(FEW_BYTES));
-        if screen + linears.map_or(0.0, |_| drafts) > spare as f64 {
+        let (screen, drafts) = self.sizes();
+        let (linears, drafts) = linears.zip(drafts).unzip();
+        if screen + drafts.unwrap_or(0.0) > spare as f64 {
             tracing::warn!(
                 "too little memory for the low-precision copies, so it is slower: add some, or \
                  lower EngineOptions::kv_cache_mb"
@@ -104,11 +118,13 @@ mod tests {
     #[test]
     fn copies_keep_to_their_share_and_to_the_memory_that_is_left() {
         let mut architecture = testing::variant("qwen3", fastest()).decoder.architecture;
-        (architecture.limits.width, architecture.limits.vocabulary) = (1024, 150_000);
-        let mut plan = |inner, weight_bytes, share: f64| {
-            architecture.inner = inner;
+        architecture.limits.vocabulary = 150_000;
+        let profile = Profile { has_fast_nibbles: true, ..fastest().profile() };
+        let mut plan = |[width, inner]: [usize; 2], weight_bytes, share: f64| {
+            (architecture.limits.width, architecture.inner) = (width, inner);
             let spare = share * architecture.parameters() * weight_bytes as f64;
-            Copies { architecture: &architecture, weight_bytes }.plan(Some(1), spare as u64)
+            Copies { architecture: &architecture, weight_bytes, profile }
+                .plan(Some(1), spare as u64)
         };
         let all = |bits| {
             [
@@ -117,11 +133,12 @@ mod tests {
                 QuantizeStep::DraftLinear { index: 0, bits },
             ]
         };
-        assert_eq!(plan(70_000, 2, LARGEST_SHARE), all(4));
-        assert_eq!(plan(70_000, 4, LARGEST_SHARE), all(8));
-        assert_eq!(plan(70_000, 2, 0.3), [QuantizeStep::Screen]);
-        assert_eq!(plan(70_000, 2, 0.01), []);
-        // Nearly all of this one is its head.
-        assert_eq!(plan(100, 2, 9.0), [QuantizeStep::Screen]);
+        let (large, small, narrow) = ([1024, 70_000], [1024, 7000], [64, 100]);
+        assert_eq!(plan(large, 2, 0.6), all(4));
+        assert_eq!(plan(large, 4, 0.6), all(8));
+        assert_eq!(plan(small, 2, 1.0), all(8));
+        assert_eq!(plan(large, 2, 0.3), [QuantizeStep::Screen]);
+        assert_eq!(plan(large, 2, 0.01), []);
+        assert_eq!(plan(narrow, 2, 9.0), [QuantizeStep::Screen]);
     }
 }

@@ -31,6 +31,8 @@ pub(crate) struct Profile {
     pub free_head_rows: usize,
     /// Whether `build_copy` does anything to its layers.
     pub has_copies: bool,
+    /// Whether its products with a 4-bit copy are bound by memory.
+    pub has_fast_nibbles: bool,
     /// Without one there is no speculation.
     pub pass_cost: Option<PassCost>,
     /// If not, it takes a request for one source of drafts.

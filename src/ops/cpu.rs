@@ -77,6 +77,7 @@ impl Backend for Cpu {
             prefill_beside_decoding: 48,
             free_head_rows: tile::TILE_ROWS,
             has_copies: true,
+            has_fast_nibbles: cfg!(target_arch = "x86_64") && !self.isa.emulates_fma(),
             pass_cost: Some(pass_cost),
             speculates_by_default: true,
         }
