@@ -5,7 +5,7 @@
 //! query's sums never depend on its neighbours in the tile. Each block is read from memory once, and
 //! serves every tile from the cache.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -41,9 +41,9 @@ pub(super) struct Block<'a> {
 }
 
 pub(super) struct Queries<'a> {
-    pub vectors: Vec<&'a [f32]>,
+    pub vectors: &'a [&'a [f32]],
     /// How many positions each one sees, in ascending order.
-    pub seen: Vec<usize>,
+    pub seen: &'a [usize],
     pub scale: f32,
     pub notes_heed: bool,
 }
@@ -60,18 +60,28 @@ pub(super) fn thin_out(blocks: &mut Vec<Block>) -> usize {
     dropped
 }
 
-/// Each query's mix of the values, in whole lines.
-pub(super) fn attend(cpu: &Cpu, queries: &Queries, blocks: &[Block]) -> Vec<Line> {
-    thread_local!(static SCORES: Cell<Vec<Line>> = const { Cell::new(Vec::new()) });
+/// A thread's working memory. Allocating it would take a good part of a short context's time.
+#[derive(Default)]
+struct Scratch {
+    tiles: Vec<Range<usize>>,
+    lines: Vec<Line>,
+}
+
+/// Hands each query's mix of the values, in whole lines, to `store`.
+pub(super) fn attend(cpu: &Cpu, queries: &Queries, blocks: &[Block], store: impl FnOnce(&[Line])) {
+    thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
     let (count, panels) = (queries.seen.len(), blocks[0].values.len());
-    let tiles: Vec<_> = tiles(0..count).collect();
-    let mut scores = SCORES.take();
-    scores.resize(scores.len().max(count * blocks.len()), [0.0; LANES]);
-    let mut mixed = vec![[0.0; LANES]; count * panels];
-    let work = Attention { queries, blocks, tiles: &tiles };
-    vectorize!(cpu.isa, |s| work.run(s, &mut scores[..count * blocks.len()], &mut mixed));
-    SCORES.set(scores);
-    mixed
+    SCRATCH.with_borrow_mut(|Scratch { tiles: parts, lines }| {
+        parts.clear();
+        parts.extend(tiles(0..count));
+        lines.resize(lines.len().max(count * (blocks.len() + 2 * panels + 1)), [0.0; LANES]);
+        let (mixed, rest) = lines.split_at_mut(count * panels);
+        let (spare, scores) = rest.split_at_mut(count * (panels + 1));
+        mixed.fill([0.0; LANES]);
+        let work = Attention { queries, blocks, tiles: parts };
+        work.run_on(cpu, &mut scores[..count * blocks.len()], spare, mixed);
+        store(mixed);
+    });
 }
 
 /// Its scores are `[block][query]`, and its sums `[query][panel]`.
@@ -82,16 +92,21 @@ struct Attention<'a> {
 }
 
 impl Attention<'_> {
+    fn run_on(&self, cpu: &Cpu, scores: &mut [Line], spare: &mut [Line], sums: &mut [Line]) {
+        vectorize!(cpu.isa, |s| self.run(s, scores, spare, sums));
+    }
+
+    /// `spare` has room for the queries, or for two lines each.
     #[inline(always)]
-    fn run<S: Simd>(&self, s: S, scores: &mut [Line], sums: &mut [Line]) {
-        let seen = &self.queries.seen;
+    fn run<S: Simd>(&self, s: S, scores: &mut [Line], spare: &mut [Line], sums: &mut [Line]) {
+        let seen = self.queries.seen;
         let two = two_panels_fit::<S>(seen.len());
         if two {
-            self.score::<S, 2>(s, scores)
+            self.score::<S, 2>(s, scores, spare.as_flattened_mut())
         } else {
-            self.score::<S, 1>(s, scores)
+            self.score::<S, 1>(s, scores, spare.as_flattened_mut())
         }
-        let totals = exponentiate(s, scores, seen);
+        let totals = exponentiate(s, scores, seen, spare);
         if two {
             self.mix::<S, 2>(s, scores, sums)
         } else {
@@ -104,10 +119,14 @@ impl Attention<'_> {
             for query in tile.clone() {
                 for (panel, out) in sums[query * panels..][..panels].iter_mut().enumerate() {
                     let mut sum = s.load(out);
-                    for position in seen[tile.start] / BLOCK_SIZE * BLOCK_SIZE..seen[query] {
-                        let (block, slot) = (position / BLOCK_SIZE, position % BLOCK_SIZE);
-                        let weight = s.splat(scores[block * seen.len() + query][slot]);
-                        sum = s.fma(weight, s.load(&self.blocks[block].values[panel][slot]), sum);
+                    for block in seen[tile.start] / BLOCK_SIZE..seen[query].div_ceil(BLOCK_SIZE) {
+                        let slots = BLOCK_SIZE.min(seen[query] - block * BLOCK_SIZE);
+                        let weights = &scores[block * seen.len() + query][..slots];
+                        for (&weight, value) in
+                            weights.iter().zip(&self.blocks[block].values[panel])
+                        {
+                            sum = s.fma(s.splat(weight), s.load(value), sum);
+                        }
                     }
                     *out = s.line(s.div(sum, s.splat(totals[query])));
                 }
@@ -142,10 +161,9 @@ impl Attention<'_> {
 
     /// Scaled query-key products for whole blocks. Lanes beyond a query hold rubbish.
     #[inline(always)]
-    fn score<S: Simd, const P: usize>(&self, s: S, scores: &mut [Line]) {
+    fn score<S: Simd, const P: usize>(&self, s: S, scores: &mut [Line], packed: &mut [f32]) {
         let Queries { vectors, seen, scale, .. } = self.queries;
         let (depth, last) = (vectors[0].len(), self.blocks.len() - 1);
-        let mut packed = vec![0.0; seen.len() * depth];
         for tile in self.tiles {
             for (r, vector) in vectors[tile.clone()].iter().enumerate() {
                 for (k, &value) in vector.iter().enumerate() {
@@ -183,7 +201,7 @@ impl Attention<'_> {
     /// Adds the whole blocks of values that all of a tile's queries see to their `sums`.
     #[inline(always)]
     fn mix<S: Simd, const P: usize>(&self, s: S, weights: &[Line], sums: &mut [Line]) {
-        let (seen, last) = (&self.queries.seen, self.blocks[0].values.len() - 1);
+        let (seen, last) = (self.queries.seen, self.blocks[0].values.len() - 1);
         for stretch in (0..self.blocks.len()).step_by(STRETCH) {
             for (index, tile) in self.tiles.iter().enumerate() {
                 let whole = seen[tile.start] / BLOCK_SIZE;
@@ -245,7 +263,12 @@ impl Attention<'_> {
 /// Turns the scores that each query has `seen` into unnormalised softmax weights, and the others into
 /// zeros. Returns their sums.
 #[inline(always)]
-fn exponentiate<S: Simd>(s: S, scores: &mut [Line], seen: &[usize]) -> [f32; MOST_QUERIES] {
+fn exponentiate<S: Simd>(
+    s: S,
+    scores: &mut [Line],
+    seen: &[usize],
+    spare: &mut [Line],
+) -> [f32; MOST_QUERIES] {
     const LANE_NUMBERS: Line =
         [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
     let hidden = s.splat(f32::NEG_INFINITY);
@@ -257,24 +280,25 @@ fn exponentiate<S: Simd>(s: S, scores: &mut [Line], seen: &[usize]) -> [f32; MOS
             *line = s.line(s.if_less(s.load(&LANE_NUMBERS), visible, s.load(line), hidden));
         }
     }
-    let mut largest = [[f32::NEG_INFINITY; LANES]; MOST_QUERIES];
+    let (largest, sums) = spare[..2 * count].split_at_mut(count);
+    largest.fill([f32::NEG_INFINITY; LANES]);
+    sums.fill([0.0; LANES]);
     for lines in scores.chunks_exact(count) {
-        for (line, largest) in lines.iter().zip(&mut largest) {
+        for (line, largest) in lines.iter().zip(&mut *largest) {
             *largest = s.line(s.larger(s.load(line), s.load(largest)));
         }
     }
-    for largest in &mut largest[..count] {
+    for largest in &mut *largest {
         largest[0] = s.largest(largest);
     }
-    let mut sums = [[0.0; LANES]; MOST_QUERIES];
     for lines in scores.chunks_exact_mut(count) {
-        for ((line, largest), sum) in lines.iter_mut().zip(&largest).zip(&mut sums) {
+        for ((line, largest), sum) in lines.iter_mut().zip(&*largest).zip(&mut *sums) {
             let weights = s.exp(s.sub(s.load(line), s.splat(largest[0])));
             (*line, *sum) = (s.line(weights), s.line(s.add(s.load(sum), weights)));
         }
     }
     let mut totals = [1.0; MOST_QUERIES];
-    for (total, sum) in totals.iter_mut().zip(&sums[..seen.len()]) {
+    for (total, sum) in totals.iter_mut().zip(&*sums) {
         *total = s.sum(s.load(sum));
     }
     totals

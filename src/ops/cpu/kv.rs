@@ -130,28 +130,24 @@ impl PoolPass<'_> {
                     self.blocks(head, mapping.positions.start + (numbers.end - 1) / group);
                 let skipped =
                     if self.rough { attention::thin_out(&mut blocks) * BLOCK_SIZE } else { 0 };
-                let queries = Queries {
-                    vectors: numbers
-                        .clone()
-                        .map(|q| &qkv[at(shape.qkv_width(), q)..][..size])
-                        .collect(),
-                    seen: numbers
-                        .clone()
-                        .map(|q| mapping.positions.start + q / group + 1 - skipped)
-                        .collect(),
-                    scale,
-                    notes_heed: !self.rough
-                        && numbers.end + group > mapping.positions.len() * group,
-                };
-                let mixed = attention::attend(cpu, &queries, &blocks);
-                for (q, lines) in numbers.zip(mixed.chunks(size.div_ceil(LANES))) {
-                    for (column, line) in (0..size).step_by(LANES).zip(lines) {
-                        // SAFETY: only this task has this query.
-                        unsafe {
-                            out.write(at(shape.width(), q) + column, line, LANES.min(size - column))
-                        };
-                    }
+                let (mut vectors, mut seen) = ([&[][..]; MOST_QUERIES], [0; MOST_QUERIES]);
+                for (index, q) in numbers.clone().enumerate() {
+                    vectors[index] = &qkv[at(shape.qkv_width(), q)..][..size];
+                    seen[index] = mapping.positions.start + q / group + 1 - skipped;
                 }
+                let (vectors, seen) = (&vectors[..numbers.len()], &seen[..numbers.len()]);
+                let notes_heed =
+                    !self.rough && numbers.end + group > mapping.positions.len() * group;
+                let queries = Queries { vectors, seen, scale, notes_heed };
+                attention::attend(cpu, &queries, &blocks, |mixed| {
+                    for (q, lines) in numbers.zip(mixed.chunks(size.div_ceil(LANES))) {
+                        let start = at(shape.width(), q);
+                        for (column, line) in (0..size).step_by(LANES).zip(lines) {
+                            // SAFETY: only this task has this query.
+                            unsafe { out.write(start + column, line, LANES.min(size - column)) };
+                        }
+                    }
+                });
             });
         };
         // SAFETY: the tasks cover every head of every row.

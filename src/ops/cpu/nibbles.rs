@@ -125,6 +125,7 @@ impl Operand for Nibbles {
             |fused| {
                 for (run, x) in x.iter().enumerate() {
                     let mut sums = [[n.no_sums(); P]; R];
+                    #[expect(clippy::needless_range_loop, reason = "it indexes each panel and row")]
                     for line in 0..lines {
                         for p in 0..P {
                             prefetch(ahead.from[p].wrapping_add(run * ahead.step + line * stride));
