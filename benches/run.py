@@ -10,14 +10,18 @@ from pathlib import Path
 import baseline
 import models
 import real_size
+import schemas
 import serving
 import settings
 import single
+import structured
 import throughput
 from engines import THREADS
 
 PARTS: dict[str, Callable[[], None]] = {
     "real-size": real_size.real_size,
+    "extraction": structured.extraction,
+    "schemas": schemas.coverage,
     "one-stream": throughput.one_stream,
     "many-streams": throughput.many_streams,
     "smollm2": throughput.smollm2,

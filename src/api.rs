@@ -5,3 +5,4 @@ pub mod flags;
 pub mod generate;
 pub mod json;
 pub mod sampling;
+pub mod structured;

@@ -3,11 +3,12 @@
 mod args;
 pub mod batch;
 pub mod chat;
+mod form;
 mod input;
 mod speaker;
 mod terminal;
 
-use vllm_inferencer::{Chat, Result};
+use vllm_inferencer::Result;
 
 use self::args::Prompt;
 pub use self::args::{Args, Mode, read_flags};
@@ -27,7 +28,9 @@ pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
         Prompt::File(path) => TextFile::open(path)?.into_prompt()?,
     };
     let (request, opening) = match args.chat {
-        true if !prompt.is_empty() => (args.request(Chat::new().message("user", &prompt))?, ""),
+        true if !prompt.is_empty() => {
+            (args.request(args.setting.chat().message("user", &prompt))?, "")
+        }
         _ => (args.request(&prompt)?, prompt.as_str()),
     };
     Speaker::start(args, &request)?.answer(request, opening).map(drop)

@@ -1,12 +1,15 @@
 //! The coordinator: one thread that owns the Model and turns requests into Generations.
 
+mod allowance;
 mod batch;
 mod event;
+mod grammar;
 mod load;
 mod options;
 mod output;
 mod prepared;
 mod queue;
+mod reply;
 mod request;
 mod sampling;
 mod scheduler;
@@ -23,15 +26,18 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+pub use self::allowance::Allowance;
 pub use self::batch::Batch;
 use self::event::stopped;
 pub use self::event::{Event, FinishReason, Generation, Progress, Response, Score};
+pub use self::grammar::structured::StructuredOutput;
 use self::load::Load;
 pub use self::load::Occupancy;
 use self::options::PoolSize;
 pub use self::options::{Drafts, EngineOptions};
 pub use self::prepared::Prepared;
 use self::queue::Queue;
+pub use self::reply::parser::{ReplyParser, ReplyPart};
 pub use self::request::{Prompt, Request};
 use self::scheduler::{ScheduledSequence, Scheduler};
 use self::sequence::{Job, Sequence};
@@ -45,6 +51,9 @@ use crate::ops::{BLOCK_SIZE, Device, GpuMemory, KvStore, Weights};
 
 /// How long a new Engine waits for a request before it spends the time on building copies.
 const IDLE_BEFORE_COPYING: Duration = Duration::from_millis(50);
+
+/// How long to wait when every sequence is paused.
+const PAUSE: Duration = Duration::from_micros(500);
 
 /// The Inference Engine: a handle to the thread that runs the Model. Clones share that thread, which
 /// ends when the last handle is dropped and the accepted requests are done.
@@ -128,8 +137,8 @@ impl Engine {
     }
 
     /// Checks and encodes `request`, and queues it. Fails with [`InferenceError::Overloaded`] at
-    /// once if the queue is full. Encoding a long Prompt takes milliseconds, so asynchronous
-    /// callers should do this on a blocking thread.
+    /// once if the queue is full. Encoding a long Prompt or compiling a grammar takes milliseconds, so
+    /// asynchronous callers should do this on a blocking thread.
     pub fn submit(&self, request: Request) -> Result<Generation> {
         request.check_without_model(&self.validator.options)?;
         let permit = self.queue.load.permit()?;
@@ -234,6 +243,8 @@ impl Coordinator {
         let scheduled = self.scheduler.plan();
         if !scheduled.is_empty() {
             self.execute(&scheduled);
+        } else if self.scheduler.running.iter().any(|sequence| sequence.is_paused) {
+            thread::sleep(PAUSE);
         }
     }
 
@@ -244,7 +255,7 @@ impl Coordinator {
         if !self.scheduler.prepare_drafts() {
             return;
         }
-        let all: Vec<_> = self.scheduler.running.iter().map_while(Sequence::decoding).collect();
+        let all: Vec<_> = self.scheduler.running.iter().filter_map(Sequence::decoding).collect();
         let (mut arrived, has_room) = (Vec::new(), self.scheduler.has_room());
         let mut interrupted = || {
             arrived.extend(self.inbox.try_iter());
@@ -252,7 +263,8 @@ impl Coordinator {
         };
         let drafts = Drafter { sources, policy, model, store }.propose(&all, &mut interrupted);
         interrupted();
-        self.scheduler.running.iter_mut().zip(drafts).for_each(|(one, draft)| one.draft = draft);
+        let drafted = self.scheduler.running.iter_mut().filter(|one| one.decoding().is_some());
+        drafted.zip(drafts).for_each(|(one, draft)| one.draft = draft);
         arrived.into_iter().for_each(|job| self.scheduler.enqueue(job));
     }
 

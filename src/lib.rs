@@ -22,8 +22,8 @@ mod ops;
 
 pub use error::{InferenceError, Result};
 pub use generate::{
-    Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Occupancy, Prepared,
-    Progress, Prompt, Request, Response, Score,
+    Allowance, Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Occupancy,
+    Prepared, Progress, Prompt, ReplyParser, ReplyPart, Request, Response, Score, StructuredOutput,
 };
-pub use model::{Chat, DEFAULT_MODEL, DownloadProgress, Model, ModelLoader, Tokenizer};
+pub use model::{Chat, DEFAULT_MODEL, DownloadProgress, Model, ModelLoader, Tokenizer, ToolChoice};
 pub use ops::{Device, Kernels, Precision};

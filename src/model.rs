@@ -12,20 +12,24 @@ mod files;
 mod fingerprint;
 mod forward;
 mod head;
+mod hermes;
 mod hub;
 mod memory;
 mod quantize;
 mod rope;
 mod source;
+mod template;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
+mod tojson;
 mod tokenizer;
+mod tools;
 
 use std::fmt;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::{self, available_parallelism};
 
@@ -44,6 +48,8 @@ pub use self::hub::{DEFAULT_MODEL, DownloadProgress};
 pub(crate) use self::quantize::{Copies, QuantizeStep};
 use self::source::Source;
 pub use self::tokenizer::Tokenizer;
+pub use self::tools::ToolChoice;
+pub(crate) use self::tools::{CallFormat, Calling};
 use crate::error::{InferenceError, Result};
 use crate::ops::{
     self, Backend, Device, Format, GpuMemory, Kernels, KvStore, Precision, Profile, Weights,
@@ -181,7 +187,15 @@ impl ModelLoader {
             return self.load_on(source, other);
         }
         let (name, tokenizer) = (self.model.clone(), Arc::new(tokenizer));
-        let mut model = Model { name, backend, decoder, tokenizer, end_tokens, stored };
+        let mut model = Model {
+            name,
+            profile: backend.profile(),
+            backend,
+            decoder,
+            tokenizer,
+            end_tokens,
+            stored,
+        };
         if model.precision() == Precision::Int8 {
             // The layers made their own copies as they loaded. The head needs the whole Model first.
             model.quantize(QuantizeStep::Screen)?;
@@ -209,7 +223,12 @@ impl ModelLoader {
             tokenizer.unwrap_or_else(|_| Err(Tokenizer::damaged(&files.tokenizer, "")))?;
         let end_tokens = config::end_tokens(&config, &files)?;
         tokenizer.configure(&files, config.get("bos_token_id").unwrap_or(None), &end_tokens)?;
-        let stored = Stored { origin, format: checkpoint.format(), loaded_bytes: bytes as u64 };
+        // The cache keeps each commit's files in a folder of that name.
+        let folder =
+            path.parent().and_then(Path::file_name).filter(|_| matches!(source, Source::Hub(_)));
+        let revision = folder.map(|name| name.display().to_string());
+        let stored =
+            Stored { origin, revision, format: checkpoint.format(), loaded_bytes: bytes as u64 };
         Ok(Parts { decoder: decoder?, tokenizer, end_tokens, stored })
     }
 }
@@ -224,6 +243,7 @@ struct Parts {
 
 struct Stored {
     origin: Origin,
+    revision: Option<String>,
     /// That of most of the weights.
     format: Format,
     loaded_bytes: u64,
@@ -233,6 +253,7 @@ struct Stored {
 pub struct Model {
     name: String,
     backend: Box<dyn Backend>,
+    profile: Profile,
     decoder: Decoder,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) end_tokens: Vec<u32>,
@@ -254,7 +275,23 @@ impl Model {
     /// of the weights, Tokenizer and configuration. It reads those again, and fails if one has changed.
     pub fn fingerprint(&self) -> Result<[u8; 32]> {
         let backend = (self.device() == Device::Cpu, self.kernels(), self.precision());
-        self.stored.origin.fingerprint(&format!("{backend:?}"))
+        self.stored.origin.fingerprint(&format!("{backend:?}"), true)
+    }
+
+    /// A short name for the Model's files, the precision and the kind of kernels. With the tuned CPU kernels,
+    /// Models that have the same one give the same bits, on any machine and in any release. Other
+    /// kernels promise less, so theirs changes with the program too.
+    pub fn system_fingerprint(&self) -> Result<String> {
+        if (self.device(), self.kernels()) != (Device::Cpu, Kernels::Tuned) {
+            return Ok(format!("fp_{}", hex::encode(&self.fingerprint()?[..8])));
+        }
+        let hash = self.stored.origin.fingerprint(&self.precision().to_string(), false)?;
+        Ok(format!("fp_{}", hex::encode(&hash[..8])))
+    }
+
+    /// The commit on the Hub that it came from. `None` for a folder.
+    pub fn revision(&self) -> Option<&str> {
+        self.stored.revision.as_deref()
     }
 
     /// One pass: the decoder, which writes each input's keys and values by position, and then the
@@ -266,7 +303,7 @@ impl Model {
         weights: Weights,
     ) -> Result<Vec<Vec<Output>>> {
         let (batch, mappings) = ForwardBatch::new(inputs, weights);
-        let kinds: Vec<_> = inputs.iter().flat_map(|input| &input.outputs).copied().collect();
+        let kinds: Vec<_> = inputs.iter().flat_map(|input| &input.outputs).cloned().collect();
         let (table, free_rows) = (self.decoder.head(), self.profile().free_head_rows);
         let mut pass = store.begin(mappings)?;
         if weights == Weights::Draft {
@@ -309,7 +346,8 @@ impl Model {
         self.backend.kernels()
     }
 
-    pub(crate) fn precision(&self) -> Precision {
+    /// The form in which its weights are computed.
+    pub fn precision(&self) -> Precision {
         self.backend.precision()
     }
 
@@ -319,7 +357,7 @@ impl Model {
     }
 
     pub(crate) fn profile(&self) -> Profile {
-        self.backend.profile()
+        self.profile
     }
 
     pub(crate) fn limits(&self) -> Limits {

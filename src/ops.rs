@@ -9,6 +9,7 @@ mod cpu;
 mod cuda;
 mod device;
 mod kv;
+mod mask;
 mod options;
 mod reference;
 #[cfg(test)]
@@ -24,6 +25,7 @@ pub(crate) use self::cpu::{argmax, log_sum_exp, softmax_weights};
 pub use self::device::Device;
 pub(crate) use self::device::GpuMemory;
 pub(crate) use self::kv::{BLOCK_SIZE, KvShape, KvStore, Pass, SlotMapping};
+pub(crate) use self::mask::TokenMask;
 pub use self::options::{Kernels, Precision};
 use crate::error::{InferenceError, Result};
 

@@ -21,12 +21,12 @@ use std::sync::Arc;
 use futures::FutureExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
-use vllm_inferencer::{Engine, InferenceError, Result};
+use vllm_inferencer::{InferenceError, Result};
 
 use self::blocking::ENCODING_THREADS;
 use self::http::connections::Listener;
 pub use self::options::ServerOptions;
-use self::registry::ModelRegistry;
+use self::registry::{Loaded, ModelRegistry, Provenance};
 use self::state::AppState;
 use self::tenants::auth::Auth;
 use crate::setup::Setup;
@@ -62,12 +62,14 @@ async fn run(setup: Setup, options: &ServerOptions) -> Result<()> {
     let connections = listener.serve(routes, options.client_timeout);
 
     let work = async {
-        let (engine, description) = load(setup, Arc::clone(&state)).await?;
+        let (loaded, description) = load(setup, state.response_cache.is_some()).await?;
         if let Some(redis) = &state.redis {
             redis.tried().await;
         }
-        model.set_ready(engine.clone());
-        tracing::info!("serving {description}");
+        let (engine, Provenance { revision, precision, system_fingerprint }) =
+            (loaded.engine.clone(), loaded.provenance.clone());
+        model.set_ready(loaded);
+        tracing::info!(revision, precision, system_fingerprint, "serving {description}");
         Ok(engine.failure().await)
     };
     tokio::select! {
@@ -92,15 +94,16 @@ async fn run(setup: Setup, options: &ServerOptions) -> Result<()> {
     Err(InferenceError::HttpError(format!("{cause} before all requests had finished")))
 }
 
-async fn load(setup: Setup, state: Arc<AppState>) -> Result<(Engine, String)> {
+async fn load(setup: Setup, has_cache: bool) -> Result<(Loaded, String)> {
     let (report, loaded) = oneshot::channel();
     std::thread::Builder::new().name("loader".into()).spawn(move || {
         let _ = report.send(setup.loader.load().and_then(|model| {
-            if state.response_cache.is_some() {
-                let _ = state.models.first().fingerprint.set(model.fingerprint()?);
-            }
-            let description = model.to_string();
-            Ok((setup.start_engine(model)?, description))
+            let cache_fingerprint = has_cache.then(|| model.fingerprint()).transpose()?;
+            let (provenance, description) = (Provenance::of(&model)?, model.to_string());
+            Ok((
+                Loaded { engine: setup.start_engine(model)?, provenance, cache_fingerprint },
+                description,
+            ))
         }));
     })?;
     loaded

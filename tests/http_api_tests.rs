@@ -21,7 +21,10 @@ fn generate_and_health_answer_as_specified() {
     let version = env!("CARGO_PKG_VERSION");
     assert_eq!(
         server.get("/health").ok(),
-        json!({"status": "ok", "model": "openai-community/gpt2", "device": "cpu", "version": version})
+        json!({"status": "ok", "model": "openai-community/gpt2", "device": "cpu", "version": version,
+               "revision": "607a30d783dfa663caf39e06633721c8d4cfcd7e", "precision": "f32",
+               // Users record this, so it never changes.
+               "system_fingerprint": "fp_ad12e96b055fa4b8"})
     );
 }
 

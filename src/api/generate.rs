@@ -6,6 +6,7 @@ use vllm_inferencer::{Request, Result};
 
 use super::json::{self, Rest};
 use super::sampling::{Given, Sampling};
+use super::structured::StructuredOutputs;
 
 /// Null means absent, and an unknown field is an error.
 #[derive(Deserialize, ToSchema)]
@@ -21,6 +22,7 @@ pub struct GenerateBody {
     logprobs: Option<bool>,
     /// Answers with server-sent events: deltas, then the usual response.
     pub stream: Option<bool>,
+    structured_outputs: Option<StructuredOutputs>,
     #[serde(flatten)]
     sampling: Sampling,
     #[serde(flatten)]
@@ -35,7 +37,11 @@ impl GenerateBody {
         let request = defaults
             .prompt(json::required("prompt", self.prompt)?)
             .given(self.max_tokens, Request::max_tokens)
-            .given(self.logprobs, Request::logprobs);
+            .given(self.logprobs, Request::logprobs)
+            .given(
+                self.structured_outputs.map(|form| form.read()).transpose()?,
+                Request::structured,
+            );
         self.sampling.apply(request)
     }
 }

@@ -8,6 +8,9 @@ use vllm_inferencer::{InferenceError, Result};
 /// Each takes up to a kilobyte to parse, however short it is.
 const MOST_CONTAINERS: usize = 1 << 15;
 
+/// Fields that a template prints, where 3.0 and 3 are different Prompts.
+const VERBATIM: [&str; 4] = ["messages", "tools", "documents", "chat_template_kwargs"];
+
 /// The fields that a body's type does not have.
 pub type Rest = Map<String, Value>;
 
@@ -72,7 +75,10 @@ fn containers(json: &[u8]) -> usize {
 fn make_whole(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(make_whole),
-        Value::Object(members) => members.values_mut().for_each(make_whole),
+        Value::Object(members) => {
+            let ours = members.iter_mut().filter(|(name, _)| !VERBATIM.contains(&name.as_str()));
+            ours.for_each(|(_, value)| make_whole(value))
+        }
         _ => {
             let is_whole = |x: &f64| x.fract() == 0.0 && x.abs() < 2_f64.powi(53);
             if let Some(whole) = value.as_f64().filter(is_whole) {
@@ -135,6 +141,9 @@ impl Schemas {
             _ => String::new(),
         }));
         kinds.retain(|kind| !kind.is_empty());
+        kinds.extend(
+            (schema.get("type").is_none() && schema.get("oneOf").is_none()).then(|| "JSON".into()),
+        );
         kinds.join(" or ")
     }
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer};
 use serde_json::Number;
 use utoipa::ToSchema;
-use vllm_inferencer::{InferenceError, Request, Result};
+use vllm_inferencer::{Chat, InferenceError, Request, Result};
 
 #[derive(clap::Args, Deserialize, ToSchema)]
 #[group(requires = "generating")]
@@ -23,6 +23,11 @@ pub struct Sampling {
     #[schema(minimum = 0, maximum = 1)]
     top_p: Option<f64>,
 
+    /// Draw from only the Tokens that are at least this share as likely as the likeliest
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    #[schema(minimum = 0, maximum = 1)]
+    min_p: Option<f64>,
+
     /// Above 1, makes Tokens that are already in the text less likely
     #[arg(long, value_name = "FACTOR", allow_negative_numbers = true)]
     #[schema(minimum = 0.01, maximum = 100)]
@@ -38,6 +43,10 @@ pub struct Sampling {
     #[serde(default, deserialize_with = "one_or_many")]
     #[schema(value_type = Option<Stop>)]
     stop: Option<Vec<String>>,
+
+    /// End at any of these Tokens, as at an end-of-text Token
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    stop_token_ids: Option<Vec<u32>>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -74,6 +83,8 @@ impl Sampling {
             .given(self.temperature, Request::temperature)
             .given(self.top_k.map(top_k).transpose()?, Request::top_k)
             .given(self.top_p, Request::top_p)
+            .given(self.min_p, Request::min_p)
+            .given(self.stop_token_ids.clone(), Request::stop_token_ids)
             .given(self.repetition_penalty, Request::repetition_penalty)
             .given(self.seed.as_ref().map(seed).transpose()?, Request::seed)
             .given(self.stop.as_ref(), Request::stop))
@@ -91,3 +102,4 @@ pub trait Given: Sized {
 }
 
 impl Given for Request {}
+impl Given for Chat {}

@@ -12,6 +12,7 @@ use vllm_inferencer::{
     DEFAULT_MODEL, Device, Drafts, EngineOptions, Kernels, ModelLoader, Precision, Request, Result,
 };
 
+use super::form::{Form, Setting};
 use super::terminal;
 use crate::api::flags::seconds;
 use crate::api::sampling::{Given, Sampling};
@@ -64,7 +65,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "input")]
     pub chat: bool,
 
-    /// How many Tokens to generate at most [default: 50, or --max-tokens-limit with --chat]
+    /// How many Tokens to generate at most [default: 50, or with --chat until the context is full]
     #[arg(long, value_name = "N", requires = "generating", allow_negative_numbers = true)]
     max_tokens: Option<usize>,
 
@@ -83,6 +84,12 @@ pub struct Args {
     /// How stderr is written
     #[arg(long, env = "INFERENCER_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     pub log_format: LogFormat,
+
+    #[command(flatten)]
+    pub setting: Setting,
+
+    #[command(flatten, next_help_heading = "Structured output")]
+    pub form: Form,
 
     #[command(flatten, next_help_heading = "Sampling")]
     sampling: Sampling,
@@ -132,10 +139,9 @@ struct ModelArgs {
 
 #[derive(clap::Args)]
 struct EngineArgs {
-    /// The largest Max Tokens that a request may ask for
+    /// The largest Max Tokens that a request may ask for [default: 512, but none for --chat and /v1]
     #[arg(long, env = "INFERENCER_MAX_TOKENS_LIMIT", value_name = "N", value_parser = count(1..=1 << 24))]
-    #[arg(default_value_t = EngineOptions::default().max_tokens_limit)]
-    max_tokens_limit: usize,
+    max_tokens_limit: Option<usize>,
 
     /// Compute the whole sequence again for each Token
     #[arg(long, env = "INFERENCER_NO_KV_CACHE", value_parser = BoolishValueParser::new())]
@@ -191,8 +197,11 @@ impl Args {
     pub fn request(&self, prompt: impl Into<vllm_inferencer::Prompt>) -> Result<Request> {
         let request = Request::new(prompt)
             .logprobs(self.logprobs)
-            .given(self.chat.then_some(usize::MAX), Request::up_to);
-        self.sampling.apply(request.given(self.max_tokens, Request::max_tokens))
+            .given(self.form.read()?, Request::structured);
+        self.sampling.apply(match self.chat {
+            true => request.ceiling(self.max_tokens),
+            false => request.given(self.max_tokens, Request::max_tokens),
+        })
     }
 
     pub fn threads(&self) -> NonZeroUsize {
@@ -220,7 +229,8 @@ impl Args {
 
     pub fn setup(&self) -> Setup {
         let mut options = EngineOptions::default();
-        options.max_tokens_limit = self.engine.max_tokens_limit;
+        options.max_tokens_limit = self.engine.max_tokens_limit.unwrap_or(options.max_tokens_limit);
+        options.ceiling_limit = self.engine.max_tokens_limit;
         options.kv_cache = !self.engine.no_kv_cache;
         options.kv_cache_mb = self.engine.kv_cache_mb;
         options.prefix_cache = !self.engine.no_prefix_cache;

@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, stdin};
 
-use vllm_inferencer::{Chat, InferenceError, Result};
+use vllm_inferencer::{InferenceError, Result};
 
 use super::args::Args;
 use super::input::TextFile;
@@ -11,7 +11,7 @@ use super::terminal::{self, say};
 use crate::api::flags::with_flags;
 
 pub fn run(args: &Args) -> Result<()> {
-    let greeting = Chat::new().message("user", "Hello");
+    let greeting = args.setting.chat().message("user", "Hello");
     let request = args.request(greeting.clone())?;
     let speaker = Speaker::start(args, &request)?;
     // A Model that cannot chat should say so before anything is typed.
@@ -29,11 +29,11 @@ pub fn run(args: &Args) -> Result<()> {
         ));
         terminal::invite();
     }
-    let (mut chat, mut lines) = (Chat::new(), TextFile::open("-".as_ref())?);
+    let (mut chat, mut lines) = (args.setting.chat(), TextFile::open("-".as_ref())?);
     while let Some(line) = lines.next_line()? {
         let turn = line.text.and_then(|text| match text.trim() {
             "" => Ok(chat.clone()),
-            "/new" => Ok(Chat::new()),
+            "/new" => Ok(args.setting.chat()),
             _ => {
                 let asked = chat.clone().message("user", text);
                 let reply = speaker.answer(request.clone().prompt(asked.clone()), "")?;

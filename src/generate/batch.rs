@@ -98,7 +98,7 @@ impl Batch {
     fn may_widen(&self, next: &ValidatedRequest) -> bool {
         self.lanes.len() < MOST_LANES
             && self.lanes.iter().map(|lane| lane.prefill).sum::<usize>() < PREFILL_AHEAD
-            && self.queue.load.stays_half_free(next.positions())
+            && self.queue.load.stays_half_free(next.expected_positions())
     }
 }
 

@@ -37,6 +37,9 @@ pub struct Response {
     /// The natural logarithm of each generated Token's probability, if that was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logprobs: Option<Vec<f32>>,
+    /// The seed of its draws, with which the request gives this answer again. `None` for Greedy Sampling.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seed: Option<u64>,
     /// The end-of-text Token that ended it, if one did. It is not serialised.
     #[serde(skip)]
     pub end_token: Option<u32>,
@@ -47,9 +50,9 @@ pub struct Response {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// It reached Max Tokens or the end of the context.
+    /// It reached Max Tokens or the end of the context, or a structured output was cut short.
     Length,
-    /// The Model chose an end-of-text Token, or wrote a stop string.
+    /// The Model chose an end-of-text Token, wrote a stop string, or completed a structured output.
     Stop,
 }
 
@@ -74,6 +77,13 @@ pub enum Event {
     },
     /// The last event.
     Done(Response),
+    /// A generated Token, which may be an end-of-text one, if
+    /// [`token_events`](crate::Request::token_events) asked for them. It comes before its text.
+    #[non_exhaustive]
+    Token {
+        /// Its id.
+        id: u32,
+    },
 }
 
 /// One Token's place in the Model's own distribution, before any bias, penalty, temperature or filter.

@@ -21,6 +21,9 @@ const LARGEST_COUNT: usize = 1 << 24;
 pub struct EngineOptions {
     /// The largest Max Tokens that a request may ask for. Default 512.
     pub max_tokens_limit: usize,
+    /// The most Tokens for a request with a [`ceiling`](super::Request::ceiling). By default only the
+    /// context limits those.
+    pub ceiling_limit: Option<usize>,
     /// Whether a Generation keeps a KV Cache. Without one, every step computes the whole sequence.
     pub kv_cache: bool,
     /// The memory for all KV Caches, in MiB. By default 768, or on the CPU what the Model's whole
@@ -93,6 +96,7 @@ impl Default for EngineOptions {
     fn default() -> Self {
         Self {
             max_tokens_limit: 512,
+            ceiling_limit: None,
             kv_cache: true,
             kv_cache_mb: None,
             prefix_cache: true,
@@ -108,6 +112,7 @@ impl EngineOptions {
     pub(super) fn check(&self) -> Result<()> {
         let counts = [
             ("max_tokens_limit", self.max_tokens_limit, 1),
+            ("ceiling_limit", self.ceiling_limit.unwrap_or(1), 1),
             ("max_batch", self.max_batch, 1),
             ("max_queue", self.max_queue, 0),
             ("kv_cache_mb", self.kv_cache_mb.unwrap_or(1), 1),

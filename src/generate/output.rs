@@ -49,6 +49,7 @@ pub(super) struct Ending<'a> {
     pub end_token: Option<u32>,
     pub cached_tokens: usize,
     pub took: Duration,
+    pub seed: u64,
 }
 
 impl OutputProcessor {
@@ -89,7 +90,13 @@ impl OutputProcessor {
         let (offset, piece) = self.text.push(bytes);
         let settings = &self.settings;
         let logits = logits.filter(|_| settings.logprobs || settings.scores.is_some());
-        let score = |logits| logprobs::score(logits, id, settings.scores.unwrap_or(0), offset);
+        let score = |logits| match &settings.scored_tokens[..] {
+            [] => logprobs::score(logits, id, settings.scores.unwrap_or(0), offset),
+            listed => logprobs::score_beside(logits, id, listed, offset),
+        };
+        if settings.token_events {
+            self.send(Event::Token { id });
+        }
         if let Some(score) = logits.and_then(score) {
             self.logprobs.extend(score.logprob);
             self.scores.extend(settings.scores.map(|_| score));
@@ -126,11 +133,12 @@ impl OutputProcessor {
     }
 
     pub fn finish(&mut self, ending: Ending) {
-        let Ending { generated, reason, end_token, cached_tokens, took } = ending;
+        let Ending { generated, reason, end_token, cached_tokens, took, seed } = ending;
         // Bytes that only the Prompt left unfinished are no completion.
         let silent = generated.is_empty() && !self.settings.echo;
         let rest = if silent { String::new() } else { self.text.flush() };
-        let finish_reason = if self.say(&rest, true) { FinishReason::Stop } else { reason };
+        let finish_reason =
+            if self.say(&rest, true) { self.settings.stop_reason() } else { reason };
         self.send_scores(usize::MAX);
         self.logprobs.truncate(generated.len());
         let (prompt, settings) = (&self.prompt, &self.settings);
@@ -144,6 +152,7 @@ impl OutputProcessor {
             cached_tokens,
             finish_reason,
             logprobs: settings.logprobs.then(|| std::mem::take(&mut self.logprobs)),
+            seed: (!settings.sampling.is_greedy()).then_some(seed),
             end_token,
         };
         self.send(Event::Done(response));

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use super::allowance::Allowance;
 use super::batch::Batch;
 use super::event::{Observer, Progress};
 use super::load::QueuePermit;
 use super::output::EncodedPrompt;
 use super::queue::Queue;
-use super::request::{Prompt, Settings};
+use super::reply::parser::ReplyParser;
+use super::request::{Length, Prompt, Settings};
 use super::validate::{ValidatedRequest, Validator};
 use crate::error::{InferenceError, Result};
 
@@ -40,8 +42,8 @@ impl Prepared {
         settings.check(&validator.options)?;
         prompts.iter().try_for_each(Prompt::check)?;
         let permit = queue.load.permit()?;
-        let prompts = validator.check(prompts, settings)?;
-        check_entries(&prompts, choices)?;
+        let mut prompts = validator.check(prompts, settings)?;
+        bound_entries(&mut prompts, choices)?;
         Ok(Self { queue: queue.clone(), permit, prompts, choices })
     }
 
@@ -57,6 +59,37 @@ impl Prepared {
         let observer: Observer = Arc::new(observer);
         self.prompts.iter_mut().for_each(|one| one.observer = Some(Arc::clone(&observer)));
         self
+    }
+
+    /// Makes each Token that it generates come out of an `allowance`.
+    pub fn drawing_on(mut self, allowance: &Allowance) -> Self {
+        self.prompts.iter_mut().for_each(|one| one.allowance = Some(allowance.clone()));
+        self
+    }
+
+    /// Waits until its grammars are compiled, and fails if one cannot be used. Otherwise
+    /// [`start`](Self::start) blocks for that.
+    pub async fn compiled(&self) -> Result<()> {
+        for grammar in self.prompts.iter().filter_map(|one| one.grammar.as_ref()) {
+            grammar.finished().await?;
+        }
+        Ok(())
+    }
+
+    /// The Tokens of each Prompt.
+    pub fn prompt_ids(&self) -> impl Iterator<Item = &[u32]> {
+        self.prompts.iter().map(|one| &one.prompt.ids[..])
+    }
+
+    /// What reads the completion of the sequence with this `index`, if there is such a one. Unless its Prompt
+    /// is a chat, all of that is content.
+    pub fn reply_parser(&self, index: usize) -> Option<ReplyParser> {
+        self.prompts.get(index / self.choices).map(|one| ReplyParser::new(Arc::clone(&one.reply)))
+    }
+
+    /// Whether it has a [`ceiling`](crate::Request::ceiling) of `None`.
+    pub fn is_open_ended(&self) -> bool {
+        matches!(self.prompts[0].settings.length, Length::Ceiling(None))
     }
 
     /// How many continuations each Prompt gets.
@@ -86,7 +119,7 @@ impl Prepared {
         let mut hash = Sha256::new_with_prefix(format!("{:?}", (owner, settings, self.choices)));
         for one in &self.prompts {
             let EncodedPrompt { text, ids, offsets, is_chat, unfinished: _ } = &*one.prompt;
-            hash.update(format!("{:?}", (text, ids, offsets, is_chat, one.max_tokens)));
+            hash.update(format!("{:?}", (text, ids, offsets, is_chat, one.max_tokens, &one.reply)));
         }
         Some(hash.finalize().into())
     }
@@ -94,6 +127,10 @@ impl Prepared {
     /// Queues it.
     pub fn start(self) -> Result<Batch> {
         let Self { queue, permit, prompts, choices } = self;
+        prompts
+            .iter()
+            .filter_map(|one| one.grammar.as_ref())
+            .try_for_each(|one| one.wait().map(drop))?;
         let each = |one: ValidatedRequest| {
             (0..choices).map(move |choice| ValidatedRequest { choice, ..one.clone() })
         };
@@ -112,12 +149,22 @@ fn check_counts(prompts: usize, choices: usize) -> Result<()> {
     Err(InferenceError::invalid(param, message))
 }
 
-fn check_entries(checked: &[ValidatedRequest], choices: usize) -> Result<()> {
-    let entries = |ValidatedRequest { prompt, settings, max_tokens, .. }: &ValidatedRequest| {
+/// An answer that names no length gets as many Tokens as it has room for.
+fn bound_entries(checked: &mut [ValidatedRequest], choices: usize) -> Result<()> {
+    let (mut total, share) = (0, MOST_ENTRIES / (checked.len() * choices));
+    for ValidatedRequest { prompt, settings, max_tokens, .. } in &mut *checked {
         let echoed = if settings.echo { prompt.ids.len() } else { 0 };
-        settings.scores.map_or(echoed, |alternatives| (echoed + max_tokens) * (alternatives + 1))
-    };
-    let total = checked.iter().map(entries).sum::<usize>().saturating_mul(choices);
+        let Some(each) =
+            settings.scores.map(|likeliest| likeliest.max(settings.scored_tokens.len()) + 1)
+        else {
+            total += echoed * choices;
+            continue;
+        };
+        if let Length::Ceiling(None) = settings.length {
+            *max_tokens = (share / each).saturating_sub(echoed).clamp(1, *max_tokens);
+        }
+        total += (echoed + *max_tokens) * each * choices;
+    }
     if total <= MOST_ENTRIES {
         return Ok(());
     }

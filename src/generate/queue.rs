@@ -18,8 +18,8 @@ pub(super) struct Queue {
 
 impl Queue {
     pub fn push(&self, request: ValidatedRequest, permit: QueuePermit) -> Result<Generation> {
-        let reservation = self.load.reserve(request.positions());
-        let (job, generation) = Job::new(request, (permit, reservation));
+        let reservation = self.load.reserve(request.expected_positions());
+        let (job, generation) = Job::new(request, (permit, reservation))?;
         self.jobs.send(job).map_err(|_| stopped())?;
         Ok(generation)
     }

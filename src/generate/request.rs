@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 
 use super::EngineOptions;
+use super::event::FinishReason;
+use super::grammar::structured::StructuredOutput;
 use super::output::stop::StopStrings;
 use super::sampling::Sampling;
 use crate::error::{InferenceError, Result};
@@ -11,6 +13,9 @@ use crate::model::Chat;
 const DEFAULT_MAX_TOKENS: usize = 50;
 const MOST_ALTERNATIVES: usize = 20;
 const MOST_STOP_BYTES: usize = 16 << 10;
+
+/// In each of a request's lists of Token ids.
+const MOST_LISTED: usize = 128;
 
 /// What a Generation continues.
 #[derive(Clone, Debug, PartialEq)]
@@ -69,7 +74,13 @@ pub(super) struct Settings {
     pub length: Length,
     pub sampling: Sampling,
     pub stop: StopStrings,
+    pub stop_tokens: Vec<u32>,
     pub ignore_end: bool,
+    pub structured: Option<StructuredOutput>,
+    pub skip_special: bool,
+    pub token_events: bool,
+    /// The alternatives of each generated Token's score, if they are not to be the likeliest.
+    pub scored_tokens: Vec<u32>,
     pub add_special: Option<bool>,
     pub logprobs: bool,
     /// How many alternatives each [`Score`](super::Score) has, if those are wanted.
@@ -83,6 +94,8 @@ pub(super) enum Length {
     Asked(usize),
     /// As many of these as fit.
     UpTo(usize),
+    /// The same, under another limit. `None` for all that fit.
+    Ceiling(Option<usize>),
 }
 
 impl Default for Length {
@@ -116,6 +129,19 @@ impl Request {
         self
     }
 
+    /// Lets it go on until the context is full, or for so many `tokens`, which is at least 1. The limit on
+    /// this is [`EngineOptions::ceiling_limit`], and by default there is none.
+    pub fn ceiling(mut self, tokens: Option<usize>) -> Self {
+        self.settings.length = Length::Ceiling(tokens);
+        self
+    }
+
+    /// Holds the completion to a form. In a chat, that starts after any reasoning.
+    pub fn structured(mut self, form: StructuredOutput) -> Self {
+        self.settings.structured = Some(form);
+        self
+    }
+
     /// From 0, which is Greedy Sampling and the default, to 100.
     pub fn temperature(mut self, temperature: f64) -> Self {
         self.settings.sampling.temperature = temperature;
@@ -132,6 +158,13 @@ impl Request {
     /// [`top_k`](Self::top_k) leaves. From 0 to 1, which is the default.
     pub fn top_p(mut self, share: f64) -> Self {
         self.settings.sampling.top_p = share;
+        self
+    }
+
+    /// Draws from only the Tokens that are at least this share as likely as the likeliest. From 0, which is
+    /// the default, to 1.
+    pub fn min_p(mut self, share: f64) -> Self {
+        self.settings.sampling.min_p = share;
         self
     }
 
@@ -170,6 +203,31 @@ impl Request {
     /// have 16 KiB in all, and empty ones are ignored.
     pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.settings.stop = StopStrings::new(strings.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Up to 128 more Tokens that end the Generation as an end-of-text Token does.
+    pub fn stop_token_ids(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
+        self.settings.stop_tokens = ids.into_iter().collect();
+        self
+    }
+
+    /// Whether generated special Tokens have no text. By default they are printed.
+    pub fn skip_special_tokens(mut self, skip: bool) -> Self {
+        self.settings.skip_special = skip;
+        self
+    }
+
+    /// Whether to send an [`Event::Token`](crate::Event::Token) for each one that is generated.
+    pub fn token_events(mut self, send: bool) -> Self {
+        self.settings.token_events = send;
+        self
+    }
+
+    /// Makes up to 128 Tokens the alternatives in the [`scores`](Self::scores) of generated Tokens, in
+    /// place of the likeliest.
+    pub fn logprob_token_ids(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
+        self.settings.scored_tokens = ids.into_iter().collect();
         self
     }
 
@@ -242,6 +300,25 @@ impl Settings {
                 ),
             ));
         }
+        if let Length::Ceiling(Some(0)) = self.length {
+            return Err(InferenceError::invalid(
+                "max_tokens",
+                "max_tokens must be at least 1, not 0",
+            ));
+        }
+        self.structured.iter().try_for_each(StructuredOutput::check)?;
+        for (name, ids) in self.token_lists() {
+            if ids.len() > MOST_LISTED {
+                let message = format!("{name} has {} ids, but may have {MOST_LISTED}", ids.len());
+                return Err(InferenceError::invalid(name, message));
+            }
+        }
+        if !self.scored_tokens.is_empty() && self.scores.is_none() {
+            return Err(InferenceError::invalid(
+                "logprob_token_ids",
+                "logprob_token_ids needs logprobs",
+            ));
+        }
         let bytes = self.stop.bytes;
         if bytes > MOST_STOP_BYTES {
             let message = format!("stop has {bytes} bytes, but may have {MOST_STOP_BYTES} in all");
@@ -251,10 +328,20 @@ impl Settings {
         within("logprobs", self.scores.unwrap_or(0) as f64, 0.0..=MOST_ALTERNATIVES as f64)?;
         within("temperature", sampling.temperature, 0.0..=100.0)?;
         within("top_p", sampling.top_p, 0.0..=1.0)?;
+        within("min_p", sampling.min_p, 0.0..=1.0)?;
         within("repetition_penalty", sampling.repetition_penalty, 0.01..=100.0)?;
         within("presence_penalty", sampling.presence_penalty, -2.0..=2.0)?;
         within("frequency_penalty", sampling.frequency_penalty, -2.0..=2.0)?;
         sampling.logit_bias.values().try_for_each(|&by| within("logit_bias", by, -100.0..=100.0))
+    }
+
+    pub fn token_lists(&self) -> [(&'static str, &[u32]); 2] {
+        [("stop_token_ids", &self.stop_tokens), ("logprob_token_ids", &self.scored_tokens)]
+    }
+
+    /// Why a Generation ends that a stop string or stop Token cuts. Its form may be unfinished then.
+    pub fn stop_reason(&self) -> FinishReason {
+        if self.structured.is_some() { FinishReason::Length } else { FinishReason::Stop }
     }
 
     pub fn scores_prompt(&self) -> bool {

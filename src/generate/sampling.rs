@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 pub(super) use self::gumbel::Draw;
 use self::gumbel::Race;
 use self::logprobs::likeliest;
-use crate::ops;
+use crate::ops::{self, TokenMask};
 
 /// Up to so many Tokens, sorting them is the quickest way to apply top-k.
 const FEW: usize = 1024;
@@ -28,6 +28,7 @@ pub(super) struct Sampling {
     pub temperature: f64,
     pub top_k: usize,
     pub top_p: f64,
+    pub min_p: f64,
     pub seed: Option<u64>,
 }
 
@@ -41,6 +42,7 @@ impl Default for Sampling {
             temperature: 0.0,
             top_k: 0,
             top_p: 1.0,
+            min_p: 0.0,
             seed: None,
         }
     }
@@ -62,11 +64,12 @@ impl Sampling {
     }
 
     /// `None` if a logit is not finite.
-    pub fn pick(&self, logits: &[f32], draw: Draw) -> Option<u32> {
-        let logits = match self.adjusts() {
+    pub fn pick(&self, logits: &[f32], mask: Option<&TokenMask>, draw: Draw) -> Option<u32> {
+        let mut logits = match self.adjusts() {
             true => Cow::Owned(self.adjust(logits.to_vec(), draw)),
             false => Cow::Borrowed(logits),
         };
+        mask.inspect(|mask| mask.apply(logits.to_mut()));
         let best = ops::argmax(&logits);
         if self.is_greedy() || best.is_none() {
             return best;
@@ -74,10 +77,15 @@ impl Sampling {
         let weights = ops::softmax_weights(&logits, self.temperature);
         let race = Race::new(&logits, &weights, draw);
         let unsorted = (!(1..=FEW).contains(&self.top_k)).then(|| self.without_sorting(&race));
-        unsorted.flatten().or_else(|| match self.shortlist(&logits, &weights) {
+        let winner = unsorted.flatten().or_else(|| match self.shortlist(&logits, &weights) {
             Some(ids) => race.gumbel_max(ids),
             None => race.winner_before(None),
-        })
+        })?;
+        // Each filter keeps the likeliest few. So if min-p removes the winner, it is the strictest.
+        let is_kept = |id: &u32| f64::from(weights[*id as usize]) >= self.min_p;
+        Some(winner)
+            .filter(is_kept)
+            .or_else(|| race.gumbel_max((0..weights.len() as u32).filter(is_kept).collect()))
     }
 
     /// The winner among the [`shortlist`](Self::shortlist), without making that. A winner that the
@@ -171,7 +179,7 @@ mod tests {
         set(&mut sampling);
         let mut counts = [0; 5];
         for seed in 0..DRAWS as u64 {
-            let id = sampling.pick(&SHARES.map(f32::ln), draw(seed, &[0])).unwrap();
+            let id = sampling.pick(&SHARES.map(f32::ln), None, draw(seed, &[0])).unwrap();
             counts[id as usize] += 1;
         }
         for (count, weight) in counts.into_iter().zip(weights) {
@@ -190,6 +198,10 @@ mod tests {
         assert_draws(|s| s.top_k = usize::MAX, SHARES);
         assert_draws(|s| s.top_p = 0.6, [0.0, 0.4, 0.0, 0.25, 0.0]);
         assert_draws(|s| s.top_p = 1e-300, [0.0, 1.0, 0.0, 0.0, 0.0]);
+        assert_draws(|s| s.min_p = 0.3, [0.0, 0.4, 0.0, 0.25, 0.2]);
+        assert_draws(|s| s.min_p = 1.0, [0.0, 1.0, 0.0, 0.0, 0.0]);
+        assert_draws(|s| (s.min_p, s.top_p) = (0.3, 0.6), [0.0, 0.4, 0.0, 0.25, 0.0]);
+        assert_draws(|s| (s.min_p, s.top_p) = (0.6, 0.9), [0.0, 0.4, 0.0, 0.25, 0.0]);
         // 0.65 is over 0.7 of what top-k leaves.
         assert_draws(|s| (s.top_k, s.top_p) = (3, 0.7), [0.0, 0.4, 0.0, 0.25, 0.0]);
         assert_draws(|s| s.logit_bias = [(1, -100.0)].into(), [0.1, 0.0, 0.05, 0.25, 0.2]);
@@ -256,7 +268,7 @@ mod tests {
         let sampling = Sampling { temperature: 1.0, ..Sampling::default() };
         let first = draw(7, &[0]);
         let others = [draw(8, &[0]), Draw { choice: 1, ..first }, draw(7, &[0, 0]), draw(7, &[5])];
-        let pick = |draw| sampling.pick(&[0.0; 50_000], draw).unwrap();
+        let pick = |draw| sampling.pick(&[0.0; 50_000], None, draw).unwrap();
         assert_eq!((pick(first), others.map(pick)), (12680, [27260, 46418, 6291, 12680]));
     }
 }

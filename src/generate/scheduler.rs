@@ -116,7 +116,7 @@ impl Scheduler {
         self.full = false;
         while index < self.running.len() || budget > 0 && self.admit() {
             let sequence = &self.running[index];
-            let mut tokens = sequence.uncached();
+            let mut tokens = if sequence.is_paused { 0 } else { sequence.uncached() };
             if !sequence.is_decoding() {
                 tokens = tokens.min(budget);
                 budget -= tokens;
@@ -147,6 +147,7 @@ impl Scheduler {
 
     /// Lets go of the sequences that have ended or whose callers have gone.
     fn retire(&mut self) {
+        self.running.iter_mut().for_each(Sequence::poll);
         self.waiting.retain(|sequence| !sequence.is_finished());
         for mut sequence in self.running.extract_if(.., |sequence| sequence.is_finished()) {
             self.full = false;

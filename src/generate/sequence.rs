@@ -1,9 +1,11 @@
 //! One sequence's life: it waits, takes in its Prompt, decodes and finishes, and may be preempted.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::event::{FinishReason, Generation, Progress, Score};
+use super::grammar::guide::{Guidance, Guide};
 use super::load::{KvReservation, QueuePermit};
 use super::output::{Ending, OutputProcessor, not_finite};
 use super::sampling::logprobs;
@@ -12,22 +14,27 @@ use super::speculation::policy::{AcceptanceStats, Draft};
 use super::validate::ValidatedRequest;
 use crate::error::{InferenceError, Result};
 use crate::model::{KvCache, Model, Output, OutputKind, SequenceInput};
+use crate::ops::TokenMask;
 
 /// What crosses to the engine thread, there to become a [`Sequence`].
 pub(super) struct Job {
     request: ValidatedRequest,
+    guide: Option<Guide>,
     output: OutputProcessor,
     holds: (QueuePermit, KvReservation),
 }
 
 impl Job {
+    /// Blocks until the request's grammar is compiled.
     pub fn new(
         request: ValidatedRequest,
         holds: (QueuePermit, KvReservation),
-    ) -> (Self, Generation) {
+    ) -> Result<(Self, Generation)> {
+        let guide =
+            request.grammar.as_ref().map(|grammar| grammar.wait().map(Guide::new)).transpose()?;
         let (output, generation) =
             OutputProcessor::new(Arc::clone(&request.prompt), Arc::clone(&request.settings));
-        (Self { request, output, holds }, generation)
+        Ok((Self { request, guide, output, holds }, generation))
     }
 }
 
@@ -56,12 +63,17 @@ pub(super) struct Sequence {
     cached_tokens: usize,
     last_token: Option<Instant>,
     stats: AcceptanceStats,
+    guide: Option<RefCell<Guide>>,
+    /// Whether its allowance has been charged for its next Token.
+    has_paid: bool,
+    /// Whether it waits for its grammar or its allowance, and sits out the next pass.
+    pub is_paused: bool,
     output: OutputProcessor,
     holds: Option<(QueuePermit, KvReservation)>,
 }
 
 impl Sequence {
-    pub fn new(Job { request, output, holds }: Job) -> Self {
+    pub fn new(Job { request, guide, output, holds }: Job) -> Self {
         let id = request.prompt.ids[0];
         let first = Score { id, logprob: None, alternatives: Vec::new(), offset: 0 };
         Self {
@@ -73,6 +85,9 @@ impl Sequence {
             cached_tokens: 0,
             last_token: None,
             stats: AcceptanceStats::default(),
+            guide: guide.map(RefCell::new),
+            has_paid: false,
+            is_paused: false,
             holds: Some(holds),
             request,
             output,
@@ -92,7 +107,9 @@ impl Sequence {
             self.observe(Progress::Started { waited, choice, prompt_tokens, cached_tokens });
             self.cached_tokens = cached_tokens;
         }
-        Self { status: Status::Prefilling, cache, ..self }
+        (self.status, self.cache) = (Status::Prefilling, cache);
+        self.poll();
+        self
     }
 
     /// Goes back to the queue without its cache.
@@ -104,6 +121,44 @@ impl Sequence {
             draft: Draft::default(),
             ..self
         }
+    }
+
+    /// Finds out whether it can have its next Token now. If it never can, it ends.
+    pub fn poll(&mut self) {
+        if self.is_finished() {
+            return;
+        }
+        let guidance =
+            self.guide.as_mut().map_or(Ok(Guidance::Ready), |guide| guide.get_mut().poll());
+        self.is_paused = true;
+        match guidance {
+            Ok(Guidance::Pending) => {}
+            Ok(Guidance::Ready) => match self.pay() {
+                Some(paid) => self.is_paused = !paid,
+                None => self.finish(FinishReason::Length, None),
+            },
+            Ok(Guidance::Complete) => self.finish(FinishReason::Stop, None),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    /// As [`Allowance::take`](super::Allowance::take), once for each Token.
+    fn pay(&mut self) -> Option<bool> {
+        self.has_paid = self.has_paid
+            || self.request.allowance.as_ref().map_or(Some(true), |left| left.take())?;
+        Some(self.has_paid)
+    }
+
+    /// Drafting has found these masks, so there is no wait.
+    fn mask_after(&self, drafts: &[u32]) -> Option<Arc<TokenMask>> {
+        self.guide.as_ref()?.borrow_mut().mask_after(drafts, &Default::default())
+    }
+
+    fn finish(&mut self, reason: FinishReason, end_token: Option<u32>) {
+        self.end();
+        let (generated, seed) = (&self.tokens[self.prompt_length()..], self.request.seed);
+        let (cached_tokens, took) = (self.cached_tokens, self.request.arrived.elapsed());
+        self.output.finish(Ending { generated, reason, end_token, cached_tokens, took, seed });
     }
 
     pub fn fail(&mut self, error: InferenceError) {
@@ -172,8 +227,14 @@ impl Sequence {
 
     /// What drafts are made from, while it decodes.
     pub fn decoding(&self) -> Option<Decoding<'_>> {
-        let Self { request, tokens, cache, stats, .. } = self;
-        self.is_decoding().then_some(Decoding { request, tokens, cache, stats })
+        let (Self { request, tokens, cache, stats, .. }, guide) = (self, self.guide.as_ref());
+        (self.is_decoding() && !self.is_paused).then_some(Decoding {
+            request,
+            tokens,
+            cache,
+            stats,
+            guide,
+        })
     }
 
     /// The next `count` Tokens that are not cached, then its drafts, with the outputs that it needs.
@@ -182,9 +243,17 @@ impl Sequence {
             (self.cache.len(), &self.request.settings, &self.draft.tokens);
         let outputs = (start + count).saturating_sub(self.shareable().len()) + drafts.len();
         let scored = settings.logprobs || settings.scores.is_some();
-        let kind = if scored { OutputKind::Logits } else { self.request.picks_from() };
+        let kind = |drafted| match scored {
+            true => OutputKind::Logits,
+            false => self.request.picks_from(self.mask_after(&drafts[..drafted])),
+        };
         let tokens = [&self.tokens[start..][..count], drafts].concat();
-        SequenceInput { tokens, cache: &self.cache, start, outputs: vec![kind; outputs] }
+        SequenceInput {
+            tokens,
+            cache: &self.cache,
+            start,
+            outputs: (0..outputs).map(kind).collect(),
+        }
     }
 
     /// Takes the outputs of a pass for as long as its draft had the Tokens that really came. Returns
@@ -204,7 +273,11 @@ impl Sequence {
             self.status = Status::Decoding;
             end = self.advance(&output, model)?;
             match draft.tokens.get(accepted) {
-                Some(&guess) if end.is_none() && self.tokens[known + accepted] == guess => {
+                Some(&guess)
+                    if end.is_none()
+                        && self.tokens[known + accepted] == guess
+                        && self.pay() == Some(true) =>
+                {
                     accepted += 1
                 }
                 _ => break,
@@ -215,10 +288,7 @@ impl Sequence {
             self.observe(Progress::Drafts { proposed: draft.tokens.len(), accepted });
         }
         if let Some((reason, end_token)) = end {
-            self.end();
-            let generated = &self.tokens[self.prompt_length()..];
-            let (cached_tokens, took) = (self.cached_tokens, self.request.arrived.elapsed());
-            self.output.finish(Ending { generated, reason, end_token, cached_tokens, took });
+            self.finish(reason, end_token);
         }
         Ok(accepted)
     }
@@ -230,13 +300,16 @@ impl Sequence {
         output: &Output,
         model: &Model,
     ) -> Result<Option<(FinishReason, Option<u32>)>> {
-        let token = self.request.pick(output, &self.tokens);
+        let token = self.request.pick(output, self.mask_after(&[]).as_deref(), &self.tokens);
         let token = token.ok_or_else(|| not_finite(self.tokens.len() - 1))?;
         if !self.has_begun() {
             self.output.begin(&self.scores);
         }
         if self.remaining() > 0 {
-            let silent = model.end_tokens.contains(&token);
+            let ending = self.request.ends_at(token, model);
+            let is_skipped =
+                self.request.settings.skip_special && model.tokenizer.is_special(token);
+            let silent = ending.is_some() || is_skipped || model.end_tokens.contains(&token);
             let bytes = match silent {
                 true => Vec::new(),
                 false if self.request.prompt.is_chat && !self.has_begun() => {
@@ -249,13 +322,15 @@ impl Sequence {
             let after = now - last.unwrap_or(self.request.arrived);
             self.observe(Progress::Token { first: last.is_none(), after });
             let stopped = self.output.push(token, &bytes, output.logits());
-            if self.request.ends_at(token, model) {
-                return Ok(Some((FinishReason::Stop, Some(token))));
+            if let Some(reason) = ending {
+                return Ok(Some((reason, Some(token))));
             }
             self.tokens.push(token);
+            self.has_paid = false;
             if stopped {
-                return Ok(Some((FinishReason::Stop, None)));
+                return Ok(Some((self.request.settings.stop_reason(), None)));
             }
+            self.guide.iter_mut().for_each(|guide| guide.get_mut().commit(token));
         }
         Ok((self.remaining() == 0).then_some((FinishReason::Length, None)))
     }

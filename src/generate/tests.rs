@@ -47,7 +47,7 @@ impl Rig {
             self.validator.check(vec![request.prompt], request.settings).unwrap().remove(0);
         let seen = Arc::clone(&self.progress);
         checked.observer = Some(Arc::new(move |progress| seen.lock().unwrap().push(progress)));
-        Job::new(checked, (self.load.permit().unwrap(), self.load.reserve(0)))
+        Job::new(checked, (self.load.permit().unwrap(), self.load.reserve(0))).unwrap()
     }
 
     fn send(&mut self, request: Request) -> Generation {
@@ -94,6 +94,13 @@ struct Arrival {
     cancel: Option<usize>,
 }
 
+fn form() -> StructuredOutput {
+    let fields = serde_json::json!({"is it": {"type": "boolean"}, "the": {"type": "string", "maxLength": 4}});
+    StructuredOutput::JsonSchema(
+        serde_json::json!({"properties": fields, "required": ["is it", "the"], "additionalProperties": false, "type": "object"}),
+    )
+}
+
 fn arrival() -> impl Strategy<Value = Arrival> {
     // A stem that others share, then a tail that few do.
     let prompt = (0..3_u64, 0..70_usize, 10..14_u64, 1..20_usize).prop_map(
@@ -103,9 +110,11 @@ fn arrival() -> impl Strategy<Value = Arrival> {
     );
     let cancel = proptest::option::weighted(0.25, 0..12_usize);
     let scores = proptest::option::weighted(0.3, 0..4_usize);
-    let settings = (1..40_usize, 0..6, any::<u64>(), any::<[bool; 2]>(), scores);
+    let settings = (1..39_usize, 0..9, any::<u64>(), any::<[bool; 2]>(), scores);
     (0..6_usize, prompt, settings, cancel).prop_map(
         |(delay, prompt, (max_tokens, sampling, seed, [logprobs, echo], scores), cancel)| {
+            // A form cannot follow part of a character.
+            let prompt = [prompt, vec![70; usize::from((3..6).contains(&sampling))]].concat();
             let request = Request::new(prompt)
                 .max_tokens(max_tokens)
                 .logprobs(logprobs)
@@ -115,6 +124,11 @@ fn arrival() -> impl Strategy<Value = Arrival> {
                 0 => request.temperature(1.0).stop(["e ", "th"]),
                 1 => request.temperature(0.7).top_k(40).top_p(0.9).presence_penalty(0.5),
                 2 => request.repetition_penalty(1.3),
+                3 => request.structured(form()),
+                4 => request.structured(form()).temperature(1.5).min_p(0.01),
+                5 => {
+                    request.structured(StructuredOutput::Regex("(the cat, ){2}[a-z ]{3,9}".into()))
+                }
                 _ => request,
             };
             request.settings.scores = scores;
@@ -395,6 +409,65 @@ fn each_source_of_drafts_saves_passes_and_changes_no_token() {
         assert!(steps <= most_steps, "{steps} steps with {drafts:?}");
         assert_eq!(tokens, expected);
     }
+}
+
+#[test]
+fn four_bit_drafts_save_passes_and_change_no_token() {
+    let [(plain_steps, plain), (steps, drafted)] = [Drafts::None, Drafts::Model].map(|drafts| {
+        steps_to_answer(&mut speculating(testing::four_bit(fastest()), drafts), tokens(1, 5), 60)
+    });
+    assert_eq!(drafted.token_ids, plain.token_ids);
+    assert!(steps < plain_steps * 3 / 4, "{steps} steps, and {plain_steps} without drafts");
+}
+
+#[test]
+fn forced_tokens_are_drafts_that_need_no_model() {
+    let text = "the cat sat on a mat, and it is in a hat";
+    let mut rig = speculating(testing::tiny(fastest()), Drafts::Ngram);
+    let generation =
+        rig.send(Request::new("a").structured(StructuredOutput::Choice(vec![text.into()])));
+    rig.run();
+    let response = outcome(generation).unwrap();
+    assert_eq!((response.completion.as_str(), response.finish_reason), (text, FinishReason::Stop));
+    assert!(rig.count(|progress| matches!(progress, Progress::Drafts { accepted: 5.., .. })) > 0);
+    assert_eq!(rig.count(|progress| matches!(progress, Progress::Drafts { proposed, accepted } if proposed != accepted)), 0);
+}
+
+#[test]
+fn others_go_on_while_a_costly_grammar_thinks() {
+    // After one letter, it forces a billion.
+    let doubling: String = (0..30).map(|n| format!("r{n}: r{0} r{0}\n", n + 1)).collect();
+    let rules = format!("start: /[ab]/ r0\n{doubling}r30: LONG\nLONG: /x{{2000}}/");
+    let mut rig = Rig::new(32, |_| {});
+    let mut costly = rig.send(Request::new("a").structured(StructuredOutput::Lark(rules)));
+    let plain = rig.submit(tokens(1, 3), 5, false);
+    assert_eq!([(); 5].map(|()| rig.step()), [&[1, 3][..], &[1], &[1], &[1], &[1]]);
+    assert_eq!(outcome(plain).unwrap().tokens_generated, 5);
+    rig.run();
+    assert!(costly.find_map(Result::err).unwrap().to_string().contains("too costly"));
+}
+
+#[test]
+fn an_allowance_pauses_a_sequence_and_ends_it_once_closed() {
+    let mut rig = speculating(testing::tiny(fastest()), Drafts::All);
+    let expected = rig.answer(tokens(1, 3), 9, false).token_ids;
+    let (allowance, request) = (Allowance::default(), Request::new(tokens(1, 3)).ceiling(None));
+    let mut checked =
+        rig.validator.check(vec![request.prompt], request.settings).unwrap().remove(0);
+    checked.allowance = Some(allowance.clone());
+    let (job, generation) =
+        Job::new(checked, (rig.load.permit().unwrap(), rig.load.reserve(0))).unwrap();
+    rig.coordinator.scheduler.enqueue(job);
+    for (granted, length) in [(4, 7), (5, 12)] {
+        allowance.grant(granted);
+        (0..20).for_each(|_| rig.coordinator.step());
+        assert_eq!(rig.coordinator.scheduler.running[0].tokens.len(), length);
+        assert!(allowance.exhausted().now_or_never().is_some());
+    }
+    allowance.close();
+    rig.run();
+    let response = outcome(generation).unwrap();
+    assert_eq!((response.token_ids, response.finish_reason), (expected, FinishReason::Length));
 }
 
 #[test]

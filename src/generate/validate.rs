@@ -3,19 +3,33 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::event::Observer;
+use super::allowance::Allowance;
+use super::event::{FinishReason, Observer};
+use super::grammar::compiler::{Compilation, Compiler};
+use super::grammar::source::Source;
 use super::options::EngineOptions;
 use super::output::EncodedPrompt;
+use super::reply::format::ReplyFormat;
 use super::request::{Length, Prompt, Settings, empty_prompt};
 use super::sampling::Draw;
 use crate::error::{InferenceError, Result};
 use crate::model::{Limits, Model, Output, OutputKind, Tokenizer};
+use crate::ops::TokenMask;
+
+/// How many Tokens a sequence with a ceiling is expected to take, however high that is.
+const USUAL_LENGTH: usize = 512;
+
+/// Seeds are drawn below this, so that every reader of JSON keeps all their digits.
+const SEEDS: u64 = 1 << 53;
 
 /// One sequence that the Model can run.
 #[derive(Clone)]
 pub(super) struct ValidatedRequest {
     pub prompt: Arc<EncodedPrompt>,
     pub settings: Arc<Settings>,
+    pub reply: Arc<ReplyFormat>,
+    pub grammar: Option<Arc<Compilation>>,
+    pub allowance: Option<Allowance>,
     pub max_tokens: usize,
     pub seed: u64,
     /// Which of its Prompt's continuations it is.
@@ -33,24 +47,45 @@ impl ValidatedRequest {
         self.prompt.ids.len() + self.max_tokens
     }
 
-    /// What [`pick`](Self::pick) needs from the Model.
-    pub fn picks_from(&self) -> OutputKind<'static> {
-        if self.settings.sampling.is_plain() { OutputKind::ARGMAX } else { OutputKind::Logits }
+    /// The positions that it will probably need.
+    pub fn expected_positions(&self) -> usize {
+        let has_ceiling = matches!(self.settings.length, Length::Ceiling(_));
+        self.prompt.ids.len()
+            + if has_ceiling { self.max_tokens.min(USUAL_LENGTH) } else { self.max_tokens }
     }
 
-    /// The Token after `tokens`, which start with the Prompt. `None` if the logits are not finite.
-    pub fn pick(&self, output: &Output, tokens: &[u32]) -> Option<u32> {
-        let (seed, choice, prompt_length) = (self.seed, self.choice, self.prompt.ids.len());
-        match output {
-            Output::Argmax(token) => *token,
-            Output::Logits(logits) => {
-                self.settings.sampling.pick(logits, Draw { seed, choice, tokens, prompt_length })
-            }
+    /// What [`pick`](Self::pick) needs from the Model.
+    pub fn picks_from(&self, mask: Option<Arc<TokenMask>>) -> OutputKind {
+        match self.settings.sampling.is_plain()
+            || mask.as_ref().is_some_and(|mask| mask.only.is_some())
+        {
+            true => OutputKind::Argmax { allowed: mask },
+            false => OutputKind::Logits,
         }
     }
 
-    pub fn ends_at(&self, token: u32, model: &Model) -> bool {
-        model.end_tokens.contains(&token) && !self.settings.ignore_end
+    /// The Token after `tokens`, which start with the Prompt. `None` if the logits are not finite.
+    pub fn pick(&self, output: &Output, mask: Option<&TokenMask>, tokens: &[u32]) -> Option<u32> {
+        let (seed, choice, prompt_length) = (self.seed, self.choice, self.prompt.ids.len());
+        match output {
+            Output::Argmax(token) => *token,
+            Output::Logits(logits) => self.settings.sampling.pick(
+                logits,
+                mask,
+                Draw { seed, choice, tokens, prompt_length },
+            ),
+        }
+    }
+
+    /// Why it ends if this `token` comes.
+    pub fn ends_at(&self, token: u32, model: &Model) -> Option<FinishReason> {
+        let goes_on = self.settings.ignore_end && self.grammar.is_none();
+        match model.end_tokens.contains(&token) && !goes_on {
+            true => Some(FinishReason::Stop),
+            false => {
+                self.settings.stop_tokens.contains(&token).then(|| self.settings.stop_reason())
+            }
+        }
     }
 }
 
@@ -61,26 +96,54 @@ pub(super) struct Validator {
     /// How many positions the whole KV pool holds.
     pub pool: usize,
     pub options: EngineOptions,
+    compiler: Compiler,
 }
 
 impl Validator {
     pub fn new(model: &Model, options: &EngineOptions, pool: usize) -> Self {
         let tokenizer = Arc::clone(&model.tokenizer);
-        Self { tokenizer, limits: model.limits(), pool, options: options.clone() }
+        Self {
+            tokenizer,
+            limits: model.limits(),
+            pool,
+            options: options.clone(),
+            compiler: Compiler::new(model),
+        }
     }
 
     /// The checks beyond [`Request::check_without_model`](super::Request::check_without_model).
     pub fn check(&self, prompts: Vec<Prompt>, settings: Settings) -> Result<Vec<ValidatedRequest>> {
         let arrived = Instant::now();
         self.require_known("logit_bias", settings.sampling.logit_bias.keys())?;
+        settings
+            .token_lists()
+            .into_iter()
+            .try_for_each(|(name, ids)| self.require_known(name, ids))?;
         let settings = Arc::new(settings);
-        let check = |prompt| {
-            let prompt = Arc::new(self.encode(prompt, &settings)?);
+        let mut last: Option<(Arc<ReplyFormat>, _)> = None;
+        let mut check = |prompt| {
+            let (prompt, reply) = self.encode(prompt, &settings)?;
+            let max_tokens = self.max_tokens(prompt.ids.len(), settings.length)?;
+            // The Prompts of a batch nearly always have one grammar, which may be large.
+            let (reply, grammar) = match last.take().filter(|(known, _)| **known == reply) {
+                Some(known) => known,
+                None => {
+                    let source = Source::of(&reply, settings.structured.as_ref());
+                    (
+                        Arc::new(reply),
+                        source.map(|source| self.compiler.compile(source)).transpose()?,
+                    )
+                }
+            };
+            last = Some((Arc::clone(&reply), grammar.clone()));
             Ok(ValidatedRequest {
-                max_tokens: self.max_tokens(prompt.ids.len(), settings.length)?,
-                prompt,
+                max_tokens,
+                prompt: Arc::new(prompt),
+                reply,
+                grammar,
+                allowance: None,
                 settings: Arc::clone(&settings),
-                seed: settings.sampling.seed.unwrap_or_else(rand::random),
+                seed: settings.sampling.seed.unwrap_or_else(|| rand::random_range(..SEEDS)),
                 choice: 0,
                 arrived,
                 patient: false,
@@ -119,11 +182,11 @@ impl Validator {
         let room = context.saturating_sub(length);
         match wanted {
             Length::UpTo(0) if length <= context => Ok(0),
-            _ if room == 0 => Err(too_long(
+            _ if room == 0 => Err(self.too_long(
                 "prompt",
                 format!("prompt has {length} Tokens, which leaves no room in {limit}: shorten it"),
             )),
-            Length::Asked(asked) if asked > room => Err(too_long(
+            Length::Asked(asked) if asked > room => Err(self.too_long(
                 "max_tokens",
                 format!(
                     "max_tokens is {asked}, but a Prompt of {length} Tokens leaves room for {room} \
@@ -132,10 +195,15 @@ impl Validator {
             )),
             Length::Asked(asked) => Ok(asked),
             Length::UpTo(most) => Ok(most.min(self.options.max_tokens_limit).min(room)),
+            Length::Ceiling(most) => {
+                Ok([most, self.options.ceiling_limit].into_iter().flatten().fold(room, usize::min))
+            }
         }
     }
 
-    fn encode(&self, prompt: Prompt, settings: &Settings) -> Result<EncodedPrompt> {
+    fn encode(&self, prompt: Prompt, settings: &Settings) -> Result<(EncodedPrompt, ReplyFormat)> {
+        let mut reply =
+            ReplyFormat { is_structured: settings.structured.is_some(), ..ReplyFormat::default() };
         let (add_special, with_offsets) = (settings.add_special, settings.scores_prompt());
         let encoded = match prompt {
             Prompt::Text(text) => {
@@ -143,18 +211,27 @@ impl Validator {
             }
             Prompt::Chat(chat) => {
                 let text = self.tokenizer.render(&chat)?;
+                reply = ReplyFormat::of(&chat, &text, &self.tokenizer, reply.is_structured)?;
                 EncodedPrompt {
-                    is_chat: true,
+                    // A grammar has seen every byte, so none may be dropped.
+                    is_chat: !chat.continues && !reply.is_strict(),
                     ..self.encode_text(text, add_special.unwrap_or(false), with_offsets)?
                 }
             }
             Prompt::Tokens(ids) => {
                 self.max_tokens(ids.len(), Length::UpTo(0))?;
                 let mut encoded = EncodedPrompt::default();
-                for &id in &ids {
-                    let (offset, piece) = encoded.unfinished.push(&self.tokenizer.bytes_of(id)?);
+                for (at, &id) in ids.iter().enumerate() {
+                    let spell =
+                        if at == 0 { Tokenizer::opening_bytes_of } else { Tokenizer::bytes_of };
+                    let (offset, piece) = encoded.unfinished.push(&spell(&self.tokenizer, id)?);
                     encoded.offsets.push(offset);
                     encoded.text.push_str(&piece);
+                }
+                if reply.is_structured && !encoded.unfinished.clone().flush().is_empty() {
+                    let message =
+                        "prompt ends inside a character, so no structured output can follow it";
+                    return Err(InferenceError::invalid("prompt", message));
                 }
                 EncodedPrompt { ids, ..encoded }
             }
@@ -163,7 +240,7 @@ impl Validator {
             return Err(empty_prompt());
         }
         self.require_known("prompt", &encoded.ids)?;
-        Ok(encoded)
+        Ok((encoded, reply))
     }
 
     fn encode_text(
@@ -175,7 +252,7 @@ impl Validator {
         // Encoding megabytes takes seconds, so what cannot fit is refused by its size alone.
         let (bytes, context) = (text.len(), self.context());
         if bytes > context && bytes > context * self.tokenizer.longest_token() {
-            return Err(too_long(
+            return Err(self.too_long(
                 "prompt",
                 format!(
                     "prompt has {bytes} bytes, too many for {}: shorten it",
@@ -206,8 +283,11 @@ impl Validator {
         };
         Err(InferenceError::invalid(param, message))
     }
-}
 
-fn too_long(param: &str, message: String) -> InferenceError {
-    InferenceError::refused(Some(param), "context_length_exceeded", message)
+    /// Clients such as LiteLLM know this error by OpenAI's words.
+    fn too_long(&self, param: &str, message: String) -> InferenceError {
+        let message =
+            format!("{message}. This model's maximum context length is {} tokens", self.context());
+        InferenceError::refused(Some(param), "context_length_exceeded", message)
+    }
 }

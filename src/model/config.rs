@@ -71,6 +71,10 @@ impl Config {
         Ok(default)
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.values.iter()
+    }
+
     /// Whether the key is there, even as null.
     pub fn mentions(&self, key: &str) -> bool {
         self.values.contains_key(key)

@@ -1,6 +1,7 @@
 //! A hash of all that makes a Model answer as it does.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
@@ -10,7 +11,10 @@ use super::files::{Files, file_error, unreadable};
 use crate::error::Result;
 
 /// A Model's files as they were before any was read. An optional one that is absent is `None`.
-pub(super) struct Origin(Vec<Option<(PathBuf, Stamp)>>);
+pub(super) struct Origin {
+    files: Vec<Option<(PathBuf, Stamp)>>,
+    content: OnceLock<[u8; 32]>,
+}
 
 /// A file's size and the time of its last change.
 type Stamp = Option<(u64, SystemTime)>;
@@ -27,25 +31,37 @@ impl Origin {
         let optional = [tokenizer_config, chat_template, generation_config].map(Option::as_ref);
         let all =
             optional.into_iter().chain([config, tokenizer].into_iter().chain(weights).map(Some));
-        Self(all.map(|path| path.map(|path| (path.clone(), stamp(path)))).collect())
+        let files = all.map(|path| path.map(|path| (path.clone(), stamp(path)))).collect();
+        Self { files, content: OnceLock::new() }
     }
 
-    /// A hash of the running program, the files' content, and the `backend`'s description.
-    pub fn fingerprint(&self, backend: &str) -> Result<[u8; 32]> {
-        // On Linux the first still opens when an upgrade has replaced the file.
-        let program =
-            sha256(Path::new("/proc/self/exe")).or_else(|_| sha256(&std::env::current_exe()?))?;
-        let mut hash = Sha256::new_with_prefix(program);
-        for file in &self.0 {
+    /// A hash of the files' content and the `backend`'s description, and perhaps of the running program.
+    pub fn fingerprint(&self, backend: &str, with_program: bool) -> Result<[u8; 32]> {
+        let mut hash = Sha256::new_with_prefix(self.content()?).chain_update(backend);
+        if with_program {
+            // On Linux the first still opens when an upgrade has replaced the file.
+            hash.update(
+                sha256(Path::new("/proc/self/exe"))
+                    .or_else(|_| sha256(&std::env::current_exe()?))?,
+            );
+        }
+        Ok(hash.finalize().into())
+    }
+
+    fn content(&self) -> Result<[u8; 32]> {
+        let mut hash = Sha256::new();
+        for file in &self.files {
             let Some((path, loaded)) = file else {
                 hash.update([0; 32]);
                 continue;
             };
-            hash.update(sha256(path).map_err(|error| unreadable(path, error))?);
+            if self.content.get().is_none() {
+                hash.update(sha256(path).map_err(|error| unreadable(path, error))?);
+            }
             if stamp(path) != *loaded {
                 return Err(file_error(path, "it changed after it was loaded: start again"));
             }
         }
-        Ok(hash.chain_update(backend).finalize().into())
+        Ok(*self.content.get_or_init(|| hash.finalize().into()))
     }
 }

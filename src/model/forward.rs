@@ -12,7 +12,7 @@ pub(crate) struct SequenceInput<'a> {
     /// The position of the first of `tokens`.
     pub start: usize,
     /// What is wanted of each of its last positions.
-    pub outputs: Vec<OutputKind<'a>>,
+    pub outputs: Vec<OutputKind>,
 }
 
 /// The inputs of a pass, flattened to a row for each Token.

@@ -2,41 +2,48 @@
 
 use std::ops::{Deref, Range};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use candle_core::Tensor;
 
 use crate::error::Result;
-use crate::ops::{self, Pass, Table, Weights};
+use crate::ops::{self, Pass, Table, TokenMask, Weights};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum OutputKind<'a> {
-    /// The likeliest Token. With a mask, which has a flag for each, the likeliest that is allowed.
-    Argmax { allowed: Option<&'a [bool]> },
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum OutputKind {
+    /// The likeliest Token that is allowed.
+    Argmax { allowed: Option<Arc<TokenMask>> },
     /// Every Token's logit, unmasked, as scores need them.
     Logits,
 }
 
-impl OutputKind<'_> {
-    pub const ARGMAX: Self = Self::Argmax { allowed: None };
-
-    fn allows(self, token: u32) -> bool {
-        !matches!(self, Self::Argmax { allowed: Some(mask) } if !mask[token as usize])
+impl OutputKind {
+    fn mask(&self) -> Option<&TokenMask> {
+        if let Self::Argmax { allowed } = self { allowed.as_deref() } else { None }
     }
 
-    fn take_from(self, logits: Logits) -> Output {
-        let Self::Argmax { .. } = self else { return Output::Logits(logits) };
-        let better = |best, id| if logits[id as usize] > logits[best as usize] { id } else { best };
-        Output::Argmax(ops::argmax(&logits).and_then(|best| match self.allows(best) {
-            true => Some(best),
-            false => (0..logits.len() as u32).filter(|&id| self.allows(id)).reduce(better),
-        }))
+    /// The Token, if the mask leaves the Model no choice.
+    fn forced(&self) -> Option<u32> {
+        self.mask()?.only
+    }
+
+    fn take_from(&self, logits: Logits) -> Output {
+        match self {
+            Self::Logits => Output::Logits(logits),
+            Self::Argmax { allowed: None } => Output::Argmax(ops::argmax(&logits)),
+            Self::Argmax { allowed: Some(mask) } => {
+                let mut logits = logits.to_vec();
+                mask.apply(&mut logits);
+                Output::Argmax(ops::argmax(&logits))
+            }
+        }
     }
 }
 
 /// What the Model gives for one position.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Output {
-    /// `None` if a logit was not finite, or no Token was allowed.
+    /// `None` if a logit was not finite.
     Argmax(Option<u32>),
     Logits(Logits),
 }
@@ -82,17 +89,20 @@ impl Head<'_> {
             true => Ok(hidden.clone()),
             false => pass.select_rows(hidden, rows),
         };
+        let open = (0..kinds.len() as u32).filter(|&row| kinds[row as usize].forced().is_none());
         let (mut greedy, mut rest): (Vec<u32>, Vec<u32>) =
-            (0..kinds.len() as u32).partition(|&row| kinds[row as usize] != OutputKind::Logits);
+            open.partition(|&row| kinds[row as usize] != OutputKind::Logits);
         if !rest.is_empty() && kinds.len() <= self.free_rows {
             rest.append(&mut greedy);
         }
-        let mut outputs: Vec<Output> = kinds.iter().map(|_| Output::Argmax(None)).collect();
+        let mut outputs: Vec<Output> =
+            kinds.iter().map(|kind| Output::Argmax(kind.forced())).collect();
         if !greedy.is_empty() {
-            let winners = self.table.argmax(&select(&greedy)?, self.weights)?;
-            for (row, winner) in greedy.into_iter().zip(winners) {
+            let masks: Vec<_> = greedy.iter().map(|&row| kinds[row as usize].mask()).collect();
+            let winners = self.table.argmax_among(&select(&greedy)?, self.weights, &masks)?;
+            for ((row, winner), mask) in greedy.into_iter().zip(winners).zip(masks) {
                 outputs[row as usize] = Output::Argmax(winner);
-                rest.extend(winner.filter(|&id| !kinds[row as usize].allows(id)).map(|_| row));
+                rest.extend(winner.zip(mask).filter(|(id, mask)| !mask.allows(*id)).map(|_| row));
             }
         }
         if !rest.is_empty() {

@@ -26,10 +26,6 @@ const LARGEST_SHARE: f64 = 0.6;
 /// Copies that take less than this always fit their share.
 const FEW_BYTES: f64 = 1e6;
 
-/// From so many 16-bit weights in its layers, a Model drafts in 4 bits. A smaller one suffers more from
-/// the rounding, and spends less of a pass on reading its layers.
-const MANY_WEIGHTS: f64 = 2e8;
-
 /// The low-precision copies of a Model whose weights have so many bytes each.
 pub(crate) struct Copies<'a> {
     pub(super) architecture: &'a Architecture,
@@ -47,8 +43,11 @@ impl Copies<'_> {
 
     /// Of each weight in the layers' copy.
     pub fn draft_bits(&self) -> usize {
-        let pays = self.weight_bytes == 2 && self.weights()[1] >= MANY_WEIGHTS;
-        if pays && self.profile.has_fast_nibbles { 4 } else { 8 }
+        let pays = self
+            .profile
+            .four_bit_drafts_from
+            .is_some_and(|least| self.weights()[1] >= least as f64);
+        if pays && self.weight_bytes == 2 { 4 } else { 8 }
     }
 
     /// The bytes of the screen, and of the copies for drafts if those keep to their share. Scales and
@@ -119,7 +118,7 @@ mod tests {
     fn copies_keep_to_their_share_and_to_the_memory_that_is_left() {
         let mut architecture = testing::variant("qwen3", fastest()).decoder.architecture;
         architecture.limits.vocabulary = 150_000;
-        let profile = Profile { has_fast_nibbles: true, ..fastest().profile() };
+        let profile = Profile { four_bit_drafts_from: Some(200_000_000), ..fastest().profile() };
         let mut plan = |[width, inner]: [usize; 2], weight_bytes, share: f64| {
             (architecture.limits.width, architecture.inner) = (width, inner);
             let spare = share * architecture.parameters() * weight_bytes as f64;

@@ -25,6 +25,13 @@ pub(crate) fn variant(name: &str, backend: Box<dyn Backend>) -> Model {
     load(&format!("{TINY}/{name}"), backend)
 }
 
+/// A Model of 16 bits that drafts in 4, as far larger ones do.
+pub(crate) fn four_bit(backend: Box<dyn Backend>) -> Model {
+    let mut model = variant("bf16_sharded", backend);
+    model.profile.four_bit_drafts_from = Some(0);
+    model
+}
+
 pub(crate) fn load(name: &str, backend: Box<dyn Backend>) -> Model {
     let source = Source::open(name, &hub::Options::default()).unwrap();
     ModelLoader::new(name).load_on(&source, backend).unwrap()

@@ -72,6 +72,7 @@ fn gpt2_logits_are_the_same_bits_for_any_chunking_threads_and_instruction_set() 
 #[test]
 fn the_head_gives_each_row_what_it_wants_and_computes_logits_for_no_others() {
     use OutputKind::{Argmax, Logits};
+    const ARGMAX: OutputKind = Argmax { allowed: None };
 
     let (sender, calls) = std::sync::mpsc::channel();
     let model = testing::with_gate(tiny(fastest()), move |call| {
@@ -94,22 +95,25 @@ fn the_head_gives_each_row_what_it_wants_and_computes_logits_for_no_others() {
     let best = |row: usize| ops::argmax(rows[row]).unwrap();
     let mut odd_row = rows[19].to_vec();
     odd_row[best(19) as usize] = f32::MIN;
-    let mask: Vec<bool> = odd_row.iter().map(|&logit| logit > f32::MIN).collect();
+    let among = |allows: &dyn Fn(u32) -> bool| Argmax {
+        allowed: Some(ops::TokenMask::of(odd_row.len(), allows).into()),
+    };
 
-    let kinds = [&[Logits][..], &[OutputKind::ARGMAX; 8], &[Argmax { allowed: Some(&mask) }]];
+    let kinds = [&[Logits][..], &[ARGMAX; 8], &[among(&|id| id != best(19))]];
     let (outputs, calls) = run(&kinds.concat());
     assert_eq!(calls, [TableCall::Argmax(9), TableCall::Logits(2)]);
     assert_eq!(outputs[0].logits(), Some(rows[10]));
     assert!((1..9).all(|at| outputs[at] == Output::Argmax(Some(best(10 + at)))));
     assert_eq!(outputs[9], Output::Argmax(ops::argmax(&odd_row)));
 
-    let (outputs, calls) = run(&[OutputKind::ARGMAX, Logits]);
+    let (outputs, calls) = run(&[ARGMAX, Logits]);
     assert_eq!(calls, [TableCall::Logits(2)], "so few rows are free");
     assert_eq!(
         (&outputs[0], outputs[1].logits()),
         (&Output::Argmax(Some(best(18))), Some(rows[19]))
     );
     assert_eq!(run(&[]), (vec![], vec![]));
+    assert_eq!(run(&[among(&|id| id == 7)]), (vec![Output::Argmax(Some(7))], vec![]));
 }
 
 #[test]

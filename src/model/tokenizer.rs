@@ -1,6 +1,5 @@
 //! The Tokenizer, as `tokenizer.json` defines it.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -9,13 +8,15 @@ use std::sync::OnceLock;
 use serde_json::Value;
 use tokenizers::Decoder;
 
-use super::chat::{self, Chat, Template};
+use super::chat::Chat;
 use super::config::Config;
 use super::files::{Files, file_error, read_text};
+use super::template::{self, SpecialTokens, Template};
+use super::tools::Calling;
 use crate::error::{InferenceError, Result};
 
-/// The keys in `tokenizer_config.json` that name special Tokens.
-const ROLES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
+/// Tokens that open and close reasoning and calls. They are text, even where a Tokenizer calls them special.
+const MARKERS: [&str; 5] = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"];
 
 /// What maps a Model's text to Tokens and back. See [`Engine::tokenizer`](crate::Engine::tokenizer).
 pub struct Tokenizer {
@@ -24,8 +25,7 @@ pub struct Tokenizer {
     longest_token: OnceLock<usize>,
     /// What [`bytes_of`](Self::bytes_of) gave for each Token.
     bytes: OnceLock<Vec<OnceLock<Box<[u8]>>>>,
-    /// The text of the Token for each of the [`ROLES`] that has one.
-    special: BTreeMap<&'static str, String>,
+    special: SpecialTokens,
     template: Option<Template>,
 }
 
@@ -44,7 +44,7 @@ impl Tokenizer {
             inner: inner.map_err(|error| Self::damaged(path, error))?,
             longest_token: OnceLock::new(),
             bytes: OnceLock::new(),
-            special: BTreeMap::new(),
+            special: SpecialTokens::new(),
             template: None,
         })
     }
@@ -67,17 +67,18 @@ impl Tokenizer {
         let settings = files.tokenizer_config.as_deref().and_then(read);
         self.template = Template::find(files, settings.as_ref())?;
         if let Some(settings) = settings {
-            for role in ROLES {
+            let extra = settings.get::<Value>("extra_special_tokens")?.unwrap_or_default();
+            let named = settings.entries().filter(|(name, _)| name.ends_with("_token"));
+            for (name, token) in named.chain(extra.as_object().into_iter().flatten()) {
                 // Either the Token's text, or an object with the text under "content".
-                let named = settings.get::<Value>(role)?.unwrap_or_default();
-                let text = named.as_str().or(named["content"].as_str());
-                self.special.extend(text.map(|text| (role, text.to_owned())));
-                // Null says that there is no such Token.
-                start = start.filter(|_| role != "bos_token" || !settings.mentions(role));
+                let text = token.as_str().or(token["content"].as_str());
+                self.special.extend(text.map(|text| (name.clone(), text.to_owned())));
             }
+            // Null says that there is no such Token.
+            start = start.filter(|_| !settings.mentions("bos_token"));
         }
         if let Some(text) = start.and_then(|id| self.inner.id_to_token(id)) {
-            self.special.entry("bos_token").or_insert(text);
+            self.special.entry("bos_token".into()).or_insert(text);
         }
         match (self.eos_token(), ends.first()) {
             (Some(text), _) => {
@@ -89,7 +90,8 @@ impl Tokenizer {
                 }
             }
             (None, Some(&end)) => {
-                self.special.extend(self.inner.id_to_token(end).map(|text| ("eos_token", text)));
+                self.special
+                    .extend(self.inner.id_to_token(end).map(|text| ("eos_token".into(), text)));
             }
             (None, None) => {}
         }
@@ -113,10 +115,21 @@ impl Tokenizer {
 
     /// The Prompt that the chat template makes of `chat`, with all its special Tokens.
     pub fn render(&self, chat: &Chat) -> Result<String> {
-        self.template
-            .as_ref()
-            .ok_or_else(|| chat::no_chat("no chat template"))?
-            .render(chat, &self.special)
+        self.template()?.render(chat, &self.special)
+    }
+
+    pub(crate) fn calling(&self, chat: &Chat) -> Result<Option<Calling>> {
+        self.template()?.calling(chat, &self.special)
+    }
+
+    fn template(&self) -> Result<&Template> {
+        self.template.as_ref().ok_or_else(|| template::no_chat("no chat template"))
+    }
+
+    /// Whether a Token is a signal to the Model, and no part of any text.
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id);
+        added.is_some_and(|token| token.special && !MARKERS.contains(&token.content.as_str()))
     }
 
     /// The Tokens of `text`, with or without those that the Tokenizer puts around a Prompt.

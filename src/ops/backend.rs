@@ -4,7 +4,7 @@ use std::fmt;
 
 use candle_core::Tensor;
 
-use super::{Device, GpuMemory, Kernels, KvShape, KvStore, Precision};
+use super::{Device, GpuMemory, Kernels, KvShape, KvStore, Precision, TokenMask};
 use crate::error::Result;
 
 /// Which weights a pass runs on.
@@ -31,8 +31,8 @@ pub(crate) struct Profile {
     pub free_head_rows: usize,
     /// Whether `build_copy` does anything to its layers.
     pub has_copies: bool,
-    /// Whether its products with a 4-bit copy are bound by memory.
-    pub has_fast_nibbles: bool,
+    /// From so many weights in its layers, a Model of 16 bits drafts in 4.
+    pub four_bit_drafts_from: Option<usize>,
     /// Without one there is no speculation.
     pub pass_cost: Option<PassCost>,
     /// If not, it takes a request for one source of drafts.
@@ -119,6 +119,17 @@ pub(crate) trait Table: Send {
 
     /// What [`argmax`](super::argmax) gives for each row of the logits. With draft weights, it may rarely not.
     fn argmax(&self, x: &Tensor, weights: Weights) -> Result<Vec<Option<u32>>>;
+
+    /// [`argmax`](Self::argmax) among the Tokens that each row's mask allows. A backend that gains nothing
+    /// from the masks may ignore them.
+    fn argmax_among(
+        &self,
+        x: &Tensor,
+        weights: Weights,
+        _masks: &[Option<&TokenMask>],
+    ) -> Result<Vec<Option<u32>>> {
+        self.argmax(x, weights)
+    }
 
     /// Builds the int8 copy that makes `argmax` faster. `samples` are rows like those it will get.
     fn build_copy(&mut self, _samples: &Tensor) -> Result<()> {

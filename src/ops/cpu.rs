@@ -77,7 +77,9 @@ impl Backend for Cpu {
             prefill_beside_decoding: 48,
             free_head_rows: tile::TILE_ROWS,
             has_copies: true,
-            has_fast_nibbles: cfg!(target_arch = "x86_64") && !self.isa.emulates_fma(),
+            // A smaller Model suffers more from the rounding, and spends less of a pass on reading its layers.
+            four_bit_drafts_from: (cfg!(target_arch = "x86_64") && !self.isa.emulates_fma())
+                .then_some(200_000_000),
             pass_cost: Some(pass_cost),
             speculates_by_default: true,
         }

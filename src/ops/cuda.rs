@@ -69,7 +69,7 @@ impl Backend for Gpu {
             prefill_beside_decoding: 128,
             free_head_rows: FEW_ROWS,
             has_copies: false,
-            has_fast_nibbles: false,
+            four_bit_drafts_from: None,
             // Fitted to the speeds of 1, 16 and 128 streams.
             pass_cost: Some(|_, rows| {
                 f32::min(0.86 + 0.14 * rows as f32, 2.6 + 0.035 * rows as f32)

@@ -63,7 +63,7 @@ impl Backend for Reference {
             prefill_beside_decoding: 48,
             free_head_rows: usize::MAX,
             has_copies: false,
-            has_fast_nibbles: false,
+            four_bit_drafts_from: None,
             pass_cost: None,
             speculates_by_default: false,
         }

@@ -14,7 +14,15 @@ use utoipa::{IntoResponses, ToSchema};
 use crate::api::error::ApiError;
 
 pub fn not_found(uri: &Uri) -> ApiError {
-    let message = format!("there is no route {}: GET /openapi.json lists them", uri.path());
+    let is_for_chat = |name| uri.path().trim_start_matches("/v1").starts_with(name);
+    let remedy = match ["/responses", "/messages", "/chat", "/api/chat"]
+        .into_iter()
+        .any(is_for_chat)
+    {
+        true => "for a chat, use POST /v1/chat/completions, which is OpenAI's Chat Completions API",
+        false => "GET /openapi.json lists them",
+    };
+    let message = format!("there is no route {}: {remedy}", uri.path());
     ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
 }
 

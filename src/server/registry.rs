@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use vllm_inferencer::{DEFAULT_MODEL, Engine};
+use serde::Serialize;
+use utoipa::ToSchema;
+use vllm_inferencer::{DEFAULT_MODEL, Engine, Model};
 
 use super::clock::now;
 use super::error;
@@ -15,18 +17,45 @@ pub struct ServedModel {
     pub root: String,
     /// When the server started, in seconds since 1970.
     pub since: u64,
-    /// Set before the Engine, if there is a response cache.
-    pub fingerprint: OnceLock<[u8; 32]>,
-    engine: OnceLock<Engine>,
+    loaded: OnceLock<Loaded>,
+}
+
+pub struct Loaded {
+    pub engine: Engine,
+    pub provenance: Provenance,
+    /// If there is a response cache.
+    pub cache_fingerprint: Option<[u8; 32]>,
+}
+
+/// What gave an answer.
+#[derive(Clone, Serialize, ToSchema)]
+pub struct Provenance {
+    /// The commit on the Hub, or null for a folder.
+    pub revision: Option<String>,
+    pub precision: String,
+    /// With the tuned CPU kernels, equal exactly when the same bits are promised.
+    pub system_fingerprint: String,
+}
+
+impl Provenance {
+    pub fn of(model: &Model) -> vllm_inferencer::Result<Self> {
+        let (revision, precision) =
+            (model.revision().map(str::to_owned), model.precision().to_string());
+        Ok(Self { revision, precision, system_fingerprint: model.system_fingerprint()? })
+    }
 }
 
 impl ServedModel {
-    pub fn set_ready(&self, engine: Engine) {
-        self.engine.get_or_init(|| engine);
+    pub fn set_ready(&self, loaded: Loaded) {
+        self.loaded.get_or_init(|| loaded);
+    }
+
+    pub fn loaded(&self) -> Result<&Loaded, ApiError> {
+        self.loaded.get().ok_or_else(|| error::not_ready("loading"))
     }
 
     pub fn engine(&self) -> Result<&Engine, ApiError> {
-        self.engine.get().ok_or_else(|| error::not_ready("loading"))
+        self.loaded().map(|loaded| &loaded.engine)
     }
 
     fn goes_by(&self, name: &str) -> bool {
@@ -40,8 +69,7 @@ pub struct ModelRegistry(Vec<Arc<ServedModel>>);
 impl ModelRegistry {
     pub fn new(root: &str, name: Option<&str>) -> Self {
         let (name, root) = (name.unwrap_or(root).to_owned(), root.to_owned());
-        let (fingerprint, engine) = Default::default();
-        Self(vec![Arc::new(ServedModel { name, root, since: now(), fingerprint, engine })])
+        Self(vec![Arc::new(ServedModel { name, root, since: now(), loaded: OnceLock::new() })])
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Arc<ServedModel>> {

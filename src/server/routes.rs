@@ -1,5 +1,6 @@
 //! The routes, and their description.
 
+mod conversation;
 mod generate;
 mod health;
 mod openai;

@@ -32,14 +32,6 @@ def test_a_conversation_matches_transformers_and_hits_the_prefix_cache(client):
     assert second.usage.prompt_tokens_details.cached_tokens > first.usage.total_tokens - 18
 
 
-def test_tools_are_refused(client):
-    tools = [{"type": "function", "function": {"name": "now"}}]
-    with pytest.raises(openai.BadRequestError, match="tools is not supported"):
-        client.chat.completions.create(
-            model=SMOLLM2, messages=[{"role": "user", "content": "Hi"}], tools=tools
-        )
-
-
 def test_guidellm_completes_without_errors(smollm2, tmp_path):
     report = tmp_path / "report.json"
     options = {

@@ -55,7 +55,7 @@ def test_models_are_listed_and_retrieved(client):
     [
         ({"model": "davinci-002"}, openai.NotFoundError, "model"),
         ({"prompt": [50257]}, openai.BadRequestError, "prompt"),
-        ({"prompt": [1] * 1020, "max_tokens": 5}, openai.BadRequestError, "max_tokens"),
+        ({"max_tokens": -1}, openai.BadRequestError, "max_tokens"),
         ({"suffix": "the end"}, openai.BadRequestError, "suffix"),
         ({"temperature": 3}, openai.BadRequestError, "temperature"),
     ],

@@ -61,7 +61,7 @@ def test_it_works_by_keyboard_on_a_narrow_screen(visit, gpt2):
     page.set_viewport_size({"width": 320, "height": 640})
     generate(page, "x" * 60 + " Once upon a time", 20)
     expect(page.get_by_role("status")).to_contain_text("Done.")
-    for _ in range(5):
+    for _ in range(6):
         page.keyboard.press("Tab")
     expect(page.get_by_label("Output")).to_be_focused()
     for token in page.locator(".token").all():
@@ -92,8 +92,8 @@ def test_output_is_never_markup_and_errors_are_shown(visit, gpt2):
     expect(page.get_by_role("status")).to_contain_text("Done.")
     assert "<b>bold</b>" in "".join(page.locator(".token").all_text_contents())
     assert page.locator("b").count() == 0
-    generate(page, "a", 513)
-    expect(page.get_by_role("status")).to_contain_text("max_tokens must be from 1 to 512")
+    generate(page, "a " * 1100, 1)
+    expect(page.get_by_role("status")).to_contain_text("leaves no room")
 
 
 def test_a_model_with_a_template_chats(visit, smollm2):
@@ -108,6 +108,20 @@ def test_a_model_with_a_template_chats(visit, smollm2):
     page.screenshot(path=TARGET / "e2e/chat.png")
     page.get_by_role("button", name="New chat").click()
     expect(page.get_by_label("Output")).to_be_empty()
+
+
+def test_a_system_message_and_a_schema_shape_the_reply(visit, smollm2):
+    page = visit(smollm2)
+    page.get_by_label("System message").fill("Be brief.")
+    page.get_by_label("JSON Schema").fill("{")
+    generate(page, "Where is the Louvre?", 40)
+    expect(page.get_by_role("status")).to_contain_text("The JSON Schema is not valid JSON")
+    page.get_by_label("JSON Schema").fill('{"const": {"city": "Paris"}}')
+    with page.expect_request("**/chat/completions") as sent:
+        generate(page, "Where is the Louvre?", 40)
+    assert sent.value.post_data_json["messages"][0] == {"role": "system", "content": "Be brief."}
+    expect(page.get_by_label("Output")).to_contain_text('{"city": "Paris"}')
+    page.screenshot(path=TARGET / "e2e/schema.png")
 
 
 def test_it_asks_for_the_key(visit, tmp_path):

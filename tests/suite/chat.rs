@@ -76,16 +76,14 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("messages", json!([]), "empty"),
         ("messages", json!("Hi"), "an array"),
         ("messages", one("system", json!("a")), "There must be a user message"),
-        ("messages", one("tool", json!("a")), "role \"tool\""),
+        ("messages", one("function", json!("a")), "role \"function\""),
         ("messages", one("user", json!(null)), "no content"),
         ("messages", one("user", json!([{"type": "image_url"}])), "image_url"),
         ("messages", one("user", json!("#".repeat(300))), "no room"),
         ("messages", json!([{"role": "assistant", "tool_calls": [{}]}]), "tool_calls"),
-        ("tools", json!([{"type": "function"}]), "not supported"),
-        ("tool_choice", json!("required"), "not supported"),
-        ("response_format", json!({"type": "json_object"}), "not supported"),
-        ("max_completion_tokens", json!(0), "max_completion_tokens must be from 1"),
-        ("max_completion_tokens", json!(250), "leaves room"),
+        ("functions", json!([{"name": "a"}]), "use tools"),
+        ("tool_choice", json!("required"), "tools has none"),
+        ("max_completion_tokens", json!(0), "max_completion_tokens must be at least 1"),
         ("chat_template_kwargs", json!({"tools": []}), "tools cannot be set"),
         ("top_logprobs", json!(2), "needs"),
     ] {
@@ -176,6 +174,6 @@ fn both_routes_let_the_newer_name_of_max_tokens_count() {
             server.post(path, &body)
         };
         assert_eq!(ask(2, 3).ok()["usage"]["completion_tokens"], 3, "{path}");
-        ask(2, 600).fails(400, Some("max_completion_tokens"), &["max_completion_tokens must"]);
+        assert_eq!(ask(3, 2).ok()["usage"]["completion_tokens"], 2, "{path}");
     }
 }

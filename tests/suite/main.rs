@@ -5,6 +5,7 @@ mod common;
 
 mod chat;
 mod cli;
+mod fields;
 mod flags;
 mod hub;
 mod input;
@@ -17,3 +18,5 @@ mod release;
 mod sampling;
 mod serving;
 mod speed;
+mod structured;
+mod tools;

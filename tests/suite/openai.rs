@@ -30,6 +30,7 @@ fn assemble(chunks: &[Value]) -> Value {
         };
         assert!(whole["finish_reason"].is_null());
         whole["finish_reason"] = part["finish_reason"].clone();
+        whole["seed"] = part["seed"].clone();
         whole["text"] =
             [&whole["text"], &part["text"]].map(|text| text.as_str().unwrap()).concat().into();
         for (name, values) in part["logprobs"].as_object().into_iter().flatten() {
@@ -48,7 +49,8 @@ fn the_defaults_are_openais() {
     let same = json!({"prompt": "Once upon a time", "seed": 1, "temperature": 1, "max_tokens": 16});
     let expected = json!({
         "id": null, "object": "text_completion", "created": null, "model": "openai-community/gpt2",
-        "choices": [{"index": 0, "text": server.generate(&same).ok()["completion"], "logprobs": null, "finish_reason": "length"}],
+        "choices": [{"index": 0, "text": server.generate(&same).ok()["completion"], "logprobs": null, "finish_reason": "length", "seed": 1}],
+        "system_fingerprint": server.get("/health").ok()["system_fingerprint"],
         "usage": {"prompt_tokens": 4, "completion_tokens": 16, "total_tokens": 20, "prompt_tokens_details": {"cached_tokens": 0}},
     });
     assert_eq!(answer, expected);
@@ -96,7 +98,7 @@ fn a_stream_adds_up_to_the_whole_answer_and_ends_with_usage() {
 #[test]
 fn echo_scores_each_token_once_with_offsets_in_code_points() {
     let server = Server::gpt2(&[]);
-    let body = json!({"prompt": "né 😀 ok", "echo": true, "logprobs": 20, "max_tokens": 1, "logit_bias": {"50256": 100}});
+    let body = json!({"prompt": "né 😀 ok", "echo": true, "logprobs": 20, "max_tokens": 1, "seed": 1, "logit_bias": {"50256": 100}});
     let answer = complete(&server, body).ok();
     let (choice, scores) = (&answer["choices"][0], &answer["choices"][0]["logprobs"]);
     assert_eq!((&choice["text"], &choice["finish_reason"]), (&json!("né 😀 ok"), &json!("stop")));
@@ -116,7 +118,7 @@ fn echo_scores_each_token_once_with_offsets_in_code_points() {
     assert!(scores["token_logprobs"][5].as_f64().unwrap() < -2.0);
 
     let ids = server.post("/tokenize", &json!({"prompt": "né 😀 ok"})).ok()["tokens"].take();
-    let by_ids = json!({"prompt": ids, "echo": true, "logprobs": 20, "max_tokens": 1, "logit_bias": {"50256": 100}});
+    let by_ids = json!({"prompt": ids, "echo": true, "logprobs": 20, "max_tokens": 1, "seed": 1, "logit_bias": {"50256": 100}});
     assert_eq!(&first_choice(&server, by_ids), choice);
 }
 

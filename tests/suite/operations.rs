@@ -300,6 +300,31 @@ fn a_budget_is_charged_what_was_used_and_is_never_overdrawn() {
 }
 
 #[test]
+fn a_chat_with_no_length_may_use_the_rest_of_a_budget_without_holding_it() {
+    const CHAT: &str = "/v1/chat/completions";
+    let budget = |tokens| format!("token_budget = {tokens}\n{FOR_YEARS}");
+    let file = Tenants::new(&[("a", &budget(150)), ("b", &budget(30_000))]);
+    let folder = tiny_copy("llama");
+    set(&folder.path().join("config.json"), "max_position_embeddings", json!(40_000));
+    let server = file.serve(folder.path().to_str().unwrap(), &["--response-cache-ttl", "600"]);
+    let mut body = json!({"messages": [{"role": "user", "content": "a"}], "ignore_eos": true, "n": 2, "seed": 1});
+    let answer = post_as(&server, "a", CHAT, &body).ok();
+    assert_eq!(
+        (&answer["usage"]["total_tokens"], &answer["choices"][1]["finish_reason"]),
+        (&json!(150), &json!("length"))
+    );
+    post_as(&server, "a", CHAT, &body).fails(429, None, &[]);
+    file.write(&[("a", &budget(400)), ("b", &budget(30_000))]);
+    until(|| post_as(&server, "a", CHAT, &body).json()["usage"]["total_tokens"] == 250);
+
+    let _endless = server.begin_at(CHAT, "Authorization: Bearer b-key\r\n", &body);
+    until(|| metrics(&server)["vllm:num_requests_running"] > 0.0);
+    (body["max_tokens"], body["ignore_eos"], body["logit_bias"]) =
+        (5000.into(), false.into(), json!({"2": 100}));
+    post_as(&server, "b", CHAT, &body).ok();
+}
+
+#[test]
 fn one_tenant_cannot_fill_the_queue() {
     let file = Tenants::new(&[("a", "concurrent_requests = 2"), ("b", "concurrent_requests = 1")]);
     let server = file.serve("gpt2", &["--no-kv-cache", "--max-batch", "3", "--max-queue", "0"]);

@@ -5,13 +5,22 @@ use crate::ops;
 
 /// `None` if the logits are not finite.
 pub(crate) fn score(logits: &[f32], id: u32, alternatives: usize, offset: usize) -> Option<Score> {
+    score_beside(logits, id, &likeliest(logits, alternatives), offset)
+}
+
+/// [`score`], with these `others` as the alternatives.
+pub(crate) fn score_beside(
+    logits: &[f32],
+    id: u32,
+    others: &[u32],
+    offset: usize,
+) -> Option<Score> {
     let total = ops::log_sum_exp(logits);
     let logprob = |id: u32| {
         let logprob = (f64::from(logits[id as usize]) - total) as f32;
         logprob.is_finite().then_some(logprob)
     };
-    let alternatives = likeliest(logits, alternatives).into_iter();
-    let alternatives = alternatives.map(|id| Some((id, logprob(id)?))).collect::<Option<_>>()?;
+    let alternatives = others.iter().map(|&id| Some((id, logprob(id)?))).collect::<Option<_>>()?;
     Some(Score { id, logprob: Some(logprob(id)?), alternatives, offset })
 }
 

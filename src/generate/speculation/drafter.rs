@@ -1,12 +1,20 @@
-//! Making drafts, with the Model's low-precision copy and from n-grams.
+//! Making drafts, with the Model's low-precision copy, from n-grams, and from what a grammar forces.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::ngram;
-use super::policy::{AcceptanceStats, Draft, Policy, Source, fit};
+use super::policy::{AcceptanceStats, Draft, LONGEST_DRAFT, Policy, Source, fit};
 use crate::error::Result;
+use crate::generate::grammar::guide::Guide;
 use crate::generate::options::Drafts;
 use crate::generate::validate::ValidatedRequest;
-use crate::model::{KvCache, Model, OutputKind, SequenceInput};
-use crate::ops::{KvStore, Weights};
+use crate::model::{KvCache, Model, SequenceInput};
+use crate::ops::{KvStore, TokenMask, Weights};
+
+/// How long all the grammars of one pass together may take over drafts.
+const GRAMMAR_PATIENCE: Duration = Duration::from_millis(20);
 
 /// A sequence that has had its first Token.
 #[derive(Clone, Copy)]
@@ -15,6 +23,7 @@ pub(crate) struct Decoding<'a> {
     pub tokens: &'a [u32],
     pub cache: &'a KvCache,
     pub stats: &'a AcceptanceStats,
+    pub guide: Option<&'a RefCell<Guide>>,
 }
 
 pub(crate) struct Drafter<'a> {
@@ -31,13 +40,56 @@ struct Growing<'a> {
     tokens: Vec<u32>,
     /// The length at which it has enough.
     goal: usize,
-    /// How many of the drafts are the Model's.
+    /// How many of the drafts are the Model's, or were forced among those.
     by_model: usize,
+    /// How many of the `tokens` have their keys and values.
+    stored: usize,
+    patience: &'a Cell<Duration>,
 }
 
 impl Growing<'_> {
     fn missing(&self) -> usize {
         self.goal.saturating_sub(self.tokens.len())
+    }
+
+    fn drafts(&self) -> &[u32] {
+        &self.tokens[self.sequence.tokens.len()..]
+    }
+
+    /// The grammar's mask after the drafts and `more`. A Token may be drafted only if one follows it.
+    fn mask_after(&self, more: &[u32]) -> Option<Arc<TokenMask>> {
+        self.sequence.guide?.borrow_mut().mask_after(&[self.drafts(), more].concat(), self.patience)
+    }
+
+    /// As much of a `guess` as the grammar allows.
+    fn allowed(&self, mut guess: Vec<u32>) -> Vec<u32> {
+        let fits = |&count: &usize| {
+            self.sequence.guide.is_none() || self.mask_after(&guess[..count]).is_some()
+        };
+        guess.truncate((1..=guess.len()).take_while(fits).count());
+        guess
+    }
+
+    /// Adds the Model's `token`, unless the drafts must end before it.
+    fn push(&mut self, token: Option<u32>, model: &Model) -> bool {
+        let token = token.filter(|&token| self.sequence.request.ends_at(token, model).is_none());
+        let allowed = self.allowed(token.into_iter().collect());
+        self.tokens.extend(&allowed);
+        match allowed.is_empty() {
+            true => self.goal = 0,
+            false => self.by_model = self.drafts().len(),
+        }
+        !allowed.is_empty()
+    }
+
+    /// Tokens that the grammar forces are certain, so they may go beyond the goal.
+    fn push_forced(&mut self, model: &Model) {
+        let Decoding { request, cache, .. } = self.sequence;
+        while self.tokens.len() < cache.capacity().min(request.positions() - 1)
+            && self.drafts().len() < LONGEST_DRAFT
+            && let Some(token) = self.mask_after(&[]).and_then(|mask| mask.only)
+            && self.push(Some(token), model)
+        {}
     }
 }
 
@@ -55,21 +107,31 @@ impl Drafter<'_> {
             let (known, room) = (sequence.tokens.len(), sequence.cache.capacity());
             fit(best, sequence.request.positions() - known).min(room.saturating_sub(known))
         };
-        let mut growing = Vec::new();
+        let (patience, mut growing) = (&Cell::new(GRAMMAR_PATIENCE), Vec::new());
         for &sequence in sequences {
             let wanted = if sources.by_model() { length(sequence, Source::Model) } else { 0 };
-            let tokens = sequence.tokens.to_vec();
-            growing.push(Growing { sequence, goal: tokens.len() + wanted, tokens, by_model: 0 });
+            let (tokens, known) = (sequence.tokens.to_vec(), sequence.tokens.len());
+            let mut one = Growing {
+                sequence,
+                goal: known + wanted,
+                tokens,
+                by_model: 0,
+                stored: known - 1,
+                patience,
+            };
+            one.push_forced(self.model);
+            growing.push(one);
         }
         // A pass that fails here has only cost its drafts.
         while !interrupted() && self.extend(&mut growing) == Ok(true) {}
 
-        let draft = |Growing { sequence, mut tokens, by_model, .. }| {
-            let mut drafts = tokens.split_off(sequence.tokens.len());
-            if drafts.is_empty() && sources.by_ngram() {
-                drafts = ngram::guess(&tokens, length(sequence, Source::Ngram)).tokens;
+        let draft = |one: Growing| {
+            let mut tokens = one.drafts().to_vec();
+            if tokens.is_empty() && sources.by_ngram() {
+                tokens = one
+                    .allowed(ngram::guess(&one.tokens, length(one.sequence, Source::Ngram)).tokens);
             }
-            Draft { tokens: drafts, by_model }
+            Draft { tokens, by_model: one.by_model }
         };
         growing.into_iter().map(draft).collect()
     }
@@ -77,46 +139,50 @@ impl Drafter<'_> {
     /// One pass on the draft weights for the sequences that want more, with n-gram guesses as extra
     /// rows. It writes only beyond their committed positions. False if none wants more.
     fn extend(&mut self, all: &mut [Growing]) -> Result<bool> {
-        let rows_each = self.policy.free_draft_rows()
-            / all.iter().filter(|one| one.missing() > 0).count().max(1);
+        let wanting = all.iter().filter(|one| one.missing() > 0).count();
+        let rows_each = self.policy.free_draft_rows() / wanting.max(1);
         let (mut open, mut inputs) = (Vec::new(), Vec::new());
         for one in all.iter_mut().filter(|one| one.missing() > 0) {
             let guess = self.sources.by_ngram().then(|| ngram::guess(&one.tokens, one.missing()));
-            let guess = guess.unwrap_or_default();
-            let kind = one.sequence.request.picks_from();
+            let (ngram::Guess { tokens: mut guess, sure }, request) =
+                (guess.unwrap_or_default(), one.sequence.request);
             // Sampled or penalised text leaves its loops.
-            if guess.sure && kind == OutputKind::ARGMAX {
-                one.tokens.extend(guess.tokens);
+            let sure = sure && request.settings.sampling.is_plain();
+            if !sure {
+                guess.truncate(rows_each.clamp(1, one.missing()) - 1);
+            }
+            let guess = one.allowed(guess);
+            if sure && !guess.is_empty() {
+                one.tokens.extend(guess);
+                one.goal = 0;
                 continue;
             }
-            let start = one.tokens.len() - 1;
-            let mut tokens = [&one.tokens[start..], &guess.tokens].concat();
-            tokens.truncate(rows_each.clamp(1, one.missing()));
-            let (cache, outputs) = (one.sequence.cache, vec![kind; tokens.len()]);
-            inputs.push(SequenceInput { tokens, cache, start, outputs });
-            open.push(one);
+            let masks: Vec<_> =
+                (0..=guess.len()).map(|count| one.mask_after(&guess[..count])).collect();
+            let outputs = masks.iter().map(|mask| request.picks_from(mask.clone())).collect();
+            let tokens = [&one.tokens[one.stored..], &guess].concat();
+            inputs.push(SequenceInput {
+                tokens,
+                cache: one.sequence.cache,
+                start: one.stored,
+                outputs,
+            });
+            open.push((one, guess, masks));
         }
         if open.is_empty() {
             return Ok(false);
         }
         let outputs = self.model.run(self.store, &inputs, Weights::Draft)?;
 
-        for ((one, input), outputs) in open.iter_mut().zip(&inputs).zip(outputs) {
-            for (output, fed) in outputs.into_iter().zip(&input.tokens) {
-                if one.tokens.last() != Some(fed) {
+        for ((one, guess, masks), outputs) in open.into_iter().zip(outputs) {
+            for (row, (output, mask)) in outputs.iter().zip(masks).enumerate() {
+                one.stored = one.tokens.len();
+                let token = one.sequence.request.pick(output, mask.as_deref(), &one.tokens);
+                if !one.push(token, self.model) || token.as_ref() != guess.get(row) {
                     break;
                 }
-                match one.sequence.request.pick(&output, &one.tokens) {
-                    Some(token) if !one.sequence.request.ends_at(token, self.model) => {
-                        one.tokens.push(token);
-                        one.by_model += 1;
-                    }
-                    _ => {
-                        one.goal = 0;
-                        break;
-                    }
-                }
             }
+            one.push_forced(self.model);
         }
         Ok(true)
     }

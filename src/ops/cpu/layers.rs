@@ -11,7 +11,7 @@ use super::quantized::Quantized;
 use super::rounding::Rounding;
 use super::screen::Screen;
 use crate::error::Result;
-use crate::ops::{Epilogue, Linear, Matrix, Precision, Table, Weights, argmax};
+use crate::ops::{Epilogue, Linear, Matrix, Precision, Table, TokenMask, Weights, argmax};
 
 /// A matrix and its copy, which takes its place at [`Precision::Int8`]. One is always there.
 struct Forms<C> {
@@ -146,16 +146,29 @@ impl Table for Vectors {
     }
 
     fn argmax(&self, x: &Tensor, weights: Weights) -> Result<Vec<Option<u32>>> {
+        self.argmax_among(x, weights, &[])
+    }
+
+    fn argmax_among(
+        &self,
+        x: &Tensor,
+        weights: Weights,
+        masks: &[Option<&TokenMask>],
+    ) -> Result<Vec<Option<u32>>> {
         let (Forms { cpu, exact, copy, widths }, x) = (&self.forms, to_host(x)?);
         if let (Some(head), Some(screen)) = (exact, copy)
             && let Some(winners) = match (&self.coarse, weights) {
-                (Some(coarse), Weights::Draft) => coarse.likely_argmax(cpu, &x, head),
-                _ => screen.argmax(cpu, &x, head),
+                (Some(coarse), Weights::Draft) => coarse.likely_argmax(cpu, &x, head, masks),
+                _ => screen.argmax(cpu, &x, head, masks),
             }
         {
             return Ok(winners.into_iter().map(Some).collect());
         }
-        Ok(self.scores(&x, Weights::Exact).chunks(widths[1]).map(argmax).collect())
+        let mut logits = self.scores(&x, Weights::Exact);
+        for (logits, mask) in logits.chunks_mut(widths[1]).zip(masks) {
+            mask.inspect(|mask| mask.apply(logits));
+        }
+        Ok(logits.chunks(widths[1]).map(argmax).collect())
     }
 
     fn build_copy(&mut self, samples: &Tensor) -> Result<()> {

@@ -24,6 +24,7 @@ use super::quantized::{Quantized, row_error};
 use super::rounding::Rounding;
 use super::simd::{LANES, Line, Simd, vectorize};
 use crate::error::Result;
+use crate::ops::TokenMask;
 
 /// How many dimensions stay in FP32.
 const EXACT_INPUTS: usize = 16;
@@ -75,10 +76,17 @@ impl Screen {
         weights
     }
 
-    /// For each row of `x`, the argmax of `x · head`, the lowest index on a tie. `None` if a row is
+    /// For each row of `x`, the argmax of `x · head` within its mask, the lowest index on a tie.
+    /// `None` if a row is
     /// beyond the bound's range, or leaves so many candidates that the whole head is cheaper.
-    pub fn argmax(&self, cpu: &Cpu, x: &[f32], head: &Panels) -> Option<Vec<u32>> {
-        self.rescore(cpu, x, head, |x| self.factors(x))
+    pub fn argmax(
+        &self,
+        cpu: &Cpu,
+        x: &[f32],
+        head: &Panels,
+        masks: &[Option<&TokenMask>],
+    ) -> Option<Vec<u32>> {
+        self.rescore(cpu, x, head, masks, |x| self.factors(x))
     }
 }
 
@@ -109,8 +117,14 @@ impl Screen<Nibbles> {
     }
 
     /// Nearly always what [`Screen::argmax`] gives. Rounding errors mostly cancel, and this counts on it.
-    pub fn likely_argmax(&self, cpu: &Cpu, x: &[f32], head: &Panels) -> Option<Vec<u32>> {
-        self.rescore(cpu, x, head, |x| {
+    pub fn likely_argmax(
+        &self,
+        cpu: &Cpu,
+        x: &[f32],
+        head: &Panels,
+        masks: &[Option<&TokenMask>],
+    ) -> Option<Vec<u32>> {
+        self.rescore(cpu, x, head, masks, |x| {
             let typical = norm(&self.without_exact(x)) / (self.width as f64).sqrt();
             Some([(DRAFT_DEVIATIONS * typical) as f32, 0.0])
         })
@@ -152,15 +166,20 @@ impl<C: Rounding> Screen<C> {
         cpu: &Cpu,
         x: &[f32],
         head: &Panels,
+        masks: &[Option<&TokenMask>],
         factors: impl Fn(&[f32]) -> Option<[f32; 2]> + Sync,
     ) -> Option<Vec<u32>> {
-        let estimates = self.estimates(cpu, x);
+        let mut estimates = self.estimates(cpu, x);
+        for (estimates, mask) in estimates.chunks_mut(head.outputs()).zip(masks) {
+            mask.inspect(|mask| mask.apply(estimates));
+        }
         let mut winners = vec![None; x.len() / self.width];
         cpu.pool.for_chunks(&mut winners, 1, |row, winner| {
             let x = &x[row * self.width..][..self.width];
             let estimates = &estimates[row * head.outputs()..][..head.outputs()];
             winner[0] = factors(x).and_then(|factors| {
-                let rescore = Rescore { sizes: &self.sizes, factors, head, x, estimates };
+                let mask = masks.get(row).copied().flatten();
+                let rescore = Rescore { sizes: &self.sizes, factors, head, x, estimates, mask };
                 vectorize!(cpu.isa, |s| rescore.run(s))
             });
         });
@@ -197,6 +216,7 @@ struct Rescore<'a> {
     head: &'a Panels,
     x: &'a [f32],
     estimates: &'a [f32],
+    mask: Option<&'a TokenMask>,
 }
 
 impl Rescore<'_> {
@@ -231,7 +251,8 @@ impl Rescore<'_> {
     fn score<S: Simd>(&self, s: S, panel: usize, best: &mut (f32, usize)) {
         let logits = self.head.multiply_panel(s, self.x, panel);
         for (token, logit) in (panel * LANES..self.head.outputs()).zip(logits) {
-            if logit > best.0 || logit == best.0 && token < best.1 {
+            let is_better = logit > best.0 || logit == best.0 && token < best.1;
+            if is_better && self.mask.is_none_or(|mask| mask.allows(token as u32)) {
                 *best = (logit, token);
             }
         }

@@ -25,7 +25,7 @@ const CLIENT_LEFT: u16 = 499;
 /// query or the body, any of which could hold a Prompt or a key.
 pub struct RequestLog {
     pub arrived: Instant,
-    id: String,
+    pub id: String,
     traceparent: Option<String>,
     method: Method,
     route: Option<MatchedPath>,

@@ -30,7 +30,7 @@ pub struct AdmittedRequest {
 }
 
 pub struct Validated {
-    pub(super) prepared: Prepared,
+    pub prepared: Prepared,
     /// If its answer may be kept.
     pub(super) cache_key: Option<Key>,
 }
@@ -85,12 +85,14 @@ impl AdmittedRequest {
         prepare: impl FnOnce(&Engine) -> Result<Prepared, ApiError> + Send + 'static,
     ) -> Result<Validated, ApiError> {
         let (owner, fingerprint) =
-            (self.quota.tenant.name.clone(), model.fingerprint.get().copied());
+            (self.quota.tenant.name.clone(), model.loaded()?.cache_fingerprint);
         let validate = move |engine: &Engine| {
             let prepared = prepare(engine)?.private_to(&owner);
             let cache_key = fingerprint.and_then(|model| ResponseCache::key(&model, &prepared));
             Ok(Validated { prepared, cache_key })
         };
-        self.encode(model, validate).await
+        let validated = self.encode(model, validate).await?;
+        validated.prepared.compiled().await?;
+        Ok(validated)
     }
 }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use vllm_inferencer::{Batch, Event, Result};
+use futures::FutureExt;
+use futures::future::RemoteHandle;
+use vllm_inferencer::{Allowance, Batch, Event, Result};
 
 use super::admission::{AdmittedRequest, Validated};
 use crate::api::error::{ApiError, Failure};
@@ -19,6 +21,8 @@ pub struct EventStream {
     unfinished: usize,
     /// What will go into the cache if all of them end well.
     recording: Option<(Key, Transcript)>,
+    /// If it draws on its tenant's budget as it goes, with the task that does so.
+    allowance: Option<(Allowance, RemoteHandle<()>)>,
     request: AdmittedRequest,
 }
 
@@ -31,9 +35,14 @@ impl EventStream {
     /// Reserves the tenant's Tokens, and then replays an earlier answer or queues the request.
     pub async fn start(request: AdmittedRequest, validated: Validated) -> Result<Self, ApiError> {
         let AdmittedRequest { state, quota, log, .. } = &request;
-        let Validated { prepared, cache_key } = validated;
+        let Validated { mut prepared, cache_key } = validated;
         let meter = Arc::new(Meter::new(Arc::clone(&state.metrics), &quota.tenant.name));
-        quota.reserve(prepared.most_tokens() as u64, &meter).await?;
+        let pays_as_it_goes = prepared.is_open_ended() && quota.tenant.limits.budget.is_some();
+        let reserved = match pays_as_it_goes {
+            true => prepared.prompt_ids().map(<[_]>::len).sum::<usize>() + prepared.sequences(),
+            false => prepared.most_tokens(),
+        };
+        quota.reserve(reserved as u64, &meter).await?;
         let _ = log.meter.set(Arc::clone(&meter));
 
         let (unfinished, choices) = (prepared.sequences(), prepared.choices());
@@ -42,9 +51,20 @@ impl EventStream {
             if let Some(transcript) = cache.get(key).await {
                 found = off_thread(move || transcript.events(unfinished)).await?;
             }
+            let cost = |(index, event): &(usize, Event)| match event {
+                Event::Done(response) => {
+                    billed(response, index.is_multiple_of(choices)).iter().sum()
+                }
+                _ => 0,
+            };
+            let lacking = found.iter().flatten().map(cost).sum::<usize>().saturating_sub(reserved);
+            if lacking > 0 && quota.reserve(lacking as u64, &meter).await.is_err() {
+                found = None;
+            }
             let result = log.cache.get_or_init(|| if found.is_some() { "hit" } else { "miss" });
             state.metrics.count_lookup(result);
         }
+        let mut allowance = None;
         let (source, recording) = match found {
             Some(mut events) => {
                 for (index, event) in &mut events {
@@ -56,13 +76,29 @@ impl EventStream {
                 (Source::Cache(events.into_iter()), None)
             }
             None => {
+                if pays_as_it_goes {
+                    let (supplied, quota, meter) =
+                        (Allowance::default(), Arc::clone(quota), Arc::clone(&meter));
+                    supplied.grant(unfinished);
+                    prepared = prepared.drawing_on(&supplied);
+                    let kept = supplied.clone();
+                    let (task, handle) =
+                        async move { quota.supply(&supplied, &meter).await }.remote_handle();
+                    tokio::spawn(task);
+                    allowance = Some((kept, handle));
+                }
                 let batch =
                     prepared.on_progress(move |progress| meter.observe(progress)).start()?;
                 (Source::Engine(batch), cache_key.map(|key| (key, Transcript::default())))
             }
         };
         log.generating.store(true, Relaxed);
-        Ok(Self { source, choices, unfinished, recording, request })
+        Ok(Self { source, choices, unfinished, recording, allowance, request })
+    }
+
+    /// The request's id in the log.
+    pub fn id(&self) -> &str {
+        &self.request.log.id
     }
 
     /// As [`Batch::next_event`].
@@ -85,6 +121,10 @@ impl EventStream {
             }
         }
         if self.unfinished == 0 {
+            if self.allowance.take().is_some_and(|(allowance, _)| allowance.is_closed()) {
+                // An answer that the budget cut is not the answer to its request.
+                self.recording = None;
+            }
             if let Some((cache, (key, whole))) =
                 state.response_cache.as_ref().zip(self.recording.take())
             {

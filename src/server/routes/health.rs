@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 use vllm_inferencer::InferenceError;
 
 use crate::api::error::ApiError;
+use crate::server::registry::Provenance;
 use crate::server::state::Shared;
 
 #[derive(Serialize, ToSchema)]
@@ -19,6 +20,9 @@ pub struct Health {
     /// Null while loading.
     device: Option<String>,
     version: &'static str,
+    /// Absent while loading.
+    #[serde(flatten)]
+    provenance: Option<Provenance>,
 }
 
 /// Whether the server takes requests.
@@ -34,7 +38,8 @@ pub async fn health(state: Shared) -> (StatusCode, Json<Health>) {
     let model = state.models.first();
     let device = model.engine().ok().map(|engine| engine.device().to_string());
     let version = env!("CARGO_PKG_VERSION");
-    (code, Json(Health { status, model: model.root.clone(), device, version }))
+    let provenance = model.loaded().ok().map(|loaded| loaded.provenance.clone());
+    (code, Json(Health { status, model: model.root.clone(), device, version, provenance }))
 }
 
 #[derive(Serialize, ToSchema)]

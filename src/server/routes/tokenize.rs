@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vllm_inferencer::InferenceError;
 
+use super::conversation::Conversation;
 use crate::api::error::ApiError;
 use crate::api::json;
 use crate::server::error;
@@ -18,10 +19,12 @@ const LONGEST: usize = 512 << 10;
 #[derive(Deserialize, ToSchema)]
 struct TokenizeBody {
     model: Option<String>,
-    #[schema(value_type = String, required)]
+    /// The text, unless there are `messages`.
     prompt: Option<String>,
-    /// Whether to add the Tokens that go around a Prompt, as by default. GPT-2 has none.
+    /// Whether to add the Tokens that go around a Prompt, as by default for a text. GPT-2 has none.
     add_special_tokens: Option<bool>,
+    #[serde(flatten)]
+    conversation: Conversation,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -32,7 +35,7 @@ pub struct Tokenized {
     max_model_len: usize,
 }
 
-/// The Tokens of a text.
+/// The Tokens of a text, or of the Prompt that the chat route would make of messages.
 #[utoipa::path(post, path = "/tokenize", tag = "tokens", request_body = TokenizeBody, responses(
     (status = OK, description = "The Tokens", body = Tokenized),
     ApiError,
@@ -44,9 +47,17 @@ pub async fn tokenize(
     let body: TokenizeBody = request.parse().await?;
     let model = state.models.choose(body.model.as_deref())?;
     let encode = request.encode(model, move |engine| {
-        let prompt = json::required("prompt", body.prompt)?;
-        check_length("prompt", prompt.len(), "bytes")?;
-        let tokens = engine.tokenizer().encode(&prompt, body.add_special_tokens.unwrap_or(true))?;
+        let is_chat = body.conversation.messages.is_some();
+        let prompt = match body.prompt {
+            Some(_) if is_chat => {
+                Err(InferenceError::invalid("prompt", "give prompt or messages, not both"))
+            }
+            None if is_chat => engine.tokenizer().render(&body.conversation.into_chat()?),
+            prompt => json::required("prompt", prompt),
+        }?;
+        check_length(if is_chat { "messages" } else { "prompt" }, prompt.len(), "bytes")?;
+        let tokens =
+            engine.tokenizer().encode(&prompt, body.add_special_tokens.unwrap_or(!is_chat))?;
         Ok(Tokenized { count: tokens.len(), tokens, max_model_len: engine.max_sequence_length() })
     });
     Ok(Json(encode.await?))

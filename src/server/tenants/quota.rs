@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
+use vllm_inferencer::Allowance;
 
 use super::claim::{Claim, Kind};
 use super::file::Tenant;
@@ -15,6 +16,10 @@ use super::lease;
 use crate::api::error::{ApiError, Failure};
 use crate::server::meter::Meter;
 use crate::server::redis::RedisClient;
+
+/// A request with no Max Tokens takes its budget in parts of this share, and of at most so many Tokens.
+const INSTALMENTS: u64 = 16;
+const LARGEST_INSTALMENT: u64 = 256;
 
 #[derive(Default)]
 struct Count {
@@ -124,7 +129,8 @@ pub struct QuotaGuard {
 struct Held {
     concurrent: Option<Hold>,
     request: Option<Hold>,
-    budget: Option<(Hold, Arc<Meter>)>,
+    budget: Vec<Hold>,
+    meter: Option<Arc<Meter>>,
 }
 
 impl QuotaGuard {
@@ -147,32 +153,55 @@ impl QuotaGuard {
         Ok(())
     }
 
-    /// Sets aside the most `tokens` that the request can use, so that no budget is ever overdrawn.
+    /// Sets aside so many more `tokens` before the request can use them, so that no budget is ever overdrawn.
     /// It will be charged what the `meter` counts.
     pub async fn reserve(&self, tokens: u64, meter: &Arc<Meter>) -> Result<(), ApiError> {
         let hold = self.quotas.take(|| {
             let (limit, seconds) = self.tenant.limits.budget?;
             Some(Claim::new(&self.tenant, Kind::Tokens, limit, Some(seconds.get().into()), tokens))
         });
-        self.held().budget = hold.await?.map(|hold| (hold, Arc::clone(meter)));
+        let hold = hold.await?;
+        let mut held = self.held();
+        held.budget.extend(hold);
+        held.meter = Some(Arc::clone(meter));
         Ok(())
+    }
+
+    /// Keeps an `allowance` supplied from the budget, a small part at a time, until that runs out.
+    pub async fn supply(&self, allowance: &Allowance, meter: &Arc<Meter>) {
+        let limit = self.tenant.limits.budget.map_or(u64::MAX, |(limit, _)| limit.get());
+        loop {
+            allowance.exhausted().await;
+            let mut tokens = (limit / INSTALMENTS).clamp(1, LARGEST_INSTALMENT);
+            while self.reserve(tokens, meter).await.is_err() {
+                tokens /= 2;
+                if tokens == 0 {
+                    return allowance.close();
+                }
+            }
+            allowance.grant(tokens as usize);
+        }
     }
 
     /// Gives back what was not used. It comes before the last of the answer, so that a client's
     /// next request finds that free on any replica.
     pub async fn settle(&self, failure: Option<Failure>) {
         let put_off = failure.is_some_and(|failure| matches!(failure.status.as_u16(), 429 | 503));
-        futures::future::join_all(self.release(put_off).into_iter().flatten()).await;
+        futures::future::join_all(self.release(put_off)).await;
     }
 
     /// A request that was `put_off` does not count towards the minute's.
-    fn release(&self, put_off: bool) -> [Option<JoinHandle<()>>; 3] {
-        let Held { concurrent, request, budget } = std::mem::take(&mut *self.held());
-        [
-            concurrent.and_then(|hold| hold.settle(0)),
-            request.and_then(|hold| hold.settle(u64::from(!put_off))),
-            budget.and_then(|(hold, meter)| hold.settle(meter.tokens().iter().sum())),
-        ]
+    fn release(&self, put_off: bool) -> Vec<JoinHandle<()>> {
+        let Held { concurrent, request, budget, meter } = std::mem::take(&mut *self.held());
+        let mut unpaid = meter.map_or(0, |meter| meter.tokens().iter().sum());
+        let charge = |hold: Hold| {
+            let used = hold.claim.amount.min(unpaid);
+            unpaid -= used;
+            hold.settle(used)
+        };
+        let counts = [(concurrent, 0), (request, u64::from(!put_off))]
+            .map(|(hold, used)| hold?.settle(used));
+        budget.into_iter().map(charge).chain(counts).flatten().collect()
     }
 }
 

@@ -90,10 +90,16 @@ fn the_bound_holds_and_the_winner_is_the_whole_heads() {
                     prop_assert!((logit - estimate).abs() <= error * by_error + size * by_size + UNDERFLOW);
                 }
             }
-            if let Some(winners) = screen.argmax(&cpu, &x, &head) {
+            if let Some(winners) = screen.argmax(&cpu, &x, &head, &[]) {
                 let expected: Option<Vec<u32>> = logits.chunks(case.tokens).map(argmax).collect();
                 prop_assert_eq!(Some(winners), expected);
                 decided.set(decided.get() + 1);
+            }
+            let mask = TokenMask::of(case.tokens, |id| id == 0 || (case.seed >> (id % 61)) % 4 == 0);
+            if let Some(winners) = screen.argmax(&cpu, &x, &head, &[None, Some(&mask)]) {
+                let mut second = logits[case.tokens..][..case.tokens].to_vec();
+                mask.apply(&mut second);
+                prop_assert_eq!(Some(winners[1]), argmax(&second));
             }
         });
         assert!(decided.get() > 1200, "the screen decided only {} cases", decided.get());
@@ -115,7 +121,7 @@ fn a_winner_whose_every_weight_rounds_against_it_is_still_found() {
     let x: Vec<f32> = (0..width).map(|input| f32::from(input >= EXACT_INPUTS)).collect();
     let screen = Screen::new(&cpu, &head, &x.iter().map(|x| 1.0 - x).collect::<Vec<_>>()).unwrap();
     assert_eq!(argmax(&screen.estimates(&cpu, &x)), Some(0));
-    assert_eq!(screen.argmax(&cpu, &x, &head), Some(vec![31]));
+    assert_eq!(screen.argmax(&cpu, &x, &head, &[]), Some(vec![31]));
 }
 
 #[test]
@@ -136,7 +142,7 @@ fn what_is_not_finite_is_left_to_the_whole_head() {
             (if in_weights { &mut weights[40 * 33..] } else { &mut x[..] })[input] = bad;
             let head = panels(&cpu, &weights, 40);
             let screen = Screen::new(&cpu, &head, &[1.0; 40]).unwrap();
-            assert_eq!(screen.argmax(&cpu, &x, &head), None);
+            assert_eq!(screen.argmax(&cpu, &x, &head, &[]), None);
         }
     }
 }
@@ -154,7 +160,7 @@ fn the_four_bit_screen_nearly_always_finds_the_winner_with_the_same_bits_everywh
         assert!(*first.get_or_insert_with(|| estimates.clone()) == estimates);
 
         let logits = head.multiply(&cpu, &x, Finish::default());
-        let winners = coarse.likely_argmax(&cpu, &x, &head).unwrap();
+        let winners = coarse.likely_argmax(&cpu, &x, &head, &[]).unwrap();
         let right =
             logits.chunks(tokens).zip(winners).filter(|(row, winner)| argmax(row) == Some(*winner));
         assert!(right.count() >= 198);

@@ -2,28 +2,24 @@
 
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use utoipa::ToSchema;
-use vllm_inferencer::{
-    Chat, Engine, FinishReason, InferenceError, Prepared, Request, Result, Score,
-};
+use vllm_inferencer::{Engine, InferenceError, Prepared, ReplyPart, Result, Score};
 
-use super::answer::{Answer, Answering, ChoiceDelta, Dialect, token_key};
+use super::answer::{Answer, Answering, ChoiceDelta, Dialect, Ending, token_key};
 use super::options::{Options, max_tokens};
 use crate::api::error::ApiError;
-use crate::api::json::{self, Rest};
-use crate::api::sampling::Given;
+use crate::api::json::Rest;
 use crate::server::pipeline::admission::AdmittedRequest;
-use crate::server::pipeline::events::EventStream;
+use crate::server::routes::conversation::Conversation;
 use crate::server::state::Shared;
 
 /// Null means absent, and unknown fields are ignored. The temperature is 1 by default, and at most 2.
 #[derive(Deserialize, ToSchema)]
 #[schema(examples(json!({"messages": [{"role": "user", "content": "Name a colour."}]})))]
 struct ChatBody {
-    #[schema(value_type = Vec<Message>, required, min_items = 1)]
-    messages: Option<Vec<Message>>,
-    /// By default `--max-tokens-limit`, or the room that the context leaves.
+    #[serde(flatten)]
+    conversation: Conversation,
+    /// A ceiling. By default the reply may go on until the context is full.
     #[schema(minimum = 1)]
     max_completion_tokens: Option<usize>,
     /// The older name of `max_completion_tokens`.
@@ -33,9 +29,6 @@ struct ChatBody {
     /// How many of the likeliest Tokens to list at each position. It needs `logprobs`.
     #[schema(maximum = 20)]
     top_logprobs: Option<usize>,
-    /// Variables for the chat template, such as Qwen3's `enable_thinking`.
-    #[schema(value_type = Option<Object>)]
-    chat_template_kwargs: Option<Rest>,
     #[serde(flatten)]
     options: Options,
     #[serde(flatten)]
@@ -43,87 +36,12 @@ struct ChatBody {
     rest: Rest,
 }
 
-#[derive(Deserialize, ToSchema)]
-struct Message {
-    /// `system`, `developer`, `user` or `assistant`.
-    #[schema(examples("user"))]
-    role: String,
-    #[schema(value_type = Content, required)]
-    content: Option<Content>,
-    #[serde(flatten)]
-    #[schema(ignore)]
-    rest: Rest,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged)]
-enum Content {
-    Text(String),
-    /// Joined with newlines.
-    Parts(Vec<ContentPart>),
-}
-
-#[derive(Deserialize, ToSchema)]
-struct ContentPart {
-    /// Only `text` is supported.
-    #[schema(examples("text"))]
-    r#type: String,
-    text: Option<String>,
-}
-
-impl Message {
-    /// The role and the text, or what is wrong with them.
-    fn read(self) -> Result<(String, String), String> {
-        let is_used = |name: &&str| {
-            self.rest
-                .get(*name)
-                .is_some_and(|value| !value.is_null() && *value != Value::Array(Vec::new()))
-        };
-        if let Some(name) = ["tool_calls", "function_call", "audio"].into_iter().find(is_used) {
-            return Err(format!("has {name}, which is not supported: leave it out"));
-        }
-        let role = match self.role.as_str() {
-            "system" | "user" | "assistant" => self.role,
-            "developer" => "system".into(),
-            role => {
-                return Err(format!(
-                    "has the role \"{role:.60}\", which is not supported: use system, user or assistant"
-                ));
-            }
-        };
-        let text_of = |part: ContentPart| match part.r#type.as_str() {
-            "text" => part.text.ok_or_else(|| "has a text part with no text".to_owned()),
-            kind => Err(format!(
-                "has a part of type \"{kind:.60}\", which is not supported: send only text"
-            )),
-        };
-        let texts: Vec<_> = match self.content.ok_or("has no content")? {
-            Content::Text(text) => vec![text],
-            Content::Parts(parts) => parts.into_iter().map(text_of).collect::<Result<_, _>>()?,
-        };
-        Ok((role, texts.join("\n")))
-    }
-}
-
-fn conversation(messages: Vec<Message>, variables: Rest) -> Result<Chat> {
-    let chat =
-        variables.into_iter().fold(Chat::new(), |chat, (name, value)| chat.variable(name, value));
-    messages.into_iter().enumerate().try_fold(chat, |chat, (index, message)| match message.read() {
-        Ok((role, text)) => Ok(chat.message(&role, text)),
-        Err(problem) => {
-            Err(InferenceError::invalid("messages", format!("messages[{index}] {problem}")))
-        }
-    })
-}
-
 impl ChatBody {
     fn prepare(self, engine: &Engine) -> Result<Prepared, ApiError> {
-        let Self { messages, logprobs, top_logprobs, chat_template_kwargs, options, .. } = self;
-        let messages = json::required("messages", messages)?;
-        let chat = conversation(messages, chat_template_kwargs.unwrap_or_default())?;
+        let Self { conversation, logprobs, top_logprobs, options, .. } = self;
+        let chat = conversation.into_chat()?;
         let (field, max_tokens) = max_tokens(self.max_completion_tokens, self.max_tokens);
-        let mut request =
-            options.request(&self.rest)?.up_to(usize::MAX).given(max_tokens, Request::max_tokens);
+        let mut request = options.request(&self.rest)?.ceiling(max_tokens);
         if logprobs == Some(true) {
             request = request.scores(top_logprobs.unwrap_or(0));
         } else if top_logprobs > Some(0) {
@@ -148,9 +66,8 @@ pub async fn chat(state: Shared, mut request: AdmittedRequest) -> Result<Respons
     let model = state.models.choose(body.options.model.as_deref())?;
     let dialect = Chatting { engine: model.engine()?.clone(), scored: body.logprobs == Some(true) };
     let delivery = body.options.delivery();
-    let validated = request.validate(model, |engine| body.prepare(engine)).await?;
-    let events = EventStream::start(request, validated).await?;
-    Ok(Answering::new(dialect, events, &model.name).respond(delivery).await?)
+    let validated = request.validate(model, |engine| body.prepare(engine)).await;
+    Answering::start(dialect, delivery, model, request, validated).await?.respond().await
 }
 
 #[derive(Serialize, ToSchema)]
@@ -158,7 +75,8 @@ struct ChatChoice {
     index: usize,
     message: ChatMessage,
     logprobs: Option<ChatLogprobs>,
-    finish_reason: Option<FinishReason>,
+    #[serde(flatten)]
+    ending: Ending,
 }
 
 #[derive(Serialize)]
@@ -166,21 +84,86 @@ struct ChatChunk {
     index: usize,
     delta: ChatMessage,
     logprobs: Option<ChatLogprobs>,
-    finish_reason: Option<FinishReason>,
+    #[serde(flatten)]
+    ending: Ending,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Default, Serialize, ToSchema)]
 #[schema(as = Said)]
 struct ChatMessage {
     /// In a stream, only in a choice's first chunk.
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: String,
+    /// Null only where there are tools.
+    content: Option<String>,
+    /// What the Model wrote between `<think>` and `</think>`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    tool_calls: Vec<ToolCall>,
+}
+
+/// In a stream, only a call's first part has its `id`, `type` and `name`.
+#[derive(Default, Serialize, ToSchema)]
+struct ToolCall {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    #[schema(inline)]
+    function: Function,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct Function {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    /// A JSON object.
+    arguments: String,
+}
+
+impl ChatMessage {
+    /// The `parts` of a reply, which has had so many `calls` by the end of them.
+    fn of(parts: Vec<ReplyPart>, calls: usize) -> Self {
+        let mut message = Self::default();
+        for part in parts {
+            let ChatMessage { content, reasoning_content, tool_calls, .. } = &mut message;
+            match part {
+                ReplyPart::Content(text) => *content.get_or_insert_default() += &text,
+                ReplyPart::Reasoning(text) => *reasoning_content.get_or_insert_default() += &text,
+                ReplyPart::Call(name) => tool_calls.push(ToolCall {
+                    id: Some(format!("call_{:016x}", rand::random::<u64>())),
+                    r#type: Some("function"),
+                    function: Function { name: Some(name), ..Function::default() },
+                    index: None,
+                }),
+                ReplyPart::Arguments(text) => match tool_calls.last_mut() {
+                    Some(call) => call.function.arguments += &text,
+                    None => tool_calls.push(ToolCall {
+                        function: Function { name: None, arguments: text },
+                        ..ToolCall::default()
+                    }),
+                },
+                _ => {}
+            }
+        }
+        message
+            .tool_calls
+            .iter_mut()
+            .rev()
+            .zip((0..calls).rev())
+            .for_each(|(call, index)| call.index = Some(index));
+        message
+    }
 }
 
 #[derive(Serialize, ToSchema)]
 struct ChatLogprobs {
-    /// One for each Token that starts in the content.
+    /// One for each Token that starts in the reply, its reasoning and calls included.
     content: Vec<ChosenToken>,
 }
 
@@ -225,21 +208,26 @@ impl Dialect for Chatting {
     type Chunk = ChatChunk;
 
     const ID_PREFIX: &str = "chatcmpl";
+    const IS_CHAT: bool = true;
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
     fn choice(&self, mut whole: ChoiceDelta) -> Result<ChatChoice> {
         let length = whole.text.chars().count();
         whole.scores.retain(|score| score.offset < length);
-        let ChatChunk { index, delta, logprobs, finish_reason } = self.chunk(whole)?;
-        Ok(ChatChoice { index, message: delta, logprobs, finish_reason })
+        let ChatChunk { index, delta: mut message, logprobs, ending } = self.chunk(whole)?;
+        message.tool_calls.iter_mut().for_each(|call| call.index = None);
+        Ok(ChatChoice { index, message, logprobs, ending })
     }
 
-    fn chunk(
-        &self,
-        ChoiceDelta { index, continues, text, scores, finish_reason }: ChoiceDelta,
-    ) -> Result<ChatChunk> {
+    fn chunk(&self, delta: ChoiceDelta) -> Result<ChatChunk> {
+        let ChoiceDelta { index, continues, text, scores, parts, calls, ending, .. } = delta;
         let logprobs = self.logprobs(if text.is_empty() { Vec::new() } else { scores })?;
-        let delta = ChatMessage { role: (!continues).then_some("assistant"), content: text };
-        Ok(ChatChunk { index, delta, logprobs, finish_reason })
+        let mut delta = ChatMessage::of(parts, calls.unwrap_or(0));
+        delta.role = (!continues).then_some("assistant");
+        // A reply that is nothing but calls has no content, however it is joined.
+        if calls.is_none_or(|calls| calls == 0 && ending.finish_reason.is_some()) {
+            delta.content.get_or_insert_default();
+        }
+        Ok(ChatChunk { index, delta, logprobs, ending })
     }
 }

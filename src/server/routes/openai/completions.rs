@@ -3,15 +3,14 @@
 use axum::response::Response;
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
-use vllm_inferencer::{Engine, FinishReason, Prepared, Prompt, Request, Result, Score};
+use vllm_inferencer::{Engine, Prepared, Prompt, Request, Result, Score};
 
-use super::answer::{Answer, Answering, ChoiceDelta, Dialect, id_key, token_key};
+use super::answer::{Answer, Answering, ChoiceDelta, Dialect, Ending, id_key, token_key};
 use super::options::{Options, max_tokens};
 use crate::api::error::ApiError;
 use crate::api::json::{self, Rest};
 use crate::api::sampling::Given;
 use crate::server::pipeline::admission::AdmittedRequest;
-use crate::server::pipeline::events::EventStream;
 use crate::server::state::Shared;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -22,7 +21,7 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 struct CompletionBody {
     #[schema(value_type = Prompts, required)]
     prompt: Option<Prompts>,
-    /// By default 16, or the room that the context leaves. 0 only scores the Prompt.
+    /// A ceiling, by default 16. 0 only scores the Prompt.
     max_tokens: Option<usize>,
     /// Another name for `max_tokens`, which it overrides.
     max_completion_tokens: Option<usize>,
@@ -66,8 +65,8 @@ impl CompletionBody {
         let request =
             options.request(&rest)?.given(echo, Request::echo).given(logprobs, Request::scores);
         let request = match max_tokens {
-            Some(asked @ 1..) => request.max_tokens(asked),
-            _ => request.up_to(max_tokens.unwrap_or(DEFAULT_MAX_TOKENS)),
+            Some(0) => request.up_to(0),
+            _ => request.ceiling(max_tokens.or(Some(DEFAULT_MAX_TOKENS))),
         };
         let prepared = engine.prepare_batch(prompts, options.choices(), request);
         prepared.map_err(|error| ApiError::from(error).renaming("max_tokens", field))
@@ -85,9 +84,8 @@ pub async fn complete(state: Shared, mut request: AdmittedRequest) -> Result<Res
     let model = state.models.choose(body.options.model.as_deref())?;
     let dialect = Completions { engine: model.engine()?.clone(), scored: body.logprobs.is_some() };
     let delivery = body.options.delivery();
-    let validated = request.validate(model, |engine| body.prepare(engine)).await?;
-    let events = EventStream::start(request, validated).await?;
-    Ok(Answering::new(dialect, events, &model.name).respond(delivery).await?)
+    let validated = request.validate(model, |engine| body.prepare(engine)).await;
+    Answering::start(dialect, delivery, model, request, validated).await?.respond().await
 }
 
 #[derive(Serialize, ToSchema)]
@@ -96,7 +94,11 @@ struct Choice {
     index: usize,
     text: String,
     logprobs: Option<Logprobs>,
-    finish_reason: Option<FinishReason>,
+    /// With `return_token_ids`. In a stream, only in a choice's first chunk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+    #[serde(flatten)]
+    ending: Ending,
 }
 
 /// Parallel arrays, from the Model's own distribution before any bias, penalty or filter.
@@ -157,14 +159,15 @@ impl Dialect for Completions {
     type Chunk = Choice;
 
     const ID_PREFIX: &str = "cmpl";
+    const IS_CHAT: bool = false;
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
 
     fn choice(
         &self,
-        ChoiceDelta { index, text, scores, finish_reason, .. }: ChoiceDelta,
+        ChoiceDelta { index, text, scores, prompt_ids, ending, .. }: ChoiceDelta,
     ) -> Result<Choice> {
         let logprobs = self.scored.then(|| self.logprobs(scores)).transpose()?;
-        Ok(Choice { index, text, logprobs, finish_reason })
+        Ok(Choice { index, text, logprobs, prompt_token_ids: prompt_ids, ending })
     }
 
     fn chunk(&self, delta: ChoiceDelta) -> Result<Choice> {

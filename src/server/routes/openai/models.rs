@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use crate::api::error::ApiError;
 use crate::server::error;
-use crate::server::registry::ServedModel;
+use crate::server::registry::{Provenance, ServedModel};
 use crate::server::state::Shared;
 
 #[derive(Serialize, ToSchema)]
@@ -28,6 +28,8 @@ pub struct ModelCard {
     root: String,
     /// The longest Sequence Length.
     max_model_len: usize,
+    #[serde(flatten)]
+    provenance: Provenance,
 }
 
 fn card(state: &Shared, model: &ServedModel) -> Result<ModelCard, ApiError> {
@@ -39,6 +41,7 @@ fn card(state: &Shared, model: &ServedModel) -> Result<ModelCard, ApiError> {
         owned_by: env!("CARGO_PKG_NAME"),
         root: model.root.clone(),
         max_model_len: model.engine()?.max_sequence_length(),
+        provenance: model.loaded()?.provenance.clone(),
     })
 }
 

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
-use vllm_inferencer::{InferenceError, Request, Result};
+use vllm_inferencer::{InferenceError, Request, Result, StructuredOutput};
 
 use crate::api::json::Rest;
 use crate::api::sampling::{Given, Sampling};
+use crate::api::structured::{ResponseFormat, StructuredOutputs};
 
 const HIGHEST_TEMPERATURE: f64 = 2.0;
 
@@ -31,6 +32,14 @@ pub struct Options {
     ignore_eos: Option<bool>,
     /// Whether the Tokenizer adds its start Token, if it has one. By default only to plain text.
     add_special_tokens: Option<bool>,
+    /// Leave generated special Tokens out of the text. By default they are printed.
+    skip_special_tokens: Option<bool>,
+    /// Up to 128 Tokens to list at each generated position, in place of the likeliest. It needs `logprobs`.
+    logprob_token_ids: Option<Vec<u32>>,
+    /// Adds `prompt_token_ids` and `token_ids`.
+    return_token_ids: Option<bool>,
+    response_format: Option<ResponseFormat>,
+    structured_outputs: Option<StructuredOutputs>,
     #[serde(flatten)]
     sampling: Sampling,
 }
@@ -47,10 +56,14 @@ pub fn max_tokens(newer: Option<usize>, older: Option<usize>) -> (&'static str, 
 }
 
 /// How an answer is sent.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Delivery {
-    Whole,
-    Stream { usage: bool },
+#[derive(Clone, Copy)]
+pub struct Delivery {
+    pub is_streamed: bool,
+    /// Whether a stream ends with a chunk of `usage`.
+    pub has_usage: bool,
+    pub has_ids: bool,
+    /// The field that an error in its structured output is about.
+    pub form_field: &'static str,
 }
 
 impl Options {
@@ -59,9 +72,17 @@ impl Options {
     }
 
     pub fn delivery(&self) -> Delivery {
-        let usage =
-            self.stream_options.as_ref().and_then(|options| options.include_usage) == Some(true);
-        if self.stream == Some(true) { Delivery::Stream { usage } } else { Delivery::Whole }
+        Delivery {
+            is_streamed: self.stream == Some(true),
+            has_usage: self.stream_options.as_ref().and_then(|options| options.include_usage)
+                == Some(true),
+            has_ids: self.return_token_ids == Some(true),
+            form_field: if self.structured_outputs.is_some() {
+                "structured_outputs"
+            } else {
+                "response_format"
+            },
+        }
     }
 
     /// A request with these settings and OpenAI's defaults, if the `rest` of the body asks for
@@ -89,20 +110,36 @@ impl Options {
             .given(self.presence_penalty, Request::presence_penalty)
             .given(self.frequency_penalty, Request::frequency_penalty)
             .given(self.ignore_eos, Request::ignore_eos)
+            .given(self.skip_special_tokens, Request::skip_special_tokens)
+            .given(self.logprob_token_ids.clone(), Request::logprob_token_ids)
+            .given(self.return_token_ids, Request::token_events)
+            .given(self.structured()?, Request::structured)
             .given(self.add_special_tokens, Request::add_special_tokens);
         self.sampling.apply(request)
+    }
+
+    fn structured(&self) -> Result<Option<StructuredOutput>> {
+        let theirs = self.response_format.as_ref().map_or(Ok(None), ResponseFormat::read)?;
+        match (theirs, &self.structured_outputs) {
+            (Some(_), Some(_)) => Err(InferenceError::invalid(
+                "response_format",
+                "response_format and structured_outputs are both given: drop one",
+            )),
+            (None, Some(form)) => form.read().map(Some),
+            (form, None) => Ok(form),
+        }
     }
 
     fn refuse_unsupported(&self, rest: &Rest) -> Result<()> {
         // Options of OpenAI and vLLM that change the answer, each with the values at which it does not.
         let neutral = json!({
-            "suffix": [""], "best_of": [1, self.choices()], "response_format": [{"type": "text"}],
+            "suffix": [""], "best_of": [1, self.choices()],
             "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
             "modalities": [["text"]], "audio": [], "web_search_options": [], "reasoning_effort": ["none"],
-            "min_p": [0], "typical_p": [1], "min_tokens": [0], "use_beam_search": [false], "length_penalty": [1],
-            "stop_token_ids": [[]], "allowed_token_ids": [], "bad_words": [[]],
+            "typical_p": [1], "min_tokens": [0], "use_beam_search": [false], "length_penalty": [1],
+            "allowed_token_ids": [], "bad_words": [[]],
             "include_stop_str_in_output": [false], "truncate_prompt_tokens": [], "prompt_logprobs": [],
-            "prompt_embeds": [], "return_tokens_as_token_ids": [false], "structured_outputs": [], "grammar": [""],
+            "prompt_embeds": [], "return_tokens_as_token_ids": [false], "grammar": [""],
             "json_schema": [], "guided_json": [], "guided_regex": [], "guided_choice": [], "guided_grammar": [],
             "echo": [false], "add_generation_prompt": [true], "continue_final_message": [false],
             "chat_template": [], "documents": [[]],
@@ -112,8 +149,14 @@ impl Options {
                 && !value.is_null()
                 && !allowed.contains(value)
             {
+                let remedy = match name.as_str() {
+                    "functions" | "function_call" => "use tools",
+                    "grammar" | "json_schema" => "use structured_outputs",
+                    _ if name.starts_with("guided_") => "use structured_outputs",
+                    _ => "leave it out",
+                };
                 let message = format!(
-                    "{name} is not supported, and {:.60} would change the answer: leave it out",
+                    "{name} is not supported, and {:.60} would change the answer: {remedy}",
                     value.to_string()
                 );
                 return Err(InferenceError::refused(Some(name), "unsupported_parameter", message));

@@ -1,0 +1,63 @@
+//! Tokens that are granted bit by bit.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::Notify;
+
+/// How many more Tokens some sequences may generate between them. When none is left they pause, and once
+/// it is closed too they end with [`FinishReason::Length`](crate::FinishReason::Length). Clones share it.
+#[derive(Clone, Debug, Default)]
+pub struct Allowance(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    balance: Mutex<Balance>,
+    wanted: Notify,
+}
+
+#[derive(Debug, Default)]
+struct Balance {
+    tokens: usize,
+    is_closed: bool,
+}
+
+impl Allowance {
+    fn balance(&self) -> MutexGuard<'_, Balance> {
+        self.0.balance.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds so many `tokens`.
+    pub fn grant(&self, tokens: usize) {
+        let mut balance = self.balance();
+        balance.tokens = balance.tokens.saturating_add(tokens);
+    }
+
+    /// Says that no more will come.
+    pub fn close(&self) {
+        self.balance().is_closed = true;
+    }
+
+    /// Whether it has been closed.
+    pub fn is_closed(&self) -> bool {
+        self.balance().is_closed
+    }
+
+    /// Waits until a sequence wants a Token and there is none.
+    pub async fn exhausted(&self) {
+        self.0.wanted.notified().await;
+        while self.balance().tokens > 0 {
+            self.0.wanted.notified().await;
+        }
+    }
+
+    /// Takes one Token, if there is one. `None` if there never will be.
+    pub(super) fn take(&self) -> Option<bool> {
+        let mut balance = self.balance();
+        let Some(left) = balance.tokens.checked_sub(1) else {
+            self.0.wanted.notify_one();
+            return (!balance.is_closed).then_some(false);
+        };
+        balance.tokens = left;
+        Some(true)
+    }
+}

@@ -1,0 +1,11 @@
+//! Structured output: grammars that decide which Tokens may come next. llguidance does the parsing.
+
+pub(super) mod compiler;
+pub(super) mod guide;
+mod locate;
+pub(super) mod source;
+mod state;
+pub(super) mod structured;
+#[cfg(test)]
+mod tests;
+mod vocabulary;

@@ -1,0 +1,100 @@
+//! One sequence's way through its grammar.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::state::{DEAD_END, State, Step};
+use crate::error::{InferenceError, Result};
+use crate::ops::TokenMask;
+
+/// Where a sequence stands.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Guidance {
+    /// Its next mask is not ready. Others go ahead meanwhile.
+    Pending,
+    Ready,
+    Complete,
+}
+
+enum Place {
+    Computing(Step),
+    Known(Arc<State>),
+    Failed(String),
+}
+
+pub(crate) struct Guide {
+    /// After the Tokens that the sequence has.
+    here: Place,
+    /// After each of the drafts that were last tried.
+    ahead: VecDeque<(u32, Place)>,
+}
+
+impl Place {
+    fn state(&mut self) -> Option<&Arc<State>> {
+        if let Self::Computing(step) = self {
+            *self =
+                step.wait(step.due)?.map_or_else(Self::Failed, |state| Self::Known(state.into()));
+        }
+        if let Self::Known(state) = self { Some(state) } else { None }
+    }
+}
+
+impl Guide {
+    pub fn new(first: Arc<State>) -> Self {
+        Self { here: Place::Known(first), ahead: VecDeque::new() }
+    }
+
+    pub fn poll(&mut self) -> Result<Guidance> {
+        let is_complete = self.here.state().map(|state| state.mask.is_none());
+        if let Place::Failed(cause) = &self.here {
+            let message = match cause.as_str() {
+                DEAD_END => "the grammar led to a place where no Token can follow: mend it".into(),
+                _ => {
+                    format!("the grammar is too costly to follow here ({cause:.300}): simplify it")
+                }
+            };
+            return Err(InferenceError::refused(None, "invalid_grammar", message));
+        }
+        Ok(is_complete.map_or(Guidance::Pending, |done| {
+            if done { Guidance::Complete } else { Guidance::Ready }
+        }))
+    }
+
+    /// What may follow these `drafts`. `None` if they break the grammar or complete it, or if finding
+    /// out would hold others up: the wait comes out of the `patience` that all share.
+    pub fn mask_after(
+        &mut self,
+        drafts: &[u32],
+        patience: &Cell<Duration>,
+    ) -> Option<Arc<TokenMask>> {
+        let mut state = Arc::clone(self.here.state()?);
+        for (at, &token) in drafts.iter().enumerate() {
+            if self.ahead.get(at).is_none_or(|(tried, _)| *tried != token) {
+                let may_wait = !state.is_costly && !patience.get().is_zero();
+                state.mask.as_ref().filter(|mask| may_wait && mask.allows(token))?;
+                let (start, mut place) = (Instant::now(), Place::Computing(state.after(token)));
+                place.state();
+                patience.set(patience.get().saturating_sub(start.elapsed()));
+                self.ahead.truncate(at);
+                self.ahead.push_back((token, place));
+            }
+            state = Arc::clone(self.ahead[at].1.state()?);
+        }
+        state.mask.clone()
+    }
+
+    /// Moves on by a Token that the mask allowed.
+    pub fn commit(&mut self, token: u32) {
+        let tried = self.ahead.pop_front().filter(|(tried, _)| *tried == token);
+        match (tried, &self.here) {
+            (Some((_, place)), _) => self.here = place,
+            (None, Place::Known(state)) => {
+                self.ahead.clear();
+                self.here = Place::Computing(state.after(token));
+            }
+            (None, _) => unreachable!("a Token was picked without its mask"),
+        }
+    }
+}

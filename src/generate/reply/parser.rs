@@ -1,0 +1,187 @@
+//! Splitting a completion into reasoning, content and calls as it arrives.
+
+use std::sync::Arc;
+
+use super::format::{END_THINK, NAME, Reasoning, ReplyFormat, THINK};
+
+/// A stretch of a reply. Those of one kind join, and where the completion was cut makes no difference.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum ReplyPart {
+    /// Text between `<think>` and `</think>`.
+    Reasoning(String),
+    /// Text for the user.
+    Content(String),
+    /// A call begins, of the tool with this name.
+    Call(String),
+    /// More of the JSON object that is the latest call's arguments.
+    Arguments(String),
+}
+
+/// Reads one completion. It comes from [`Prepared::reply_parser`](crate::Prepared::reply_parser).
+#[derive(Clone, Debug)]
+pub struct ReplyParser {
+    format: Arc<ReplyFormat>,
+    openings: Arc<[String]>,
+    stage: Stage,
+    /// Text whose meaning depends on what follows.
+    held: String,
+    calls: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    BeforeReasoning,
+    /// At the newlines with which it opens.
+    OpeningReasoning,
+    Reasoning,
+    AfterReasoning,
+    BeforeContent,
+    Content,
+    /// Up to a call's arguments. From the first call on, the grammar allows nothing but calls
+    /// and a few characters after the last.
+    Header,
+    Arguments {
+        depth: usize,
+        in_string: bool,
+        escaped: bool,
+    },
+}
+
+impl ReplyParser {
+    pub(crate) fn new(format: Arc<ReplyFormat>) -> Self {
+        let stage = match format.reasoning {
+            Reasoning::None => Stage::BeforeContent,
+            Reasoning::Optional => Stage::BeforeReasoning,
+            Reasoning::Begun => Stage::OpeningReasoning,
+        };
+        let openings = format.openings().into_iter().map(|opening| opening.text).collect();
+        Self { format, openings, stage, held: String::new(), calls: 0 }
+    }
+
+    /// Takes more of the completion, and gives the parts that are now certain.
+    pub fn push(&mut self, text: &str) -> Vec<ReplyPart> {
+        self.held.push_str(text);
+        let mut parts = Vec::new();
+        while let Some(next) = self.advance(&mut parts) {
+            self.stage = next;
+        }
+        parts
+    }
+
+    /// Gives what was held back, once the completion has ended.
+    pub fn finish(&mut self) -> Option<ReplyPart> {
+        let held = Some(std::mem::take(&mut self.held)).filter(|held| !held.is_empty());
+        match self.stage {
+            Stage::Reasoning => held.map(ReplyPart::Reasoning),
+            Stage::AfterReasoning => None,
+            _ => held.filter(|_| self.calls == 0).map(ReplyPart::Content),
+        }
+    }
+
+    /// Whether the reply may call tools at all.
+    pub fn has_tools(&self) -> bool {
+        self.format.calling.is_some()
+    }
+
+    /// How many calls have begun.
+    pub fn calls(&self) -> usize {
+        self.calls
+    }
+
+    /// Whether a reply that ended here would lack a call, or part of one.
+    pub fn is_cut(&self) -> bool {
+        match self.stage {
+            Stage::Arguments { .. } => true,
+            Stage::Header => self.calls == 0,
+            _ => self.format.must_call(),
+        }
+    }
+
+    /// Uses up what it can of the held text. Gives the next stage, if this one has ended.
+    fn advance(&mut self, parts: &mut Vec<ReplyPart>) -> Option<Stage> {
+        let mut give =
+            |text: String, part: fn(_) -> _| parts.extend((!text.is_empty()).then(|| part(text)));
+        let (held, openings) = (&mut self.held, &self.openings[..]);
+        let blanks: &[char] = if self.format.is_strict() { &[] } else { &[' ', '\n'] };
+        match self.stage {
+            Stage::BeforeReasoning if opens_with(held, blanks, &[THINK])? => {
+                held.drain(..held.find(THINK)? + THINK.len());
+                Some(Stage::OpeningReasoning)
+            }
+            Stage::BeforeReasoning => Some(Stage::BeforeContent),
+            Stage::OpeningReasoning => {
+                *held = held.trim_start_matches('\n').into();
+                (!held.is_empty()).then_some(Stage::Reasoning)
+            }
+            Stage::Reasoning => {
+                let (text, found) = take_until(held, &[END_THINK]);
+                give(text, ReplyPart::Reasoning);
+                found.then(|| held.drain(..END_THINK.len())).map(|_| Stage::AfterReasoning)
+            }
+            Stage::AfterReasoning if matches!(held.as_str(), "" | "\n") => None,
+            Stage::AfterReasoning => {
+                held.drain(..held.bytes().take(2).take_while(|&byte| byte == b'\n').count());
+                Some(Stage::BeforeContent)
+            }
+            Stage::BeforeContent if openings.is_empty() => Some(Stage::Content),
+            Stage::BeforeContent => opens_with(held, blanks, openings)
+                .map(|call| if call { Stage::Header } else { Stage::Content }),
+            Stage::Content if self.format.calls_anywhere() => {
+                let (text, found) = take_until(held, openings);
+                give(text, ReplyPart::Content);
+                found.then_some(Stage::Header)
+            }
+            Stage::Content => {
+                give(std::mem::take(held), ReplyPart::Content);
+                None
+            }
+            Stage::Header => {
+                let (name, rest) = held.split_once(NAME)?.1.split_once('"')?;
+                let rest = rest.strip_prefix(self.format.before_arguments())?.to_owned();
+                give(name.into(), ReplyPart::Call);
+                (*held, self.calls) = (rest, self.calls + 1);
+                Some(Stage::Arguments { depth: 0, in_string: false, escaped: false })
+            }
+            Stage::Arguments { mut depth, mut in_string, mut escaped } => {
+                let end = held.bytes().position(|byte| {
+                    match byte {
+                        _ if escaped => escaped = false,
+                        b'\\' => escaped = true,
+                        b'"' => in_string = !in_string,
+                        b'{' if !in_string => depth += 1,
+                        b'}' if !in_string => depth = depth.saturating_sub(1),
+                        _ => {}
+                    }
+                    byte == b'}' && depth == 0
+                });
+                give(
+                    held.drain(..end.map_or(held.len(), |at| at + 1)).collect(),
+                    ReplyPart::Arguments,
+                );
+                self.stage = Stage::Arguments { depth, in_string, escaped };
+                end.map(|_| Stage::Header)
+            }
+        }
+    }
+}
+
+/// Whether `text` starts with one of the `markers`, after any `blanks`. `None` if it is too short to tell.
+fn opens_with(text: &str, blanks: &[char], markers: &[impl AsRef<str>]) -> Option<bool> {
+    let (text, mut markers) = (text.trim_start_matches(blanks), markers.iter().map(AsRef::as_ref));
+    let found = markers.clone().any(|marker| text.starts_with(marker));
+    (found || !markers.any(|marker| marker.starts_with(text))).then_some(found)
+}
+
+/// Takes the text that is sure to come before the first of the `markers` and the newlines that lead up to
+/// it. If one has come, it says so and `held` starts with it.
+fn take_until(held: &mut String, markers: &[impl AsRef<str>]) -> (String, bool) {
+    let markers = || markers.iter().map(AsRef::as_ref);
+    let found = markers().filter_map(|marker| held.find(marker)).min();
+    let mut starts = held.char_indices().map(|(at, _)| at);
+    let end = found
+        .or_else(|| starts.find(|&at| markers().any(|marker| marker.starts_with(&held[at..]))));
+    let text = held[..end.unwrap_or(held.len())].trim_end_matches('\n').to_owned();
+    held.drain(..found.unwrap_or(text.len()));
+    (text, found.is_some())
+}

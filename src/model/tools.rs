@@ -1,0 +1,129 @@
+//! The tools that a reply may call, and how calls are written.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+
+use crate::error::{InferenceError, Result};
+
+const MOST_TOOLS: usize = 512;
+const LONGEST_NAME: usize = 128;
+
+/// Whether a reply calls [tools](crate::Chat::tools).
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// The Model decides.
+    #[default]
+    Auto,
+    /// It sees the tools, but whatever it writes is content.
+    None,
+    /// It calls at least one.
+    Required,
+    /// It calls this one, once.
+    Named(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum CallFormat {
+    /// `<tool_call>`, an object with `name` and `arguments`, and `</tool_call>`. Qwen's too.
+    Hermes,
+    /// The whole reply is an object with `name` and `parameters`.
+    Llama,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Tool {
+    /// Its place among the request's.
+    pub index: usize,
+    pub name: String,
+    /// A JSON Schema for objects.
+    pub parameters: Value,
+}
+
+/// The calls that a reply may make.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Calling {
+    pub format: CallFormat,
+    pub tools: Vec<Tool>,
+    pub is_required: bool,
+    pub is_parallel: bool,
+}
+
+/// Checks the `listed` tools, and gives those that the `choice` leaves.
+pub(super) fn callable(listed: &[Value], choice: &ToolChoice) -> Result<Vec<Tool>> {
+    if listed.len() > MOST_TOOLS {
+        let message = format!("tools has {} entries, but may have {MOST_TOOLS}", listed.len());
+        return Err(InferenceError::invalid("tools", message));
+    }
+    let mut names = HashSet::new();
+    let read = |(index, tool)| {
+        let problem = match Tool::read(index, tool) {
+            Ok(tool) if names.insert(tool.name.clone()) => return Ok(tool),
+            Ok(tool) => format!("is named {} like an earlier one: rename it", tool.name),
+            Err(problem) => problem,
+        };
+        Err(InferenceError::invalid("tools", format!("tools[{index}] {problem}")))
+    };
+    let mut tools: Vec<Tool> = listed.iter().enumerate().map(read).collect::<Result<_>>()?;
+    let wanted = match choice {
+        ToolChoice::Auto => return Ok(tools),
+        ToolChoice::None => return Ok(Vec::new()),
+        ToolChoice::Required => "a call".into(),
+        ToolChoice::Named(name) => {
+            tools.retain(|tool| tool.name == *name);
+            format!("a call of \"{name:.LONGEST_NAME$}\"")
+        }
+    };
+    let message = format!("tool_choice asks for {wanted}, but tools has none for that");
+    Some(tools)
+        .filter(|tools| !tools.is_empty())
+        .ok_or(InferenceError::invalid("tool_choice", message))
+}
+
+impl Tool {
+    fn read(index: usize, tool: &Value) -> Result<Self, String> {
+        let function = &tool["function"];
+        let (Some("function"), Some(name)) = (tool["type"].as_str(), function["name"].as_str())
+        else {
+            return Err(r#"must be {"type": "function", "function": {"name": ...}}"#.into());
+        };
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte);
+        if !(1..=LONGEST_NAME).contains(&name.len()) || !name.bytes().all(is_plain) {
+            return Err(format!(
+                "must have a name of 1 to {LONGEST_NAME} letters, digits and _-.:/"
+            ));
+        }
+        let mut parameters = match &function["parameters"] {
+            Value::Object(schema) if !schema.is_empty() => schema.clone(),
+            Value::Object(_) | Value::Null => {
+                [("additionalProperties".into(), false.into())].into_iter().collect()
+            }
+            _ => return Err("must have a JSON Schema as its parameters".into()),
+        };
+        if parameters.entry("type").or_insert("object".into()) != "object" {
+            return Err(r#"must have parameters of the type "object""#.into());
+        }
+        // A function cannot take arguments that it does not name, and small Models like to add some.
+        let is_simple = |(keyword, value): (&String, &Value)| match keyword.as_str() {
+            "required" => value.as_array().is_some_and(|names| {
+                names.iter().all(|name| {
+                    parameters["properties"].get(name.as_str().unwrap_or_default()).is_some()
+                })
+            }),
+            _ => ["type", "properties", "title", "description", "$schema", "$defs", "definitions"]
+                .contains(&keyword.as_str()),
+        };
+        if parameters.contains_key("properties") && parameters.iter().all(is_simple) {
+            parameters.insert("additionalProperties".into(), false.into());
+        }
+        Ok(Self { index, name: name.into(), parameters: parameters.into() })
+    }
+}
+
+/// A tool for finding out what a template does with one.
+pub(super) fn probe() -> Value {
+    let parameters =
+        json!({"type": "object", "properties": {"x": {"type": "string", "description": "x"}}});
+    json!({"type": "function", "function": {"name": "probe_tool", "description": "x", "parameters": parameters}})
+}

@@ -1,0 +1,180 @@
+//! Tool calls and reasoning on `/v1/chat/completions`.
+
+use serde_json::{Value, json};
+
+use crate::common::server::Server;
+use crate::common::{assert_mentions, binary, fixture, set, tiny_copy};
+
+const CHAT: &str = "/v1/chat/completions";
+
+/// A tiny Model with a long context, and with this template of the fixtures or else its own.
+fn serve(template: Option<&str>) -> Server {
+    let folder = tiny_copy("qwen2");
+    set(&folder.path().join("config.json"), "max_position_embeddings", json!(4096));
+    let opener = json!([{"id": 300, "content": "<tool_call>", "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false}]);
+    set(&folder.path().join("tokenizer.json"), "added_tokens", opener);
+    let plain = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    let source = template.map_or(plain.into(), |name| {
+        std::fs::read_to_string(fixture("templates").join(name)).unwrap()
+    });
+    std::fs::write(folder.path().join("chat_template.jinja"), source).unwrap();
+    Server::spawn(binary(&["--model"]).arg(folder.path())).ready()
+}
+
+fn tool(name: &str) -> Value {
+    let parameters = json!({"type": "object", "properties": {"n": {"enum": [1, "}"]}}, "required": ["n"], "additionalProperties": false});
+    json!({"type": "function", "function": {"name": name, "parameters": parameters}})
+}
+
+fn asking(choice: Value) -> Value {
+    json!({"messages": [{"role": "user", "content": "Hi"}], "tools": [tool("up"), tool("down")],
+           "tool_choice": choice, "seed": 1, "n": 8, "chat_template_kwargs": {"opening": "</think>"}})
+}
+
+/// Each choice's message and finish reason, once whole and once joined from a stream, which must agree.
+fn replies(server: &Server, mut body: Value) -> Vec<Value> {
+    let brief = |choice: &Value| {
+        let (message, calls) = (&choice["message"], choice["message"]["tool_calls"].as_array());
+        let calls = calls.into_iter().flatten().inspect(|call| assert!(call["id"].is_string()));
+        json!({"content": message["content"], "reasoning_content": message["reasoning_content"],
+               "calls": Vec::from_iter(calls.map(|call| &call["function"])), "finish_reason": choice["finish_reason"]})
+    };
+    let whole: Vec<_> =
+        server.post(CHAT, &body).ok()["choices"].as_array().unwrap().iter().map(brief).collect();
+    body["stream"] = true.into();
+    let mut joined =
+        vec![json!({"content": null, "reasoning_content": null, "calls": []}); whole.len()];
+    let append = |to: &mut Value, more: &Value| {
+        more.as_str()
+            .inspect(|more| *to = format!("{}{more}", to.as_str().unwrap_or_default()).into());
+    };
+    for chunk in server.post(CHAT, &body).chunks() {
+        let choice = &chunk["choices"][0];
+        let (reply, delta) =
+            (&mut joined[choice["index"].as_u64().unwrap() as usize], &choice["delta"]);
+        ["content", "reasoning_content"]
+            .iter()
+            .for_each(|key| append(&mut reply[key], &delta[key]));
+        for call in delta["tool_calls"].as_array().into_iter().flatten() {
+            reply["calls"].as_array_mut().unwrap().extend(call.get("id").map(|_| json!({})));
+            let so_far = &mut reply["calls"][call["index"].as_u64().unwrap() as usize];
+            ["name", "arguments"]
+                .iter()
+                .for_each(|key| append(&mut so_far[key], &call["function"][key]));
+        }
+        reply["finish_reason"] = choice["finish_reason"].clone();
+    }
+    assert_eq!(joined, whole);
+    whole
+}
+
+#[test]
+fn calls_follow_their_schemas_and_the_choice_in_every_format() {
+    for template in [None, Some("hermes.jinja"), Some("llama3.jinja")] {
+        let server = serve(template);
+        let calls = |body: Value| -> Vec<Vec<Value>> {
+            let check = |reply: Value| {
+                assert_eq!(
+                    (&reply["finish_reason"], &reply["content"]),
+                    (&json!("tool_calls"), &Value::Null)
+                );
+                let calls = reply["calls"].as_array().unwrap();
+                assert!(calls.iter().all(|call| call["arguments"] == r#"{"n": 1}"#
+                    || call["arguments"] == r#"{"n": "}"}"#));
+                calls.iter().map(|call| call["name"].clone()).collect()
+            };
+            replies(&server, body).into_iter().map(check).collect()
+        };
+        let mut required = asking(json!("required"));
+        required["logit_bias"] = json!({"300": 100});
+        let any = calls(required.clone());
+        assert!(any.concat().iter().all(|name| name == "up" || name == "down"));
+        let most = if template == Some("llama3.jinja") { 1 } else { 16 };
+        assert!(any.iter().all(|calls| calls.len() == most), "{any:?}");
+        required["parallel_tool_calls"] = false.into();
+        assert!(calls(required.clone()).iter().all(|calls| calls.len() == 1));
+        assert_eq!(
+            calls(asking(json!({"type": "function", "function": {"name": "down"}}))),
+            [["down"]; 8]
+        );
+
+        required["stop"] = "\"n\"".into();
+        assert!(replies(&server, required).iter().all(|reply| reply["finish_reason"] == "length"));
+        for choice in ["none", "auto"] {
+            let mut body = asking(json!(choice));
+            body["max_tokens"] = 9.into();
+            assert!(
+                replies(&server, body)
+                    .iter()
+                    .all(|reply| reply["content"].is_string() && reply["calls"] == json!([]))
+            );
+        }
+    }
+}
+
+#[test]
+fn reasoning_has_its_own_field_and_a_form_starts_after_it() {
+    let server = serve(Some("hermes.jinja"));
+    let messages = json!([{"role": "user", "content": "Hi"}]);
+    let body = json!({"messages": messages, "chat_template_kwargs": {"opening": "<think>\n"}, "seed": 1, "max_tokens": 9,
+                      "structured_outputs": {"choice": ["yes"]}});
+    let [reply] = &replies(&server, body)[..] else { panic!() };
+    assert!(
+        reply["reasoning_content"].is_string()
+            && reply["content"] == ""
+            && reply["finish_reason"] == "length"
+    );
+
+    let begun = json!([messages[0], {"role": "assistant", "content": "<think>So.</think>"}]);
+    let body = json!({"messages": begun, "continue_final_message": true, "seed": 1, "structured_outputs": {"choice": ["yes"]}});
+    assert_eq!(
+        replies(&server, body)[0],
+        json!({"content": "yes", "reasoning_content": null, "calls": [], "finish_reason": "stop"})
+    );
+}
+
+#[test]
+fn a_template_without_tools_is_told_of_them_and_of_their_results() {
+    let (server, mut body) = (serve(None), asking(json!("auto")));
+    let call = json!({"id": "a", "type": "function", "function": {"name": "up", "arguments": "{\"n\":1}"}});
+    let result = |text| json!({"role": "tool", "tool_call_id": "a", "content": text});
+    body["messages"] = json!([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": null, "tool_calls": [call]}, result("A"), result("B")]);
+    let tokens = server.post("/tokenize", &body).ok()["tokens"].take();
+    let prompt = server.post("/detokenize", &json!({"tokens": tokens})).ok()["prompt"].take();
+    assert_mentions(
+        prompt.as_str().unwrap(),
+        &[
+            "[system]Be brief.\n\nYou can call",
+            r#"{"name": "down", "parameters""#,
+            "[assistant]<tool_call>\n{\"name\": \"up\", \"arguments\": {\"n\": 1}}\n</tool_call>[user]<tool_response>\nA\n</tool_response>\n<tool_response>\nB",
+        ],
+    );
+    (body["max_tokens"], body["return_token_ids"]) = (1.into(), true.into());
+    assert_eq!(server.post(CHAT, &body).ok()["prompt_token_ids"], tokens);
+}
+
+#[test]
+fn bad_tools_are_refused_by_their_place() {
+    let server = serve(None);
+    let with = |parameters: Value| json!([tool("a"), {"type": "function", "function": {"name": "b", "parameters": parameters}}]);
+    let calling = |arguments: &str| json!([{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": arguments}}]}]);
+    for (name, value, words) in [
+        (
+            "tools",
+            with(json!({"properties": {"x": {"not": {}}}})),
+            &["tools[1] (b)", "#/properties/x", "not"][..],
+        ),
+        ("tools", with(json!({"type": "array"})), &["tools[1]", "object"]),
+        ("tools", json!([tool("a"), tool("a")]), &["tools[1]", "rename"]),
+        ("tools", json!([tool("a\"")]), &["tools[0]", "name"]),
+        ("tools", json!([{"type": "web_search"}]), &["tools[0]", "function"]),
+        ("tool_choice", json!({"type": "function", "function": {"name": "left"}}), &["left"]),
+        ("tool_choice", json!("any"), &["required"]),
+        ("messages", calling("[1]"), &["messages[0]", "arguments"]),
+    ] {
+        let mut body = asking(json!("auto"));
+        body[name] = value;
+        server.post(CHAT, &body).fails(400, Some(name), words);
+    }
+}
