@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: build run ctest1 ctest3 lint-python imports semver e2e-tools e2e kernel-test bench cuda-check
+.PHONY: build run test-binaries ctest1 ctest3 lint-python imports semver e2e-tools e2e kernel-test bench cuda-check
 
 # Tools that only development needs are installed here.
 export TOOLS ?= $(HOME)/.cache/vllm_inferencer
@@ -20,10 +20,14 @@ TEST := $(if $(shell command -v cargo-nextest),nextest run,test)
 # Debug assertions check the preconditions of unsafe code. The unit tests reach all of that, and real
 # Models would take half as long again.
 UNIT := --lib --config profile.test.package.vllm_inferencer.debug-assertions=true
+OTHERS := --bins --test '*'
+
+test-binaries:
+	$(CARGO) test --no-run $(OTHERS)
 
 ctest1:
 	$(CARGO) $(TEST) $(UNIT) $(ARGS)
-	$(CARGO) $(TEST) --bins --test '*' $(ARGS)
+	$(CARGO) $(TEST) $(OTHERS) $(ARGS)
 
 ctest3: ctest1
 	$(CARGO) test --doc
@@ -98,7 +102,7 @@ kernel-test: $(SHIM)
 
 $(TOOLS)/peers/ready:
 	$(call conda_env,python=3.12 pip 'llama.cpp=9222=cpu*' pytorch-cpu)
-	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib cmake
+	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib cmake jsonschema
 	touch $@
 
 # That llama.cpp is built for SSE3 alone. These are its kernels built for this CPU, from the copy of

@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{SMOLLM2, cases, engine, skip};
+use common::{Case, SMOLLM2, cases, engine, skip};
 use vllm_inferencer::{Device, Engine, EngineOptions, Kernels, ModelLoader, Request};
 
 fn matches_transformers(model: &str, files: &[&str], kernels: Kernels, logprobs: bool) {
@@ -24,7 +24,8 @@ fn gpt2_logprobs_match_transformers_on_tuned_kernels() {
 
 #[test]
 fn gpt2_matches_transformers_on_reference_kernels() {
-    matches_transformers("gpt2", &GPT2, Kernels::Reference, true);
+    let cases: Vec<_> = GPT2.into_iter().flat_map(cases).collect();
+    Case::check_together(&cases, &engine("gpt2", Kernels::Reference, |_| {}), true);
 }
 
 #[test]
@@ -38,9 +39,8 @@ fn smollm2_matches_transformers_on_prompts_and_chats() {
     assert!(cases.iter().any(|case| case.prompt_ids.len() > 2000));
     assert!(cases.iter().any(|case| case.messages.len() > 2 && case.finish_reason == "stop"));
     let tuned = engine(SMOLLM2, Kernels::Tuned, |_| {});
-    for logprobs in [false, true] {
-        cases.iter().for_each(|case| case.check(&tuned, logprobs));
-    }
+    cases.iter().for_each(|case| case.check(&tuned, false));
+    Case::check_together(&cases, &tuned, true);
     cases[0].check(&engine(SMOLLM2, Kernels::Reference, |_| {}), true);
 }
 

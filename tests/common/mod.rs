@@ -12,7 +12,9 @@ use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 use tempfile::TempDir;
-use vllm_inferencer::{Chat, Device, Engine, EngineOptions, Event, Kernels, ModelLoader, Request};
+use vllm_inferencer::{
+    Chat, Device, Engine, EngineOptions, Event, Generation, Kernels, ModelLoader, Request,
+};
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -106,9 +108,22 @@ impl Case {
 
     /// Asserts that `engine` gives this case's Tokens, text (whole and in pieces) and logprobs.
     pub fn check(&self, engine: &Engine, logprobs: bool) {
+        Self::check_together(std::slice::from_ref(self), engine, logprobs);
+    }
+
+    /// Like `check` for each case, in one batch.
+    pub fn check_together(cases: &[Self], engine: &Engine, logprobs: bool) {
+        let submit = |case: &Self| engine.submit(case.request().logprobs(logprobs)).unwrap();
+        let generations: Vec<_> = cases.iter().map(submit).collect();
+        for (case, generation) in cases.iter().zip(generations) {
+            case.compare(generation, logprobs);
+        }
+    }
+
+    fn compare(&self, generation: Generation, logprobs: bool) {
         let prompt = &self.prompt;
         let (mut pieces, mut last) = (String::new(), None);
-        for event in engine.submit(self.request().logprobs(logprobs)).unwrap() {
+        for event in generation {
             match event.unwrap() {
                 Event::Text { text, .. } => pieces.push_str(&text),
                 Event::Done(response) => last = Some(response),
