@@ -102,7 +102,7 @@ kernel-test: $(SHIM)
 
 $(TOOLS)/peers/ready:
 	$(call conda_env,python=3.12 pip 'llama.cpp=9222=cpu*' pytorch-cpu)
-	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib cmake jsonschema
+	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib cmake jsonschema onnxruntime sentence-transformers
 	touch $@
 
 # That llama.cpp is built for SSE3 alone. These are its kernels built for this CPU, from the copy of

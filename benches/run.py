@@ -7,7 +7,9 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
+import adapters
 import baseline
+import embedding
 import models
 import real_size
 import schemas
@@ -22,6 +24,8 @@ PARTS: dict[str, Callable[[], None]] = {
     "real-size": real_size.real_size,
     "extraction": structured.extraction,
     "schemas": schemas.coverage,
+    "embedding": embedding.embedding,
+    "adapters": adapters.adapters,
     "one-stream": throughput.one_stream,
     "many-streams": throughput.many_streams,
     "smollm2": throughput.smollm2,
@@ -45,7 +49,14 @@ def describe_setup() -> None:
     print("The Model is GPT-2 Small, unless a part says otherwise.")
     peers = [
         f"{name} {version(name)}"
-        for name in ("openvino-genai", "ctranslate2", "transformers", "torch")
+        for name in (
+            "openvino-genai",
+            "ctranslate2",
+            "transformers",
+            "torch",
+            "onnxruntime",
+            "sentence-transformers",
+        )
     ]
     peers += [path.stem for path in (models.TOOLS.parent / "conda-meta").glob("llama.cpp-*")]
     print(f"Peers: {', '.join(peers)}")

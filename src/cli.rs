@@ -1,10 +1,14 @@
-//! The command line: one Generation printed as it grows, a file of them, a chat, or a download.
+//! The command line: one Generation printed as it grows, a file of them, a chat, vectors, or a download.
 
 mod args;
-pub mod batch;
+mod batch;
 pub mod chat;
+pub mod embed;
 mod form;
 mod input;
+pub mod lines;
+mod models;
+mod models_file;
 mod speaker;
 mod terminal;
 
@@ -12,21 +16,18 @@ use vllm_inferencer::Result;
 
 use self::args::Prompt;
 pub use self::args::{Args, Mode, read_flags};
-use self::input::TextFile;
 use self::speaker::Speaker;
 use self::terminal::print;
 pub use self::terminal::say_error;
 
 pub fn download(args: &Args) -> Result<()> {
-    let folder = args.loader().download()?;
-    print(format_args!("{}\n", folder.components().as_path().display()))
+    args.models.all()?.iter().try_for_each(|setup| {
+        print(format_args!("{}\n", setup.loader.download()?.components().as_path().display()))
+    })
 }
 
 pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
-    let prompt = match prompt {
-        Prompt::Text(text) => text.to_owned(),
-        Prompt::File(path) => TextFile::open(path)?.into_prompt()?,
-    };
+    let prompt = prompt.read()?;
     let (request, opening) = match args.chat {
         true if !prompt.is_empty() => {
             (args.request(args.setting.chat().message("user", &prompt))?, "")

@@ -38,6 +38,7 @@ pub use self::options::{Drafts, EngineOptions};
 pub use self::prepared::Prepared;
 use self::queue::Queue;
 pub use self::reply::parser::{ReplyParser, ReplyPart};
+use self::request::Settings;
 pub use self::request::{Prompt, Request};
 use self::scheduler::{ScheduledSequence, Scheduler};
 use self::sequence::{Job, Sequence};
@@ -46,7 +47,7 @@ use self::speculation::policy::Policy;
 use self::speculation::warmup::QuantizeQueue;
 use self::validate::Validator;
 use crate::error::{InferenceError, Result};
-use crate::model::{BlockPool, Model, Output, Tokenizer};
+use crate::model::{BlockPool, Model, Output, Seat, Tokenizer};
 use crate::ops::{BLOCK_SIZE, Device, GpuMemory, KvStore, Weights};
 
 /// How long a new Engine waits for a request before it spends the time on building copies.
@@ -65,6 +66,9 @@ pub struct Engine {
     device: Device,
     drafts: Drafts,
     gpu_memory: Option<GpuMemory>,
+    /// The number of the adapter that this handle's requests get, and each name's.
+    adapter: Option<usize>,
+    adapters: Arc<[(String, usize)]>,
     /// Closes when the engine thread ends.
     alive: watch::Receiver<()>,
 }
@@ -79,6 +83,7 @@ impl Engine {
         let queue = Queue { jobs, load: Load::new(&options, blocks) };
         let validator = Arc::new(Validator::new(&model, &options, blocks * BLOCK_SIZE));
         let (device, gpu_memory, load) = (model.device(), model.gpu_memory(), queue.load.clone());
+        let (adapter, adapters) = model.adapter_numbers();
         let (report, ready) = mpsc::channel();
         thread::Builder::new().name("engine".into()).spawn(move || {
             let _life = life;
@@ -91,7 +96,27 @@ impl Engine {
             }
         })?;
         let drafts = ready.recv().unwrap_or_else(|_| Err(stopped()))?;
-        Ok(Self { queue, validator, device, drafts, gpu_memory, alive })
+        Ok(Self {
+            queue,
+            validator,
+            device,
+            drafts,
+            gpu_memory,
+            adapter,
+            adapters: adapters.into(),
+            alive,
+        })
+    }
+
+    /// A handle to the same Engine whose requests get the [`Adapter`](crate::Adapter) of this `name`. They
+    /// share passes with all the others.
+    pub fn with_adapter(&self, name: &str) -> Result<Self> {
+        let Some((_, number)) = self.adapters.iter().find(|(known, _)| known == name) else {
+            let message =
+                format!("there is no adapter \"{name:.200}\": add it with ModelLoader::adapter");
+            return Err(InferenceError::invalid("model", message));
+        };
+        Ok(Self { adapter: Some(*number), ..self.clone() })
     }
 
     /// Where the Model runs.
@@ -142,7 +167,8 @@ impl Engine {
     pub fn submit(&self, request: Request) -> Result<Generation> {
         request.check_without_model(&self.validator.options)?;
         let permit = self.queue.load.permit()?;
-        let mut validated = self.validator.check(vec![request.prompt], request.settings)?;
+        let settings = Settings { adapter: self.adapter, ..request.settings };
+        let mut validated = self.validator.check(vec![request.prompt], settings)?;
         self.queue.push(validated.remove(0), permit)
     }
 
@@ -172,7 +198,8 @@ impl Engine {
         choices: usize,
         like: Request,
     ) -> Result<Prepared> {
-        Prepared::new(&self.validator, &self.queue, prompts, choices, like.settings)
+        let settings = Settings { adapter: self.adapter, ..like.settings };
+        Prepared::new(&self.validator, &self.queue, prompts, choices, settings)
     }
 
     /// [`prepare_batch`](Self::prepare_batch) for `choices` continuations of the request's own Prompt.
@@ -189,6 +216,7 @@ struct Coordinator {
     inbox: mpsc::Receiver<Job>,
     scheduler: Scheduler,
     copies: QuantizeQueue,
+    seat: Seat,
 }
 
 impl Coordinator {
@@ -205,6 +233,7 @@ impl Coordinator {
             store: model.kv_store(pool.free())?,
             copies: QuantizeQueue::plan(&mut model, options, kv_bytes),
             scheduler: Scheduler::new(pool, reserve, options, model.profile(), load),
+            seat: model.seat(),
             model,
             inbox,
         })
@@ -214,6 +243,7 @@ impl Coordinator {
         let mut patience = IDLE_BEFORE_COPYING;
         loop {
             if self.scheduler.is_idle() {
+                self.seat.rest();
                 let next = match self.copies.is_empty() {
                     true => self.inbox.recv().map_err(RecvTimeoutError::from),
                     false => self.inbox.recv_timeout(patience),
@@ -225,6 +255,7 @@ impl Coordinator {
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
             }
+            self.seat.take_turn();
             self.inbox.try_iter().for_each(|job| self.scheduler.enqueue(job));
             self.work();
         }
@@ -244,6 +275,7 @@ impl Coordinator {
         if !scheduled.is_empty() {
             self.execute(&scheduled);
         } else if self.scheduler.running.iter().any(|sequence| sequence.is_paused) {
+            self.seat.rest();
             thread::sleep(PAUSE);
         }
     }

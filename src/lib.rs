@@ -1,7 +1,7 @@
 //! A fast, exact Inference Engine for small language models.
 //!
 //! [`ModelLoader`] loads a [`Model`], an [`Engine`] runs it on a thread of its own, and any thread
-//! may hand the Engine a [`Request`].
+//! may hand the Engine a [`Request`]. For embedding and reranking, an [`EncoderEngine`] runs an [`Encoder`].
 //!
 //! ```
 //! use vllm_inferencer::{Engine, EngineOptions, ModelLoader, Request};
@@ -15,15 +15,20 @@
 
 #![warn(missing_docs)]
 
+mod embed;
 mod error;
 mod generate;
 mod model;
 mod ops;
 
+pub use embed::{EncodeRequest, EncoderEngine, EncoderOptions, PreparedTexts};
 pub use error::{InferenceError, Result};
 pub use generate::{
     Allowance, Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Occupancy,
     Prepared, Progress, Prompt, ReplyParser, ReplyPart, Request, Response, Score, StructuredOutput,
 };
-pub use model::{Chat, DEFAULT_MODEL, DownloadProgress, Model, ModelLoader, Tokenizer, ToolChoice};
+pub use model::{
+    Adapter, Chat, DEFAULT_MODEL, DownloadProgress, Encoder, Model, ModelKind, ModelLoader,
+    Resources, Tokenizer, ToolChoice,
+};
 pub use ops::{Device, Kernels, Precision};

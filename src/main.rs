@@ -42,10 +42,12 @@ fn run(args: &Args, server: &ServerOptions) -> Result<()> {
     logging::start_logging(matches!(mode, Mode::Serve), args.log_format);
     match mode {
         Mode::Download => cli::download(args),
+        Mode::Generate(prompt) if args.embed => cli::embed::one(args, prompt),
         Mode::Generate(prompt) => cli::generate(args, prompt),
         Mode::Chat => cli::chat::run(args),
-        Mode::Batch(path) => cli::batch::run(args, path),
-        Mode::Serve => server::serve(args.setup(), server),
+        Mode::Batch(path) if args.embed => cli::embed::file(args, path),
+        Mode::Batch(path) => cli::lines::run(args, path),
+        Mode::Serve => server::serve(args.models.all()?, args.truncate, server),
     }
 }
 

@@ -1,21 +1,31 @@
-//! Loading a Model, and the one call that runs it.
+//! Finding and loading a Model.
 
 mod architecture;
 mod cache;
 mod chat;
 mod checkpoint;
 mod checksum;
+mod common;
 mod config;
 mod decoder;
+mod encoder;
 mod families;
 mod files;
 mod fingerprint;
 mod forward;
+mod generator;
 mod head;
 mod hermes;
 mod hub;
+mod kind;
+mod load;
+mod lora;
 mod memory;
+mod pooling;
 mod quantize;
+mod reader;
+mod recipe;
+mod resources;
 mod rope;
 mod source;
 mod template;
@@ -25,37 +35,37 @@ pub(crate) mod testing;
 mod tests;
 mod tojson;
 mod tokenizer;
+mod tokenizer_class;
 mod tools;
+mod turns;
 
-use std::fmt;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::thread::{self, available_parallelism};
+use std::thread::available_parallelism;
 
 pub(crate) use self::architecture::Limits;
 pub(crate) use self::cache::{Block, BlockPool, KvCache};
 pub use self::chat::Chat;
-use self::checkpoint::Checkpoint;
-use self::config::Config;
-use self::decoder::Decoder;
-use self::fingerprint::Origin;
-use self::forward::ForwardBatch;
+pub use self::encoder::Encoder;
+pub(crate) use self::encoder::EncoderInput;
 pub(crate) use self::forward::SequenceInput;
-use self::head::Head;
+pub use self::generator::{Adapter, Model};
 pub(crate) use self::head::{Output, OutputKind};
 pub use self::hub::{DEFAULT_MODEL, DownloadProgress};
-pub(crate) use self::quantize::{Copies, QuantizeStep};
-use self::source::Source;
+pub use self::kind::ModelKind;
+use self::load::{Sources, Target};
+pub(crate) use self::quantize::QuantizeStep;
+pub(crate) use self::recipe::Recipe;
+pub use self::resources::Resources;
 pub use self::tokenizer::Tokenizer;
 pub use self::tools::ToolChoice;
 pub(crate) use self::tools::{CallFormat, Calling};
-use crate::error::{InferenceError, Result};
-use crate::ops::{
-    self, Backend, Device, Format, GpuMemory, Kernels, KvStore, Precision, Profile, Weights,
-};
+pub(crate) use self::turns::Seat;
+use crate::error::Result;
+use crate::ops::{self, Device, Kernels, Precision};
 
-/// Finds, fetches and loads a [`Model`].
+/// Finds, fetches and loads a [`Model`] or an [`Encoder`].
 #[derive(Clone)]
 #[must_use]
 pub struct ModelLoader {
@@ -66,6 +76,8 @@ pub struct ModelLoader {
     precision: Precision,
     threads: Option<NonZeroUsize>,
     graphs: bool,
+    adapters: Vec<(String, String)>,
+    resources: Option<Resources>,
 }
 
 impl Default for ModelLoader {
@@ -75,7 +87,7 @@ impl Default for ModelLoader {
 }
 
 impl ModelLoader {
-    /// A loader for a folder or a Hub id. `gpt2` means [`DEFAULT_MODEL`].
+    /// A loader for a folder or a Hub id. `gpt2` means [`DEFAULT_MODEL`], and a LoRA adapter brings its base.
     pub fn new(id_or_folder: impl Into<String>) -> Self {
         Self {
             model: source::resolve_alias(id_or_folder.into()),
@@ -85,6 +97,8 @@ impl ModelLoader {
             precision: Precision::F32,
             threads: None,
             graphs: true,
+            adapters: Vec::new(),
+            resources: None,
         }
     }
 
@@ -142,6 +156,19 @@ impl ModelLoader {
         self
     }
 
+    /// Adds a LoRA adapter as PEFT saves it, which requests choose with
+    /// [`Engine::with_adapter`](crate::Engine::with_adapter). There may be 256, and a Hub id may end with `@revision`.
+    pub fn adapter(mut self, name: impl Into<String>, id_or_folder: impl Into<String>) -> Self {
+        self.adapters.push((name.into(), id_or_folder.into()));
+        self
+    }
+
+    /// Shares threads and memory with other Models. The first to load sets the number of threads.
+    pub fn resources(mut self, resources: &Resources) -> Self {
+        self.resources = Some(resources.clone());
+        self
+    }
+
     /// The Hub id or folder that will be loaded.
     pub fn name(&self) -> &str {
         &self.model
@@ -150,255 +177,35 @@ impl ModelLoader {
     /// Brings the cached Model up to date with its branch, verifies its files and fetches damaged
     /// ones again. Returns the folder that holds them.
     pub fn download(&self) -> Result<PathBuf> {
-        let source =
-            Source::open(&self.model, &hub::Options { refresh: true, ..self.hub.clone() })?;
-        // Fetching the configuration settles which commit is to be checked.
-        source.config()?;
-        source.repair()?;
-        let path = source.config()?;
-        families::architecture(&Config::read(&path)?)?;
-        let files = source.files()?;
-        Checkpoint::open(&files.weights)?;
-        Tokenizer::read(&files.tokenizer)?;
-        Ok(path.with_file_name(""))
+        let options = hub::Options { refresh: true, ..self.hub.clone() };
+        Sources::open(&self.model, &self.adapters, &options)?.download()
+    }
+
+    /// What the Model is for, and so which call loads it. Only its configuration is fetched.
+    pub fn kind(&self) -> Result<ModelKind> {
+        let sources = Sources::open(&self.model, &self.adapters, &self.hub)?;
+        sources.mending(|| sources.kind())
     }
 
     /// Loads the Model, downloading it first if it is not cached.
     pub fn load(&self) -> Result<Model> {
-        let source = Source::open(&self.model, &self.hub)?;
+        self.load_as(Sources::generator)
+    }
+
+    /// [`load`](Self::load) for an embedder or a reranker.
+    pub fn load_encoder(&self) -> Result<Encoder> {
+        self.load_as(Sources::encoder)
+    }
+
+    fn load_as<T>(&self, load: fn(&Sources, Target) -> Result<T>) -> Result<T> {
+        let sources = Sources::open(&self.model, &self.adapters, &self.hub)?;
+        let resources = &self.resources.clone().unwrap_or_default();
         let threads = self.threads.or(available_parallelism().ok()).map_or(1, usize::from);
-        let backend = ops::select(self.device, self.kernels, self.precision, threads, self.graphs)?;
-        self.load_on(&source, backend)
-    }
-
-    fn load_on(&self, source: &Source, backend: Box<dyn Backend>) -> Result<Model> {
-        let parts = match Self::read(source, &*backend) {
-            // Hashing takes as long as loading, so cached files are checked only on suspicion.
-            Err(_) if source.repair()? => Self::read(source, &*backend),
-            parts => parts,
-        };
-        let Parts { decoder, tokenizer, end_tokens, stored } =
-            parts.map_err(|error| match error {
-                InferenceError::GenerationError(cause) => InferenceError::ModelLoadingError(cause),
-                error => error,
-            })?;
-        if let (None, Some(other)) = (self.kernels, backend.fallback(decoder.architecture.shape)) {
-            drop((decoder, backend));
-            return self.load_on(source, other);
-        }
-        let (name, tokenizer) = (self.model.clone(), Arc::new(tokenizer));
-        let mut model = Model {
-            name,
-            profile: backend.profile(),
-            backend,
-            decoder,
-            tokenizer,
-            end_tokens,
-            stored,
-        };
-        if model.precision() == Precision::Int8 {
-            // The layers made their own copies as they loaded. The head needs the whole Model first.
-            model.quantize(QuantizeStep::Screen)?;
-        }
-        Ok(model)
-    }
-
-    fn read(source: &Source, backend: &dyn Backend) -> Result<Parts> {
-        // The configuration is judged first, so that a Model which cannot run is not downloaded.
-        let path = source.config()?;
-        let config = Config::read(&path)?;
-        let architecture = families::architecture(&config)?;
-        let least = architecture.parameters() * backend.weight_bytes(Format::Bf16) as f64;
-        memory::require_room(backend, least)?;
-        let files = source.files()?;
-        let origin = Origin::note(&path, &files);
-        let checkpoint = Checkpoint::open(&files.weights)?;
-        let bytes = checkpoint.loaded_bytes(backend);
-        memory::require_room(backend, bytes)?;
-        let (decoder, tokenizer) = thread::scope(|scope| {
-            let tokenizer = scope.spawn(|| Tokenizer::read(&files.tokenizer));
-            (Decoder::load(architecture, &checkpoint, backend), tokenizer.join())
-        });
-        let mut tokenizer =
-            tokenizer.unwrap_or_else(|_| Err(Tokenizer::damaged(&files.tokenizer, "")))?;
-        let end_tokens = config::end_tokens(&config, &files)?;
-        tokenizer.configure(&files, config.get("bos_token_id").unwrap_or(None), &end_tokens)?;
-        // The cache keeps each commit's files in a folder of that name.
-        let folder =
-            path.parent().and_then(Path::file_name).filter(|_| matches!(source, Source::Hub(_)));
-        let revision = folder.map(|name| name.display().to_string());
-        let stored =
-            Stored { origin, revision, format: checkpoint.format(), loaded_bytes: bytes as u64 };
-        Ok(Parts { decoder: decoder?, tokenizer, end_tokens, stored })
-    }
-}
-
-/// What a Model's files hold.
-struct Parts {
-    decoder: Decoder,
-    tokenizer: Tokenizer,
-    end_tokens: Vec<u32>,
-    stored: Stored,
-}
-
-struct Stored {
-    origin: Origin,
-    revision: Option<String>,
-    /// That of most of the weights.
-    format: Format,
-    loaded_bytes: u64,
-}
-
-/// A language model on its device, with its Tokenizer. An [`Engine`](crate::Engine) runs it.
-pub struct Model {
-    name: String,
-    backend: Box<dyn Backend>,
-    profile: Profile,
-    decoder: Decoder,
-    pub(crate) tokenizer: Arc<Tokenizer>,
-    pub(crate) end_tokens: Vec<u32>,
-    stored: Stored,
-}
-
-impl Model {
-    /// The Hub id or folder that it came from.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Where it runs. Never [`Device::Auto`].
-    pub fn device(&self) -> Device {
-        self.backend.device()
-    }
-
-    /// A hash of the running program, the kind of device, the kernels, the precision, and the content
-    /// of the weights, Tokenizer and configuration. It reads those again, and fails if one has changed.
-    pub fn fingerprint(&self) -> Result<[u8; 32]> {
-        let backend = (self.device() == Device::Cpu, self.kernels(), self.precision());
-        self.stored.origin.fingerprint(&format!("{backend:?}"), true)
-    }
-
-    /// A short name for the Model's files, the precision and the kind of kernels. With the tuned CPU kernels,
-    /// Models that have the same one give the same bits, on any machine and in any release. Other
-    /// kernels promise less, so theirs changes with the program too.
-    pub fn system_fingerprint(&self) -> Result<String> {
-        if (self.device(), self.kernels()) != (Device::Cpu, Kernels::Tuned) {
-            return Ok(format!("fp_{}", hex::encode(&self.fingerprint()?[..8])));
-        }
-        let hash = self.stored.origin.fingerprint(&self.precision().to_string(), false)?;
-        Ok(format!("fp_{}", hex::encode(&hash[..8])))
-    }
-
-    /// The commit on the Hub that it came from. `None` for a folder.
-    pub fn revision(&self) -> Option<&str> {
-        self.stored.revision.as_deref()
-    }
-
-    /// One pass: the decoder, which writes each input's keys and values by position, and then the
-    /// head. No cache grows longer; committing is the caller's choice.
-    pub(crate) fn run(
-        &self,
-        store: &mut dyn KvStore,
-        inputs: &[SequenceInput],
-        weights: Weights,
-    ) -> Result<Vec<Vec<Output>>> {
-        let (batch, mappings) = ForwardBatch::new(inputs, weights);
-        let kinds: Vec<_> = inputs.iter().flat_map(|input| &input.outputs).cloned().collect();
-        let (table, free_rows) = (self.decoder.head(), self.profile().free_head_rows);
-        let mut pass = store.begin(mappings)?;
-        if weights == Weights::Draft {
-            pass.allow_rough();
-        }
-        let outputs = match self.decoder.forward(&mut *pass, &batch)? {
-            Some(hidden) => Head { table, free_rows, weights }.run(&mut *pass, &hidden, &kinds)?,
-            None => Vec::new(),
-        };
-        pass.finish()?;
-        let mut outputs = outputs.into_iter();
-        let own = |input: &SequenceInput| outputs.by_ref().take(input.outputs.len()).collect();
-        Ok(inputs.iter().map(own).collect())
-    }
-
-    /// The steps to the copies that the backend has a use for, and that fit beside `kv_bytes`.
-    pub(crate) fn plan_copies(&mut self, drafts: bool, kv_bytes: usize) -> Vec<QuantizeStep> {
-        if !self.profile().has_copies || self.precision() == Precision::Int8 {
-            return Vec::new();
-        }
-        let spare = self.spare_memory().unwrap_or(u64::MAX).saturating_sub(kv_bytes as u64);
-        let linears = drafts.then(|| self.decoder.linears_mut().len());
-        self.copies().plan(linears, spare)
-    }
-
-    pub(crate) fn copies(&self) -> Copies<'_> {
-        let (weight_bytes, profile) = (self.weight_bytes(), self.profile());
-        Copies { architecture: &self.decoder.architecture, weight_bytes, profile }
-    }
-
-    pub(crate) fn quantize(&mut self, step: QuantizeStep) -> Result<()> {
-        step.run(&mut self.decoder, &*self.backend)
-    }
-
-    pub(crate) fn gpu_memory(&self) -> Option<GpuMemory> {
-        self.backend.gpu_memory()
-    }
-
-    pub(crate) fn kernels(&self) -> Kernels {
-        self.backend.kernels()
-    }
-
-    /// The form in which its weights are computed.
-    pub fn precision(&self) -> Precision {
-        self.backend.precision()
-    }
-
-    /// The bytes that an exact pass reads for each weight.
-    pub(crate) fn weight_bytes(&self) -> usize {
-        self.backend.weight_bytes(self.stored.format)
-    }
-
-    pub(crate) fn profile(&self) -> Profile {
-        self.profile
-    }
-
-    pub(crate) fn limits(&self) -> Limits {
-        self.decoder.architecture.limits
-    }
-
-    pub(crate) fn block_bytes(&self) -> usize {
-        self.decoder.architecture.shape.block_bytes()
-    }
-
-    /// Storage for the keys and values of so many blocks.
-    pub(crate) fn kv_store(&self, blocks: usize) -> Result<Box<dyn KvStore>> {
-        self.backend.kv_store(self.decoder.architecture.shape, blocks).map_err(|error| {
-            let cause = match error {
-                InferenceError::InvalidInput { message, .. } => {
-                    return InferenceError::ModelLoadingError(message);
-                }
-                InferenceError::GenerationError(cause) => cause,
-                error => error.to_string(),
-            };
-            InferenceError::ModelLoadingError(format!(
-                "no room for the KV Cache, so lower EngineOptions::kv_cache_mb ({cause})"
-            ))
+        sources.mending(|| {
+            let threads = (&*resources.threads, threads);
+            let backend =
+                ops::select(self.device, self.kernels, self.precision, threads, self.graphs)?;
+            load(&sources, Target { backend, may_fall_back: self.kernels.is_none(), resources })
         })
-    }
-
-    /// What the weights leave of the memory that the KV Cache goes in, if that is known.
-    pub(crate) fn spare_memory(&self) -> Option<u64> {
-        memory::spare(&*self.backend, self.stored.loaded_bytes)
-    }
-}
-
-/// The Model's name, device and kernels, for a log line.
-impl fmt::Display for Model {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on {}", self.name, self.backend)
-    }
-}
-
-impl fmt::Debug for Model {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Model({self})")
     }
 }

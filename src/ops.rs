@@ -18,23 +18,26 @@ pub(crate) mod testing;
 mod tests;
 
 pub(crate) use self::backend::{
-    Backend, Epilogue, Format, HeadNorms, Linear, Matrix, Norm, Order, PassCost, Profile, Rotary,
-    Stored, Table, Weights,
+    Backend, Epilogue, Format, HeadNorms, Linear, LowRank, Matrix, Needs, Norm, Order, PassCost,
+    Profile, Rotary, Stored, Table, Weights,
 };
-pub(crate) use self::cpu::{argmax, log_sum_exp, softmax_weights};
+pub(crate) use self::cpu::{Threads, argmax, log_sum_exp, softmax_weights};
 pub use self::device::Device;
 pub(crate) use self::device::GpuMemory;
-pub(crate) use self::kv::{BLOCK_SIZE, KvShape, KvStore, Pass, SlotMapping};
+pub(crate) use self::kv::{
+    Attention, AttentionMask, BLOCK_SIZE, KvShape, KvStore, Pass, SlotMapping,
+};
 pub(crate) use self::mask::TokenMask;
 pub use self::options::{Kernels, Precision};
 use crate::error::{InferenceError, Result};
 
-/// Picks the backend: the tuned kernels, unless others are asked for.
+/// Picks the backend: the tuned kernels, unless others are asked for. If the `pool` has to be started, it
+/// gets so many `threads`.
 pub(crate) fn select(
     device: Device,
     kernels: Option<Kernels>,
     precision: Precision,
-    threads: usize,
+    (pool, threads): (&Threads, usize),
     graphs: bool,
 ) -> Result<Box<dyn Backend>> {
     let device = match (precision, kernels, device) {
@@ -51,7 +54,7 @@ pub(crate) fn select(
     .open()?;
     match (device.is_cpu(), kernels, graphs) {
         (true, None | Some(Kernels::Tuned), _) => {
-            Ok(Box::new(cpu::Cpu::new(cpu::Isa::detect(), threads)?.at(precision)))
+            Ok(Box::new(cpu::Cpu::on(cpu::Isa::detect(), pool, threads)?.at(precision)))
         }
         #[cfg(feature = "cuda")]
         (false, None | Some(Kernels::Tuned), graphs) => cuda::open(device, graphs),

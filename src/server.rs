@@ -13,6 +13,7 @@ mod redis;
 mod registry;
 mod response_cache;
 mod routes;
+mod runner;
 mod state;
 mod tenants;
 
@@ -26,28 +27,28 @@ use vllm_inferencer::{InferenceError, Result};
 use self::blocking::ENCODING_THREADS;
 use self::http::connections::Listener;
 pub use self::options::ServerOptions;
-use self::registry::{Loaded, ModelRegistry, Provenance};
+use self::registry::ModelRegistry;
+use self::runner::{Loaded, Provenance};
 use self::state::AppState;
 use self::tenants::auth::Auth;
 use crate::setup::Setup;
 
-/// Serves until a signal asks it to stop.
-pub fn serve(setup: Setup, options: &ServerOptions) -> Result<()> {
+/// Serves until a signal asks it to stop. See [`AppState::truncates`].
+pub fn serve(mut setups: Vec<Setup>, truncates: bool, options: &ServerOptions) -> Result<()> {
+    setups[0].name = options.served_model_name.clone().or(setups[0].name.take());
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .max_blocking_threads(ENCODING_THREADS)
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(run(setup, options));
+    let outcome = runtime.block_on(run(setups, truncates, options));
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(setup: Setup, options: &ServerOptions) -> Result<()> {
+async fn run(setups: Vec<Setup>, truncates: bool, options: &ServerOptions) -> Result<()> {
     let mut signals = Signals::listen()?;
-    let models = ModelRegistry::new(setup.loader.name(), options.served_model_name.as_deref());
-    let state = Arc::new(AppState::new(models, options)?);
-    let model = state.models.first();
+    let state = Arc::new(AppState::new(&setups, truncates, options)?);
     let listener = Listener::bind(&options.host, options.port).await?;
     let address = listener.address()?;
     tracing::info!("listening on http://{address}");
@@ -62,15 +63,18 @@ async fn run(setup: Setup, options: &ServerOptions) -> Result<()> {
     let connections = listener.serve(routes, options.client_timeout);
 
     let work = async {
-        let (loaded, description) = load(setup, state.response_cache.is_some()).await?;
+        let loaded = load(setups, state.response_cache.is_some()).await?;
         if let Some(redis) = &state.redis {
             redis.tried().await;
         }
-        let (engine, Provenance { revision, precision, system_fingerprint }) =
-            (loaded.engine.clone(), loaded.provenance.clone());
-        model.set_ready(loaded);
-        tracing::info!(revision, precision, system_fingerprint, "serving {description}");
-        Ok(engine.failure().await)
+        state.models.set_ready(loaded);
+        for Loaded { provenance, description, .. } in
+            state.models.all().flat_map(|model| model.loaded())
+        {
+            let Provenance { revision, precision, system_fingerprint } = provenance;
+            tracing::info!(revision, precision, system_fingerprint, "serving {description}");
+        }
+        Ok(failure(&state.models).await)
     };
     tokio::select! {
         Ok(error) | Err(error) = work => {
@@ -87,25 +91,23 @@ async fn run(setup: Setup, options: &ServerOptions) -> Result<()> {
     };
     let cause = tokio::select! {
         biased;
-        () = drain => return model.engine().ok().and_then(|engine| engine.failure().now_or_never()).map_or(Ok(()), Err),
+        () = drain => return failure(&state.models).now_or_never().map_or(Ok(()), Err),
         () = signals.next() => "a second signal arrived",
         () = tokio::time::sleep(options.drain_timeout) => "--drain-timeout ran out",
     };
     Err(InferenceError::HttpError(format!("{cause} before all requests had finished")))
 }
 
-async fn load(setup: Setup, has_cache: bool) -> Result<(Loaded, String)> {
+/// Waits until the thread of a loaded Engine has died.
+async fn failure(models: &ModelRegistry) -> InferenceError {
+    let each = models.runners().map(|(_, runner)| runner.failure().boxed());
+    futures::future::select_all(each.chain([std::future::pending().boxed()])).await.0
+}
+
+async fn load(setups: Vec<Setup>, has_cache: bool) -> Result<Vec<Loaded>> {
     let (report, loaded) = oneshot::channel();
-    std::thread::Builder::new().name("loader".into()).spawn(move || {
-        let _ = report.send(setup.loader.load().and_then(|model| {
-            let cache_fingerprint = has_cache.then(|| model.fingerprint()).transpose()?;
-            let (provenance, description) = (Provenance::of(&model)?, model.to_string());
-            Ok((
-                Loaded { engine: setup.start_engine(model)?, provenance, cache_fingerprint },
-                description,
-            ))
-        }));
-    })?;
+    let loader = std::thread::Builder::new().name("loader".into());
+    loader.spawn(move || _ = report.send(runner::load_all(&setups, has_cache)))?;
     loaded
         .await
         .unwrap_or_else(|_| Err(InferenceError::ModelLoadingError("the loader crashed".into())))

@@ -17,7 +17,7 @@ LAYERS = [
     {"cli", "server"},
     {"setup", "logging"},
     {"api"},
-    {"generate"},
+    {"generate", "embed"},
     {"model"},
     {"ops"},
     {"error"},

@@ -13,6 +13,9 @@ model:
   # Each pod's disk for them.
   storage: 2Gi
 
+# Several Models, in place of model.id and model.revision: the entries of a --models file, each with a commit.
+models: []
+
 # One GPU for each replica.
 gpu: false
 

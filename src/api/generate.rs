@@ -12,6 +12,8 @@ use super::structured::StructuredOutputs;
 #[derive(Deserialize, ToSchema)]
 #[schema(examples(json!({"prompt": "Once upon a time", "max_tokens": 3})))]
 pub struct GenerateBody {
+    /// A Model or an adapter. By default the first Model that generates.
+    pub model: Option<String>,
     /// The text to continue.
     #[schema(value_type = String, required, min_length = 1)]
     prompt: Option<String>,

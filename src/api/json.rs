@@ -57,6 +57,24 @@ pub fn refuse_unknown<T: ToSchema>(rest: &Rest) -> Result<()> {
     Err(InferenceError::refused(Some(&name), "unknown_field", message))
 }
 
+/// Refuses other servers' options that would change the answer. `neutral` has each with the values at
+/// which it does not.
+pub fn refuse_unsupported(rest: &Rest, neutral: &Value, remedy: fn(&str) -> &str) -> Result<()> {
+    for (name, value) in rest {
+        if let Some(Value::Array(allowed)) = neutral.get(name)
+            && !value.is_null()
+            && !allowed.contains(value)
+        {
+            let (value, remedy) = (value.to_string(), remedy(name));
+            let message = format!(
+                "{name} is not supported, and {value:.60} would change the answer: {remedy}"
+            );
+            return Err(InferenceError::refused(Some(name), "unsupported_parameter", message));
+        }
+    }
+    Ok(())
+}
+
 /// The objects and arrays that `json` closes.
 fn containers(json: &[u8]) -> usize {
     let (mut count, mut in_string, mut bytes) = (0, false, json.iter());

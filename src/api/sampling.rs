@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer};
 use serde_json::Number;
 use utoipa::ToSchema;
-use vllm_inferencer::{Chat, InferenceError, Request, Result};
+use vllm_inferencer::{Chat, EncodeRequest, InferenceError, ModelLoader, Request, Result};
 
 #[derive(clap::Args, Deserialize, ToSchema)]
 #[group(requires = "generating")]
@@ -103,3 +103,5 @@ pub trait Given: Sized {
 
 impl Given for Request {}
 impl Given for Chat {}
+impl Given for ModelLoader {}
+impl Given for EncodeRequest {}

@@ -2,22 +2,19 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::thread::available_parallelism;
-use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser};
-use clap::error::{ContextKind, ContextValue};
+use clap::builder::BoolishValueParser;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgGroup, Parser};
-use vllm_inferencer::{
-    DEFAULT_MODEL, Device, Drafts, EngineOptions, Kernels, ModelLoader, Precision, Request, Result,
-};
+use vllm_inferencer::{Request, Result};
 
 use super::form::{Form, Setting};
+use super::input::TextFile;
+use super::models::Models;
 use super::terminal;
-use crate::api::flags::seconds;
+use crate::api::embed::VectorSettings;
 use crate::api::sampling::{Given, Sampling};
 use crate::logging::LogFormat;
-use crate::setup::Setup;
 
 /// What the arguments ask for.
 pub enum Mode<'a> {
@@ -33,10 +30,19 @@ pub enum Prompt<'a> {
     File(&'a Path),
 }
 
+impl Prompt<'_> {
+    pub fn read(self) -> Result<String> {
+        match self {
+            Self::Text(text) => Ok(text.to_owned()),
+            Self::File(path) => TextFile::open(path)?.into_prompt(),
+        }
+    }
+}
+
 /// What a line of the file is.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
-    /// A /generate body
+    /// A /generate body, or with --embed a /v1/embeddings body
     Jsonl,
     /// A Prompt
     Text,
@@ -77,7 +83,7 @@ pub struct Args {
     #[arg(long, requires = "generating")]
     pub logprobs: bool,
 
-    /// Fetch and verify the Model, print its folder and exit
+    /// Fetch and verify the Models, print their folders and exit
     #[arg(long, conflicts_with = "generating")]
     download_only: bool,
 
@@ -94,92 +100,20 @@ pub struct Args {
     #[command(flatten, next_help_heading = "Sampling")]
     sampling: Sampling,
 
-    #[command(flatten, next_help_heading = "Model")]
-    model: ModelArgs,
+    /// Print the vector of the Prompt, or of each line of --input, instead of a continuation
+    #[arg(long, help_heading = "Embedding", requires = "source")]
+    #[arg(conflicts_with_all = ["chat", "max_tokens", "logprobs", "Form", "Sampling"])]
+    pub embed: bool,
 
-    #[command(flatten, next_help_heading = "Engine")]
-    engine: EngineArgs,
-}
+    /// Cut the end off texts that are too long for an embedder or a reranker, instead of refusing them
+    #[arg(long, help_heading = "Embedding", env = "INFERENCER_TRUNCATE", value_parser = BoolishValueParser::new())]
+    pub truncate: bool,
 
-#[derive(clap::Args)]
-struct ModelArgs {
-    /// A Hub id or a folder
-    #[arg(long, env = "INFERENCER_MODEL", value_name = "ID_OR_FOLDER", default_value = DEFAULT_MODEL)]
-    model: String,
+    #[command(flatten, next_help_heading = "Embedding")]
+    pub vectors: VectorSettings,
 
-    /// A branch, tag or commit on the Hub [default: a pinned commit for GPT-2, otherwise main]
-    #[arg(long, env = "INFERENCER_REVISION", value_name = "REV")]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
-    revision: Option<String>,
-
-    /// Use only cached files, as HF_HUB_OFFLINE=1 does
-    #[arg(long, env = "INFERENCER_OFFLINE", value_parser = BoolishValueParser::new())]
-    offline: bool,
-
-    /// auto, cpu, cuda or cuda:N
-    #[arg(long, env = "INFERENCER_DEVICE", default_value = "auto")]
-    device: Device,
-
-    /// tuned or reference [default: tuned, if they can run the model]
-    #[arg(long, env = "INFERENCER_KERNELS")]
-    kernels: Option<Kernels>,
-
-    /// Launch the tuned CUDA kernels one by one. The output is the same
-    #[arg(long, env = "INFERENCER_NO_CUDA_GRAPHS", value_parser = BoolishValueParser::new())]
-    no_cuda_graphs: bool,
-
-    /// f32, which is exact, or int8, which is faster and smaller but changes the output
-    #[arg(long, env = "INFERENCER_PRECISION", default_value = "f32")]
-    precision: Precision,
-
-    /// CPU threads [default: the cores that this process may use]
-    #[arg(long, env = "INFERENCER_THREADS", value_name = "N", value_parser = count(1..=1024))]
-    threads: Option<usize>,
-}
-
-#[derive(clap::Args)]
-struct EngineArgs {
-    /// The largest Max Tokens that a request may ask for [default: 512, but none for --chat and /v1]
-    #[arg(long, env = "INFERENCER_MAX_TOKENS_LIMIT", value_name = "N", value_parser = count(1..=1 << 24))]
-    max_tokens_limit: Option<usize>,
-
-    /// Compute the whole sequence again for each Token
-    #[arg(long, env = "INFERENCER_NO_KV_CACHE", value_parser = BoolishValueParser::new())]
-    no_kv_cache: bool,
-
-    /// MiB for all KV Caches [default: 768 or the Model's whole context, within half the spare memory]
-    #[arg(long, env = "INFERENCER_KV_CACHE_MB", value_name = "N", value_parser = count(1..=1 << 24))]
-    kv_cache_mb: Option<usize>,
-
-    /// Never reuse the keys and values of earlier requests
-    #[arg(long, env = "INFERENCER_NO_PREFIX_CACHE", value_parser = BoolishValueParser::new())]
-    no_prefix_cache: bool,
-
-    /// Generate one Token a pass. The output is the same
-    #[arg(long, env = "INFERENCER_NO_SPECULATION", value_parser = BoolishValueParser::new())]
-    no_speculation: bool,
-
-    /// Where speculation gets its drafts: all, model, ngram or none [default: all]
-    #[arg(long, env = "INFERENCER_DRAFTS")]
-    drafts: Option<Drafts>,
-
-    /// How many requests run at once; 1 is strictly one at a time
-    #[arg(long, env = "INFERENCER_MAX_BATCH", value_name = "N", value_parser = count(1..=1 << 16))]
-    #[arg(default_value_t = EngineOptions::default().max_batch)]
-    max_batch: usize,
-
-    /// How many more requests may wait; beyond that the server answers 503
-    #[arg(long, env = "INFERENCER_MAX_QUEUE", value_name = "N", value_parser = count(0..=1 << 24))]
-    #[arg(default_value_t = EngineOptions::default().max_queue)]
-    max_queue: usize,
-
-    /// How long a request may wait to start [default: 60]
-    #[arg(long, env = "INFERENCER_QUEUE_TIMEOUT", value_name = "SECONDS", value_parser = seconds)]
-    queue_timeout: Option<Duration>,
-}
-
-fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(range)
+    #[command(flatten)]
+    pub models: Models,
 }
 
 impl Args {
@@ -205,41 +139,7 @@ impl Args {
     }
 
     pub fn threads(&self) -> NonZeroUsize {
-        let chosen = self.model.threads.and_then(NonZeroUsize::new);
-        chosen.or(available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN)
-    }
-
-    pub fn loader(&self) -> ModelLoader {
-        let ModelArgs { model, revision, offline, device, kernels, precision, .. } = &self.model;
-        let mut loader = ModelLoader::new(model)
-            .offline(*offline)
-            .device(*device)
-            .precision(*precision)
-            .cuda_graphs(!self.model.no_cuda_graphs)
-            .threads(self.threads())
-            .on_progress(terminal::download_bar());
-        if let Some(revision) = revision {
-            loader = loader.revision(revision);
-        }
-        if let Some(kernels) = kernels {
-            loader = loader.kernels(*kernels);
-        }
-        loader
-    }
-
-    pub fn setup(&self) -> Setup {
-        let mut options = EngineOptions::default();
-        options.max_tokens_limit = self.engine.max_tokens_limit.unwrap_or(options.max_tokens_limit);
-        options.ceiling_limit = self.engine.max_tokens_limit;
-        options.kv_cache = !self.engine.no_kv_cache;
-        options.kv_cache_mb = self.engine.kv_cache_mb;
-        options.prefix_cache = !self.engine.no_prefix_cache;
-        let drafts = self.engine.no_speculation.then_some(Drafts::None).or(self.engine.drafts);
-        options.drafts = drafts.unwrap_or_default();
-        options.max_batch = self.engine.max_batch;
-        options.max_queue = self.engine.max_queue;
-        options.queue_timeout = self.engine.queue_timeout.or(options.queue_timeout);
-        Setup { loader: self.loader(), options, drafts_chosen: drafts.is_some() }
+        self.models.threads()
     }
 }
 
@@ -254,30 +154,17 @@ pub fn read_flags<C: Parser>() -> C {
     })
 }
 
-/// The environment variable that holds the value clap refused. Its message names only the flag.
+/// The environment variable that holds the value clap refused, or that clashes with a flag. Its message
+/// names only flags.
 fn variable_at_fault(error: &clap::Error, command: &clap::Command) -> Option<String> {
-    let (Some(ContextValue::String(flag)), Some(ContextValue::String(value))) =
-        (error.get(ContextKind::InvalidArg), error.get(ContextKind::InvalidValue))
-    else {
-        return None;
-    };
-    let long = flag.trim_start_matches('-').split(' ').next();
-    let variable = command.get_arguments().find(|arg| arg.get_long() == long)?.get_env()?;
-    (std::env::var_os(variable)? == value.as_str()).then(|| variable.display().to_string())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// These change only the speed, so no output can show that they arrive.
-    #[test]
-    fn speed_flags_reach_the_engine() {
-        let options =
-            |flag: &str| crate::Command::parse_from(["binary", flag]).args.setup().options;
-        assert_eq!(options("--offline").drafts, Drafts::All);
-        assert_eq!(options("--no-speculation").drafts, Drafts::None);
-        assert_eq!(options("--drafts=ngram").drafts, Drafts::Ngram);
-        assert!(options("--offline").kv_cache && !options("--no-kv-cache").kv_cache);
-    }
+    let named = |kind| error.get(kind).map(ToString::to_string);
+    let value = named(ContextKind::InvalidValue);
+    let flags = [named(ContextKind::InvalidArg), named(ContextKind::PriorArg)];
+    flags.into_iter().flatten().find_map(|flag| {
+        let long = flag.trim_start_matches('-').split(' ').next();
+        let variable = command.get_arguments().find(|arg| arg.get_long() == long)?.get_env()?;
+        let held = std::env::var_os(variable)?;
+        let clashes = error.kind() == ErrorKind::ArgumentConflict;
+        (clashes || held == **value.as_ref()?).then(|| variable.display().to_string())
+    })
 }

@@ -1,4 +1,4 @@
-//! `--input`: a file of Prompts through the Engine, answered as JSON Lines in the same order.
+//! `--input`: a file's lines through an Engine, answered as JSON Lines in the same order.
 
 use std::path::Path;
 use std::sync::mpsc;
@@ -6,15 +6,14 @@ use std::thread;
 use std::time::Instant;
 
 use futures::executor::block_on;
+use futures::future::BoxFuture;
 use serde::Serialize;
-use vllm_inferencer::{Engine, Generation, InferenceError, Request, Response, Result};
+use vllm_inferencer::{EngineOptions, InferenceError, Result};
 
 use super::args::{Args, Format};
 use super::input::TextFile;
 use super::terminal::{self, to_json};
 use crate::api::error::ApiError;
-use crate::api::generate::GenerateBody;
-use crate::api::json;
 
 /// Lines read ahead, as a multiple of the batch: enough to keep it full while a long Generation
 /// holds up the output.
@@ -27,42 +26,43 @@ struct Record<T> {
     answer: T,
 }
 
+/// The Tokens that count towards the speed, and the answer, once those come.
+pub type Running<T> = BoxFuture<'static, Result<(usize, T)>>;
+
 /// A line that has been handed to the Engine, or refused.
-struct Pending {
+struct Pending<T> {
     line: usize,
     end: u64,
-    generation: Result<Generation>,
+    running: Result<Running<T>>,
 }
 
-pub fn run(args: &Args, path: &Path) -> Result<()> {
-    let file = TextFile::open(path)?;
-    let mut setup = args.setup();
-    let options = &mut setup.options;
-    let defaults = args.request("-")?;
-    defaults.check_without_model(options)?;
-    // The channel below is the queue. Each of its ends holds one more line.
+/// Gives an Engine room for the lines that are read ahead, and says how many those are.
+pub fn read_ahead(options: &mut EngineOptions) -> usize {
     let ahead = (READ_AHEAD * options.max_batch).min(1 << 16);
+    // A channel is the queue. Each of its ends holds one more line.
     (options.max_queue, options.queue_timeout) = (ahead + 2, None);
+    ahead
+}
 
-    let model = setup.loader.load()?;
-    let description = model.to_string();
-    let engine = setup.start_engine(model)?;
-    let start = Instant::now();
-    let bar = terminal::file_bar(file.size);
-
+/// Has each line of the `file` at `path` submitted, and prints the answers of the Model with this `description`.
+pub fn run<T: Serialize + 'static>(
+    args: &Args,
+    (file, path): (TextFile, &Path),
+    (description, ahead): (&str, usize),
+    submit: impl Fn(Format, String) -> Result<Running<T>> + Send + 'static,
+) -> Result<()> {
+    let (start, bar) = (Instant::now(), terminal::file_bar(file.size));
     let (sender, pending) = mpsc::sync_channel(ahead);
-
     let format = args.input_format.or(has_json_extension(path).then_some(Format::Jsonl));
     let reader = thread::Builder::new().name("reader".into());
-    let reader = reader.spawn(move || submit_lines(file, format, &defaults, &engine, &sender))?;
+    let reader = reader.spawn(move || submit_lines(file, format, submit, &sender))?;
 
     let (mut lines, mut tokens, mut failed, mut all_input) = (0, 0, 0, true);
     let mut first_failure = None;
-    for Pending { line, end, generation } in pending {
-        let answer: Result<Response> = generation.and_then(|running| block_on(running.response()));
-        let record = match answer {
-            Ok(answer) => {
-                tokens += answer.tokens_generated;
+    for Pending { line, end, running } in pending {
+        let record = match running.and_then(block_on) {
+            Ok((count, answer)) => {
+                tokens += count;
                 to_json(&Record { line, answer })
             }
             Err(error) => {
@@ -79,7 +79,7 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     }
     bar.finish_and_clear();
     reader.join().unwrap_or_else(|_| Err(InferenceError::IoError("reading crashed".into())))?;
-    terminal::say_speed(&description, tokens, start.elapsed());
+    terminal::say_speed(description, tokens, start.elapsed());
 
     let failures = format!(
         "{failed} of {lines} Prompts failed, the first at {}",
@@ -96,19 +96,18 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
 }
 
 /// Submits each line that is not blank. Unless the format is `known`, the first of them settles it.
-fn submit_lines(
+fn submit_lines<T>(
     mut file: TextFile,
     known: Option<Format>,
-    defaults: &Request,
-    engine: &Engine,
-    pending: &mpsc::SyncSender<Pending>,
+    submit: impl Fn(Format, String) -> Result<Running<T>>,
+    pending: &mpsc::SyncSender<Pending<T>>,
 ) -> Result<()> {
     let mut settled = known;
     while let Some(line) = file.next_line()? {
         if line.text.as_ref().is_ok_and(|text| text.trim().is_empty()) {
             continue;
         }
-        let request = line.text.and_then(|text| {
+        let running = line.text.and_then(|text| {
             let seems = if opens_json(&text) { Format::Jsonl } else { Format::Text };
             let mixed = match (*settled.get_or_insert(seems), seems) {
                 (Format::Text, Format::Jsonl) if known.is_none() => {
@@ -117,17 +116,12 @@ fn submit_lines(
                 (Format::Jsonl, Format::Text) => {
                     "is not a JSON object, of which each line must hold one"
                 }
-                (Format::Text, _) => return Ok(defaults.clone().prompt(text)),
-                (Format::Jsonl, _) => {
-                    return json::read::<GenerateBody>(text.as_bytes())?
-                        .into_request(defaults.clone());
-                }
+                (format, _) => return submit(format, text),
             };
             let message = format!("this line {mixed}: mend the file, or set --input-format");
             Err(InferenceError::invalid("input", message))
         });
-        let generation = request.and_then(|request| engine.submit(request));
-        if pending.send(Pending { line: line.number, end: line.end, generation }).is_err() {
+        if pending.send(Pending { line: line.number, end: line.end, running }).is_err() {
             break;
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::executor::block_on;
 use vllm_inferencer::{
-    Engine, Event, FinishReason, InferenceError, ReplyPart, Request, Response, Result,
+    Engine, Event, FinishReason, InferenceError, ModelKind, ReplyPart, Request, Response, Result,
 };
 
 use super::args::Args;
@@ -22,11 +22,11 @@ pub struct Speaker {
 impl Speaker {
     /// Loads the Model, unless a request `like` this can be refused without waiting for a download.
     pub fn start(args: &Args, like: &Request) -> Result<Self> {
-        let setup = args.setup();
+        let setup = args.models.one(ModelKind::Generator)?;
         like.check_without_model(&setup.options)?;
         let model = setup.loader.load()?;
         let description = model.to_string();
-        let engine = setup.start_engine(model)?;
+        let engine = args.models.default_engine(&setup.start_engine(model)?)?;
         Ok(Self {
             engine,
             description,

@@ -86,6 +86,8 @@ pub(super) struct Settings {
     /// How many alternatives each [`Score`](super::Score) has, if those are wanted.
     pub scores: Option<usize>,
     pub echo: bool,
+    /// Its number in the Model.
+    pub adapter: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -213,10 +213,10 @@ impl Scheduler {
         let mut cache = KvCache::default();
         if let Some(prefixes) = &self.prefixes {
             if let Some(alternatives) = next.wants_scores() {
-                let known = prefixes.scores(next.owner(), &next.tokens, alternatives);
+                let known = prefixes.scores(next.scope(), &next.tokens, alternatives);
                 next.scores.extend(known.into_iter().skip(next.scores.len()));
             }
-            cache = prefixes.lookup(next.owner(), next.shareable());
+            cache = prefixes.lookup(next.scope(), next.shareable());
             if self.running.iter().any(|other| is_about_to_supply(other, next, cache.len())) {
                 return false;
             }
@@ -237,7 +237,7 @@ fn is_about_to_supply(other: &Sequence, next: &Sequence, cached: usize) -> bool 
     let end = cached + 2 * BLOCK_SIZE;
     !other.is_decoding()
         && other.cache.len() < end
-        && other.owner() == next.owner()
+        && other.scope() == next.scope()
         && other.wants_scores() >= next.wants_scores()
         && next.tokens.len() > end
         && other.tokens.starts_with(&next.tokens[..end])
@@ -245,6 +245,6 @@ fn is_about_to_supply(other: &Sequence, next: &Sequence, cached: usize) -> bool 
 
 fn publish(prefixes: &mut Option<PrefixCache>, sequence: &mut Sequence) {
     if let Some(prefixes) = prefixes {
-        prefixes.publish(sequence.owner(), &sequence.tokens, &sequence.scores, &mut sequence.cache);
+        prefixes.publish(sequence.scope(), &sequence.tokens, &sequence.scores, &mut sequence.cache);
     }
 }

@@ -11,7 +11,7 @@ use super::output::{Ending, OutputProcessor, not_finite};
 use super::sampling::logprobs;
 use super::speculation::drafter::Decoding;
 use super::speculation::policy::{AcceptanceStats, Draft};
-use super::validate::ValidatedRequest;
+use super::validate::{Scope, ValidatedRequest};
 use crate::error::{InferenceError, Result};
 use crate::model::{KvCache, Model, Output, OutputKind, SequenceInput};
 use crate::ops::TokenMask;
@@ -177,8 +177,8 @@ impl Sequence {
         }
     }
 
-    pub fn owner(&self) -> Option<Arc<str>> {
-        self.request.owner.clone()
+    pub fn scope(&self) -> Scope {
+        (self.request.owner.clone(), self.request.settings.adapter)
     }
 
     fn prompt_length(&self) -> usize {
@@ -253,6 +253,7 @@ impl Sequence {
             cache: &self.cache,
             start,
             outputs: (0..outputs).map(kind).collect(),
+            adapter: settings.adapter,
         }
     }
 
@@ -308,14 +309,14 @@ impl Sequence {
         if self.remaining() > 0 {
             let ending = self.request.ends_at(token, model);
             let is_skipped =
-                self.request.settings.skip_special && model.tokenizer.is_special(token);
+                self.request.settings.skip_special && model.tokenizer().is_special(token);
             let silent = ending.is_some() || is_skipped || model.end_tokens.contains(&token);
             let bytes = match silent {
                 true => Vec::new(),
                 false if self.request.prompt.is_chat && !self.has_begun() => {
-                    model.tokenizer.opening_bytes_of(token)?
+                    model.tokenizer().opening_bytes_of(token)?
                 }
-                false => model.tokenizer.bytes_of(token)?,
+                false => model.tokenizer().bytes_of(token)?,
             };
             let now = Instant::now();
             let last = self.last_token.replace(now);

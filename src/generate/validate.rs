@@ -22,6 +22,9 @@ const USUAL_LENGTH: usize = 512;
 /// Seeds are drawn below this, so that every reader of JSON keeps all their digits.
 const SEEDS: u64 = 1 << 53;
 
+/// An owner and an adapter. Only sequences that have the same share keys and values.
+pub(super) type Scope = (Option<Arc<str>>, Option<usize>);
+
 /// One sequence that the Model can run.
 #[derive(Clone)]
 pub(super) struct ValidatedRequest {
@@ -101,7 +104,7 @@ pub(super) struct Validator {
 
 impl Validator {
     pub fn new(model: &Model, options: &EngineOptions, pool: usize) -> Self {
-        let tokenizer = Arc::clone(&model.tokenizer);
+        let tokenizer = Arc::clone(model.tokenizer());
         Self {
             tokenizer,
             limits: model.limits(),

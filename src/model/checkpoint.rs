@@ -3,7 +3,7 @@
 //! Mapping a file would double the peak memory, since every backend makes its own copy, and would
 //! turn a file that shrinks under us into a crash.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -76,6 +76,12 @@ impl Checkpoint {
 
     pub fn has(&self, name: &str) -> bool {
         self.homes.contains_key(name)
+    }
+
+    /// Each tensor's name and shape.
+    pub fn shapes(&self) -> BTreeMap<String, Vec<usize>> {
+        let tensors = self.shards.iter().flat_map(|shard| shard.header.tensors());
+        tensors.map(|(name, info)| (name, info.shape.clone())).collect()
     }
 
     /// The tensor `name`, which must have `shape`.

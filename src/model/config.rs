@@ -13,6 +13,8 @@ use crate::error::{InferenceError, Result};
 /// No size in a real configuration comes near this, and below it products cannot overflow.
 const LARGEST_SIZE: usize = 1 << 24;
 
+const MOST_LAYERS: usize = 4096;
+
 /// Settings in `generation_config.json` that change what transformers generates, each with the
 /// number at which it does nothing. Those with NaN have none.
 const DECODING_SETTINGS: [(&str, f64); 16] = [
@@ -71,6 +73,44 @@ impl Config {
         Ok(default)
     }
 
+    /// The number of layers, as [`size`](Self::size) finds it.
+    pub fn layers(&self, keys: &[&str], default: usize) -> Result<usize> {
+        match self.size(keys, default)? {
+            count @ ..=MOST_LAYERS => Ok(count),
+            count => Err(self.error(format!("it has {count} layers, and may have {MOST_LAYERS}"))),
+        }
+    }
+
+    /// The size of a head, where so many `heads` share the `width`.
+    pub fn head_size(&self, width: usize, heads: usize) -> Result<usize> {
+        match width.is_multiple_of(heads) {
+            true => Ok(width / heads),
+            false => {
+                Err(self.error(format!("the width {width} is not a multiple of the {heads} heads")))
+            }
+        }
+    }
+
+    /// The list under `key`, which must have an entry for each of so many `layers`.
+    pub fn for_each_layer<T: DeserializeOwned>(
+        &self,
+        key: &str,
+        layers: usize,
+    ) -> Result<Option<Vec<T>>> {
+        match self.get::<Vec<T>>(key)? {
+            Some(list) if list.len() < layers => {
+                Err(self.error(format!("{key} has {} entries for {layers} layers", list.len())))
+            }
+            list => Ok(list),
+        }
+    }
+
+    /// The text under `key`, which must be one of the `known`. By default the first of them.
+    pub fn choice(&self, key: &str, known: &[&str]) -> Result<String> {
+        let value: String = self.get(key)?.unwrap_or_else(|| known[0].into());
+        self.require_one_of(key, Some(value.clone()), known).map(|()| value)
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = (&String, &Value)> {
         self.values.iter()
     }
@@ -89,6 +129,11 @@ impl Config {
             }
         }
         Ok(Self { path: self.path.clone(), values })
+    }
+
+    pub fn overridden(mut self, by: Self) -> Self {
+        self.values.extend(by.values);
+        self
     }
 
     /// A number above 0, which must be there unless it has a `default`.
@@ -128,6 +173,7 @@ impl Config {
         match self.values.get(key) {
             None | Some(Value::Null | Value::Bool(false)) => Ok(()),
             Some(Value::Object(members)) if members.is_empty() => Ok(()),
+            Some(Value::Array(items)) if items.is_empty() => Ok(()),
             Some(_) => Err(self.error(format!("{key} is not supported: use a Model without it"))),
         }
     }

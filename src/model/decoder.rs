@@ -2,11 +2,12 @@
 
 use candle_core::Tensor;
 
-use super::architecture::{Architecture, Limits};
-use super::checkpoint::{Checkpoint, Stacked, StoredTensor};
+use super::architecture::{Activation, Architecture, LayerKind, NormKind};
+use super::checkpoint::{Checkpoint, StoredTensor};
 use super::forward::ForwardBatch;
+use super::reader::Reader;
 use crate::error::Result;
-use crate::ops::{Backend, Epilogue, HeadNorms, Linear, Matrix, Norm, Order, Pass, Rotary, Table};
+use crate::ops::{Backend, Epilogue, HeadNorms, Linear, Norm, Order, Pass, Rotary, Table, Weights};
 
 pub(super) struct Decoder {
     pub architecture: Architecture,
@@ -22,11 +23,43 @@ struct Layer {
     attention_norm: Box<dyn Norm>,
     qkv: Box<dyn Linear>,
     rotary: Option<Box<dyn Rotary>>,
-    attention_out: Box<dyn Linear>,
+    attention_out: Outlet,
     mlp_norm: Box<dyn Norm>,
     mlp_gate: Option<Box<dyn Linear>>,
     mlp_up: Box<dyn Linear>,
-    mlp_down: Box<dyn Linear>,
+    mlp_down: Outlet,
+}
+
+/// The end of attention or of the MLP, whose result is added to the hidden state.
+struct Outlet {
+    linear: Box<dyn Linear>,
+    norm: Option<Box<dyn Norm>>,
+    scale: f32,
+}
+
+/// How a pass runs its linear layers.
+struct Rows {
+    weights: Weights,
+    adapters: Vec<Option<usize>>,
+}
+
+impl Rows {
+    fn project(&self, linear: &dyn Linear, x: &Tensor, then: Epilogue) -> Result<Tensor> {
+        linear.forward_adapted(x, then, self.weights, &self.adapters)
+    }
+}
+
+impl Outlet {
+    fn add(&self, pass: &mut dyn Pass, rows: &Rows, x: &Tensor, onto: &Tensor) -> Result<Tensor> {
+        if self.norm.is_none() && self.scale == 1.0 {
+            return rows.project(&*self.linear, x, Epilogue::Add(onto));
+        }
+        let mut y = rows.project(&*self.linear, x, Epilogue::Keep)?;
+        if let Some(norm) = &self.norm {
+            y = norm.forward(&y)?;
+        }
+        pass.add_scaled(&y, self.scale, Some(onto))
+    }
 }
 
 impl Decoder {
@@ -35,25 +68,25 @@ impl Decoder {
         checkpoint: &Checkpoint,
         backend: &dyn Backend,
     ) -> Result<Self> {
-        let Architecture { limits, shape, names, .. } = &architecture;
-        let root = (names.root)(checkpoint);
-        let under = |prefix| Reader { architecture: &architecture, checkpoint, backend, prefix };
-        let layer = |index| under(format!("{root}{}.{index}.", names.layers));
-        let next = format!("{}{}.weight", layer(shape.layers).prefix, names.attention_norm);
-        if checkpoint.has(&next) {
-            tracing::warn!("the weights have more layers than the {} in config.json", shape.layers);
+        let Architecture { limits, layers, names, scales, .. } = &architecture;
+        let file = Reader { checkpoint, backend, prefix: String::new() };
+        let top = file.under(if file.has(names.final_norm) { "" } else { names.root });
+        let layer = |index| top.under(&format!("{}.{index}.", names.layers));
+        if layer(layers.len()).has(names.attention_norm) {
+            tracing::warn!("the weights have more layers than the {} in config.json", layers.len());
         }
 
-        let top = under(root.into());
         let table = |tensor: StoredTensor| backend.table(tensor.matrix(Order::OutputsByInputs));
-        let positions = |name| table(top.weight(name, &[limits.context, limits.width])?);
-        let (embedding, own_head) = top.embedding_and_head()?;
+        let positions = |name| top.table(name, limits.context, limits.width);
+        let (embedding, own_head) = embedding_and_head(&architecture, &file, &top)?;
+        let load = |(index, kind)| Layer::load(&architecture, kind, &layer(index));
         Ok(Self {
             embedding: table(embedding)?,
             own_head: own_head.map(table).transpose()?,
             positions: names.positions.map(positions).transpose()?,
-            layers: (0..shape.layers).map(|index| layer(index).layer()).collect::<Result<_>>()?,
-            final_norm: top.norm(names.final_norm)?,
+            layers: layers.iter().enumerate().map(load).collect::<Result<_>>()?,
+            // Logits are linear in its gains, so the head needs no scale of its own.
+            final_norm: norm(&architecture, &top, names.final_norm, scales.logits)?,
             architecture,
         })
     }
@@ -61,35 +94,47 @@ impl Decoder {
     /// Stores the batch's keys and values, and returns the final hidden states of its wanted rows,
     /// if there are any.
     pub fn forward(&self, pass: &mut dyn Pass, batch: &ForwardBatch) -> Result<Option<Tensor>> {
-        let ForwardBatch { tokens, positions, wanted, weights } = batch;
-        let (architecture, weights) = (&self.architecture, *weights);
-        let angles = architecture.rope.as_ref().map(|rope| rope.angles(positions));
+        let ForwardBatch { tokens, positions, wanted, .. } = batch;
+        let Architecture { ropes, layers: kinds, scales, activation, .. } = &self.architecture;
+        let mut rows = Rows { weights: batch.weights, adapters: batch.adapters.clone() };
+        let angles: Vec<_> = ropes.iter().map(|rope| rope.angles(positions)).collect();
         let mut x = self.embedding.embed(tokens, None)?;
+        if scales.embedding != 1.0 {
+            x = pass.add_scaled(&x, scales.embedding, None)?;
+        }
         if let Some(table) = &self.positions {
             x = table.embed(positions, Some(&x))?;
         }
-        for (index, layer) in self.layers.iter().enumerate() {
+        for (index, (layer, kind)) in self.layers.iter().zip(kinds).enumerate() {
             let normed = layer.attention_norm.forward(&x)?;
-            let mut qkv = layer.qkv.forward(&normed, Epilogue::Keep, weights)?;
-            if let (Some(rotary), Some(angles)) = (&layer.rotary, &angles) {
-                qkv = rotary.forward(&qkv, angles)?;
+            let mut qkv = rows.project(&*layer.qkv, &normed, Epilogue::Keep)?;
+            if let (Some(rotary), Some(rope)) = (&layer.rotary, kind.rope) {
+                qkv = rotary.forward(&qkv, &angles[rope])?;
             }
-            let mut mixed = pass.attend(index, &qkv, architecture.attention_scale(index))?;
+            let mut mixed = pass.attend(index, &qkv, kind.attention)?;
             // After the last layer's keys and values are stored, only the wanted rows matter.
             if index + 1 == self.layers.len() {
                 if wanted.is_empty() {
                     return Ok(None);
                 }
                 (x, mixed) = (pass.select_rows(&x, wanted)?, pass.select_rows(&mixed, wanted)?);
+                let kept = wanted.iter().filter_map(|&row| batch.adapters.get(row as usize));
+                rows.adapters = kept.copied().collect();
             }
-            x = layer.attention_out.forward(&mixed, Epilogue::Add(&x), weights)?;
+            let attended = layer.attention_out.add(pass, &rows, &mixed, &x)?;
 
-            let normed = layer.mlp_norm.forward(&x)?;
-            let project = |linear: &dyn Linear| linear.forward(&normed, Epilogue::Keep, weights);
+            let input = if self.architecture.parallel_residual { &x } else { &attended };
+            let normed = layer.mlp_norm.forward(input)?;
+            let project = |linear| rows.project(linear, &normed, Epilogue::Keep);
             let gate = layer.mlp_gate.as_deref().map(project).transpose()?;
-            let activation = gate.as_ref().map_or(Epilogue::Gelu, Epilogue::Gate);
-            let inner = layer.mlp_up.forward(&normed, activation, weights)?;
-            x = layer.mlp_down.forward(&inner, Epilogue::Add(&x), weights)?;
+            let then = match (activation, &gate) {
+                (Activation::GeGlu, Some(gate)) => Epilogue::GeluGate(gate),
+                (_, Some(gate)) => Epilogue::Gate(gate),
+                (Activation::ErfGelu, None) => Epilogue::ErfGelu,
+                (_, None) => Epilogue::Gelu,
+            };
+            let inner = rows.project(&*layer.mlp_up, &normed, then)?;
+            x = layer.mlp_down.add(pass, &rows, &inner, &attended)?;
         }
         self.final_norm.forward(&x).map(Some)
     }
@@ -102,102 +147,92 @@ impl Decoder {
         &mut **self.own_head.as_mut().unwrap_or(&mut self.embedding)
     }
 
+    /// Layer by layer, in the order of [`Architecture::projections`].
     pub fn linears_mut(&mut self) -> Vec<&mut Box<dyn Linear>> {
         let each = self.layers.iter_mut().flat_map(|layer| {
             let Layer { qkv, attention_out, mlp_gate, mlp_up, mlp_down, .. } = layer;
-            [qkv, attention_out, mlp_up, mlp_down].into_iter().chain(mlp_gate)
+            [qkv, &mut attention_out.linear, mlp_up, &mut mlp_down.linear]
+                .into_iter()
+                .chain(mlp_gate)
         });
         each.collect()
     }
 }
 
-/// Builds layers from the tensors whose names start with `prefix`.
-struct Reader<'a> {
-    architecture: &'a Architecture,
-    checkpoint: &'a Checkpoint,
-    backend: &'a dyn Backend,
-    prefix: String,
+impl Layer {
+    fn load(architecture: &Architecture, kind: &LayerKind, reader: &Reader) -> Result<Self> {
+        let Architecture { shape, epsilon, scales, ref names, .. } = *architecture;
+        let ([qkv, attention_out, mlp_up, mlp_down], mlp_gate) = architecture.projections();
+        let norm = |name| norm(architecture, reader, name, 1.0);
+        let outlet = |projection, which: usize| -> Result<_> {
+            let norm = names.output_norms.map(|names| norm(names[which])).transpose()?;
+            Ok(Outlet { linear: reader.linear(projection)?, norm, scale: scales.residual })
+        };
+        let head_norms = |names: [&str; 2]| -> Result<_> {
+            let [queries, keys] =
+                names.map(|name| gains(architecture, reader, name, shape.head_size));
+            Ok(HeadNorms { queries: queries?, keys: keys?, epsilon })
+        };
+        let rotary =
+            |_| reader.backend.rotary(shape, names.head_norms.map(head_norms).transpose()?);
+        Ok(Self {
+            attention_norm: norm(names.attention_norm)?,
+            qkv: reader.linear(&qkv)?,
+            rotary: kind.rope.map(rotary).transpose()?,
+            attention_out: outlet(&attention_out, 0)?,
+            mlp_norm: norm(names.mlp_norm)?,
+            mlp_gate: mlp_gate.map(|gate| reader.linear(&gate)).transpose()?,
+            mlp_up: reader.linear(&mlp_up)?,
+            mlp_down: outlet(&mlp_down, 1)?,
+        })
+    }
 }
 
-impl<'a> Reader<'a> {
-    fn weight(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'a>> {
-        self.checkpoint.tensor(&format!("{}{name}.weight", self.prefix), shape)
+fn gains(
+    architecture: &Architecture,
+    reader: &Reader,
+    name: &str,
+    width: usize,
+) -> Result<Vec<f32>> {
+    let mut gains = reader.weight(name, &[width])?.to_vec()?;
+    if architecture.norm == NormKind::ZeroCentredRms {
+        gains.iter_mut().for_each(|gain| *gain += 1.0);
     }
+    Ok(gains)
+}
 
-    fn bias(&self, name: &str, length: usize) -> Result<Vec<f32>> {
-        self.checkpoint.tensor(&format!("{}{name}.bias", self.prefix), &[length])?.to_vec()
+/// `scale` is for an RMS norm.
+fn norm(
+    architecture: &Architecture,
+    reader: &Reader,
+    name: &str,
+    scale: f32,
+) -> Result<Box<dyn Norm>> {
+    let (width, epsilon) = (architecture.limits.width, architecture.epsilon);
+    if architecture.norm == NormKind::Layer {
+        return reader.layer_norm(name, width, epsilon);
     }
+    let gains = gains(architecture, reader, name, width)?;
+    reader.backend.rms_norm(gains.into_iter().map(|gain| gain * scale).collect(), epsilon)
+}
 
-    fn norm(&self, name: &str) -> Result<Box<dyn Norm>> {
-        let Architecture { limits: Limits { width, .. }, epsilon, .. } = *self.architecture;
-        let gains = self.weight(name, &[width])?.to_vec()?;
-        match self.architecture.layer_norm {
-            true => self.backend.layer_norm(gains, self.bias(name, width)?, epsilon),
-            false => self.backend.rms_norm(gains, epsilon),
+/// Of two tied tensors, a file may keep either name or both. Two that differ are not tied.
+fn embedding_and_head<'a>(
+    Architecture { limits, tied, names, .. }: &Architecture,
+    file: &Reader<'a>,
+    top: &Reader<'a>,
+) -> Result<(StoredTensor<'a>, Option<StoredTensor<'a>>)> {
+    let (shape, found) =
+        ([limits.vocabulary, limits.width], names.head.iter().find(|name| file.has(name)));
+    let embedding = || top.weight(names.embedding, &shape);
+    let head = || file.weight(found.unwrap_or(&names.head[0]), &shape);
+    Ok(match (tied, top.has(names.embedding), found) {
+        (true, _, None) => (embedding()?, None),
+        (true, false, Some(_)) => (head()?, None),
+        _ => {
+            let (embedding, head) = (embedding()?, head()?);
+            let differs = !tied || !head.equals(&embedding)?;
+            (embedding, differs.then_some(head))
         }
-    }
-
-    /// One layer with the outputs of all the `parts`. Several must be stored outputs by inputs.
-    fn linear(
-        &self,
-        parts: &[(&str, usize)],
-        inputs: usize,
-        biased: bool,
-    ) -> Result<Box<dyn Linear>> {
-        let (order, mut weights, mut bias) = (self.architecture.names.order, vec![], vec![]);
-        for &(name, outputs) in parts {
-            weights.push(match order {
-                Order::InputsByOutputs => self.weight(name, &[inputs, outputs])?,
-                Order::OutputsByInputs => self.weight(name, &[outputs, inputs])?,
-            });
-            if biased {
-                bias.extend(self.bias(name, outputs)?);
-            }
-        }
-        let outputs = parts.iter().map(|(_, outputs)| outputs).sum();
-        let weight = Matrix { values: &Stacked(weights), inputs, outputs, order };
-        self.backend.linear(weight, biased.then_some(bias))
-    }
-
-    fn rotary(&self) -> Result<Box<dyn Rotary>> {
-        let Architecture { shape, epsilon, ref names, .. } = *self.architecture;
-        let gains = |name| self.weight(name, &[shape.head_size])?.to_vec();
-        let norms = names.head_norms.map(|[queries, keys]| -> Result<_> {
-            Ok(HeadNorms { queries: gains(queries)?, keys: gains(keys)?, epsilon })
-        });
-        self.backend.rotary(shape, norms.transpose()?)
-    }
-
-    fn layer(&self) -> Result<Layer> {
-        let Architecture { shape, inner, qkv_bias, out_bias, mlp_bias, .. } = *self.architecture;
-        let (names, width) = (&self.architecture.names, self.architecture.limits.width);
-        let widening = |name| self.linear(&[(name, inner)], width, mlp_bias);
-        Ok(Layer {
-            attention_norm: self.norm(names.attention_norm)?,
-            qkv: self.linear(&names.qkv, width, qkv_bias)?,
-            rotary: self.architecture.rope.as_ref().map(|_| self.rotary()).transpose()?,
-            attention_out: self.linear(&[(names.attention_out, width)], shape.width(), out_bias)?,
-            mlp_norm: self.norm(names.mlp_norm)?,
-            mlp_gate: names.mlp_gate.map(widening).transpose()?,
-            mlp_up: widening(names.mlp_up)?,
-            mlp_down: self.linear(&[(names.mlp_down, width)], inner, mlp_bias)?,
-        })
-    }
-
-    /// Of two tied tensors, a file may keep either name or both. Two that differ are not tied.
-    fn embedding_and_head(&self) -> Result<(StoredTensor<'a>, Option<StoredTensor<'a>>)> {
-        const HEAD: &str = "lm_head.weight";
-        let Architecture { limits, tied, ref names, .. } = *self.architecture;
-        let embedding = &format!("{}{}.weight", self.prefix, names.embedding);
-        let tensor = |name| self.checkpoint.tensor(name, &[limits.vocabulary, limits.width]);
-        Ok(match (tied, self.checkpoint.has(embedding), self.checkpoint.has(HEAD)) {
-            (true, _, false) => (tensor(embedding)?, None),
-            (true, false, true) => (tensor(HEAD)?, None),
-            _ => {
-                let (embedding, head) = (tensor(embedding)?, tensor(HEAD)?);
-                let differs = !tied || !head.equals(&embedding)?;
-                (embedding, differs.then_some(head))
-            }
-        })
-    }
+    })
 }

@@ -14,6 +14,15 @@ pub(super) struct Files {
     pub weights: Vec<PathBuf>,
 }
 
+impl Files {
+    /// With the `config`, in an order that fingerprints depend on.
+    pub fn all<'a>(&'a self, config: &'a PathBuf) -> impl Iterator<Item = Option<&'a PathBuf>> {
+        let Self { tokenizer, tokenizer_config, chat_template, generation_config, weights } = self;
+        let optional = [tokenizer_config, chat_template, generation_config].map(Option::as_ref);
+        optional.into_iter().chain([config, tokenizer].into_iter().chain(weights).map(Some))
+    }
+}
+
 /// Whether joining `name` to a folder stays inside that folder.
 pub(super) fn stays_inside(name: &str) -> bool {
     !name.is_empty()

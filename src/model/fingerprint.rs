@@ -7,11 +7,13 @@ use std::time::SystemTime;
 use sha2::{Digest, Sha256};
 
 use super::checksum::sha256;
-use super::files::{Files, file_error, unreadable};
+use super::files::{file_error, unreadable};
 use crate::error::Result;
 
 /// A Model's files as they were before any was read. An optional one that is absent is `None`.
 pub(super) struct Origin {
+    /// Their commit on the Hub.
+    pub revision: Option<String>,
     files: Vec<Option<(PathBuf, Stamp)>>,
     content: OnceLock<[u8; 32]>,
 }
@@ -25,19 +27,26 @@ fn stamp(path: &Path) -> Stamp {
 }
 
 impl Origin {
-    pub fn note(config: &PathBuf, files: &Files) -> Self {
-        let Files { tokenizer, tokenizer_config, chat_template, generation_config, weights } =
-            files;
-        let optional = [tokenizer_config, chat_template, generation_config].map(Option::as_ref);
-        let all =
-            optional.into_iter().chain([config, tokenizer].into_iter().chain(weights).map(Some));
-        let files = all.map(|path| path.map(|path| (path.clone(), stamp(path)))).collect();
-        Self { files, content: OnceLock::new() }
+    pub fn note<'a>(
+        paths: impl IntoIterator<Item = Option<&'a PathBuf>>,
+        revision: Option<String>,
+    ) -> Self {
+        let files = paths.into_iter().map(|path| path.map(|path| (path.clone(), stamp(path))));
+        Self { revision, files: files.collect(), content: OnceLock::new() }
     }
 
-    /// A hash of the files' content and the `backend`'s description, and perhaps of the running program.
-    pub fn fingerprint(&self, backend: &str, with_program: bool) -> Result<[u8; 32]> {
+    /// A hash of the files' content, the `adapters`' and the `backend`'s description, and perhaps of the
+    /// running program.
+    pub fn fingerprint(
+        &self,
+        adapters: &[&Self],
+        backend: &str,
+        with_program: bool,
+    ) -> Result<[u8; 32]> {
         let mut hash = Sha256::new_with_prefix(self.content()?).chain_update(backend);
+        for adapter in adapters {
+            hash.update(adapter.content()?);
+        }
         if with_program {
             // On Linux the first still opens when an upgrade has replaced the file.
             hash.update(

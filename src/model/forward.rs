@@ -13,6 +13,7 @@ pub(crate) struct SequenceInput<'a> {
     pub start: usize,
     /// What is wanted of each of its last positions.
     pub outputs: Vec<OutputKind>,
+    pub adapter: Option<usize>,
 }
 
 /// The inputs of a pass, flattened to a row for each Token.
@@ -22,12 +23,18 @@ pub(super) struct ForwardBatch {
     pub positions: Vec<u32>,
     /// The rows whose hidden state is needed.
     pub wanted: Vec<u32>,
+    /// Each row's, or none if no row has one.
+    pub adapters: Vec<Option<usize>>,
     pub weights: Weights,
 }
 
 impl ForwardBatch {
     pub fn new(inputs: &[SequenceInput], weights: Weights) -> (Self, Vec<SlotMapping>) {
         let (mut batch, mut mappings) = (Self { weights, ..Self::default() }, Vec::new());
+        if inputs.iter().any(|input| input.adapter.is_some()) {
+            let each = inputs.iter().flat_map(|input| input.tokens.iter().map(|_| input.adapter));
+            batch.adapters = each.collect();
+        }
         for input in inputs {
             let positions = input.start..input.start + input.tokens.len();
             batch.tokens.extend(&input.tokens);

@@ -43,7 +43,7 @@ pub(super) struct Options {
 }
 
 pub(super) struct Repository {
-    id: String,
+    pub id: String,
     revision: String,
     /// What `revision` stands for. The first file settles it, so all files are of one commit.
     commit: OnceLock<String>,
@@ -93,7 +93,7 @@ impl Repository {
         self.folder().exists()
     }
 
-    fn commit(&self) -> Option<&str> {
+    pub fn commit(&self) -> Option<&str> {
         self.commit.get().map(String::as_str)
     }
 
@@ -124,6 +124,15 @@ impl Repository {
     /// The empty file by which the cache remembers that the Hub lacks `name`.
     fn absence_marker(&self, name: &str) -> Option<PathBuf> {
         Some(self.folder().join(".no_exist").join(self.commit()?).join(name))
+    }
+
+    pub fn is_known_to_lack(&self, name: &str) -> bool {
+        let is_marked = self.absence_marker(name).is_some_and(|marker| marker.exists());
+        !self.refresh && is_marked && self.cached(name).is_none()
+    }
+
+    pub fn is_offline(&self) -> bool {
+        self.environment.offline
     }
 
     fn snapshot(&self) -> Option<PathBuf> {
@@ -159,16 +168,14 @@ impl Repository {
 
     /// [`Self::fetch`] for a file that a Model can do without. Its absence is remembered.
     pub fn fetch_optional(&self, name: &str) -> Result<Option<PathBuf>> {
-        let marker = self.absence_marker(name);
-        let absent = !self.refresh && marker.as_deref().is_some_and(Path::exists);
-        if absent
+        if self.is_known_to_lack(name)
             || self.environment.offline
             || self.is_pinned() && self.download(name).checksum.is_none()
         {
             return Ok(self.cached(name));
         }
         let file = self.fetch(name)?;
-        if let (None, Some(marker)) = (&file, marker) {
+        if let (None, Some(marker)) = (&file, self.absence_marker(name)) {
             write_new(&marker, "").map_err(|error| self.environment.cache_error(error))?;
         }
         Ok(file)
@@ -185,7 +192,12 @@ impl Repository {
             return Ok(false);
         };
         let mut repaired = false;
-        for link in entries.flatten().map(|entry| entry.path()) {
+        let mut links: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+        while let Some(link) = links.pop() {
+            if let Ok(inside) = link.read_dir() {
+                links.extend(inside.flatten().map(|entry| entry.path()));
+                continue;
+            }
             // A blob is named by its checksum. A plain file in its place may have none to check.
             let blob = link.read_link().unwrap_or_default();
             let pinned = self.download(&checksum::file_name(&link)).checksum;

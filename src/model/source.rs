@@ -9,6 +9,9 @@ use super::files::{Files, stays_inside, unreadable};
 use super::hub::{self, DEFAULT_MODEL, Repository};
 use crate::error::{InferenceError, Result};
 
+const CONFIG: &str = "config.json";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 
@@ -28,7 +31,7 @@ pub(super) fn resolve_alias(model: String) -> String {
 }
 
 /// Whether `model` reads as `owner/name`.
-fn is_hub_id(model: &str) -> bool {
+pub(super) fn is_hub_id(model: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
@@ -77,17 +80,73 @@ impl Source {
         }
     }
 
+    /// Its path, or its id on the Hub.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Folder(folder) => folder.display().to_string(),
+            Self::Hub(repository) => repository.id.clone(),
+        }
+    }
+
+    /// The commit that its files are of, once one has been fetched. `None` for a folder.
+    pub fn revision(&self) -> Option<String> {
+        let Self::Hub(repository) = self else { return None };
+        repository.commit().map(str::to_owned)
+    }
+
     pub fn config(&self) -> Result<PathBuf> {
-        self.file("config.json")?.ok_or_else(|| {
-            if self.exists("adapter_config.json") {
-                let remedy =
-                    "merge it into its base Model with PEFT's merge_and_unload() and save that";
-                return self.lacks("config.json, only an adapter", remedy);
-            }
-            let remedy =
-                "check the name and revision, or use a folder that save_pretrained() wrote";
-            self.lacks("config.json", remedy)
-        })
+        let remedy = "check the name and revision, or use a folder that save_pretrained() wrote";
+        self.file(CONFIG)?.ok_or_else(|| self.lacks(CONFIG, remedy))
+    }
+
+    /// Whether it has an adapter, and no weights of its own that might have that merged in.
+    pub fn is_adapter(&self) -> Result<bool> {
+        if self.local_file(WEIGHTS).or(self.local_file(SHARD_INDEX)).is_some() {
+            return Ok(false);
+        }
+        if self.local_file(ADAPTER_CONFIG).and(self.local_file(ADAPTER_WEIGHTS)).is_some() {
+            return Ok(true);
+        }
+        if self.local_file(ADAPTER_CONFIG).is_none() {
+            // Unlike the looks below, this says why the Hub cannot be reached.
+            self.file(CONFIG)?;
+        }
+        Ok(self.exists(ADAPTER_CONFIG) && !self.exists(WEIGHTS) && !self.exists(SHARD_INDEX))
+    }
+
+    pub fn adapter_config(&self) -> Result<PathBuf> {
+        let remedy = "name a LoRA adapter that PEFT's save_pretrained() wrote";
+        self.file(ADAPTER_CONFIG)?.ok_or_else(|| self.lacks(ADAPTER_CONFIG, remedy))
+    }
+
+    pub fn adapter_weights(&self) -> Result<PathBuf> {
+        let remedy = "load the adapter with PEFT and call save_pretrained(folder)";
+        let path =
+            self.file(ADAPTER_WEIGHTS)?.ok_or_else(|| self.lacks(ADAPTER_WEIGHTS, remedy))?;
+        self.settle().map(|()| path)
+    }
+
+    /// Puts its own Tokenizer's files among the `files`, if it has one.
+    pub fn lend_tokenizer(&self, files: &mut Files) -> Result<()> {
+        if let Some(tokenizer) = self.file_if_any("tokenizer.json")? {
+            files.tokenizer = tokenizer;
+            files.tokenizer_config = self.file_if_any("tokenizer_config.json")?;
+            files.chat_template = self.file_if_any("chat_template.jinja")?;
+        }
+        Ok(())
+    }
+
+    /// A file whose absence changes the answer, so that it must be known to be absent.
+    pub fn file_if_any(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Hub(repository) if repository.is_known_to_lack(name) => Ok(None),
+            Self::Hub(repository) if !repository.is_offline() => repository.fetch_optional(name),
+            _ => self.file(name),
+        }
+    }
+
+    fn settle(&self) -> Result<()> {
+        if let Self::Hub(repository) = self { repository.settle() } else { Ok(()) }
     }
 
     pub fn files(&self) -> Result<Files> {
@@ -105,10 +164,7 @@ impl Source {
             generation_config: self.optional_file("generation_config.json")?,
             weights: self.weights()?,
         };
-        if let Self::Hub(repository) = self {
-            repository.settle()?;
-        }
-        Ok(files)
+        self.settle().map(|()| files)
     }
 
     fn weights(&self) -> Result<Vec<PathBuf>> {

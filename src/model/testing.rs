@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::Tensor;
 
-use super::source::Source;
-use super::{BlockPool, KvCache, Model, ModelLoader, OutputKind, SequenceInput, Tokenizer, hub};
+use super::load::{Sources, Target};
+use super::{BlockPool, KvCache, Model, OutputKind, SequenceInput, Tokenizer, hub};
 use crate::error::Result;
 use crate::ops::testing::{bits, noise};
 use crate::ops::{Backend, Norm, Table, Weights};
@@ -33,8 +33,24 @@ pub(crate) fn four_bit(backend: Box<dyn Backend>) -> Model {
 }
 
 pub(crate) fn load(name: &str, backend: Box<dyn Backend>) -> Model {
-    let source = Source::open(name, &hub::Options::default()).unwrap();
-    ModelLoader::new(name).load_on(&source, backend).unwrap()
+    load_as(Sources::generator, name, &[], backend)
+}
+
+/// A tiny checkpoint with the tiny adapters of these `names`.
+pub(crate) fn adapted(variant: &str, names: &[&str], backend: Box<dyn Backend>) -> Model {
+    let adapters: Vec<_> =
+        names.iter().map(|&name| (name.into(), format!("{TINY}/lora/{name}"))).collect();
+    load_as(Sources::generator, &format!("{TINY}/{variant}"), &adapters, backend)
+}
+
+pub(super) fn load_as<T>(
+    load: fn(&Sources, Target) -> Result<T>,
+    name: &str,
+    adapters: &[(String, String)],
+    backend: Box<dyn Backend>,
+) -> T {
+    let sources = Sources::open(name, adapters, &hub::Options::default()).unwrap();
+    load(&sources, Target { backend, may_fall_back: true, resources: &Default::default() }).unwrap()
 }
 
 /// Seeded Token ids that the tiny checkpoint has.
@@ -44,6 +60,16 @@ pub(crate) fn tokens(seed: u64, count: usize) -> Vec<u32> {
 
 /// The logits at every position of each sequence, fed side by side `chunk` Tokens a pass.
 pub(crate) fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<Vec<f32>> {
+    adapted_logits(model, sequences, &vec![model.adapter_numbers().0; sequences.len()], chunk)
+}
+
+/// The same, with an adapter for each.
+pub(crate) fn adapted_logits(
+    model: &Model,
+    sequences: &[&[u32]],
+    adapters: &[Option<usize>],
+    chunk: usize,
+) -> Vec<Vec<f32>> {
     let (pool, mut store) = (BlockPool::new(32), model.kv_store(32).unwrap());
     let mut caches: Vec<KvCache> = sequences.iter().map(|_| KvCache::default()).collect();
     let mut all = vec![Vec::new(); sequences.len()];
@@ -56,7 +82,7 @@ pub(crate) fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<V
         let input = |&i: &usize| {
             let tokens = sequences[i][start..end(i)].to_vec();
             let outputs = vec![OutputKind::Logits; tokens.len()];
-            SequenceInput { tokens, cache: &caches[i], start, outputs }
+            SequenceInput { tokens, cache: &caches[i], start, outputs, adapter: adapters[i] }
         };
         let inputs: Vec<_> = live.iter().map(input).collect();
         let outputs = model.run(&mut *store, &inputs, Weights::Exact).unwrap();

@@ -2,11 +2,14 @@
 
 use super::testing::{TableCall, logits, tiny, tokens};
 use super::*;
+use crate::ops::Weights;
 use crate::ops::testing::{assert_close, bits, fastest, reference, tuned};
 
 #[test]
 fn logits_are_the_same_bits_for_any_batch_chunking_threads_and_instruction_set() {
-    ["plain", "llama", "llama_biases", "qwen3"].into_iter().for_each(check_arrangements);
+    ["plain", "llama", "llama_biases", "qwen3", "gemma3_text", "gpt_neox", "granite", "mistral"]
+        .into_iter()
+        .for_each(check_arrangements);
 }
 
 fn check_arrangements(variant: &str) {
@@ -40,13 +43,15 @@ fn logits_are_the_same_bits_on_every_machine() {
 }
 
 #[test]
-fn each_configuration_gives_the_logits_of_transformers() {
+fn each_configuration_gives_the_logits_of_transformers_and_peft() {
     #[derive(serde::Deserialize)]
     struct Expected {
         ids: Vec<u32>,
         last_logits: Vec<f32>,
     }
-    for variant in ["llama", "llama_biases", "qwen2", "qwen3"] {
+    let families = "llama llama_biases qwen2 qwen3 gemma3_text gpt_neox granite mistral smollm3";
+    let adapters = "lora/llama lora/patterns lora/gpt2 lora/gpt_neox lora/gemma3_text";
+    for variant in families.split(' ').chain(adapters.split(' ')) {
         let file = std::fs::read(format!("{}/{variant}_logits.json", testing::TINY)).unwrap();
         let Expected { ids, last_logits } = serde_json::from_slice(&file).unwrap();
         for backend in [fastest(), reference()] {
@@ -88,7 +93,7 @@ fn the_head_gives_each_row_what_it_wants_and_computes_logits_for_no_others() {
     let mut run = |outputs: &[OutputKind]| {
         calls.try_iter().count();
         let (tokens, outputs) = (tokens.clone(), outputs.into());
-        let input = SequenceInput { tokens, cache: &cache, start: 0, outputs };
+        let input = SequenceInput { tokens, cache: &cache, start: 0, outputs, adapter: None };
         let outputs = model.run(&mut *store, &[input], Weights::Exact).unwrap().remove(0);
         (outputs, calls.try_iter().skip(1).collect::<Vec<_>>())
     };
@@ -122,4 +127,73 @@ fn what_a_host_program_holds_does_not_change_the_memory_plan() {
     let before = model.spare_memory().unwrap();
     let _held = std::hint::black_box(vec![1_u8; 64 << 20]);
     assert_eq!(model.spare_memory(), Some(before));
+}
+
+#[test]
+fn a_row_gets_its_own_adapter_and_the_same_bits_beside_any_others() {
+    let (ours, others) = (tokens(1, 40), [tokens(2, 9), tokens(3, 50)]);
+    let alone = ["llama", "lora/llama", "lora/patterns"]
+        .map(|name| bits(&logits(&testing::variant(name, fastest()), &[&ours], 40)[0]));
+    assert!(alone[0] != alone[1] && alone[1] != alone[2]);
+    for backend in tuned() {
+        let model = testing::adapted("llama", &["llama", "patterns"], backend);
+        for (chunk, (expected, own)) in
+            [1, 7, 50].into_iter().zip(alone.iter().zip([None, Some(0), Some(1)]))
+        {
+            for adapters in [[Some(1), own, None], [None, own, Some(0)]] {
+                let mixed = testing::adapted_logits(
+                    &model,
+                    &[&others[0], &ours, &others[1]],
+                    &adapters,
+                    chunk,
+                );
+                assert_eq!(bits(&mixed[1]), *expected, "{model}, {adapters:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_vector_is_the_same_bits_in_any_batch_and_on_every_machine() {
+    let input = |(seed, length): (u64, usize)| {
+        let ids = tokens(seed, length).iter().map(|id| id / 2).collect();
+        EncoderInput { ids, segments: vec![0; length], skipped: 0 }
+    };
+    let [ours, short, long] = [(1, 23), (2, 1), (3, 40)].map(input);
+    let run = |encoder: &Encoder, inputs: &[&EncoderInput]| {
+        encoder.run(&mut *encoder.kv_store().unwrap(), inputs, &mut encoder.seat()).unwrap()
+    };
+    let hashes = ["bert", "roberta", "xlm_reranker"].map(|variant| {
+        let path = format!("{}/{variant}", testing::TINY);
+        let load = |backend| testing::load_as(Sources::encoder, &path, &[], backend);
+        let expected = run(&load(fastest()), &[&ours]).remove(0);
+        for encoder in tuned().into_iter().map(load) {
+            assert_eq!(
+                bits(&run(&encoder, &[&long, &short, &ours, &long])[2]),
+                bits(&expected),
+                "{encoder}"
+            );
+        }
+        assert_close(&run(&load(reference()), &[&short, &ours, &long])[1], &expected, 1e-4);
+        bits(&expected).iter().fold(0_u64, |hash, &x| hash.wrapping_mul(31).wrapping_add(x.into()))
+    });
+    assert_eq!(hashes, [5_730_907_739_906_861_594, 15_237_734_973_632_221_664, 3_224_777_534]);
+}
+
+#[test]
+fn models_that_share_resources_have_one_pool_and_split_the_memory() {
+    let resources = Resources::default();
+    let loader = |variant: &str, threads: usize| {
+        let loader = ModelLoader::new(format!("{}/{variant}", testing::TINY)).device(Device::Cpu);
+        loader.threads(threads.try_into().unwrap()).resources(&resources)
+    };
+    let first = loader("plain", 3).load().unwrap();
+    let whole = first.spare_memory().unwrap();
+    let encoder = loader("bert", 1).load_encoder().unwrap();
+    assert!(encoder.to_string().contains("3 threads"), "{encoder}");
+    assert!((whole - (1 << 20)..whole).contains(&first.spare_memory().unwrap()));
+    let second = loader("llama", 1).load().unwrap();
+    assert!((whole / 2 - (1 << 20)..whole / 2).contains(&first.spare_memory().unwrap()));
+    drop((encoder, second));
+    assert_eq!(first.spare_memory(), Some(whole));
 }

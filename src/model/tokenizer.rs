@@ -6,12 +6,14 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use serde_json::Value;
-use tokenizers::Decoder;
+use tokenizers::normalizers::{Lowercase, Sequence};
+use tokenizers::{Decoder, Encoding, Token};
 
 use super::chat::Chat;
 use super::config::Config;
 use super::files::{Files, file_error, read_text};
 use super::template::{self, SpecialTokens, Template};
+use super::tokenizer_class;
 use super::tools::Calling;
 use crate::error::{InferenceError, Result};
 
@@ -53,27 +55,18 @@ impl Tokenizer {
         file_error(path, format!("not a valid Tokenizer ({cause}): copy or download it again"))
     }
 
-    /// Takes what `tokenizer_config.json` adds. The Model's `start` and `ends` stand in for the special
+    /// Takes what `tokenizer_config.json` adds. The start Token in the Model's `config`, and its `ends`, stand in for the special
     /// Tokens that it does not name.
-    pub(super) fn configure(
-        &mut self,
-        files: &Files,
-        mut start: Option<u32>,
-        ends: &[u32],
-    ) -> Result<()> {
+    pub(super) fn configure(&mut self, files: &Files, config: &Config, ends: &[u32]) -> Result<()> {
         // A Model runs without this file, and Python may have written Infinity into it.
         let warn = |error: &_| tracing::warn!("going on without the Tokenizer's settings: {error}");
         let read = |path| Config::read(path).inspect_err(warn).ok();
         let settings = files.tokenizer_config.as_deref().and_then(read);
+        self.follow_class(config, settings.as_ref())?;
+        let mut start: Option<u32> = config.get("bos_token_id").unwrap_or(None);
         self.template = Template::find(files, settings.as_ref())?;
         if let Some(settings) = settings {
-            let extra = settings.get::<Value>("extra_special_tokens")?.unwrap_or_default();
-            let named = settings.entries().filter(|(name, _)| name.ends_with("_token"));
-            for (name, token) in named.chain(extra.as_object().into_iter().flatten()) {
-                // Either the Token's text, or an object with the text under "content".
-                let text = token.as_str().or(token["content"].as_str());
-                self.special.extend(text.map(|text| (name.clone(), text.to_owned())));
-            }
+            self.name_special_tokens(&settings)?;
             // Null says that there is no such Token.
             start = start.filter(|_| !settings.mentions("bos_token"));
         }
@@ -96,6 +89,49 @@ impl Tokenizer {
             (None, None) => {}
         }
         Ok(())
+    }
+
+    pub(super) fn name_special_tokens(&mut self, settings: &Config) -> Result<()> {
+        let extra = settings.get::<Value>("extra_special_tokens")?.unwrap_or_default();
+        let named = settings.entries().filter(|(name, _)| name.ends_with("_token"));
+        for (name, token) in named.chain(extra.as_object().into_iter().flatten()) {
+            // Either the Token's text, or an object with the text under "content".
+            let text = token.as_str().or(token["content"].as_str());
+            self.special.extend(text.map(|text| (name.clone(), text.to_owned())));
+        }
+        Ok(())
+    }
+
+    pub(super) fn follow_class(
+        &mut self,
+        config: &Config,
+        settings: Option<&Config>,
+    ) -> Result<()> {
+        tokenizer_class::follow(&mut self.inner, config, settings)
+    }
+
+    pub(super) fn lower_case(&mut self) -> Result<()> {
+        let steps = [Lowercase.into()].into_iter().chain(self.inner.get_normalizer().cloned());
+        self.inner.with_normalizer(Some(Sequence::new(steps.collect())))?;
+        Ok(())
+    }
+
+    /// One text's Tokens or a pair's, among the special Tokens that go around them, and the segment of each.
+    pub(crate) fn frame(
+        &self,
+        first: &[u32],
+        second: Option<&[u32]>,
+    ) -> Result<(Vec<u32>, Vec<u8>)> {
+        let encoding = |ids: &[u32], segment| {
+            let tokens = ids.iter().map(|&id| Token::new(id, String::new(), (0, 0)));
+            Encoding::from_tokens(tokens.collect(), segment)
+        };
+        let (first, second) = (encoding(first, 0), second.map(|ids| encoding(ids, 1)));
+        let framed = guarded(|| self.inner.post_process(first, second, true))?;
+        Ok((
+            framed.get_ids().into(),
+            framed.get_type_ids().iter().map(|&segment| segment as u8).collect(),
+        ))
     }
 
     /// The text of the Token that marks the start of a text, if the Model names one.
@@ -135,6 +171,32 @@ impl Tokenizer {
     /// The Tokens of `text`, with or without those that the Tokenizer puts around a Prompt.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         Ok(guarded(|| self.inner.encode_fast(text, add_special_tokens))?.get_ids().to_vec())
+    }
+
+    /// The Tokens of no more of `text` than it takes to have `wanted` of them, and how many bytes that is.
+    /// Encoding takes microseconds and hundreds of bytes for each Token, so a long text's rest is left alone.
+    /// It gives up at `most_bytes`.
+    pub(crate) fn encode_start(
+        &self,
+        text: &str,
+        wanted: usize,
+        most_bytes: usize,
+    ) -> Result<(Vec<u32>, usize)> {
+        // What follows a cut can change the Tokens just before it.
+        const MARGIN: usize = 256;
+        let mut bytes = 6 * (wanted + MARGIN);
+        loop {
+            let start = &text[..text.floor_char_boundary(bytes.min(most_bytes))];
+            let mut ids = self.encode(start, false)?;
+            if start.len() == text.len() {
+                return Ok((ids, text.len()));
+            }
+            ids.truncate(ids.len().saturating_sub(MARGIN));
+            if ids.len() >= wanted || bytes >= most_bytes {
+                return Ok((ids, start.len()));
+            }
+            bytes *= 2;
+        }
     }
 
     /// [`encode`](Self::encode), and the code point at which each Token starts.

@@ -39,6 +39,16 @@ pub(crate) struct Profile {
     pub speculates_by_default: bool,
 }
 
+/// What a Model asks of its kernels.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(any(feature = "cuda", test)), expect(dead_code, reason = "the CPU meets them all"))]
+pub(crate) struct Needs {
+    pub head_size: usize,
+    /// Whether it does without adapters, `add_scaled`, any mask but the causal one, and any activation
+    /// but GPT-2's and Llama's.
+    pub is_basic: bool,
+}
+
 /// Builds layers, each with its weights laid out the way this backend wants them.
 ///
 /// `Display` describes the device and the kernels for a log line.
@@ -55,8 +65,8 @@ pub(crate) trait Backend: fmt::Display + Send {
         None
     }
 
-    /// Other kernels for the same device, if these cannot run a Model of this shape.
-    fn fallback(&self, _shape: KvShape) -> Option<Box<dyn Backend>> {
+    /// Other kernels for the same device, if these cannot meet a Model's needs.
+    fn fallback(&self, _needs: Needs) -> Option<Box<dyn Backend>> {
         None
     }
 
@@ -161,12 +171,36 @@ pub(crate) struct HeadNorms {
 
 pub(crate) trait Linear: Send {
     /// `x · weight + bias`, then the epilogue.
-    fn forward(&self, x: &Tensor, then: Epilogue, weights: Weights) -> Result<Tensor>;
+    fn forward(&self, x: &Tensor, then: Epilogue, weights: Weights) -> Result<Tensor> {
+        self.forward_adapted(x, then, weights, &[])
+    }
+
+    /// The same, with the update of each row's adapter added before the epilogue. `adapters` is empty
+    /// if no row has one.
+    fn forward_adapted(
+        &self,
+        x: &Tensor,
+        then: Epilogue,
+        weights: Weights,
+        adapters: &[Option<usize>],
+    ) -> Result<Tensor>;
+
+    /// Takes the next adapter's update, if that has one for this layer. Adapters count from 0.
+    fn add_adapter(&mut self, update: Option<LowRank>) -> Result<()>;
 
     /// Builds the copy that [`Weights::Draft`] runs on, with 4 or 8 `bits` a weight.
     fn build_copy(&mut self, _bits: usize) -> Result<()> {
         Ok(())
     }
+}
+
+/// What an adapter adds to a linear layer's result: `x · downᵀ · upᵀ`.
+pub(crate) struct LowRank {
+    pub rank: usize,
+    /// `[rank, inputs]`.
+    pub down: Vec<f32>,
+    /// `[outputs, rank]`.
+    pub up: Vec<f32>,
 }
 
 /// What a linear layer does to its result before storing it.
@@ -175,7 +209,10 @@ pub(crate) enum Epilogue<'a> {
     Keep,
     /// GELU in its tanh form.
     Gelu,
+    ErfGelu,
     /// Multiplies by the SiLU of these values, which makes SwiGLU.
     Gate(&'a Tensor),
+    /// Multiplies by the tanh GELU of these values, which makes GeGLU.
+    GeluGate(&'a Tensor),
     Add(&'a Tensor),
 }

@@ -9,6 +9,7 @@ mod custom;
 mod integer;
 mod kv;
 mod layers;
+mod low_rank;
 mod matmul;
 mod memory;
 mod nibbles;
@@ -27,7 +28,7 @@ mod widen;
 
 use candle_core::Tensor;
 
-pub(crate) use self::context::Cpu;
+pub(crate) use self::context::{Cpu, Threads};
 use self::custom::apply;
 use self::kv::KvPool;
 use self::layers::{Dense, Vectors};

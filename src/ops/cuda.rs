@@ -25,8 +25,8 @@ use self::gpu::Gpu;
 use self::launch::{FEW_ROWS, LARGEST_HEAD};
 use self::layers::{Dense, KvPool, Rotation, RowNorm, Vectors};
 use super::{
-    BLOCK_SIZE, Backend, Device, GpuMemory, HeadNorms, KvShape, KvStore, Linear, Matrix, Norm,
-    Profile, Rotary, Table,
+    BLOCK_SIZE, Backend, Device, GpuMemory, HeadNorms, KvShape, KvStore, Linear, Matrix, Needs,
+    Norm, Profile, Rotary, Table,
 };
 use crate::error::{InferenceError, Result};
 
@@ -83,8 +83,9 @@ impl Backend for Gpu {
         self.plain.gpu_memory()
     }
 
-    fn fallback(&self, shape: KvShape) -> Option<Box<dyn Backend>> {
-        (shape.head_size > LARGEST_HEAD).then(|| Box::new(self.plain.clone()) as _)
+    fn fallback(&self, needs: Needs) -> Option<Box<dyn Backend>> {
+        (needs.head_size > LARGEST_HEAD || !needs.is_basic)
+            .then(|| Box::new(self.plain.clone()) as _)
     }
 
     fn table(&self, rows: Matrix) -> Result<Box<dyn Table>> {

@@ -18,7 +18,10 @@ pub(crate) trait KvStore {
 /// One forward pass, which knows which rows belong to which sequence.
 pub(crate) trait Pass {
     /// Stores the keys and values in `qkv` (`[tokens, qkv_width]`) and attends with its queries.
-    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor>;
+    fn attend(&mut self, layer: usize, qkv: &Tensor, attention: Attention) -> Result<Tensor>;
+
+    /// `x × scale`, added to `onto` if there is one.
+    fn add_scaled(&mut self, x: &Tensor, scale: f32, onto: Option<&Tensor>) -> Result<Tensor>;
 
     /// Lets attention pass over positions that mattered little before, as it may for drafts.
     fn allow_rough(&mut self) {}
@@ -29,6 +32,39 @@ pub(crate) trait Pass {
     /// A backend may put work off until here, or until the head needs it.
     fn finish(self: Box<Self>) -> Result<()> {
         Ok(())
+    }
+}
+
+/// How one layer attends.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Attention {
+    /// Of each product of a query and a key.
+    pub scale: f32,
+    pub mask: AttentionMask,
+}
+
+impl Attention {
+    pub fn causal(scale: f32) -> Self {
+        Self { scale, mask: AttentionMask::Causal }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum AttentionMask {
+    Causal,
+    /// So many positions, of which a query's own is the last.
+    SlidingWindow(usize),
+    Bidirectional,
+}
+
+impl AttentionMask {
+    /// What the query at `position` sees of a sequence of this `length`.
+    pub fn visible(self, position: usize, length: usize) -> Range<usize> {
+        match self {
+            Self::Causal => 0..position + 1,
+            Self::SlidingWindow(size) => (position + 1).saturating_sub(size)..position + 1,
+            Self::Bidirectional => 0..length,
+        }
     }
 }
 

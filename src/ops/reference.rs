@@ -9,8 +9,9 @@ use candle_core::{DType, DeviceLocation, Tensor};
 use candle_transformers::utils::build_causal_mask;
 
 use super::{
-    BLOCK_SIZE, Backend, Device, Epilogue, GpuMemory, HeadNorms, Kernels, KvShape, KvStore, Linear,
-    Matrix, Norm, Order, Pass, Profile, Rotary, SlotMapping, Table, Weights, argmax,
+    Attention, AttentionMask, BLOCK_SIZE, Backend, Device, Epilogue, GpuMemory, HeadNorms, Kernels,
+    KvShape, KvStore, Linear, LowRank, Matrix, Norm, Order, Pass, Profile, Rotary, SlotMapping,
+    Table, Weights, argmax,
 };
 use crate::error::{InferenceError, Result};
 
@@ -91,7 +92,7 @@ impl Backend for Reference {
 
     fn linear(&self, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Box<dyn Linear>> {
         let bias = bias.map(|bias| self.vector(bias)).transpose()?;
-        Ok(Box::new(Dense { weight: self.matrix(weight)?, bias }))
+        Ok(Box::new(Dense { weight: self.matrix(weight)?, bias, updates: Vec::new() }))
     }
 
     fn rotary(&self, shape: KvShape, norms: Option<HeadNorms>) -> Result<Box<dyn Rotary>> {
@@ -191,20 +192,54 @@ impl Rotary for Rotation {
 struct Dense {
     weight: Tensor,
     bias: Option<Tensor>,
+    /// Each adapter's two matrices.
+    updates: Vec<Option<[Tensor; 2]>>,
 }
 
 impl Linear for Dense {
-    fn forward(&self, x: &Tensor, then: Epilogue, _: Weights) -> Result<Tensor> {
+    fn forward_adapted(
+        &self,
+        x: &Tensor,
+        then: Epilogue,
+        _: Weights,
+        adapters: &[Option<usize>],
+    ) -> Result<Tensor> {
         let mut y = matmul(x, &self.weight.t()?)?;
         if let Some(bias) = &self.bias {
             y = y.broadcast_add(bias)?;
         }
+        let (mut row, mut parts) = (0, Vec::new());
+        for run in adapters.chunk_by(PartialEq::eq) {
+            let (x, y) = (x.narrow(0, row, run.len())?, y.narrow(0, row, run.len())?);
+            parts.push(match run[0].and_then(|index| self.updates[index].as_ref()) {
+                Some([down, up]) => (y + matmul(&matmul(&x, &down.t()?)?, &up.t()?)?)?,
+                None => y,
+            });
+            row += run.len();
+        }
+        if !parts.is_empty() {
+            y = Tensor::cat(&parts, 0)?;
+        }
         Ok(match then {
             Epilogue::Keep => y,
             Epilogue::Gelu => y.gelu()?,
+            Epilogue::ErfGelu => y.gelu_erf()?,
             Epilogue::Gate(gate) => (y * gate.silu()?)?,
+            Epilogue::GeluGate(gate) => (y * gate.gelu()?)?,
             Epilogue::Add(residual) => (y + residual)?,
         })
+    }
+
+    fn add_adapter(&mut self, update: Option<LowRank>) -> Result<()> {
+        let device = self.weight.device();
+        let place = |LowRank { rank, down, up }| -> Result<_> {
+            Ok([
+                Tensor::from_vec(down, (rank, ()), device)?,
+                Tensor::from_vec(up, ((), rank), device)?,
+            ])
+        };
+        self.updates.push(update.map(place).transpose()?);
+        Ok(())
     }
 }
 
@@ -220,8 +255,22 @@ struct Sequence {
     mapping: SlotMapping,
     /// The pool slot of every position up to the last new one.
     slots: Tensor,
-    /// `[new positions, all positions]`: 1 where a query must not look.
-    mask: Tensor,
+    /// `[new positions, all positions]`: 1 where a query would see a later position.
+    causal: Tensor,
+}
+
+impl Sequence {
+    /// 1 where a query must not look.
+    fn hidden(&self, mask: AttentionMask) -> Result<Tensor> {
+        if mask == AttentionMask::Causal {
+            return Ok(self.causal.clone());
+        }
+        let new = self.mapping.positions.clone();
+        let visible = new.clone().map(|position| mask.visible(position, new.end));
+        let hidden =
+            visible.flat_map(|seen| (0..new.end).map(move |at| u8::from(!seen.contains(&at))));
+        Ok(Tensor::from_vec(hidden.collect(), self.causal.shape(), self.causal.device())?)
+    }
 }
 
 impl KvStore for KvPool {
@@ -230,8 +279,8 @@ impl KvStore for KvPool {
         let sequence = |mapping: SlotMapping| {
             let new = &mapping.positions;
             let slots: Vec<u32> = (0..new.end).map(|at| slot(&mapping, at) as u32).collect();
-            let mask = build_causal_mask(new.len(), new.start, pool.device())?;
-            Ok(Sequence { slots: index(pool, &slots)?, mapping, mask })
+            let causal = build_causal_mask(new.len(), new.start, pool.device())?;
+            Ok(Sequence { slots: index(pool, &slots)?, mapping, causal })
         };
         Ok(Box::new(PoolPass(self, sequences.into_iter().map(sequence).collect::<Result<_>>()?)))
     }
@@ -242,7 +291,13 @@ impl Pass for PoolPass<'_> {
         gather(x, rows)
     }
 
-    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
+    fn add_scaled(&mut self, x: &Tensor, scale: f32, onto: Option<&Tensor>) -> Result<Tensor> {
+        let scaled = (x * f64::from(scale))?;
+        Ok(onto.map_or(Ok(scaled.clone()), |onto| onto + &scaled)?)
+    }
+
+    fn attend(&mut self, layer: usize, qkv: &Tensor, attention: Attention) -> Result<Tensor> {
+        let Attention { scale, mask } = attention;
         let Self(KvPool { shape, layers }, sequences) = self;
         let KvShape { heads, kv_heads, head_size, .. } = *shape;
         let (width, kv_width) = (shape.width(), shape.kv_width());
@@ -258,8 +313,8 @@ impl Pass for PoolPass<'_> {
 
         let mut outputs = Vec::new();
         let mut row = 0;
-        for Sequence { mapping, slots, mask } in &*sequences {
-            let new = &mapping.positions;
+        for sequence @ Sequence { mapping, slots, .. } in &*sequences {
+            let (new, mask) = (&mapping.positions, sequence.hidden(mask)?);
             let own = qkv.narrow(0, row, new.len())?;
             row += new.len();
 

@@ -49,7 +49,7 @@ fn linear_with_each_epilogue_order_and_awkward_shape() {
         let weight = noise(3, inputs * outputs);
         for order in [Order::InputsByOutputs, Order::OutputsByInputs] {
             let matrix = Matrix { values: &weight, inputs, outputs, order };
-            for epilogue in 0..4 {
+            for epilogue in 0..6 {
                 check(rows, |backend, rows| {
                     let residual = cut(&residual, outputs, &rows);
                     let then = [
@@ -57,6 +57,8 @@ fn linear_with_each_epilogue_order_and_awkward_shape() {
                         Epilogue::Gelu,
                         Epilogue::Add(&residual),
                         Epilogue::Gate(&residual),
+                        Epilogue::ErfGelu,
+                        Epilogue::GeluGate(&residual),
                     ][epilogue];
                     let linear = backend.linear(matrix, Some(noise(4, outputs))).unwrap();
                     values(linear.forward(&cut(&x, inputs, &rows), then, Weights::Exact))
@@ -222,11 +224,21 @@ fn a_table_embeds_and_scores() {
 
 /// Attends over `rows` of a sequence, after caching its earlier rows in a pool full of NaN.
 fn attend(backend: &dyn Backend, shape: KvShape, qkv: &[f32], rows: Range<usize>) -> Vec<f32> {
+    attend_under(AttentionMask::Causal, backend, shape, qkv, rows)
+}
+
+fn attend_under(
+    mask: AttentionMask,
+    backend: &dyn Backend,
+    shape: KvShape,
+    qkv: &[f32],
+    rows: Range<usize>,
+) -> Vec<f32> {
     let width = shape.qkv_width();
     let mut pool = backend.kv_store(shape, 5).unwrap();
     let mut pass = |positions: Range<usize>, blocks: &[u32], qkv: Tensor| {
         let mapping = SlotMapping { positions, blocks: blocks.to_vec() };
-        values(pool.begin(vec![mapping]).unwrap().attend(1, &qkv, 0.4))
+        values(pool.begin(vec![mapping]).unwrap().attend(1, &qkv, Attention { scale: 0.4, mask }))
     };
     pass(0..80, &[0, 1, 2, 3, 4], tensor(&vec![f32::NAN; 80 * width], width));
     let blocks = [3, 0, 4];
@@ -243,6 +255,53 @@ fn attention_reads_block_tables_and_nothing_uncommitted() {
         let shape = KvShape { layers: 2, heads, kv_heads, head_size };
         let qkv: Vec<f32> = noise(1, 41 * shape.qkv_width()).iter().map(|x| x * 2.0).collect();
         check(41, |backend, rows| attend(backend, shape, &qkv, rows));
+    }
+}
+
+#[test]
+fn attention_in_a_sliding_window_and_in_both_directions() {
+    for (heads, kv_heads, head_size) in [(1, 1, 32), (6, 2, 20)] {
+        let shape = KvShape { layers: 2, heads, kv_heads, head_size };
+        let qkv = noise(1, 41 * shape.qkv_width());
+        for mask in [1, 7, 16, 21].map(AttentionMask::SlidingWindow) {
+            check(41, |backend, rows| attend_under(mask, backend, shape, &qkv, rows));
+        }
+        for length in [1, 16, 41] {
+            let both = AttentionMask::Bidirectional;
+            check(1, |backend, _| attend_under(both, backend, shape, &qkv, 0..length));
+        }
+    }
+}
+
+#[test]
+fn each_row_gets_its_own_adapters_update_before_the_activation() {
+    for (inputs, outputs) in [(37, 50), (64, 200)] {
+        let (x, weight) = (noise(1, 14 * inputs), noise(2, inputs * outputs));
+        let matrix = Matrix { values: &weight, inputs, outputs, order: Order::OutputsByInputs };
+        let adapters: Vec<_> = (0..14).map(|row| [0, 0, 1, 2, 3].get(row % 6).copied()).collect();
+        let product = |backend: &dyn Backend, rows: Range<usize>, weights, adapted: bool| {
+            let mut linear = backend.linear(matrix, None).unwrap();
+            for rank in [3, 0, 16, 9] {
+                let (down, mut up) = (noise(rank as u64, rank * inputs), noise(5, outputs * rank));
+                // As in stacked layers, the first outputs take only the last ranks.
+                up.chunks_mut(rank.max(1)).take(70).for_each(|row| row[..rank / 2].fill(0.0));
+                linear.add_adapter((rank > 0).then_some(LowRank { rank, down, up })).unwrap();
+            }
+            let adapters = if adapted { &adapters[rows.clone()] } else { &[] };
+            values(linear.forward_adapted(
+                &cut(&x, inputs, &rows),
+                Epilogue::Gelu,
+                weights,
+                adapters,
+            ))
+        };
+        check(14, |backend, rows| product(backend, rows, Weights::Exact, true));
+        let [exact, rough, base] =
+            [(Weights::Exact, true), (Weights::Draft, true), (Weights::Exact, false)]
+                .map(|(weights, adapted)| product(&*fastest(), 0..14, weights, adapted));
+        assert_close(&rough, &exact, 0.1);
+        let same = exact.chunks(outputs).zip(base.chunks(outputs)).map(|(a, b)| bits(a) == bits(b));
+        assert!(same.eq(adapters.iter().map(|adapter| matches!(adapter, None | Some(1)))));
     }
 }
 
@@ -286,7 +345,7 @@ fn a_long_context_has_fixed_bits_and_a_rough_pass_keeps_only_what_was_heeded() {
             if rough {
                 pass.allow_rough();
             }
-            let all = values(pass.attend(0, &x, 0.4));
+            let all = values(pass.attend(0, &x, Attention::causal(0.4)));
             all[all.len() - 48..].to_vec()
         };
         pass(0..split, false);

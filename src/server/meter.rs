@@ -7,18 +7,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use prometheus::IntCounter;
 use vllm_inferencer::Progress;
 
-use super::metrics::Metrics;
+use super::metrics::ModelMetrics;
 
 /// A request's Tokens in and out, counted as they happen, so that a client that leaves has still used
 /// them. As in `usage`, each Prompt counts once and end-of-text Tokens count.
 pub struct Meter {
     own: [AtomicU64; 2],
     tenant: [IntCounter; 2],
-    metrics: Arc<Metrics>,
+    metrics: Arc<ModelMetrics>,
 }
 
 impl Meter {
-    pub fn new(metrics: Arc<Metrics>, tenant: &str) -> Self {
+    pub fn new(metrics: Arc<ModelMetrics>, tenant: &str) -> Self {
         Self { own: Default::default(), tenant: metrics.tokens_of(tenant), metrics }
     }
 

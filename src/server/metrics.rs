@@ -1,5 +1,6 @@
 //! The Prometheus metrics. No label takes its value from a request.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
@@ -8,7 +9,7 @@ use prometheus::{
     Gauge, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts,
     Registry, TextEncoder,
 };
-use vllm_inferencer::{Engine, Occupancy};
+use vllm_inferencer::Occupancy;
 
 /// From a step on a GPU to the longest wait in the queue.
 const SECONDS: [f64; 17] = [
@@ -18,6 +19,15 @@ const SECONDS: [f64; 17] = [
 
 pub struct Metrics {
     registry: Registry,
+    /// In the order of their names.
+    pub models: Vec<Arc<ModelMetrics>>,
+    pub redis_down: IntGauge,
+    pub tenants_file_rejected: IntGauge,
+}
+
+/// Those of one Model or adapter.
+pub struct ModelMetrics {
+    pub name: String,
     requests: IntCounterVec,
     tokens: IntCounterVec,
     lookups: IntCounterVec,
@@ -30,8 +40,12 @@ pub struct Metrics {
     pub drafts_proposed: IntCounter,
     pub drafts_accepted: IntCounter,
     pub preemptions: IntCounter,
-    pub redis_down: IntGauge,
-    pub tenants_file_rejected: IntGauge,
+}
+
+/// How busy a Model is now.
+pub enum Load {
+    Generator(Occupancy),
+    Encoder { waiting: usize, running: usize },
 }
 
 fn listed<C: Collector + Clone + 'static>(
@@ -42,25 +56,71 @@ fn listed<C: Collector + Clone + 'static>(
 }
 
 impl Metrics {
-    pub fn new(model: &str) -> prometheus::Result<Self> {
+    /// There is at least one name.
+    pub fn new(names: &[&str]) -> prometheus::Result<Self> {
         let registry = Registry::new();
+        let flag = |name, help| listed(&registry, IntGauge::new(name, help));
+        let of_model =
+            |name: &&str| ModelMetrics::new(&registry, name, names.len() > 1).map(Arc::new);
+        Ok(Self {
+            models: names.iter().map(of_model).collect::<prometheus::Result<_>>()?,
+            redis_down: flag(
+                "redis_circuit_open",
+                "1 while this replica does without the Redis that it was given.",
+            )?,
+            tenants_file_rejected: flag(
+                "tenants_file_rejected",
+                "1 while the tenants file is bad and an older one is in force.",
+            )?,
+            registry: registry.clone(),
+        })
+    }
+
+    /// Starts a tenant's series at zero, or a rate would miss its first request.
+    pub fn start_tenant(&self, tenant: &str) {
+        self.models.iter().for_each(|model| _ = model.tokens_of(tenant));
+    }
+
+    /// All of them as text, with each loaded Model's name and load, and the bytes in use on the GPU.
+    pub fn render(
+        &self,
+        loads: &[(&str, Load)],
+        gpu_bytes: Option<u64>,
+    ) -> prometheus::Result<String> {
+        let now = Registry::new();
+        for (name, load) in loads {
+            show_load(&now, (loads.len() > 1).then_some(name), load)?;
+        }
+        if let Some(bytes) = gpu_bytes {
+            let help = "Memory in use on the GPU, by any process.";
+            listed(&now, Gauge::new("gpu_memory_used_bytes", help))?.set(bytes as f64);
+        }
+        TextEncoder::new().encode_to_string(&[self.registry.gather(), now.gather()].concat())
+    }
+}
+
+impl ModelMetrics {
+    fn new(registry: &Registry, model: &str, has_others: bool) -> prometheus::Result<Self> {
         let of_model = |name, help| Opts::new(name, help).const_label("model", model);
         let family = |name, help, labels: &[&str]| {
-            listed(&registry, IntCounterVec::new(of_model(name, help), labels))
+            listed(registry, IntCounterVec::new(of_model(name, help), labels))
         };
-        let counter = |name, help| listed(&registry, IntCounter::new(name, help));
-        let flag = |name, help| listed(&registry, IntGauge::new(name, help));
+        let counter = |name, help| {
+            let options = if has_others { of_model(name, help) } else { Opts::new(name, help) };
+            listed(registry, IntCounter::with_opts(options))
+        };
         let help = "Time in the queue, to the first Token, between Tokens, and in total.";
         let durations = HistogramOpts::from(of_model("inference_duration_seconds", help));
         let durations = HistogramVec::new(durations.buckets(SECONDS.into()), &["operation"]);
-        let durations = listed(&registry, durations)?;
-        let help = "Requests to generate, by HTTP status. 499 means that the client left.";
+        let durations = listed(registry, durations)?;
+        let help = "Requests to generate, embed or rerank, by HTTP status. 499 means that the client left.";
         let requests = family("inference_requests_total", help, &["status"])?;
         let help = "Prompt Tokens in and generated Tokens out.";
         let tokens = family("inference_tokens_total", help, &["tenant", "direction"])?;
         let help = "Requests looked up in the response cache.";
         let lookups = family("response_cache_lookups_total", help, &["result"])?;
         let metrics = Self {
+            name: model.into(),
             requests,
             tokens,
             lookups,
@@ -88,28 +148,12 @@ impl Metrics {
                 "preemptions_total",
                 "Times that a sequence gave up its KV blocks.",
             )?,
-            redis_down: flag(
-                "redis_circuit_open",
-                "1 while this replica does without the Redis that it was given.",
-            )?,
-            tenants_file_rejected: flag(
-                "tenants_file_rejected",
-                "1 while the tenants file is bad and an older one is in force.",
-            )?,
-            registry: registry.clone(),
         };
         // A rate misses the first count of a series that did not start at zero.
         ["200", "500", "503"]
             .iter()
             .for_each(|status| _ = metrics.requests.with_label_values(&[status]));
         Ok(metrics)
-    }
-
-    /// All of them as text, with the state of the `engine` if that is loaded.
-    pub fn render(&self, engine: Option<&Engine>) -> prometheus::Result<String> {
-        let mut families = self.registry.gather();
-        families.extend(engine.map(gauges).transpose()?.iter().flat_map(Registry::gather));
-        TextEncoder::new().encode_to_string(&families)
     }
 
     pub fn count_request(&self, status: StatusCode, took: Duration) {
@@ -129,22 +173,24 @@ impl Metrics {
     }
 }
 
-/// The Engine's state now. The `vllm:` names are those that inference gateways route on.
-fn gauges(engine: &Engine) -> prometheus::Result<Registry> {
-    let (registry, Occupancy { waiting, running, block_size, blocks, blocks_used, .. }) =
-        (Registry::new(), engine.occupancy());
-    let show =
-        |options, value| listed(&registry, Gauge::with_opts(options)).map(|gauge| gauge.set(value));
+/// The names are vLLM's, which inference gateways route on.
+fn show_load(registry: &Registry, model: Option<&str>, load: &Load) -> prometheus::Result<()> {
+    let show = |options: Opts, value| {
+        let options = model
+            .into_iter()
+            .fold(options, |options, name| options.const_label("model_name", name));
+        listed(registry, Gauge::with_opts(options)).map(|gauge| gauge.set(value))
+    };
+    let (Load::Generator(Occupancy { waiting, running, .. }) | Load::Encoder { waiting, running }) =
+        *load;
     show(Opts::new("vllm:num_requests_waiting", "Sequences in the queue."), waiting as f64)?;
     show(Opts::new("vllm:num_requests_running", "Sequences in the batch."), running as f64)?;
+    let Load::Generator(Occupancy { block_size, blocks, blocks_used, .. }) = *load else {
+        return Ok(());
+    };
     let help = "The share of the KV pool that running sequences hold, from 0 to 1.";
     show(Opts::new("vllm:kv_cache_usage_perc", help), blocks_used as f64 / blocks as f64)?;
     let pool = Opts::new("vllm:cache_config_info", "The size of the KV pool, on any device.");
     let pool = pool.const_label("block_size", block_size.to_string());
-    show(pool.const_label("num_gpu_blocks", blocks.to_string()), 1.0)?;
-    if let Some(bytes) = engine.gpu_memory_used() {
-        let help = "Memory in use on the GPU, by any process.";
-        show(Opts::new("gpu_memory_used_bytes", help), bytes as f64)?;
-    }
-    Ok(registry)
+    show(pool.const_label("num_gpu_blocks", blocks.to_string()), 1.0)
 }

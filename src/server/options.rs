@@ -18,7 +18,7 @@ pub struct ServerOptions {
     #[arg(long, env = "INFERENCER_PORT", default_value_t = 3000)]
     pub(super) port: u16,
 
-    /// The Model's name on the OpenAI routes [default: its id or folder]
+    /// The first Model's name in requests and answers [default: its id or folder]
     #[arg(long, env = "INFERENCER_SERVED_MODEL_NAME", value_name = "NAME")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub(super) served_model_name: Option<String>,

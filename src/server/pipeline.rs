@@ -2,3 +2,4 @@
 
 pub mod admission;
 pub mod events;
+pub mod vectors;

@@ -1,4 +1,4 @@
-//! The response cache: the events of earlier answers, in Redis while that is up and otherwise here.
+//! The response cache: the events of earlier answers and the vectors of earlier texts, in Redis while that is up and otherwise here.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -77,24 +77,29 @@ impl ResponseCache {
         Some(Sha256::new_with_prefix(model).chain_update(request.fingerprint()?).finalize().into())
     }
 
+    /// For an `owner`'s text, by its fingerprint and the Encoder's.
+    pub fn vector_key(model: &[u8; 32], text: [u8; 32], owner: &str) -> Key {
+        Sha256::new_with_prefix(model).chain_update(text).chain_update(owner).finalize().into()
+    }
+
     fn local(&self) -> MutexGuard<'_, Local> {
         self.local.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub async fn get(&self, key: Key) -> Option<Transcript> {
+    pub async fn get(&self, key: Key) -> Option<Vec<u8>> {
         if let Some(redis) = &self.redis
             && let Ok(found) =
                 redis.ask::<Option<Vec<u8>>>(script(GET, &KEYS).arg(hex::encode(key))).await
         {
-            return found.map(Transcript);
+            return found;
         }
         let local = self.local();
         let (_, lines) =
             local.entries.peek(&key).filter(|(since, _)| since.elapsed() < self.life)?;
-        Some(Transcript(lines.clone()))
+        Some(lines.clone())
     }
 
-    pub async fn put(&self, key: Key, Transcript(mut lines): Transcript) {
+    pub async fn put(&self, key: Key, mut lines: Vec<u8>) {
         if let Some(redis) = &self.redis {
             let mut put = script(PUT, &KEYS);
             put.arg(hex::encode(key))
@@ -124,7 +129,7 @@ impl ResponseCache {
 
 /// An answer's events, a line of JSON each.
 #[derive(Default)]
-pub struct Transcript(Vec<u8>);
+pub struct Transcript(pub Vec<u8>);
 
 /// A sequence's index, its event, and the end-of-text Token that a serialised `Response` leaves out.
 #[derive(Deserialize, Serialize)]
@@ -163,14 +168,14 @@ mod tests {
     async fn the_oldest_go_when_it_is_full_and_all_when_they_expire() {
         let cache = ResponseCache::new(Duration::MAX, 3 * (1000 + OVERHEAD), None);
         for key in [1, 2, 3, 3, 4] {
-            cache.put([key; 32], Transcript(vec![key; 1000])).await;
+            cache.put([key; 32], vec![key; 1000]).await;
         }
         assert!(cache.get([1; 32]).await.is_none());
-        assert_eq!(cache.get([2; 32]).await.unwrap().0, [2; 1000]);
+        assert_eq!(cache.get([2; 32]).await.unwrap(), [2; 1000]);
         assert_eq!(cache.local().bytes, cache.most_bytes);
 
         let brief = ResponseCache::new(Duration::ZERO, usize::MAX, None);
-        brief.put([1; 32], Transcript(vec![1])).await;
+        brief.put([1; 32], vec![1]).await;
         assert!(brief.get([1; 32]).await.is_none());
         assert_eq!(brief.local().bytes, 0);
     }

@@ -4,6 +4,7 @@ mod conversation;
 mod generate;
 mod health;
 mod openai;
+mod rerank;
 mod tokenize;
 
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use axum::{Json, Router};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
-use self::openai::{chat, completions, models};
+use self::openai::{chat, completions, embeddings, models};
 use super::error;
 use super::middleware::{auth, origin, request_log};
 use super::state::AppState;
@@ -28,7 +29,14 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style
     connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 /// The routes that `inference_requests_total` counts.
-const GENERATING: &[&str] = &["/generate", "/v1/completions", "/v1/chat/completions"];
+const COUNTED: &[&str] = &[
+    "/generate",
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/rerank",
+];
 
 #[derive(OpenApi)]
 #[openapi(
@@ -39,6 +47,8 @@ const GENERATING: &[&str] = &["/generate", "/v1/completions", "/v1/chat/completi
         health::metrics,
         completions::complete,
         chat::chat,
+        embeddings::embed,
+        rerank::rerank,
         models::list,
         models::one,
         tokenize::tokenize,
@@ -56,6 +66,9 @@ pub fn router(state: &Arc<AppState>, origins: &[HeaderValue], trusts_loopback: b
         .route("/generate", post(generate::generate))
         .route("/v1/completions", post(completions::complete))
         .route("/v1/chat/completions", post(chat::chat))
+        .route("/v1/embeddings", post(embeddings::embed))
+        .route("/v1/rerank", post(rerank::rerank))
+        .route("/rerank", post(rerank::rerank))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::one))
         .route("/tokenize", post(tokenize::tokenize))
@@ -73,7 +86,10 @@ pub fn router(state: &Arc<AppState>, origins: &[HeaderValue], trusts_loopback: b
             error::wrong_method(&method, &uri)
         })
         .with_state(Arc::clone(state));
-    let track = from_fn_with_state((Arc::clone(&state.metrics), GENERATING), request_log::track);
+    let track = from_fn_with_state(
+        (Arc::clone(&state.models.first().metrics), COUNTED),
+        request_log::track,
+    );
     origin::guard(routes, origins, trusts_loopback).layer(track)
 }
 

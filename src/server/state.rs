@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
-use vllm_inferencer::{InferenceError, Result};
+use vllm_inferencer::Result;
 
 use super::blocking::ENCODING_THREADS;
 use super::error;
@@ -18,6 +18,7 @@ use super::response_cache::ResponseCache;
 use super::tenants::auth::Auth;
 use super::tenants::quota::Quotas;
 use crate::api::error::ApiError;
+use crate::setup::Setup;
 
 pub type Shared = axum::extract::State<Arc<AppState>>;
 
@@ -25,6 +26,8 @@ pub struct AppState {
     pub models: ModelRegistry,
     pub metrics: Arc<Metrics>,
     pub client_timeout: Duration,
+    /// Whether texts that are too long for an encoder are cut, unless their request says otherwise.
+    pub truncates: bool,
     pub auth: Auth,
     pub quotas: Quotas,
     pub response_cache: Option<ResponseCache>,
@@ -42,10 +45,9 @@ pub struct Accepted {
 }
 
 impl AppState {
-    pub fn new(models: ModelRegistry, options: &ServerOptions) -> Result<Self> {
-        let metrics = Metrics::new(&models.first().name);
-        let metrics =
-            Arc::new(metrics.map_err(|error| InferenceError::HttpError(error.to_string()))?);
+    pub fn new(setups: &[Setup], truncates: bool, options: &ServerOptions) -> Result<Self> {
+        let (models, metrics) = ModelRegistry::new(setups)?;
+        let metrics = Arc::new(metrics);
         let auth = Auth::new(options.api_key.as_deref(), options.tenants.as_deref(), &metrics)?;
         let open = |url| RedisClient::open(url, metrics.redis_down.clone());
         let redis = options.redis_url.as_deref().map(open).transpose()?;
@@ -55,6 +57,7 @@ impl AppState {
             models,
             metrics,
             client_timeout: options.client_timeout,
+            truncates,
             auth,
             quotas: Quotas::new(redis.clone()),
             response_cache: options.response_cache_ttl.map(cache),
@@ -69,7 +72,7 @@ impl AppState {
     pub fn readiness(&self) -> Result<(), &'static str> {
         match self.draining.load(SeqCst) {
             true => Err("draining"),
-            false if self.models.all().any(|model| model.engine().is_err()) => Err("loading"),
+            false if self.models.all().any(|model| model.loaded().is_err()) => Err("loading"),
             false => Ok(()),
         }
     }

@@ -67,8 +67,9 @@ impl Hub {
 
     /// The binary, pointed at this Hub and an own cache, with `--model test/tiny`.
     pub fn client(&self, args: &[&str]) -> Command {
-        let mut command = binary(&["--model", "test/tiny"]);
+        let mut command = binary(&[]);
         command.env_clear().env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", self.home.path());
+        command.env("INFERENCER_MODEL", "test/tiny");
         if let Some(libraries) = std::env::var_os("LD_LIBRARY_PATH") {
             command.env("LD_LIBRARY_PATH", libraries);
         }
@@ -112,7 +113,8 @@ fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
         (state.commit, state.folder.clone())
     };
     let path = request.split(' ').nth(1).unwrap();
-    let name = path.rsplit('/').next().unwrap();
+    // After /owner/name/resolve/revision/.
+    let name = path.splitn(6, '/').last().unwrap();
     let mut begin = |status: u16, length: usize, etag: &str| {
         write!(
             socket,

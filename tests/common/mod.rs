@@ -30,10 +30,18 @@ pub fn tiny(variant: &str) -> String {
 /// A copy of a tiny checkpoint, to damage.
 pub fn tiny_copy(variant: &str) -> TempDir {
     let copy = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(tiny(variant)).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
-    }
+    copy_folder(tiny(variant).as_ref(), copy.path());
     copy
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for file in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        match file.path().is_dir() {
+            true => copy_folder(&file.path(), &to.join(file.file_name())),
+            false => _ = fs::copy(file.path(), to.join(file.file_name())).unwrap(),
+        }
+    }
 }
 
 /// Sets one key of a JSON file.
@@ -80,11 +88,14 @@ pub struct Case {
     pub finish_reason: String,
 }
 
-pub fn cases(file: &str) -> Vec<Case> {
+pub fn records(file: &str) -> Vec<serde_json::Value> {
     let text = fs::read_to_string(fixture(file)).unwrap();
-    let cases: Vec<Case> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(!cases.is_empty());
-    cases
+    assert!(!text.is_empty());
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+pub fn cases(file: &str) -> Vec<Case> {
+    records(file).into_iter().map(|record| serde_json::from_value(record).unwrap()).collect()
 }
 
 pub fn engine(model: &str, kernels: Kernels, set: impl FnOnce(&mut EngineOptions)) -> Engine {

@@ -91,6 +91,13 @@ impl Server {
         self.send("GET", path, &[], b"")
     }
 
+    /// The value of the `series` with this name and these labels.
+    pub fn metric(&self, series: &str) -> f64 {
+        let text = self.get("/metrics").body;
+        let value = text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        value.unwrap_or_else(|| panic!("no {series} in {text}")).parse().unwrap()
+    }
+
     pub fn generate(&self, body: &Value) -> Reply {
         self.post("/generate", body)
     }

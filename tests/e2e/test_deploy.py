@@ -13,7 +13,12 @@ from conftest import BINARY, FIXTURES, ROOT, environment, serve, tool
 
 CHART = ROOT / "deploy/helm"
 EVERYTHING = "monitoring.enabled=true,secrets.tenants=t,secrets.redis=r,secrets.hub=h"
+COMMIT = "607a30d783dfa663caf39e06633721c8d4cfcd7e"
+SEVERAL = ",".join(
+    f"models[{at}].id=gpt2,models[{at}].name=m{at},models[{at}].revision={COMMIT}" for at in (0, 1)
+)
 VARIANTS = [
+    SEVERAL,
     "",
     EVERYTHING,
     "gpu=true,autoscaling.metric=queue,secrets.apiKey=k,args={--max-batch=8},drain.delaySeconds=0",
@@ -57,6 +62,7 @@ def test_the_chart_lints_and_fits_the_kubernetes_schemas(settings):
     [
         "model.revision=main",
         "model.id=other/model",
+        "models[0].revision=main,models[0].id=a/b",
         "autoscaling.metric=gpu",
         "secrets.apiKey=k," + EVERYTHING,
         "secrets.apikey=k",
@@ -113,6 +119,28 @@ def test_the_pods_commands_run_and_pass_its_probes(tmp_path):
     with serve(tmp_path, *flags, variables=variables(server)) as url:
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             assert requests.get(url + server[probe]["httpGet"]["path"]).status_code == 200
+
+
+def test_a_pod_with_several_models_fetches_and_serves_them_all(tmp_path):
+    template = spec(render(SEVERAL), "Deployment")["template"]
+    [fetch], [server] = template["spec"]["initContainers"], template["spec"]["containers"]
+    [item] = next(v for v in template["spec"]["volumes"] if v["name"] == "config")["downwardAPI"][
+        "items"
+    ]
+    annotation = item["fieldRef"]["fieldPath"].split("'")[1]
+    (tmp_path / item["path"]).write_text(template["metadata"]["annotations"][annotation])
+
+    def variables(container):
+        mount = next(m["mountPath"] for m in container["volumeMounts"] if m["name"] == "config")
+        given = [one for one in container["env"] if one["name"] != "HF_HOME"]
+        return {one["name"]: one["value"].replace(mount, str(tmp_path)) for one in given}
+
+    assert passes(BINARY, *fetch["args"], env=environment(variables(fetch))).count(COMMIT) == 2
+    flags = [*server["args"], "--host=127.0.0.1", "--port=0"]
+    with serve(tmp_path, *flags, variables=variables(server)) as url:
+        assert requests.get(url + "/health").json()["models"] == ["m0", "m1"]
+        metrics = requests.get(url + "/metrics").text.replace("vllm:", "vllm_")
+    passes(tool("promtool"), "check", "metrics", input=metrics)
 
 
 def test_the_dockerfile_copies_a_whole_package(tmp_path):

@@ -139,3 +139,16 @@ def test_it_asks_for_the_key(visit, tmp_path):
         expect(key).to_be_hidden()
         generate(page, "a", 3)
         expect(status).to_contain_text("Done.")
+
+
+def test_any_model_that_generates_can_be_chosen(visit, tmp_path):
+    names = [str(FIXTURES / "tiny" / name) for name in ("bert", "llama", "plain")]
+    with serve(tmp_path, *(f"--model={name}" for name in names)) as url:
+        page, case = visit(url), cases("tiny/plain.jsonl")[0]
+        expect(page.locator("#choice option")).to_have_text(names[1:])
+        expect(page.locator("#mode")).to_have_value("Chat")
+        page.locator("#choice").select_option(names[2])
+        expect(page.locator("#mode")).to_be_hidden()
+        generate(page, case["prompt"], case["max_tokens"])
+        expect(page.get_by_role("status")).to_contain_text("Done.")
+        assert page.get_by_label("Output").text_content() == case["prompt"] + case["completion"]

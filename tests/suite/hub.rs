@@ -222,3 +222,32 @@ fn an_empty_or_tilde_cache_path_means_the_home_folder() {
         assert!(folder.starts_with(hub.home.path().join(below).to_str().unwrap()), "{folder}");
     }
 }
+
+#[test]
+fn an_encoders_files_are_all_verified_and_none_may_go_missing() {
+    let hub = Hub::start("bert", &[]);
+    let embed = |flags: &[&str]| run(hub.client(&["--embed", "--prompt", "The cat"]).args(flags));
+    let (vector, requests) = (embed(&[]).ok(), hub.requests(&[]));
+    assert_eq!((embed(&[]).ok(), hub.requests(&[])), (vector.clone(), requests));
+
+    fs::write(hub.snapshot().join("1_Pooling/config.json"), r#"{"pooling_mode": "cls"}"#).unwrap();
+    run(&mut hub.client(&["--download-only"])).ok();
+    assert_eq!(embed(&["--offline"]).ok(), vector);
+    for name in ["tokenizer_config.json", "modules.json"] {
+        fs::remove_file(hub.snapshot().join(name)).unwrap();
+        embed(&["--offline"]).fails(1, &[name, "not in the cache"]);
+        assert_eq!(embed(&[]).ok(), vector);
+    }
+}
+
+#[test]
+fn an_adapter_on_the_hub_brings_its_base_may_be_pinned_and_then_needs_no_network() {
+    let hub = Hub::start("lora/gpt2", &[]);
+    let generate = |flags: &[&str]| run(hub.client(&["--prompt", "Once"]).args(flags)).ok();
+    let (text, requests) = (generate(&[]), hub.requests(&[]));
+    assert_eq!(text, generate(&["--model", &tiny("lora/gpt2")]));
+    assert_eq!([generate(&[]), generate(&["--offline"])], [&*text; 2]);
+    assert_eq!(hub.requests(&[]), requests);
+    assert_eq!(generate(&["--model", &tiny("plain"), "--lora", "x=test/other@v2"]), text);
+    assert!(hub.requests(&["/test/other/resolve/v2/adapter_config.json"]) > 0);
+}

@@ -3,8 +3,10 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod adapters;
 mod chat;
 mod cli;
+mod encoders;
 mod fields;
 mod flags;
 mod hub;
@@ -14,7 +16,9 @@ mod model;
 mod openai;
 mod operations;
 mod quality;
+mod registry;
 mod release;
+mod retrieval;
 mod sampling;
 mod serving;
 mod speed;

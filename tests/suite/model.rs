@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use crate::common::server::Server;
 use crate::common::{
-    Run, assert_mentions, binary, cases, edit_weights, engine, run, set, tiny, tiny_copy,
+    Run, assert_mentions, binary, cases, edit_weights, engine, records, run, set, tiny, tiny_copy,
 };
 use serde_json::{Value, json};
 use vllm_inferencer::{FinishReason, Kernels, Request};
@@ -23,11 +24,71 @@ fn generate(folder: &Path) -> Run {
 
 #[test]
 fn folders_saved_by_transformers_match_it() {
-    for variant in
-        ["plain", "f16", "bf16_sharded", "options", "llama", "llama_biases", "qwen2", "qwen3"]
-    {
+    let gpt2 = ["plain", "f16", "bf16_sharded", "options"];
+    let rotary = "llama llama_biases qwen2 qwen3 gemma3_text gpt_neox granite mistral smollm3";
+    for variant in gpt2.into_iter().chain(rotary.split(' ')) {
         gives_output_of(tiny(variant).as_ref(), variant);
     }
+}
+
+#[test]
+fn pythia_matches_transformers() {
+    let engine = engine("EleutherAI/pythia-160m", Kernels::Tuned, |_| {});
+    for case in cases("pythia.jsonl") {
+        let response = engine.generate(case.request().logprobs(true)).unwrap();
+        assert_eq!((response.token_ids, response.completion), (case.token_ids, case.completion));
+        // Its logits are in the hundreds, where FP32's own rounding comes near the usual 1e-3.
+        let mut pairs = response.logprobs.iter().flatten().zip(&case.logprobs);
+        assert!(pairs.all(|(ours, theirs)| (ours - theirs).abs() < 2e-3));
+    }
+}
+
+#[test]
+fn tokenizers_are_rebuilt_where_their_class_in_transformers_does_that() {
+    for record in records("tiny/tokenizer_classes.jsonl") {
+        let folder = tiny_copy(record["variant"].as_str().unwrap());
+        for (key, value) in record["settings"].as_object().unwrap() {
+            set(&folder.path().join("tokenizer_config.json"), key, value.clone());
+        }
+        let server = Server::spawn(binary(&["--model"]).arg(folder.path())).ready();
+        let encode =
+            |text| server.post("/tokenize", &json!({ "prompt": text })).ok()["tokens"].take();
+        assert_eq!(
+            Value::from_iter(record["texts"].as_array().unwrap().iter().map(encode)),
+            record["ids"],
+            "{record}"
+        );
+    }
+}
+
+#[test]
+fn keys_of_the_other_families_are_honoured_or_refused() {
+    for (variant, key, value, words) in [
+        ("gemma3_text", "final_logit_softcapping", json!(30.0), "final_logit_softcapping"),
+        ("gemma3_text", "attn_logit_softcapping", json!(50.0), "attn_logit_softcapping"),
+        ("gemma3_text", "use_bidirectional_attention", json!(true), "use_bidirectional_attention"),
+        ("gemma3_text", "layer_types", json!(["full_attention"]), "1 entries for 2 layers"),
+        ("gpt_neox", "hidden_act", json!("relu"), "hidden_act \"relu\""),
+        ("gpt_neox", "rope_parameters", json!({"partial_rotary_factor": 0.4}), "no whole pairs"),
+        ("granite", "is_causal", json!(false), "is_causal"),
+        ("granite", "logits_scaling", json!(0), "logits_scaling is 0"),
+        ("mistral", "sliding_window", json!(0), "sliding_window is 0"),
+        ("smollm3", "use_sliding_window", json!(true), "use_sliding_window"),
+        ("smollm3", "auto_map", json!({"AutoModelForCausalLM": "own.Model"}), "auto_map"),
+    ] {
+        let folder = tiny_copy(variant);
+        set(&folder.path().join("config.json"), key, value);
+        generate(folder.path()).fails(1, &[words]);
+    }
+
+    // As Gemma 3's checkpoints were first published.
+    let folder = tiny_copy("gemma3_text");
+    let old = json!({"layer_types": null, "rope_parameters": null, "sliding_window_pattern": 2, "rope_theta": 5000,
+                     "rope_local_base_freq": 100, "rope_scaling": {"rope_type": "linear", "factor": 4}});
+    for (key, value) in old.as_object().unwrap() {
+        set(&folder.path().join("config.json"), key, value.clone());
+    }
+    gives_output_of(folder.path(), "gemma3_text");
 }
 
 #[test]
@@ -132,7 +193,7 @@ fn a_token_beyond_the_embedding_is_refused() {
 #[test]
 fn unsupported_or_mismatched_configurations_are_refused_by_name() {
     let table: &[(&str, Value, &[&str])] = &[
-        ("model_type", json!("bert"), &["model_type \"bert\"", "gpt2"]),
+        ("model_type", json!("t5"), &["model_type \"t5\"", "gpt2"]),
         ("model_type", json!(null), &["model_type is missing"]),
         (
             "architectures",
@@ -162,7 +223,7 @@ fn unsupported_or_mismatched_configurations_are_refused_by_name() {
 #[test]
 fn llama_options_that_are_not_supported_are_refused_by_name() {
     let table: &[(&str, Value, &[&str])] = &[
-        ("model_type", json!("mistral"), &["\"mistral\"", "qwen3"]),
+        ("model_type", json!("mixtral"), &["\"mixtral\"", "qwen3"]),
         (
             "architectures",
             json!(["Qwen3ForSequenceClassification"]),
@@ -172,7 +233,7 @@ fn llama_options_that_are_not_supported_are_refused_by_name() {
         ("use_sliding_window", json!(true), &["use_sliding_window"]),
         ("layer_types", json!(["sliding_attention"]), &["sliding_attention"]),
         ("rope_scaling", json!({"type": "yarn", "factor": 4}), &["\"yarn\""]),
-        ("rope_parameters", json!({"rope_type": "linear"}), &["\"linear\""]),
+        ("rope_parameters", json!({"rope_type": "linear"}), &["factor is missing"]),
         ("rope_parameters", json!({"rope_type": "llama3"}), &["factor is missing"]),
         ("rope_parameters", json!({"rope_theta": 0}), &["rope_theta is 0"]),
         ("partial_rotary_factor", json!(0.5), &["partial_rotary_factor"]),
@@ -261,7 +322,6 @@ fn incomplete_folders_name_the_remedy() {
         ("tokenizer.json", "vocab.json", "AutoTokenizer"),
         ("model.safetensors", "pytorch_model.bin", "only .bin"),
         ("model.safetensors", "other", "no model.safetensors"),
-        ("config.json", "adapter_config.json", "merge_and_unload"),
         ("config.json", "other", "no config.json"),
     ];
     for (from, to, words) in table {

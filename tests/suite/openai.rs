@@ -292,7 +292,7 @@ fn the_description_keeps_its_tags_and_operation_ids() {
     names.sort();
     assert_eq!(
         names.join(" "),
-        "chat.chat completions.complete generate.generate health.health health.livez metrics.metrics \
-         models.get_model models.list_models tokens.detokenize tokens.info tokens.tokenize"
+        "chat.chat completions.complete embeddings.embed generate.generate health.health health.livez metrics.metrics \
+         models.get_model models.list_models rerank.rerank tokens.detokenize tokens.info tokens.tokenize"
     );
 }

@@ -403,7 +403,12 @@ fn tenants_reload_and_a_bad_file_keeps_the_old_ones() {
 #[test]
 fn tenants_share_no_cache_entries() {
     let file = Tenants::new(&[("a", ""), ("b", "")]);
-    let server = file.serve(&tiny("plain"), &["--response-cache-ttl", "600"]);
+    let server =
+        file.serve(&tiny("plain"), &["--response-cache-ttl", "600", "--model", &tiny("bert")]);
+    let embed = |name| {
+        post_as(&server, name, "/v1/embeddings", &json!({"input": "a"})).headers["x-cache"] == "hit"
+    };
+    assert_eq!(["a", "b", "b"].map(embed), [false, false, true]);
     let ask = |name, max_tokens: usize| {
         let reply =
             post_as(&server, name, "/generate", &json!({"prompt": LONG, "max_tokens": max_tokens}));

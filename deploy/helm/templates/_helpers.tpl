@@ -30,8 +30,12 @@ securityContext:
 
 {{- define "env" -}}
 - {name: HF_HOME, value: /models}
+{{- if .Values.models }}
+- {name: INFERENCER_MODELS, value: /config/models.yaml}
+{{- else }}
 - {name: INFERENCER_MODEL, value: {{ .Values.model.id | quote }}}
 - {name: INFERENCER_REVISION, value: {{ .Values.model.revision | quote }}}
+{{- end }}
 - {name: INFERENCER_LOG_FORMAT, value: json}
 {{- with .Values.env }}
 {{ toYaml . }}

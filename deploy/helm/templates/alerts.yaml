@@ -32,7 +32,7 @@ spec:
           labels: {severity: critical}
           annotations: {summary: "The share of 5xx answers is over {{ .errorShare }}"}
         - alert: InferenceQueueDeep
-          expr: avg by (namespace, service) (avg_over_time(vllm:num_requests_waiting{ {{- $own -}} }[1m])) > {{ .waitingPerReplica }}
+          expr: avg by (namespace, service) (sum without (model_name) (avg_over_time(vllm:num_requests_waiting{ {{- $own -}} }[1m]))) > {{ .waitingPerReplica }}
           for: 5m
           labels: {severity: warning}
           annotations: {summary: "Over {{ .waitingPerReplica }} requests wait on each replica"}

@@ -27,6 +27,11 @@ spec:
       labels:
         {{- include "selector" . | nindent 8 }}
         {{- include "pool" . | nindent 8 }}
+      {{- with .Values.models }}
+      # Unlike a ConfigMap, this rolls the pods, and an old pod that restarts keeps the list that it fetched.
+      annotations:
+        vllm-inferencer/models: {{ toJson (dict "models" .) | quote }}
+      {{- end }}
     spec:
       # A Service named "inferencer" would otherwise set INFERENCER_PORT to a URL.
       enableServiceLinks: false
@@ -59,6 +64,9 @@ spec:
           resources: {{ toJson $resources }}
           volumeMounts:
             - {name: models, mountPath: /models}
+            {{- if .Values.models }}
+            - {name: config, mountPath: /config, readOnly: true}
+            {{- end }}
       containers:
         - name: server
           {{- include "container" . | nindent 10 }}
@@ -100,6 +108,9 @@ spec:
           {{- end }}
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
+            {{- if .Values.models }}
+            - {name: config, mountPath: /config, readOnly: true}
+            {{- end }}
             {{- if .Values.secrets.tenants }}
             # The whole folder, since a subPath is never updated.
             - {name: tenants, mountPath: /tenants, readOnly: true}
@@ -107,6 +118,13 @@ spec:
       volumes:
         - name: models
           emptyDir: {sizeLimit: {{ .Values.model.storage | quote }}}
+        {{- if .Values.models }}
+        - name: config
+          downwardAPI:
+            items:
+              - path: models.yaml
+                fieldRef: {fieldPath: "metadata.annotations['vllm-inferencer/models']"}
+        {{- end }}
         {{- with .Values.secrets.tenants }}
         - name: tenants
           secret: {secretName: {{ quote . }}}

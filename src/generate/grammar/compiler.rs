@@ -72,7 +72,7 @@ impl Compilation {
 
 impl Compiler {
     pub fn new(model: &Model) -> Self {
-        let (tokenizer, end_tokens) = (Arc::clone(&model.tokenizer), model.end_tokens.clone());
+        let (tokenizer, end_tokens) = (Arc::clone(model.tokenizer()), model.end_tokens.clone());
         let vocabulary = Vocabulary { tokenizer, size: model.limits().vocabulary, end_tokens };
         let (factory, cache) = (OnceLock::new(), Mutex::new(LruCache::new(KEPT)));
         Self {

@@ -18,7 +18,7 @@ fn with_tools(format: CallFormat, is_required: bool, reasoning: Reasoning) -> Re
     let tool =
         |name| json!({"type": "function", "function": {"name": name, "parameters": parameters}});
     let chat = Chat::new().tools([tool("get"), tool("get_all")]);
-    let calling = testing::variant("qwen3", fastest()).tokenizer.calling(&chat).unwrap().unwrap();
+    let calling = testing::variant("qwen3", fastest()).tokenizer().calling(&chat).unwrap().unwrap();
     let calling =
         Calling { format, is_required, is_parallel: format == CallFormat::Hermes, ..calling };
     ReplyFormat { reasoning, calling: Some(calling), is_structured: false }
@@ -41,7 +41,7 @@ fn allows(
         let mask = guide.mask_after(&[], &Default::default()).unwrap();
         let spelled = (1..320)
             .filter(|&id| mask.allows(id))
-            .map(|id| (model.tokenizer.bytes_of(id).unwrap(), id));
+            .map(|id| (model.tokenizer().bytes_of(id).unwrap(), id));
         let Some((bytes, id)) =
             spelled.filter(|(bytes, _)| !bytes.is_empty() && rest.starts_with(bytes)).max()
         else {

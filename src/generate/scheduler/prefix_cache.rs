@@ -1,17 +1,16 @@
 //! The prefix cache: full blocks of earlier sequences, found again by their Tokens.
 
-use std::sync::Arc;
-
 use lru::LruCache;
 
 use crate::generate::event::Score;
+use crate::generate::validate::Scope;
 use crate::model::{Block, KvCache};
 use crate::ops::BLOCK_SIZE;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Parent {
-    /// Of a first block: its owner, so that owners share nothing.
-    Root(Option<Arc<str>>),
+    /// Of a first block.
+    Root(Scope),
     /// The serial of the block before.
     Entry(u64),
 }
@@ -44,8 +43,8 @@ impl PrefixCache {
     }
 
     /// The entries of the longest known run of whole blocks at the start of `tokens`.
-    fn chain(&self, owner: Option<Arc<str>>, tokens: &[u32]) -> impl Iterator<Item = &Entry> {
-        let mut parent = Parent::Root(owner);
+    fn chain(&self, scope: Scope, tokens: &[u32]) -> impl Iterator<Item = &Entry> {
+        let mut parent = Parent::Root(scope);
         tokens.as_chunks().0.iter().map_while(move |&tokens| {
             let entry = self.entries.peek(&Key { parent: parent.clone(), tokens })?;
             parent = Parent::Entry(entry.serial);
@@ -54,18 +53,13 @@ impl PrefixCache {
     }
 
     /// A cache that holds what is known of `tokens`.
-    pub fn lookup(&self, owner: Option<Arc<str>>, tokens: &[u32]) -> KvCache {
-        KvCache::sharing(self.chain(owner, tokens).map(|entry| entry.block.clone()).collect())
+    pub fn lookup(&self, scope: Scope, tokens: &[u32]) -> KvCache {
+        KvCache::sharing(self.chain(scope, tokens).map(|entry| entry.block.clone()).collect())
     }
 
     /// The scores of as many of the first `tokens` as are known with at least so many `alternatives`.
-    pub fn scores(
-        &self,
-        owner: Option<Arc<str>>,
-        tokens: &[u32],
-        alternatives: usize,
-    ) -> Vec<Score> {
-        let blocks = self.chain(owner, tokens).map(|entry| &entry.scores);
+    pub fn scores(&self, scope: Scope, tokens: &[u32], alternatives: usize) -> Vec<Score> {
+        let blocks = self.chain(scope, tokens).map(|entry| &entry.scores);
         let known = blocks.take_while(|scores| detail(scores) >= Some(alternatives));
         let mut scores: Vec<Score> = known.flatten().cloned().collect();
         scores.iter_mut().for_each(|score| score.alternatives.truncate(alternatives));
@@ -75,14 +69,8 @@ impl PrefixCache {
     /// Shares the full blocks of `cache`, which holds `tokens`, and marks them as just used. Where
     /// another sequence computed the same block first, `cache` gives up its copy for that one.
     /// `scores` are those of the first Tokens, as far as they are known.
-    pub fn publish(
-        &mut self,
-        owner: Option<Arc<str>>,
-        tokens: &[u32],
-        scores: &[Score],
-        cache: &mut KvCache,
-    ) {
-        let mut parent = Parent::Root(owner);
+    pub fn publish(&mut self, scope: Scope, tokens: &[u32], scores: &[Score], cache: &mut KvCache) {
+        let mut parent = Parent::Root(scope);
         let (mut chain, mut scores) = (Vec::new(), scores.chunks_exact(BLOCK_SIZE));
         for (block, &tokens) in cache.full_blocks().iter_mut().zip(tokens.as_chunks().0) {
             let key = Key { parent, tokens };
@@ -129,12 +117,12 @@ mod tests {
         let (tokens, mut cache) = (tokens(fills), KvCache::default());
         assert!(pool.grow(&mut cache, tokens.len()));
         cache.commit(tokens.len());
-        prefixes.publish(None, &tokens, &[], &mut cache);
+        prefixes.publish((None, None), &tokens, &[], &mut cache);
         cache
     }
 
     fn hits(prefixes: &PrefixCache, fills: &[u32]) -> usize {
-        prefixes.lookup(None, &tokens(fills)).len() / BLOCK_SIZE
+        prefixes.lookup((None, None), &tokens(fills)).len() / BLOCK_SIZE
     }
 
     #[test]
@@ -146,7 +134,7 @@ mod tests {
         assert_eq!(hits(&prefixes, &[1, 2, 4, 5]), 3);
         assert_eq!(hits(&prefixes, &[1, 3]), 1);
         assert_eq!(hits(&prefixes, &[2, 3]), 0);
-        assert_eq!(prefixes.lookup(None, &tokens(&[1, 2])[..31]).len(), BLOCK_SIZE);
+        assert_eq!(prefixes.lookup((None, None), &tokens(&[1, 2])[..31]).len(), BLOCK_SIZE);
     }
 
     #[test]

@@ -166,6 +166,7 @@ impl Drafter<'_> {
                 cache: one.sequence.cache,
                 start: one.stored,
                 outputs,
+                adapter: request.settings.adapter,
             });
             open.push((one, guess, masks));
         }

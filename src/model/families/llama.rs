@@ -1,28 +1,68 @@
-//! Llama, of which Qwen2 and Qwen3 are configurations.
+//! Llama, and what the families that descend from it have in common.
 
-use crate::error::{InferenceError, Result};
-use crate::model::architecture::{Architecture, Limits, Names};
+use crate::error::Result;
+use crate::model::architecture::{
+    Activation, Architecture, LayerKind, Limits, Names, NormKind, Scales,
+};
 use crate::model::config::Config;
 use crate::model::rope::Frequencies;
-use crate::ops::{KvShape, Order};
+use crate::ops::{Attention, KvShape, Order};
 
-/// `family` is `llama`, `qwen2` or `qwen3`. Absent keys have the defaults of transformers.
-pub(super) fn architecture(config: &Config, family: &str) -> Result<Architecture> {
-    let (class, vocabulary, inner, context) = match family {
-        "llama" => ("LlamaForCausalLM", 32_000, 11_008, 2048),
-        "qwen2" => ("Qwen2ForCausalLM", 151_936, 22_016, 32_768),
-        _ => ("Qwen3ForCausalLM", 151_936, 22_016, 32_768),
-    };
-    config.require_each_of("architectures", &[class])?;
+/// A family's class in transformers, and what that takes for absent keys.
+pub(super) struct Defaults {
+    pub class: &'static str,
+    pub vocabulary: usize,
+    pub context: usize,
+    pub width: usize,
+    pub inner: usize,
+    pub layers: usize,
+    pub heads: usize,
+    /// If not as many as `heads`.
+    pub kv_heads: Option<usize>,
+    /// If not a head's share of the width.
+    pub head_size: Option<usize>,
+    pub rope_base: f32,
+    pub tied: bool,
+}
+
+pub(super) const LLAMA: Defaults = Defaults {
+    class: "LlamaForCausalLM",
+    vocabulary: 32_000,
+    context: 2048,
+    width: 4096,
+    inner: 11_008,
+    layers: 32,
+    heads: 32,
+    kv_heads: None,
+    head_size: None,
+    rope_base: 10_000.0,
+    tied: false,
+};
+
+pub(super) fn architecture(config: &Config) -> Result<Architecture> {
+    descendant(config, &LLAMA)
+}
+
+/// A Llama with other `defaults`.
+pub(super) fn descendant(config: &Config, defaults: &Defaults) -> Result<Architecture> {
+    let mut architecture = without_positions(config, defaults)?;
     config.require_each_of("layer_types", &["full_attention"])?;
-    let activation = config.get("hidden_act")?.or_else(|| Some("silu".into()));
-    config.require_one_of("hidden_act", activation, &["silu", "swish"])?;
+    config.choice("hidden_act", &["silu", "swish"])?;
     config.require_unset("use_sliding_window")?;
+    let head_size = architecture.shape.head_size;
+    architecture.ropes.push(Frequencies::from_config(config, head_size, defaults.rope_base)?);
+    Ok(architecture)
+}
+
+/// Each of its layers takes the first of the ropes, which the caller must add.
+pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<Architecture> {
+    config.require_each_of("architectures", &[defaults.class])?;
     config.require_unset("rope_interleaved")?;
 
-    let width = config.size(&["hidden_size"], 4096)?;
-    let heads = config.size(&["num_attention_heads"], 32)?;
-    let kv_heads = config.size(&["num_key_value_heads"], heads)?;
+    let width = config.size(&["hidden_size"], defaults.width)?;
+    let heads = config.size(&["num_attention_heads"], defaults.heads)?;
+    let usual = defaults.kv_heads.filter(|_| !config.mentions("num_key_value_heads"));
+    let kv_heads = config.size(&["num_key_value_heads"], usual.unwrap_or(heads))?;
     if !heads.is_multiple_of(kv_heads) {
         let problem = format!(
             "num_attention_heads {heads} is not a multiple of num_key_value_heads {kv_heads}"
@@ -30,30 +70,34 @@ pub(super) fn architecture(config: &Config, family: &str) -> Result<Architecture
         return Err(config.error(problem));
     }
     let head_size =
-        config.size(&["head_dim"], if family == "qwen3" { 128 } else { (width / heads).max(1) })?;
-    let is_on = |key| Ok::<_, InferenceError>(config.get(key)? == Some(true));
-    let layers = config.size(&["num_hidden_layers"], 32)?;
+        config.size(&["head_dim"], defaults.head_size.unwrap_or((width / heads).max(1)))?;
+    let layers = config.layers(&["num_hidden_layers"], defaults.layers)?;
     let shape = KvShape { layers, heads, kv_heads, head_size };
+    let attention = Attention::causal(1.0 / (head_size as f32).sqrt());
+    let attention_bias = config.get("attention_bias")? == Some(true);
     Ok(Architecture {
         limits: Limits {
-            context: config.size(&["max_position_embeddings"], context)?,
-            vocabulary: config.size(&["vocab_size"], vocabulary)?,
+            context: config.size(&["max_position_embeddings"], defaults.context)?,
+            vocabulary: config.size(&["vocab_size"], defaults.vocabulary)?,
             width,
         },
         shape,
-        inner: config.size(&["intermediate_size"], inner)?,
+        inner: config.size(&["intermediate_size"], defaults.inner)?,
+        activation: Activation::SwiGlu,
+        norm: NormKind::Rms,
         epsilon: config.epsilon("rms_norm_eps", 1e-6)?,
-        rope: Some(Frequencies::from_config(config, head_size)?),
-        qkv_bias: family == "qwen2" || is_on("attention_bias")?,
-        out_bias: family != "qwen2" && is_on("attention_bias")?,
-        mlp_bias: family == "llama" && is_on("mlp_bias")?,
-        tied: is_on("tie_word_embeddings")?,
-        layer_norm: false,
-        scale_by_head_size: true,
-        scale_by_depth: false,
+        layers: vec![LayerKind { attention, rope: Some(0) }; layers],
+        ropes: Vec::new(),
+        parallel_residual: false,
+        scales: Scales::NONE,
+        qkv_bias: attention_bias,
+        out_bias: attention_bias,
+        mlp_bias: config.get("mlp_bias")? == Some(true),
+        tied: config.get("tie_word_embeddings")?.unwrap_or(defaults.tied),
         names: Names {
-            root: |checkpoint| if checkpoint.has("norm.weight") { "" } else { "model." },
+            root: "model.",
             order: Order::OutputsByInputs,
+            head: &["lm_head"],
             embedding: "embed_tokens",
             positions: None,
             final_norm: "norm",
@@ -64,12 +108,14 @@ pub(super) fn architecture(config: &Config, family: &str) -> Result<Architecture
                 ("self_attn.k_proj", shape.kv_width()),
                 ("self_attn.v_proj", shape.kv_width()),
             ],
-            head_norms: (family == "qwen3").then_some(["self_attn.q_norm", "self_attn.k_norm"]),
+            qkv_rows: None,
+            head_norms: None,
             attention_out: "self_attn.o_proj",
             mlp_norm: "post_attention_layernorm",
             mlp_gate: Some("mlp.gate_proj"),
             mlp_up: "mlp.up_proj",
             mlp_down: "mlp.down_proj",
+            output_norms: None,
         },
     })
 }

@@ -1,4 +1,4 @@
-//! Causal attention of some queries over one key head's blocks.
+//! Attention of some queries over one key head's blocks.
 //!
 //! A block's keys are a panel of 16 positions with a line for each dimension, and its values are
 //! panels of 16 dimensions with a line for each position. Both products are then the tile loop, and a
@@ -42,8 +42,10 @@ pub(super) struct Block<'a> {
 
 pub(super) struct Queries<'a> {
     pub vectors: &'a [&'a [f32]],
-    /// How many positions each one sees, in ascending order.
+    /// Where the positions that each one sees end, in ascending order.
     pub seen: &'a [usize],
+    /// Where they start.
+    pub passed: &'a [usize],
     pub scale: f32,
     pub notes_heed: bool,
 }
@@ -106,7 +108,7 @@ impl Attention<'_> {
         } else {
             self.score::<S, 1>(s, scores, spare.as_flattened_mut())
         }
-        let totals = exponentiate(s, scores, seen, spare);
+        let totals = exponentiate(s, scores, self.queries, spare);
         if two {
             self.mix::<S, 2>(s, scores, sums)
         } else {
@@ -260,13 +262,13 @@ impl Attention<'_> {
     }
 }
 
-/// Turns the scores that each query has `seen` into unnormalised softmax weights, and the others into
+/// Turns the scores that each query sees into unnormalised softmax weights, and the others into
 /// zeros. Returns their sums.
 #[inline(always)]
 fn exponentiate<S: Simd>(
     s: S,
     scores: &mut [Line],
-    seen: &[usize],
+    &Queries { seen, passed, .. }: &Queries,
     spare: &mut [Line],
 ) -> [f32; MOST_QUERIES] {
     const LANE_NUMBERS: Line =
@@ -278,6 +280,11 @@ fn exponentiate<S: Simd>(
             let line = &mut scores[block * count + query];
             let visible = s.splat(seen.saturating_sub(block * BLOCK_SIZE) as f32);
             *line = s.line(s.if_less(s.load(&LANE_NUMBERS), visible, s.load(line), hidden));
+        }
+        for block in 0..passed[query].div_ceil(BLOCK_SIZE) {
+            let line = &mut scores[block * count + query];
+            let gone = s.splat((passed[query] - block * BLOCK_SIZE) as f32);
+            *line = s.line(s.if_less(s.load(&LANE_NUMBERS), gone, hidden, s.load(line)));
         }
     }
     let (largest, sums) = spare[..2 * count].split_at_mut(count);

@@ -1,7 +1,7 @@
 //! What every kernel runs on.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::memory;
 use super::pool::Pool;
@@ -17,13 +17,23 @@ pub(crate) struct Cpu {
     pub(super) precision: Precision,
 }
 
+/// A thread pool that several Models may share. The first to need it starts it.
+#[derive(Default)]
+pub(crate) struct Threads(OnceLock<Arc<Pool>>);
+
 impl Cpu {
+    #[cfg(test)]
     pub fn new(isa: Isa, threads: usize) -> Result<Self> {
+        Self::on(isa, &Threads::default(), threads)
+    }
+
+    pub fn on(isa: Isa, Threads(shared): &Threads, threads: usize) -> Result<Self> {
         if isa.emulates_fma() {
             tracing::warn!("this CPU has no AVX2, so Kernels::Reference is likely to be faster");
         }
         memory::keep_freed_activations();
-        Ok(Self { isa, pool: Arc::new(Pool::new(threads)?), precision: Precision::F32 })
+        let pool = shared.get().cloned().map_or_else(|| Pool::new(threads).map(Arc::new), Ok)?;
+        Ok(Self { isa, pool: Arc::clone(shared.get_or_init(|| pool)), precision: Precision::F32 })
     }
 
     pub fn at(self, precision: Precision) -> Self {

@@ -8,13 +8,13 @@ use candle_core::Tensor;
 
 use super::Cpu;
 use super::attention::{self, Block, MOST_QUERIES, Queries};
-use super::custom::apply;
+use super::custom::{apply, apply_with};
 use super::memory::Buffer;
 use super::shared::{Shared, Unwritten};
 use super::simd::{LANES, Line, Simd, vectorize};
 use crate::error::{InferenceError, Result};
 use crate::ops::reference::gather;
-use crate::ops::{BLOCK_SIZE, KvShape, KvStore, Pass, SlotMapping};
+use crate::ops::{Attention, AttentionMask, BLOCK_SIZE, KvShape, KvStore, Pass, SlotMapping};
 
 /// Laid out `[block][layer][key head][keys, values]`, so unused blocks are never touched.
 pub(super) struct KvPool {
@@ -72,9 +72,16 @@ struct PoolPass<'a> {
 }
 
 impl Pass for PoolPass<'_> {
-    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
+    fn attend(&mut self, layer: usize, qkv: &Tensor, attention: Attention) -> Result<Tensor> {
         let widths = [self.shape.qkv_width(), self.shape.width()];
-        apply("attention", qkv, widths, |qkv| self.run(layer, qkv, scale))
+        apply("attention", qkv, widths, |qkv| self.run(layer, qkv, attention))
+    }
+
+    fn add_scaled(&mut self, x: &Tensor, scale: f32, onto: Option<&Tensor>) -> Result<Tensor> {
+        apply_with("add_scaled", x, onto, [x.dim(1)?; 2], |x, onto| match onto {
+            [] => x.iter().map(|x| x * scale).collect(),
+            _ => x.iter().zip(onto).map(|(x, onto)| x * scale + onto).collect(),
+        })
     }
 
     fn allow_rough(&mut self) {
@@ -97,7 +104,7 @@ struct Head<'a> {
 }
 
 impl PoolPass<'_> {
-    fn run(&self, layer: usize, qkv: &[f32], scale: f32) -> Vec<f32> {
+    fn run(&self, layer: usize, qkv: &[f32], Attention { scale, mask }: Attention) -> Vec<f32> {
         let Self { cpu, shape, .. } = self;
         let group = shape.heads / shape.kv_heads;
         let mut heads = Vec::new();
@@ -126,19 +133,26 @@ impl PoolPass<'_> {
                 let (Head { kv_head, row, mapping, .. }, size) = (head, shape.head_size);
                 let at =
                     |width, q| (row + q / group) * width + (kv_head * group + q % group) * size;
+                let new = &mapping.positions;
+                let visible = |q| mask.visible(new.start + q / group, new.end);
+                let first = visible(numbers.start).start / BLOCK_SIZE;
                 let mut blocks =
-                    self.blocks(head, mapping.positions.start + (numbers.end - 1) / group);
-                let skipped =
-                    if self.rough { attention::thin_out(&mut blocks) * BLOCK_SIZE } else { 0 };
-                let (mut vectors, mut seen) = ([&[][..]; MOST_QUERIES], [0; MOST_QUERIES]);
+                    self.blocks(head, first..visible(numbers.end - 1).end.div_ceil(BLOCK_SIZE));
+                let is_causal = mask == AttentionMask::Causal;
+                let thinned =
+                    if self.rough && is_causal { attention::thin_out(&mut blocks) } else { 0 };
+                let skipped = (first + thinned) * BLOCK_SIZE;
+                let mut vectors = [&[][..]; MOST_QUERIES];
+                let [mut seen, mut passed] = [[0; MOST_QUERIES]; 2];
                 for (index, q) in numbers.clone().enumerate() {
                     vectors[index] = &qkv[at(shape.qkv_width(), q)..][..size];
-                    seen[index] = mapping.positions.start + q / group + 1 - skipped;
+                    let Range { start, end } = visible(q);
+                    (passed[index], seen[index]) = (start.saturating_sub(skipped), end - skipped);
                 }
                 let (vectors, seen) = (&vectors[..numbers.len()], &seen[..numbers.len()]);
                 let notes_heed =
-                    !self.rough && numbers.end + group > mapping.positions.len() * group;
-                let queries = Queries { vectors, seen, scale, notes_heed };
+                    is_causal && !self.rough && numbers.end + group > new.len() * group;
+                let queries = Queries { vectors, seen, passed: &passed, scale, notes_heed };
                 attention::attend(cpu, &queries, &blocks, |mixed| {
                     for (q, lines) in numbers.zip(mixed.chunks(size.div_ceil(LANES))) {
                         let start = at(shape.width(), q);
@@ -167,8 +181,8 @@ impl PoolPass<'_> {
         (head.mapping.blocks[index] as usize * layers + head.layer) * kv_heads + head.kv_head
     }
 
-    /// The head's blocks up to the position `last`, once they are written.
-    fn blocks(&self, head: Head, last: usize) -> Vec<Block<'_>> {
+    /// Some of the head's blocks, once they are written.
+    fn blocks(&self, head: Head, indices: Range<usize>) -> Vec<Block<'_>> {
         let block = |index| {
             let (number, half) = (self.number(head, index), self.half());
             // SAFETY: only one task writes this key head of this sequence's blocks (see `begin`), and
@@ -177,7 +191,7 @@ impl PoolPass<'_> {
                 unsafe { self.lines.get(number * 2 * half, 2 * half) }.split_at(half);
             Block { keys, values: values.as_chunks().0, heed: &self.heed[number] }
         };
-        (0..=last / BLOCK_SIZE).map(block).collect()
+        indices.map(block).collect()
     }
 
     #[inline(always)]

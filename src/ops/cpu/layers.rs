@@ -4,14 +4,15 @@ use candle_core::Tensor;
 
 use super::Cpu;
 use super::custom::{apply, apply_with};
-use super::matmul::Finish;
+use super::low_rank::Updates;
+use super::matmul::{Activation, Finish};
 use super::nibbles::Nibbles;
 use super::panels::Panels;
 use super::quantized::Quantized;
 use super::rounding::Rounding;
 use super::screen::Screen;
 use crate::error::Result;
-use crate::ops::{Epilogue, Linear, Matrix, Precision, Table, TokenMask, Weights, argmax};
+use crate::ops::{Epilogue, Linear, LowRank, Matrix, Precision, Table, TokenMask, Weights, argmax};
 
 /// A matrix and its copy, which takes its place at [`Precision::Int8`]. One is always there.
 struct Forms<C> {
@@ -54,11 +55,13 @@ impl<C> Forms<C> {
 pub(super) struct Dense {
     weight: Forms<Box<dyn Rounding>>,
     bias: Option<Vec<f32>>,
+    updates: Updates,
 }
 
 impl Dense {
     pub fn load(cpu: &Cpu, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Self> {
-        let mut dense = Self { weight: Forms::load(cpu, weight)?, bias };
+        let updates = Updates::new(weight.inputs, weight.outputs);
+        let mut dense = Self { weight: Forms::load(cpu, weight)?, bias, updates };
         if cpu.precision == Precision::Int8 {
             // At once, so that the exact layers are never all in memory together.
             dense.build_copy(8)?;
@@ -68,25 +71,42 @@ impl Dense {
 }
 
 impl Linear for Dense {
-    fn forward(&self, x: &Tensor, then: Epilogue, weights: Weights) -> Result<Tensor> {
+    fn forward_adapted(
+        &self,
+        x: &Tensor,
+        then: Epilogue,
+        weights: Weights,
+        adapters: &[Option<usize>],
+    ) -> Result<Tensor> {
         let cpu = &self.weight.cpu;
-        let second = match then {
-            Epilogue::Keep | Epilogue::Gelu => None,
-            Epilogue::Gate(second) | Epilogue::Add(second) => Some(second),
+        let (activation, gate, residual) = match then {
+            Epilogue::Keep => (None, None, None),
+            Epilogue::Gelu => (Some(Activation::Gelu), None, None),
+            Epilogue::ErfGelu => (Some(Activation::ErfGelu), None, None),
+            Epilogue::Gate(gate) => (Some(Activation::Silu), Some(gate), None),
+            Epilogue::GeluGate(gate) => (Some(Activation::Gelu), Some(gate), None),
+            Epilogue::Add(residual) => (None, None, Some(residual)),
         };
-        apply_with("linear", x, second, self.weight.widths, |x, second| {
-            let finish = Finish { bias: self.bias.as_deref(), ..Finish::default() };
-            let finish = match then {
-                Epilogue::Keep => finish,
-                Epilogue::Gelu => Finish { gelu: true, ..finish },
-                Epilogue::Gate(_) => Finish { gate: Some(second), ..finish },
-                Epilogue::Add(_) => Finish { residual: Some(second), ..finish },
+        apply_with("linear", x, gate.or(residual), self.weight.widths, |x, second| {
+            let update = self.updates.of(cpu, x, adapters, weights);
+            let finish = Finish {
+                row_scales: None,
+                bias: self.bias.as_deref(),
+                update: update.as_deref(),
+                activation,
+                gate: gate.map(|_| second),
+                residual: residual.map(|_| second),
             };
             match self.weight.pick(weights) {
                 Form::Exact(exact) => exact.multiply(cpu, x, finish),
                 Form::Copy(copy) => copy.multiply(cpu, x, finish),
             }
         })
+    }
+
+    fn add_adapter(&mut self, update: Option<LowRank>) -> Result<()> {
+        self.updates.push(update);
+        Ok(())
     }
 
     fn build_copy(&mut self, bits: usize) -> Result<()> {

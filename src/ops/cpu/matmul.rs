@@ -41,13 +41,22 @@ pub(super) trait Operand: Sync {
     ) -> [[S::F; P]; R];
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Activation {
+    Gelu,
+    ErfGelu,
+    Silu,
+}
+
 /// What happens to each sum before it is stored, in this order.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Finish<'a> {
     pub row_scales: Option<&'a [f32]>,
     pub bias: Option<&'a [f32]>,
-    pub gelu: bool,
-    /// The sum is multiplied by the SiLU of these.
+    /// What adapters add.
+    pub update: Option<&'a [f32]>,
+    pub activation: Option<Activation>,
+    /// With one, the activation is taken of this instead, and multiplies the sum.
     pub gate: Option<&'a [f32]>,
     pub residual: Option<&'a [f32]>,
 }
@@ -134,7 +143,7 @@ impl Output<'_> {
             return;
         }
         let count = LANES.min(self.width - column);
-        let Finish { row_scales, bias, gelu, gate, residual } = self.finish;
+        let Finish { row_scales, bias, update, activation, gate, residual } = self.finish;
         for (row, sum) in (first_row..).zip(sums) {
             let at = row * self.width + column;
             let mut y = s.load(sum);
@@ -144,11 +153,17 @@ impl Output<'_> {
             if let Some(bias) = bias {
                 y = s.add(y, s.load_or(&bias[column..], 0.0));
             }
-            if gelu {
-                y = s.gelu(y);
+            if let Some(update) = update {
+                y = s.add(y, s.load_or(&update[at..], 0.0));
             }
-            if let Some(gate) = gate {
-                y = s.mul(y, s.silu(s.load_or(&gate[at..], 0.0)));
+            if let Some(activation) = activation {
+                let x = if let Some(gate) = gate { s.load_or(&gate[at..], 0.0) } else { y };
+                let active = match activation {
+                    Activation::Gelu => s.gelu(x),
+                    Activation::ErfGelu => s.erf_gelu(x),
+                    Activation::Silu => s.silu(x),
+                };
+                y = if gate.is_some() { s.mul(y, active) } else { active };
             }
             if let Some(residual) = residual {
                 y = s.add(y, s.load_or(&residual[at..], 0.0));

@@ -220,6 +220,22 @@ pub(super) trait Simd: Copy {
         self.logistic_times(x, self.mul(x, slope))
     }
 
+    /// GELU itself, as max(x, 0) - |x| erfc(|x| / √2) / 2. That erfc is formula 7.1.26 of Abramowitz and
+    /// Stegun, which is within 1.5e-7.
+    #[inline(always)]
+    fn erf_gelu(self, x: Self::F) -> Self::F {
+        const SLOPE: f32 = 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2;
+        let (size, zero, one) = (self.abs(x), self.splat(0.0), self.splat(1.0));
+        let t = self.div(one, self.fma(size, self.splat(SLOPE), one));
+        let mut series = self.splat(-0.5 * 1.061_405_4);
+        for factor in [-1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+            series = self.fma(series, t, self.splat(-0.5 * factor));
+        }
+        let bell = self.exp(self.mul(self.mul(x, x), self.splat(-0.5)));
+        let tail = self.mul(self.mul(series, self.mul(t, size)), bell);
+        self.add(self.if_less(zero, x, x, zero), tail)
+    }
+
     #[inline(always)]
     fn silu(self, x: Self::F) -> Self::F {
         self.logistic_times(x, self.sub(self.splat(0.0), x))
@@ -362,6 +378,18 @@ pub(super) fn prefetch(address: *const u8) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn erf_gelu_is_within_a_millionth() {
+        for isa in Isa::available() {
+            let gelu = |x: f32| vectorize!(isa, |s| s.line(s.erf_gelu(s.splat(x)))[0]);
+            for x in (-2000..2000).map(|step| step as f32 / 100.0) {
+                let exact = f64::from(x) * libm::erfc(f64::from(-x) / 2_f64.sqrt()) / 2.0;
+                assert!((f64::from(gelu(x)) - exact).abs() < 1e-6, "{x} on {}", isa.name());
+            }
+            assert!(gelu(f32::NAN).is_nan());
+        }
+    }
 
     #[test]
     fn exp_is_within_two_ulp() {

@@ -7,7 +7,8 @@ use super::launch::{NONE, THREADS, Then, WARPS, Word, bucket, places, split};
 use super::recorder::Recorder;
 use crate::error::{InferenceError, Result};
 use crate::ops::{
-    Epilogue, KvShape, KvStore, Linear, Norm, Pass, Rotary, SlotMapping, Table, Weights,
+    Attention, AttentionMask, Epilogue, KvShape, KvStore, Linear, LowRank, Norm, Pass, Rotary,
+    SlotMapping, Table, Weights,
 };
 
 /// The words of a launch.
@@ -23,6 +24,11 @@ fn require(holds: bool, what: &str) -> Result<()> {
     holds
         .then_some(())
         .ok_or_else(|| InferenceError::GenerationError(format!("{what} is out of range")))
+}
+
+/// Loading picks other kernels for a Model that is not basic.
+fn not_basic() -> InferenceError {
+    InferenceError::GenerationError("the tuned CUDA kernels lack an operation".into())
 }
 
 /// The rows at `ids` of the matrix of this `shape` at `table`, added to `onto` if there is one.
@@ -64,6 +70,7 @@ impl Dense {
             Epilogue::Gelu => (Then::Gelu, 0),
             Epilogue::Gate(gate) => (Then::Gate, pass.operand(gate, [rows, outputs])?),
             Epilogue::Add(residual) => (Then::Add, pass.operand(residual, [rows, outputs])?),
+            Epilogue::ErfGelu | Epilogue::GeluGate(_) => return Err(not_basic()),
         };
         let (y, out) =
             if is_head { pass.wide_output(rows, outputs)? } else { pass.output(rows, outputs)? };
@@ -85,8 +92,18 @@ impl Dense {
 }
 
 impl Linear for Dense {
-    fn forward(&self, x: &Tensor, then: Epilogue, _: Weights) -> Result<Tensor> {
+    fn forward_adapted(
+        &self,
+        x: &Tensor,
+        then: Epilogue,
+        _: Weights,
+        _: &[Option<usize>],
+    ) -> Result<Tensor> {
         self.multiply(&mut self.gpu.pass(), x, then, false)
+    }
+
+    fn add_adapter(&mut self, _: Option<LowRank>) -> Result<()> {
+        Err(not_basic())
     }
 }
 
@@ -184,7 +201,14 @@ struct PoolPass<'a> {
 }
 
 impl Pass for PoolPass<'_> {
-    fn attend(&mut self, layer: usize, qkv: &Tensor, scale: f32) -> Result<Tensor> {
+    fn add_scaled(&mut self, _: &Tensor, _: f32, _: Option<&Tensor>) -> Result<Tensor> {
+        Err(not_basic())
+    }
+
+    fn attend(&mut self, layer: usize, qkv: &Tensor, attention: Attention) -> Result<Tensor> {
+        let Attention { scale, mask: AttentionMask::Causal } = attention else {
+            return Err(not_basic());
+        };
         let Self { pool: KvPool { gpu, shape, layers, .. }, rows, places, tables } = *self;
         let (mut pass, KvShape { heads, kv_heads, head_size, .. }) = (gpu.pass(), *shape);
         let qkv = pass.operand(qkv, [rows, shape.qkv_width()])?;

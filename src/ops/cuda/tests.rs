@@ -184,7 +184,11 @@ fn attention_reads_block_tables_and_nothing_uncommitted() {
             let mut pool = bench.backend().kv_store(shape, blocks as usize + 1).unwrap();
             let mut pass = |sequences, qkv: Vec<f32>| {
                 let mut pass = pool.begin(sequences).unwrap();
-                bench.get(pass.attend(1, &bench.put(&qkv, width), 2.0))
+                bench.get(pass.attend(
+                    1,
+                    &bench.put(&qkv, width),
+                    crate::ops::Attention::causal(2.0),
+                ))
             };
             pass(vec![short(0..4), long(known..known + 3)], vec![f32::NAN; 7 * width]);
             let mut all = pass(vec![long(0..known), short(0..1)], noise(1, (known + 1) * width));
@@ -199,7 +203,7 @@ fn attention_reads_block_tables_and_nothing_uncommitted() {
 fn whole_models_match_the_reference_and_a_replayed_graph_changes_nothing() {
     // Three sequences, then two: the same bucket has different Tokens, positions and rows.
     let sequences = [&tokens(1, 5)[..], &tokens(2, 3), &tokens(3, 5), &tokens(4, 5)];
-    for name in ["plain", "qwen3"] {
+    for name in ["plain", "qwen3", "smollm3"] {
         let expected = logits(&variant(name, reference()), &sequences, 5).concat();
         let on_graphs = |graphs, chunk| {
             logits(&variant(name, on_host(true, graphs)), &sequences, chunk).concat()
@@ -257,7 +261,7 @@ fn an_overwritten_activation_or_a_block_beyond_the_pool_is_an_error() {
 }
 
 #[test]
-fn heads_too_wide_for_the_kernels_get_the_reference_ones_by_default() {
+fn models_that_the_kernels_cannot_run_get_the_reference_ones_by_default() {
     // The tiny checkpoint, 11 times as wide and with one head.
     let (plain, wide) = (std::path::Path::new(TINY).join("plain"), tempfile::tempdir().unwrap());
     let mut tensors =
@@ -277,7 +281,14 @@ fn heads_too_wide_for_the_kernels_get_the_reference_ones_by_default() {
     let model = load(wide.path().to_str().unwrap(), on_host(false, true));
     assert_eq!(model.kernels(), Kernels::Reference);
     assert_eq!(logits(&model, &[&tokens(1, 3)], 3)[0].len(), 3 * 320);
-    assert_eq!(variant("plain", on_host(false, true)).kernels(), Kernels::Tuned);
+    for (names, kernels) in [
+        (&["plain", "smollm3"][..], Kernels::Tuned),
+        (&["gpt_neox", "gemma3_text", "granite", "mistral", "lora/llama"], Kernels::Reference),
+    ] {
+        names
+            .iter()
+            .for_each(|name| assert_eq!(variant(name, on_host(false, true)).kernels(), kernels));
+    }
 
     let shape = KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 264 };
     let refusal = on_host(false, true).kv_store(shape, 1).err().unwrap();

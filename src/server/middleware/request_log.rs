@@ -13,7 +13,7 @@ use axum::response::Response;
 use crate::api::error::Failure;
 use crate::logging::REQUEST_LOG;
 use crate::server::meter::Meter;
-use crate::server::metrics::Metrics;
+use crate::server::metrics::ModelMetrics;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub const CACHE: HeaderName = HeaderName::from_static("x-cache");
@@ -29,8 +29,9 @@ pub struct RequestLog {
     traceparent: Option<String>,
     method: Method,
     route: Option<MatchedPath>,
-    /// Where it is counted, if its route generates.
-    metrics: Option<Arc<Metrics>>,
+    /// If its route runs a Model, where it is counted unless it gets as far as choosing one.
+    metrics: Option<Arc<ModelMetrics>>,
+    pub model: OnceLock<Arc<ModelMetrics>>,
     pub tenant: OnceLock<Arc<str>>,
     pub meter: OnceLock<Arc<Meter>>,
     /// `hit` or `miss`, if it was looked up in the response cache.
@@ -50,7 +51,7 @@ impl Drop for RequestLog {
         let status =
             status.unwrap_or_else(|| StatusCode::from_u16(CLIENT_LEFT).unwrap_or_default());
         if let Some(metrics) = &self.metrics {
-            metrics.count_request(status, took);
+            self.model.get().unwrap_or(metrics).count_request(status, took);
         }
         let tokens = self.meter.get().map(|meter| meter.tokens());
         tracing::info!(
@@ -63,6 +64,7 @@ impl Drop for RequestLog {
             error = failure.map(|failure| failure.code),
             duration_ms = took.as_micros() as f64 / 1000.0,
             tenant = self.tenant.get().map(|name| &**name),
+            model = self.model.get().map(|model| &model.name),
             tokens_in = tokens.map(|[tokens, _]| tokens),
             tokens_out = tokens.map(|[_, tokens]| tokens),
             cache = self.cache.get(),
@@ -71,9 +73,9 @@ impl Drop for RequestLog {
     }
 }
 
-/// Gives each request its [`RequestLog`]. Those to the `generating` routes count in the `metrics`.
+/// Gives each request its [`RequestLog`]. Those to the `counted` routes count in the `metrics`.
 pub async fn track(
-    State((metrics, generating)): State<(Arc<Metrics>, &'static [&'static str])>,
+    State((metrics, counted)): State<(Arc<ModelMetrics>, &'static [&'static str])>,
     mut request: Request,
     next: Next,
 ) -> Response {
@@ -87,7 +89,7 @@ pub async fn track(
     let traceparent = header("traceparent", |&byte| byte.is_ascii_hexdigit() || byte == b'-');
     let (method, route) = (request.method().clone(), request.extensions().get::<MatchedPath>());
     let counts =
-        method == Method::POST && route.is_some_and(|route| generating.contains(&route.as_str()));
+        method == Method::POST && route.is_some_and(|route| counted.contains(&route.as_str()));
     let log = Arc::new(RequestLog {
         arrived: Instant::now(),
         id: id.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>())),
@@ -95,6 +97,7 @@ pub async fn track(
         method,
         route: route.cloned(),
         metrics: counts.then_some(metrics),
+        model: OnceLock::new(),
         tenant: OnceLock::new(),
         meter: OnceLock::new(),
         cache: OnceLock::new(),

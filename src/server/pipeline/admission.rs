@@ -6,12 +6,13 @@ use axum::extract::{FromRequest, Request};
 use serde::de::DeserializeOwned;
 use tokio::sync::OwnedSemaphorePermit;
 use utoipa::ToSchema;
-use vllm_inferencer::{Engine, InferenceError, Prepared};
+use vllm_inferencer::{Engine, InferenceError, ModelKind, Prepared};
 
 use crate::api::error::ApiError;
 use crate::api::json;
 use crate::server::blocking::off_thread;
 use crate::server::http::body::{self, Buffered};
+use crate::server::metrics::ModelMetrics;
 use crate::server::middleware::request_log::RequestLog;
 use crate::server::registry::ServedModel;
 use crate::server::response_cache::{Key, ResponseCache};
@@ -33,6 +34,7 @@ pub struct Validated {
     pub prepared: Prepared,
     /// If its answer may be kept.
     pub(super) cache_key: Option<Key>,
+    pub(super) metrics: Arc<ModelMetrics>,
 }
 
 impl FromRequest<Arc<AppState>> for AdmittedRequest {
@@ -58,6 +60,11 @@ impl FromRequest<Arc<AppState>> for AdmittedRequest {
 }
 
 impl AdmittedRequest {
+    /// Its id in the log.
+    pub fn id(&self) -> &str {
+        &self.log.id
+    }
+
     pub async fn parse<B: DeserializeOwned + ToSchema + Send + 'static>(
         &mut self,
     ) -> Result<B, ApiError> {
@@ -68,14 +75,24 @@ impl AdmittedRequest {
         Ok(parsed?)
     }
 
+    /// As [`ModelRegistry::choose`](crate::server::registry::ModelRegistry::choose). The request counts as that Model's.
+    pub fn choose(
+        &self,
+        name: Option<&str>,
+        kind: ModelKind,
+    ) -> Result<Arc<ServedModel>, ApiError> {
+        let model = self.state.models.choose(name, kind)?;
+        let _ = self.log.model.set(Arc::clone(&model.metrics));
+        Ok(Arc::clone(model))
+    }
+
     /// Does the `work` that uses up the parsed body, off the HTTP threads.
     pub async fn encode<T: Send + 'static>(
         &mut self,
-        model: &ServedModel,
-        work: impl FnOnce(&Engine) -> Result<T, ApiError> + Send + 'static,
+        work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let (engine, permit) = (model.engine()?.clone(), self.permit.take());
-        off_thread(move || (work(&engine), permit).0).await?
+        let permit = self.permit.take();
+        off_thread(move || (work(), permit).0).await?
     }
 
     /// Makes what `prepare` gives the tenant's own, in the prefix cache and the response cache.
@@ -86,12 +103,13 @@ impl AdmittedRequest {
     ) -> Result<Validated, ApiError> {
         let (owner, fingerprint) =
             (self.quota.tenant.name.clone(), model.loaded()?.cache_fingerprint);
-        let validate = move |engine: &Engine| {
-            let prepared = prepare(engine)?.private_to(&owner);
+        let (engine, metrics) = (model.engine()?.clone(), Arc::clone(&model.metrics));
+        let validate = move || {
+            let prepared = prepare(&engine)?.private_to(&owner);
             let cache_key = fingerprint.and_then(|model| ResponseCache::key(&model, &prepared));
-            Ok(Validated { prepared, cache_key })
+            Ok(Validated { prepared, cache_key, metrics })
         };
-        let validated = self.encode(model, validate).await?;
+        let validated = self.encode(validate).await?;
         validated.prepared.compiled().await?;
         Ok(validated)
     }

@@ -35,8 +35,8 @@ impl EventStream {
     /// Reserves the tenant's Tokens, and then replays an earlier answer or queues the request.
     pub async fn start(request: AdmittedRequest, validated: Validated) -> Result<Self, ApiError> {
         let AdmittedRequest { state, quota, log, .. } = &request;
-        let Validated { mut prepared, cache_key } = validated;
-        let meter = Arc::new(Meter::new(Arc::clone(&state.metrics), &quota.tenant.name));
+        let Validated { mut prepared, cache_key, metrics } = validated;
+        let meter = Arc::new(Meter::new(Arc::clone(&metrics), &quota.tenant.name));
         let pays_as_it_goes = prepared.is_open_ended() && quota.tenant.limits.budget.is_some();
         let reserved = match pays_as_it_goes {
             true => prepared.prompt_ids().map(<[_]>::len).sum::<usize>() + prepared.sequences(),
@@ -48,7 +48,7 @@ impl EventStream {
         let (unfinished, choices) = (prepared.sequences(), prepared.choices());
         let mut found = None;
         if let Some((cache, key)) = state.response_cache.as_ref().zip(cache_key) {
-            if let Some(transcript) = cache.get(key).await {
+            if let Some(transcript) = cache.get(key).await.map(Transcript) {
                 found = off_thread(move || transcript.events(unfinished)).await?;
             }
             let cost = |(index, event): &(usize, Event)| match event {
@@ -62,7 +62,7 @@ impl EventStream {
                 found = None;
             }
             let result = log.cache.get_or_init(|| if found.is_some() { "hit" } else { "miss" });
-            state.metrics.count_lookup(result);
+            metrics.count_lookup(result);
         }
         let mut allowance = None;
         let (source, recording) = match found {
@@ -98,7 +98,7 @@ impl EventStream {
 
     /// The request's id in the log.
     pub fn id(&self) -> &str {
-        &self.request.log.id
+        self.request.id()
     }
 
     /// As [`Batch::next_event`].
@@ -128,7 +128,7 @@ impl EventStream {
             if let Some((cache, (key, whole))) =
                 state.response_cache.as_ref().zip(self.recording.take())
             {
-                cache.put(key, whole).await;
+                cache.put(key, whole.0).await;
             }
             log.generating.store(false, Relaxed);
             quota.settle(log.failure.get().copied()).await;

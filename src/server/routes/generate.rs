@@ -4,14 +4,13 @@ use axum::Json;
 use axum::response::{IntoResponse, Response as Reply};
 use futures::TryStreamExt;
 use serde::Serialize;
-use vllm_inferencer::{Engine, Event, Request, Response, Result};
+use vllm_inferencer::{Engine, Event, ModelKind, Request, Response, Result};
 
 use crate::api::error::ApiError;
 use crate::api::generate::GenerateBody;
 use crate::server::http::sse;
 use crate::server::pipeline::admission::AdmittedRequest;
 use crate::server::pipeline::events::EventStream;
-use crate::server::state::Shared;
 
 #[derive(Serialize)]
 #[serde(untagged)]
@@ -25,9 +24,10 @@ enum GenerateEvent {
     (status = OK, description = "The Generation. A stream has events with a `delta`, then this object", content((Response = "application/json"), ("text/event-stream"))),
     ApiError,
 ))]
-pub async fn generate(state: Shared, mut request: AdmittedRequest) -> Result<Reply, ApiError> {
+pub async fn generate(mut request: AdmittedRequest) -> Result<Reply, ApiError> {
     let body: GenerateBody = request.parse().await?;
-    let (model, streamed) = (state.models.first(), body.stream == Some(true));
+    let model = &request.choose(body.model.as_deref(), ModelKind::Generator)?;
+    let streamed = body.stream == Some(true);
     let prepare = |engine: &Engine| Ok(engine.prepare(body.into_request(Request::new(""))?, 1)?);
     let validated = request.validate(model, prepare).await?;
     let mut events = EventStream::start(request, validated).await?;

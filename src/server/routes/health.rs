@@ -9,14 +9,18 @@ use utoipa::ToSchema;
 use vllm_inferencer::InferenceError;
 
 use crate::api::error::ApiError;
-use crate::server::registry::Provenance;
+use crate::server::runner::{Provenance, Runner};
 use crate::server::state::Shared;
 
 #[derive(Serialize, ToSchema)]
 pub struct Health {
     /// `ok`, `loading` or `draining`.
     status: &'static str,
+    /// The first Model's Hub id or folder. The fields below are that Model's too.
     model: String,
+    /// The names of all Models and adapters, if there are several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    models: Option<Vec<String>>,
     /// Null while loading.
     device: Option<String>,
     version: &'static str,
@@ -36,10 +40,12 @@ pub async fn health(state: Shared) -> (StatusCode, Json<Health>) {
         Err(status) => (StatusCode::SERVICE_UNAVAILABLE, status),
     };
     let model = state.models.first();
-    let device = model.engine().ok().map(|engine| engine.device().to_string());
+    let device = model.runner().ok().map(|runner| runner.device().to_string());
     let version = env!("CARGO_PKG_VERSION");
     let provenance = model.loaded().ok().map(|loaded| loaded.provenance.clone());
-    (code, Json(Health { status, model: model.root.clone(), device, version, provenance }))
+    let names = state.models.all().map(|model| model.name.clone());
+    let models = Some(Vec::from_iter(names)).filter(|names| names.len() > 1);
+    (code, Json(Health { status, model: model.root.clone(), models, device, version, provenance }))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -48,7 +54,7 @@ pub struct Alive {
     status: &'static str,
 }
 
-/// Whether the process answers at all, as it does while loading and draining too. If the engine thread
+/// Whether the process answers at all, as it does while loading and draining too. If an engine thread
 /// dies, the process exits.
 #[utoipa::path(get, path = "/livez", security(()), responses(
     (status = OK, description = "Alive", body = Alive),
@@ -62,7 +68,13 @@ pub async fn livez() -> Json<Alive> {
     (status = OK, description = "In the text format", content_type = "text/plain", body = String),
 ))]
 pub async fn metrics(state: Shared) -> Result<impl IntoResponse, ApiError> {
-    let text = state.metrics.render(state.models.first().engine().ok());
+    let loads: Vec<_> =
+        state.models.runners().map(|(name, runner)| (name, runner.load())).collect();
+    let gpu_bytes = state.models.runners().find_map(|(_, runner)| match runner {
+        Runner::Generator(engine) => engine.gpu_memory_used(),
+        Runner::Encoder(_) => None,
+    });
+    let text = state.metrics.render(&loads, gpu_bytes);
     let text = text.map_err(|error| InferenceError::HttpError(error.to_string()))?;
     Ok(([(CONTENT_TYPE, format!("{}; charset=utf-8", prometheus::TEXT_FORMAT))], text))
 }

@@ -3,5 +3,6 @@
 mod answer;
 pub mod chat;
 pub mod completions;
+pub mod embeddings;
 pub mod models;
 mod options;

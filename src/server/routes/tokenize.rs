@@ -1,8 +1,10 @@
 //! The Tokenizer's routes, in the form that vLLM gave them and evaluation harnesses expect.
 
 use axum::Json;
+use axum::extract::Query;
+use axum::extract::rejection::QueryRejection;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 use vllm_inferencer::InferenceError;
 
 use super::conversation::Conversation;
@@ -45,8 +47,8 @@ pub async fn tokenize(
     mut request: AdmittedRequest,
 ) -> Result<Json<Tokenized>, ApiError> {
     let body: TokenizeBody = request.parse().await?;
-    let model = state.models.choose(body.model.as_deref())?;
-    let encode = request.encode(model, move |engine| {
+    let engine = state.models.find(body.model.as_deref())?.runner()?.clone();
+    let encode = request.encode(move || {
         let is_chat = body.conversation.messages.is_some();
         let prompt = match body.prompt {
             Some(_) if is_chat => {
@@ -85,8 +87,8 @@ pub async fn detokenize(
     mut request: AdmittedRequest,
 ) -> Result<Json<Detokenized>, ApiError> {
     let body: DetokenizeBody = request.parse().await?;
-    let model = state.models.choose(body.model.as_deref())?;
-    let decode = request.encode(model, move |engine| {
+    let engine = state.models.find(body.model.as_deref())?.runner()?.clone();
+    let decode = request.encode(move || {
         let (tokens, tokenizer) = (json::required("tokens", body.tokens)?, engine.tokenizer());
         check_length("tokens", tokens.len(), "ids")?;
         // A Tokenizer may have Tokens that the Model lacks, and /tokenize gives those too.
@@ -117,14 +119,25 @@ pub struct TokenizerInfo {
     chat_template: Option<String>,
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct InfoQuery {
+    /// By default the first Model.
+    model: Option<String>,
+}
+
 /// The special Tokens and the chat template.
-#[utoipa::path(get, path = "/tokenizer_info", tag = "tokens", responses(
+#[utoipa::path(get, path = "/tokenizer_info", tag = "tokens", params(InfoQuery), responses(
     (status = OK, description = "Their text, or null", body = TokenizerInfo),
     ApiError,
 ))]
-pub async fn info(state: Shared) -> Result<Json<TokenizerInfo>, ApiError> {
+pub async fn info(
+    state: Shared,
+    query: Result<Query<InfoQuery>, QueryRejection>,
+) -> Result<Json<TokenizerInfo>, ApiError> {
     state.readiness().map_err(error::not_ready)?;
-    let tokenizer = state.models.first().engine()?.tokenizer();
+    let query = query.map_err(|error| InferenceError::invalid("model", error.body_text()))?;
+    let tokenizer = state.models.find(query.model.as_deref())?.runner()?.tokenizer();
     Ok(Json(TokenizerInfo {
         bos_token: tokenizer.bos_token().map(str::to_owned),
         eos_token: tokenizer.eos_token().map(str::to_owned),

@@ -29,7 +29,7 @@ pub enum Auth {
 impl Auth {
     pub fn new(key: Option<&str>, path: Option<&Path>, metrics: &Arc<Metrics>) -> Result<Self> {
         if path.is_none() {
-            metrics.tokens_of(file::DEFAULT);
+            metrics.start_tenant(file::DEFAULT);
         }
         match (key.map(str::trim), path) {
             (_, Some(path)) => Self::following(path, Arc::clone(metrics)),
@@ -80,10 +80,9 @@ impl Auth {
     }
 }
 
-/// Starts each tenant's series at zero, or a rate would miss its first request.
 fn load(content: &[u8], metrics: &Metrics) -> Result<Tenants, String> {
     Tenants::parse(content)
-        .inspect(|tenants| tenants.names().for_each(|name| _ = metrics.tokens_of(name)))
+        .inspect(|tenants| tenants.names().for_each(|name| metrics.start_tenant(name)))
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, String> {

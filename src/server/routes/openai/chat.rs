@@ -3,7 +3,7 @@
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vllm_inferencer::{Engine, InferenceError, Prepared, ReplyPart, Result, Score};
+use vllm_inferencer::{Engine, InferenceError, ModelKind, Prepared, ReplyPart, Result, Score};
 
 use super::answer::{Answer, Answering, ChoiceDelta, Dialect, Ending, token_key};
 use super::options::{Options, max_tokens};
@@ -11,7 +11,6 @@ use crate::api::error::ApiError;
 use crate::api::json::Rest;
 use crate::server::pipeline::admission::AdmittedRequest;
 use crate::server::routes::conversation::Conversation;
-use crate::server::state::Shared;
 
 /// Null means absent, and unknown fields are ignored. The temperature is 1 by default, and at most 2.
 #[derive(Deserialize, ToSchema)]
@@ -61,9 +60,9 @@ impl ChatBody {
         (Answer<ChatChoice> = "application/json"), ("text/event-stream"))),
     ApiError,
 ))]
-pub async fn chat(state: Shared, mut request: AdmittedRequest) -> Result<Response, ApiError> {
+pub async fn chat(mut request: AdmittedRequest) -> Result<Response, ApiError> {
     let body: ChatBody = request.parse().await?;
-    let model = state.models.choose(body.options.model.as_deref())?;
+    let model = &request.choose(body.options.model.as_deref(), ModelKind::Generator)?;
     let dialect = Chatting { engine: model.engine()?.clone(), scored: body.logprobs == Some(true) };
     let delivery = body.options.delivery();
     let validated = request.validate(model, |engine| body.prepare(engine)).await;

@@ -3,15 +3,15 @@
 use axum::response::Response;
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
-use vllm_inferencer::{Engine, Prepared, Prompt, Request, Result, Score};
+use vllm_inferencer::{Engine, ModelKind, Prepared, Prompt, Request, Result, Score};
 
 use super::answer::{Answer, Answering, ChoiceDelta, Dialect, Ending, id_key, token_key};
 use super::options::{Options, max_tokens};
+use crate::api::embed::Prompts;
 use crate::api::error::ApiError;
 use crate::api::json::{self, Rest};
 use crate::api::sampling::Given;
 use crate::server::pipeline::admission::AdmittedRequest;
-use crate::server::state::Shared;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -37,30 +37,15 @@ struct CompletionBody {
     rest: Rest,
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged)]
-enum Prompts {
-    Text(String),
-    Ids(Vec<u32>),
-    Texts(Vec<String>),
-    IdLists(Vec<Vec<u32>>),
-}
-
-impl Prompts {
-    fn into_vec(self) -> Vec<Prompt> {
-        match self {
-            Self::Text(text) => vec![text.into()],
-            Self::Ids(ids) => vec![ids.into()],
-            Self::Texts(texts) => texts.into_iter().map(Into::into).collect(),
-            Self::IdLists(lists) => lists.into_iter().map(Into::into).collect(),
-        }
-    }
-}
-
 impl CompletionBody {
     fn prepare(self, engine: &Engine) -> Result<Prepared, ApiError> {
         let Self { prompt, echo, logprobs, options, rest, .. } = self;
-        let prompts = json::required("prompt", prompt)?.into_vec();
+        let prompts: Vec<Prompt> = match json::required("prompt", prompt)? {
+            Prompts::Text(text) => vec![text.into()],
+            Prompts::Ids(ids) => vec![ids.into()],
+            Prompts::Texts(texts) => texts.into_iter().map(Into::into).collect(),
+            Prompts::IdLists(lists) => lists.into_iter().map(Into::into).collect(),
+        };
         let (field, max_tokens) = max_tokens(self.max_completion_tokens, self.max_tokens);
         let request =
             options.request(&rest)?.given(echo, Request::echo).given(logprobs, Request::scores);
@@ -79,9 +64,9 @@ impl CompletionBody {
         (Answer<Choice> = "application/json"), ("text/event-stream"))),
     ApiError,
 ))]
-pub async fn complete(state: Shared, mut request: AdmittedRequest) -> Result<Response, ApiError> {
+pub async fn complete(mut request: AdmittedRequest) -> Result<Response, ApiError> {
     let body: CompletionBody = request.parse().await?;
-    let model = state.models.choose(body.options.model.as_deref())?;
+    let model = &request.choose(body.options.model.as_deref(), ModelKind::Generator)?;
     let dialect = Completions { engine: model.engine()?.clone(), scored: body.logprobs.is_some() };
     let delivery = body.options.delivery();
     let validated = request.validate(model, |engine| body.prepare(engine)).await;

@@ -8,7 +8,8 @@ use utoipa::ToSchema;
 
 use crate::api::error::ApiError;
 use crate::server::error;
-use crate::server::registry::{Provenance, ServedModel};
+use crate::server::registry::ServedModel;
+use crate::server::runner::Provenance;
 use crate::server::state::Shared;
 
 #[derive(Serialize, ToSchema)]
@@ -26,6 +27,11 @@ pub struct ModelCard {
     owned_by: &'static str,
     /// The Hub id or folder.
     root: String,
+    /// An adapter's base.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<String>,
+    /// `generator`, `embedder` or `reranker`.
+    kind: String,
     /// The longest Sequence Length.
     max_model_len: usize,
     #[serde(flatten)]
@@ -40,14 +46,16 @@ fn card(state: &Shared, model: &ServedModel) -> Result<ModelCard, ApiError> {
         created: model.since,
         owned_by: env!("CARGO_PKG_NAME"),
         root: model.root.clone(),
-        max_model_len: model.engine()?.max_sequence_length(),
+        parent: model.parent.clone(),
+        kind: model.runner()?.kind().to_string(),
+        max_model_len: model.runner()?.max_sequence_length(),
         provenance: model.loaded()?.provenance.clone(),
     })
 }
 
-/// The Model that this server runs.
+/// The Models and adapters that this server runs.
 #[utoipa::path(get, path = "/v1/models", operation_id = "list_models", responses(
-    (status = OK, description = "A list of one", body = ModelList),
+    (status = OK, description = "Each Model, followed by its adapters", body = ModelList),
     ApiError,
 ))]
 pub async fn list(state: Shared) -> Result<Json<ModelList>, ApiError> {
@@ -55,7 +63,7 @@ pub async fn list(state: Shared) -> Result<Json<ModelList>, ApiError> {
     Ok(Json(ModelList { object: "list", data }))
 }
 
-/// The Model, by any of its names.
+/// A Model, by any of its names.
 #[utoipa::path(get, path = "/v1/models/{id}", operation_id = "get_model", params(("id" = String, Path)), responses(
     (status = OK, description = "The Model", body = ModelCard),
     ApiError,
@@ -64,6 +72,6 @@ pub async fn one(
     state: Shared,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, ApiError> {
-    let model = state.models.choose(Some(id.as_ref().map_or("\u{fffd}", |id| id)))?;
+    let model = state.models.find(Some(id.as_ref().map_or("\u{fffd}", |id| id)))?;
     Ok(Json(card(&state, model)?))
 }

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serde_json::{Value, json};
 use utoipa::ToSchema;
 use vllm_inferencer::{InferenceError, Request, Result, StructuredOutput};
 
-use crate::api::json::Rest;
+use crate::api::json::{self, Rest};
 use crate::api::sampling::{Given, Sampling};
 use crate::api::structured::{ResponseFormat, StructuredOutputs};
 
@@ -15,7 +14,7 @@ const HIGHEST_TEMPERATURE: f64 = 2.0;
 
 #[derive(Deserialize, ToSchema)]
 pub struct Options {
-    /// If given, a name of the Model that this server runs.
+    /// A Model or an adapter. By default the first Model that generates.
     pub model: Option<String>,
     /// How many continuations of each Prompt.
     #[schema(minimum = 1, maximum = 2048)]
@@ -132,7 +131,7 @@ impl Options {
 
     fn refuse_unsupported(&self, rest: &Rest) -> Result<()> {
         // Options of OpenAI and vLLM that change the answer, each with the values at which it does not.
-        let neutral = json!({
+        let neutral = serde_json::json!({
             "suffix": [""], "best_of": [1, self.choices()],
             "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
             "modalities": [["text"]], "audio": [], "web_search_options": [], "reasoning_effort": ["none"],
@@ -144,24 +143,11 @@ impl Options {
             "echo": [false], "add_generation_prompt": [true], "continue_final_message": [false],
             "chat_template": [], "documents": [[]],
         });
-        for (name, value) in rest {
-            if let Some(Value::Array(allowed)) = neutral.get(name)
-                && !value.is_null()
-                && !allowed.contains(value)
-            {
-                let remedy = match name.as_str() {
-                    "functions" | "function_call" => "use tools",
-                    "grammar" | "json_schema" => "use structured_outputs",
-                    _ if name.starts_with("guided_") => "use structured_outputs",
-                    _ => "leave it out",
-                };
-                let message = format!(
-                    "{name} is not supported, and {:.60} would change the answer: {remedy}",
-                    value.to_string()
-                );
-                return Err(InferenceError::refused(Some(name), "unsupported_parameter", message));
-            }
-        }
-        Ok(())
+        json::refuse_unsupported(rest, &neutral, |name| match name {
+            "functions" | "function_call" => "use tools",
+            "grammar" | "json_schema" => "use structured_outputs",
+            _ if name.starts_with("guided_") => "use structured_outputs",
+            _ => "leave it out",
+        })
     }
 }

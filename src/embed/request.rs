@@ -1,0 +1,73 @@
+//! What a caller asks of an encoder.
+
+/// Texts to embed, or a query and the documents to score it with. There may be 2,048.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct EncodeRequest {
+    pub(super) inputs: Inputs,
+    pub(super) dimensions: Option<usize>,
+    /// The length that longer inputs are cut to, if that is under the Model's.
+    pub(super) truncation: Option<usize>,
+    pub(super) prompt_name: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Inputs {
+    Texts(Vec<String>),
+    Tokens(Vec<Vec<u32>>),
+    Pairs { query: String, documents: Vec<String> },
+}
+
+fn strings(texts: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
+    texts.into_iter().map(Into::into).collect()
+}
+
+impl EncodeRequest {
+    fn new(inputs: Inputs) -> Self {
+        Self { inputs, dimensions: None, truncation: None, prompt_name: None }
+    }
+
+    /// A vector for each of the `texts`.
+    pub fn embed(texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::new(Inputs::Texts(strings(texts)))
+    }
+
+    /// A vector for each list of the Model's own Token ids, with the special Tokens around them. They get
+    /// no prompt.
+    pub fn embed_tokens(lists: Vec<Vec<u32>>) -> Self {
+        Self::new(Inputs::Tokens(lists))
+    }
+
+    /// A score for each of the `documents`, as a vector of one number.
+    pub fn rerank(
+        query: impl Into<String>,
+        documents: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        Self::new(Inputs::Pairs { query: query.into(), documents: strings(documents) })
+    }
+
+    /// Keeps only the first so many numbers of each vector, normalised again if the Model normalises.
+    pub fn dimensions(mut self, count: usize) -> Self {
+        self.dimensions = Some(count);
+        self
+    }
+
+    /// Whether an input that is too long loses its end. By default it is refused.
+    pub fn truncate(mut self, truncate: bool) -> Self {
+        self.truncation = truncate.then_some(usize::MAX);
+        self
+    }
+
+    /// Cuts each input to so many `tokens`, special ones included, or to the Model's length if that is less.
+    pub fn truncate_to(mut self, tokens: usize) -> Self {
+        self.truncation = Some(tokens);
+        self
+    }
+
+    /// Which of the Model's prompts goes before each text, such as `query`. By default the one that the
+    /// Model names, if any.
+    pub fn prompt_name(mut self, name: impl Into<String>) -> Self {
+        self.prompt_name = Some(name.into());
+        self
+    }
+}

@@ -1,0 +1,208 @@
+//! Encoding a request's texts and checking them against the Encoder, before its thread sees them.
+
+use std::sync::Arc;
+
+use super::request::{EncodeRequest, Inputs};
+use crate::error::{InferenceError, Result};
+use crate::model::{EncoderInput, ModelKind, Recipe, Tokenizer};
+
+const MOST_TEXTS: usize = 2048;
+
+/// The most bytes that are read of a text, for each Token that it may have, and in any case. Whitespace and
+/// unknown words have few Tokens or none, so a text's bytes alone do not say that it is too long.
+const BYTES_A_TOKEN: usize = 64;
+const LEAST_READ: usize = 128 << 10;
+
+/// A text's Tokens, or more of its first than can be used.
+#[derive(Clone, Copy)]
+struct Encoded<'a> {
+    ids: &'a [u32],
+    /// About how many the whole has, if these are not all.
+    estimate: Option<usize>,
+}
+
+impl Encoded<'_> {
+    fn length(self) -> usize {
+        self.estimate.unwrap_or(self.ids.len())
+    }
+}
+
+pub(super) struct Validator {
+    pub tokenizer: Arc<Tokenizer>,
+    pub recipe: Arc<Recipe>,
+    pub vocabulary: usize,
+}
+
+/// What one request's inputs have in common.
+struct Shaping<'a> {
+    validator: &'a Validator,
+    /// The field that they are in.
+    field: &'static str,
+    truncation: Option<usize>,
+    /// How many special Tokens each gets.
+    special: usize,
+}
+
+impl Validator {
+    pub fn check(&self, request: &EncodeRequest) -> Result<Vec<EncoderInput>> {
+        let (field, count, kind) = match &request.inputs {
+            Inputs::Texts(texts) => ("input", texts.len(), ModelKind::Embedder),
+            Inputs::Tokens(lists) => ("input", lists.len(), ModelKind::Embedder),
+            Inputs::Pairs { documents, .. } => ("documents", documents.len(), ModelKind::Reranker),
+        };
+        let Recipe { kind: own, dimensions: most, .. } = *self.recipe;
+        if kind != own {
+            let message =
+                format!("the Model is {}, not {}", own.with_article(), kind.with_article());
+            return Err(InferenceError::refused(Some("model"), "wrong_model_kind", message));
+        }
+        if count > MOST_TEXTS {
+            let message =
+                format!("{field} has {count} texts, but may have {MOST_TEXTS}: split the request");
+            return Err(InferenceError::invalid(field, message));
+        }
+        if let Some(asked) = request.dimensions.filter(|asked| !(1..=most).contains(asked)) {
+            let message = format!("dimensions must be from 1 to {most}, not {asked}");
+            return Err(InferenceError::invalid("dimensions", message));
+        }
+        let special =
+            self.tokenizer.frame(&[], (kind == ModelKind::Reranker).then_some(&[]))?.0.len();
+        if let Some(asked) = request.truncation.filter(|&asked| asked <= special) {
+            let message = format!(
+                "truncate_prompt_tokens must be over the {special} special Tokens, not {asked}"
+            );
+            return Err(InferenceError::invalid("truncate_prompt_tokens", message));
+        }
+        let shaping = Shaping { validator: self, field, truncation: request.truncation, special };
+        let prompt = self.prompt(request.prompt_name.as_ref())?;
+        match &request.inputs {
+            Inputs::Texts(texts) => shaping.texts(prompt, texts),
+            Inputs::Tokens(_) if request.prompt_name.is_some() => {
+                Err(InferenceError::invalid("prompt_name", "prompt_name needs text, not Token ids"))
+            }
+            Inputs::Tokens(lists) => shaping.tokens(lists),
+            Inputs::Pairs { query, documents } => shaping.pairs(prompt, query, documents),
+        }
+    }
+
+    fn prompt(&self, name: Option<&String>) -> Result<&str> {
+        let Recipe { prompts, default_prompt, .. } = &*self.recipe;
+        let Some(name) = name.or(default_prompt.as_ref()) else { return Ok("") };
+        prompts.get(name).map(String::as_str).ok_or_else(|| {
+            let known = Vec::from_iter(prompts.keys().map(String::as_str)).join(", ");
+            let known = if known.is_empty() { "none" } else { &known };
+            let message = format!(
+                "prompt_name \"{name:.60}\" is not among the Model's prompts: it has {known}"
+            );
+            InferenceError::invalid("prompt_name", message)
+        })
+    }
+}
+
+impl Shaping<'_> {
+    fn texts(&self, prompt: &str, texts: &[String]) -> Result<Vec<EncoderInput>> {
+        let Validator { tokenizer, recipe, .. } = self.validator;
+        let mut skipped = 0;
+        if !prompt.is_empty() && !recipe.pools_prompt {
+            let ids = tokenizer.encode(prompt, true)?;
+            skipped =
+                ids.len() - usize::from(ids.last().is_some_and(|&id| tokenizer.is_special(id)));
+        }
+        let shape = |(index, text): (usize, &String)| {
+            let (ids, estimate) = self.encode(prompt, text, &self.place(index))?;
+            let input = self.fit(index, Encoded { ids: &ids, estimate }, None)?;
+            Ok(EncoderInput { skipped: skipped.min(input.ids.len() - 1), ..input })
+        };
+        texts.iter().enumerate().map(shape).collect()
+    }
+
+    /// Ids of another Tokenizer would give a vector too, and a wrong one. They lack this one's frame.
+    fn tokens(&self, lists: &[Vec<u32>]) -> Result<Vec<EncoderInput>> {
+        let (frame, _) = self.validator.tokenizer.frame(&[u32::MAX], None)?;
+        let mut sides = frame.split(|&id| id == u32::MAX);
+        let (before, after) = (sides.next().unwrap_or_default(), sides.next().unwrap_or_default());
+        let shape = |(index, ids): (usize, &Vec<u32>)| {
+            let vocabulary = self.validator.vocabulary;
+            let inner = ids.strip_prefix(before).and_then(|rest| rest.strip_suffix(after));
+            match inner.filter(|inner| inner.iter().all(|&id| (id as usize) < vocabulary)) {
+                Some(ids) => self.fit(index, Encoded { ids, estimate: None }, None),
+                None => Err(InferenceError::invalid(
+                    self.field,
+                    format!(
+                        "{} is not this Model's Token ids, which lie below {vocabulary}, between {before:?} and \
+                     {after:?}: send text. LangChain's OpenAIEmbeddings sends tiktoken's ids unless it has \
+                     check_embedding_ctx_length=False",
+                        self.place(index)
+                    ),
+                )),
+            }
+        };
+        lists.iter().enumerate().map(shape).collect()
+    }
+
+    fn pairs(&self, prompt: &str, query: &str, documents: &[String]) -> Result<Vec<EncoderInput>> {
+        let (ids, estimate) = self.encode(prompt, query, "query")?;
+        let query = Encoded { ids: &ids, estimate };
+        let shape = |(index, document): (usize, &String)| {
+            let (ids, estimate) = self.encode("", document, &self.place(index))?;
+            self.fit(index, query, Some(Encoded { ids: &ids, estimate }))
+        };
+        documents.iter().enumerate().map(shape).collect()
+    }
+
+    fn place(&self, index: usize) -> String {
+        format!("{}[{index}]", self.field)
+    }
+
+    /// The parts of an [`Encoded`].
+    fn encode(&self, prompt: &str, text: &str, place: &str) -> Result<(Vec<u32>, Option<usize>)> {
+        let (text, longest) = ([prompt, text].concat(), self.validator.recipe.longest);
+        let most = LEAST_READ.max(BYTES_A_TOKEN * longest);
+        let (ids, read) = self.validator.tokenizer.encode_start(&text, longest, most)?;
+        if read < text.len() && ids.len() < longest {
+            let message = format!(
+                "{place} has hardly a Token in its first {most} bytes: remove its padding, or split it"
+            );
+            return Err(InferenceError::invalid(place.split('[').next().unwrap_or(place), message));
+        }
+        let estimate = (read < text.len()).then(|| ids.len() * text.len() / read);
+        Ok((ids, estimate))
+    }
+
+    /// Of a pair, the longer text is cut first, as in transformers.
+    fn fit(&self, index: usize, first: Encoded, second: Option<Encoded>) -> Result<EncoderInput> {
+        let Validator { tokenizer, recipe, vocabulary } = self.validator;
+        let (a, b, longest) = (first.length(), second.map_or(0, Encoded::length), recipe.longest);
+        let room = self.truncation.unwrap_or(usize::MAX).min(longest) - self.special;
+        if a + b > room && self.truncation.is_none() {
+            let about =
+                first.estimate.or(second.and_then(|text| text.estimate)).map_or("", |_| "about ");
+            let with = if second.is_some() { " with the query" } else { "" };
+            let message = format!(
+                "{} has {about}{} Tokens{with}: split it, or have its end cut off (EncodeRequest::truncate). This \
+                 model's maximum context length is {longest} tokens",
+                self.place(index),
+                a + b + self.special
+            );
+            return Err(InferenceError::refused(
+                Some(self.field),
+                "context_length_exceeded",
+                message,
+            ));
+        }
+        let shorter = a.min(b).min(room / 2);
+        let longer = a.max(b).min(room - shorter);
+        let (a, b) = if a > b { (longer, shorter) } else { (shorter, longer) };
+        let (ids, segments) =
+            tokenizer.frame(&first.ids[..a], second.map(|text| &text.ids[..b]))?;
+        let problem = match ids.iter().find(|&&id| id as usize >= *vocabulary) {
+            Some(id) => format!("holds Token {id}, but the Model has only {vocabulary} embeddings"),
+            None if ids.is_empty() => "has no Tokens".into(),
+            None if !recipe.has_segments => {
+                return Ok(EncoderInput { segments: vec![0; ids.len()], ids, skipped: 0 });
+            }
+            None => return Ok(EncoderInput { ids, segments, skipped: 0 }),
+        };
+        Err(InferenceError::invalid(self.field, format!("{} {problem}", self.place(index))))
+    }
+}

@@ -1,0 +1,64 @@
+//! Gemma 3's text Models. Most layers have a sliding window, and rotary positions of their own.
+
+use super::gpt2::TANH_GELUS;
+use super::llama::{self, Defaults};
+use crate::error::Result;
+use crate::model::architecture::{Activation, Architecture, LayerKind, NormKind};
+use crate::model::config::Config;
+use crate::model::rope::Frequencies;
+use crate::ops::{Attention, AttentionMask};
+
+const GEMMA3: Defaults = Defaults {
+    class: "Gemma3ForCausalLM",
+    vocabulary: 262_208,
+    context: 131_072,
+    width: 2304,
+    inner: 9216,
+    layers: 26,
+    heads: 8,
+    kv_heads: Some(4),
+    head_size: Some(256),
+    rope_base: 1e6,
+    tied: true,
+};
+
+const FULL: &str = "full_attention";
+const SLIDING: &str = "sliding_attention";
+
+pub(super) fn architecture(config: &Config) -> Result<Architecture> {
+    let mut gemma = llama::without_positions(config, &GEMMA3)?;
+    config.choice("hidden_activation", &TANH_GELUS)?;
+    config.require_each_of("layer_types", &[FULL, SLIDING])?;
+    for key in ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"]
+    {
+        config.require_unset(key)?;
+    }
+
+    let listed = config.for_each_layer::<String>("layer_types", gemma.layers.len())?;
+    let pattern = config.size(&["sliding_window_pattern"], 6)?;
+    let window = AttentionMask::SlidingWindow(config.size(&["sliding_window"], 4096)?);
+    let scale = 1.0 / config.positive("query_pre_attn_scalar", Some(256.0))?.sqrt();
+    for (index, layer) in gemma.layers.iter_mut().enumerate() {
+        let slides =
+            listed.as_ref().map_or((index + 1) % pattern != 0, |list| list[index] == SLIDING);
+        let mask = if slides { window } else { AttentionMask::Causal };
+        *layer = LayerKind { attention: Attention { scale, mask }, rope: Some(slides.into()) };
+    }
+
+    let by_type = config.part(&["rope_parameters"])?;
+    let full = by_type.part(&[FULL])?.overridden(config.part(&["rope_scaling"])?);
+    for (rope, key, base) in [
+        (full, "rope_theta", GEMMA3.rope_base),
+        (by_type.part(&[SLIDING])?, "rope_local_base_freq", 10_000.0),
+    ] {
+        let base = config.positive(key, Some(base))?;
+        gemma.ropes.push(Frequencies::whole(config, &rope, base, gemma.shape.head_size)?);
+    }
+
+    gemma.scales.embedding = (gemma.limits.width as f32).sqrt();
+    gemma.names.head_norms = Some(["self_attn.q_norm", "self_attn.k_norm"]);
+    gemma.names.mlp_norm = "pre_feedforward_layernorm";
+    gemma.names.output_norms = Some(["post_attention_layernorm", "post_feedforward_layernorm"]);
+    let (activation, norm) = (Activation::GeGlu, NormKind::ZeroCentredRms);
+    Ok(Architecture { activation, norm, mlp_bias: false, ..gemma })
+}

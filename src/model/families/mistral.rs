@@ -1,0 +1,29 @@
+//! Mistral: a Llama without biases, whose layers may all have a sliding window.
+
+use super::llama::{self, Defaults, LLAMA};
+use crate::error::Result;
+use crate::model::architecture::Architecture;
+use crate::model::config::Config;
+use crate::ops::AttentionMask;
+
+const MISTRAL: Defaults = Defaults {
+    class: "MistralForCausalLM",
+    inner: 14_336,
+    context: 131_072,
+    kv_heads: Some(8),
+    ..LLAMA
+};
+
+pub(super) fn architecture(config: &Config) -> Result<Architecture> {
+    // With these, transformers takes it for another family.
+    config.require_unset("layer_types")?;
+    let mut llama = llama::descendant(config, &MISTRAL)?;
+    // Null says that there is no window.
+    let context = llama.limits.context;
+    let usual = if config.mentions("sliding_window") { context } else { 4096 };
+    let window = config.size(&["sliding_window"], usual)?;
+    for layer in llama.layers.iter_mut().filter(|_| window < context) {
+        layer.attention.mask = AttentionMask::SlidingWindow(window);
+    }
+    Ok(Architecture { qkv_bias: false, out_bias: false, mlp_bias: false, ..llama })
+}

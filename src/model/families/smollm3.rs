@@ -1,0 +1,31 @@
+//! SmolLM3: a Llama of which some layers have no positions.
+
+use super::llama::{self, Defaults, LLAMA};
+use crate::error::Result;
+use crate::model::architecture::Architecture;
+use crate::model::config::Config;
+
+const SMOLLM3: Defaults = Defaults {
+    class: "SmolLM3ForCausalLM",
+    vocabulary: 128_256,
+    context: 32_768,
+    width: 2048,
+    layers: 36,
+    heads: 16,
+    kv_heads: Some(4),
+    rope_base: 2e6,
+    tied: true,
+    ..LLAMA
+};
+
+pub(super) fn architecture(config: &Config) -> Result<Architecture> {
+    let mut llama = llama::descendant(config, &SMOLLM3)?;
+    // Despite its name, this has 1 for a layer with rotary positions.
+    let listed = config.for_each_layer::<u8>("no_rope_layers", llama.layers.len())?;
+    let interval = config.size(&["no_rope_layer_interval"], 4)?;
+    for (index, layer) in llama.layers.iter_mut().enumerate() {
+        let turns = listed.as_ref().map_or((index + 1) % interval != 0, |list| list[index] != 0);
+        layer.rope = turns.then_some(0);
+    }
+    Ok(llama)
+}

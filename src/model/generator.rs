@@ -1,0 +1,215 @@
+//! A loaded language model, and the one call that runs it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::architecture::Limits;
+use super::common::Common;
+use super::decoder::Decoder;
+use super::fingerprint::Origin;
+use super::forward::{ForwardBatch, SequenceInput};
+use super::head::{Head, Output};
+use super::quantize::{Copies, QuantizeStep};
+use super::tokenizer::Tokenizer;
+use super::turns::Seat;
+use crate::error::{InferenceError, Result};
+use crate::ops::{Device, GpuMemory, KvStore, Precision, Profile, Weights};
+
+/// A language model on its device, with its Tokenizer. An [`Engine`](crate::Engine) runs it.
+pub struct Model {
+    pub(super) common: Common,
+    pub(super) profile: Profile,
+    pub(super) decoder: Decoder,
+    pub(crate) end_tokens: Vec<u32>,
+    /// In the order of the decoder's.
+    pub(super) adapters: Vec<Adapter>,
+    /// Whether it was loaded as the first of those, so that requests get that one by default.
+    pub(super) is_adapter: bool,
+}
+
+/// A LoRA adapter that a [`Model`] has. [`Engine::with_adapter`](crate::Engine::with_adapter) uses it.
+pub struct Adapter {
+    pub(super) name: String,
+    pub(super) origin: Origin,
+}
+
+impl Adapter {
+    /// The name that it was given.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The commit on the Hub that it came from. `None` for a folder.
+    pub fn revision(&self) -> Option<&str> {
+        self.origin.revision.as_deref()
+    }
+}
+
+impl Model {
+    /// The Hub id or folder that it came from.
+    pub fn name(&self) -> &str {
+        &self.common.name
+    }
+
+    /// Where it runs. Never [`Device::Auto`].
+    pub fn device(&self) -> Device {
+        self.common.backend.device()
+    }
+
+    /// A hash of the running program, the kind of device, the kernels, the precision, and the content
+    /// of the weights, adapters, Tokenizer and configuration. It reads those again, and fails if one has
+    /// changed.
+    pub fn fingerprint(&self) -> Result<[u8; 32]> {
+        self.common
+            .fingerprint(&Vec::from_iter(self.adapters.iter().map(|adapter| &adapter.origin)))
+    }
+
+    /// A short name for the Model's files, the precision and the kind of kernels. With the tuned CPU kernels,
+    /// Models that have the same one give the same bits, on any machine and in any release. Other
+    /// kernels promise less, so theirs changes with the program too.
+    pub fn system_fingerprint(&self) -> Result<String> {
+        self.common.system_fingerprint(self.own_adapter().map(|own| &own.origin))
+    }
+
+    /// [`system_fingerprint`](Self::system_fingerprint) for the answers of one of its adapters.
+    pub fn system_fingerprint_with(&self, adapter: &Adapter) -> Result<String> {
+        self.common.system_fingerprint(Some(&adapter.origin))
+    }
+
+    /// The commit on the Hub that it came from. `None` for a folder.
+    pub fn revision(&self) -> Option<&str> {
+        self.own_adapter().map_or(self.common.origin.revision.as_deref(), Adapter::revision)
+    }
+
+    /// Those that [`ModelLoader::adapter`](crate::ModelLoader::adapter) added, in their order.
+    pub fn adapters(&self) -> &[Adapter] {
+        &self.adapters[self.is_adapter.into()..]
+    }
+
+    fn own_adapter(&self) -> Option<&Adapter> {
+        self.adapters.first().filter(|_| self.is_adapter)
+    }
+
+    /// The number that a [`SequenceInput`] has by default, and that of each named adapter.
+    pub(crate) fn adapter_numbers(&self) -> (Option<usize>, Vec<(String, usize)>) {
+        let names = self.adapters().iter().map(|adapter| adapter.name.clone());
+        (self.is_adapter.then_some(0), names.zip(self.is_adapter.into()..).collect())
+    }
+
+    /// One pass: the decoder, which writes each input's keys and values by position, and then the
+    /// head. No cache grows longer; committing is the caller's choice.
+    pub(crate) fn run(
+        &self,
+        store: &mut dyn KvStore,
+        inputs: &[SequenceInput],
+        weights: Weights,
+    ) -> Result<Vec<Vec<Output>>> {
+        let (batch, mappings) = ForwardBatch::new(inputs, weights);
+        let kinds: Vec<_> = inputs.iter().flat_map(|input| &input.outputs).cloned().collect();
+        let (table, free_rows) = (self.decoder.head(), self.profile().free_head_rows);
+        let mut pass = store.begin(mappings)?;
+        if weights == Weights::Draft {
+            pass.allow_rough();
+        }
+        let outputs = match self.decoder.forward(&mut *pass, &batch)? {
+            Some(hidden) => Head { table, free_rows, weights }.run(&mut *pass, &hidden, &kinds)?,
+            None => Vec::new(),
+        };
+        pass.finish()?;
+        let mut outputs = outputs.into_iter();
+        let own = |input: &SequenceInput| outputs.by_ref().take(input.outputs.len()).collect();
+        Ok(inputs.iter().map(own).collect())
+    }
+
+    /// The steps to the copies that the backend has a use for, and that fit beside `kv_bytes`.
+    pub(crate) fn plan_copies(&mut self, drafts: bool, kv_bytes: usize) -> Vec<QuantizeStep> {
+        if !self.profile().has_copies || self.precision() == Precision::Int8 {
+            return Vec::new();
+        }
+        let spare = self.spare_memory().unwrap_or(u64::MAX).saturating_sub(kv_bytes as u64);
+        let linears = drafts.then(|| self.decoder.linears_mut().len());
+        self.copies().plan(linears, spare)
+    }
+
+    pub(crate) fn copies(&self) -> Copies<'_> {
+        let (weight_bytes, profile) = (self.weight_bytes(), self.profile());
+        Copies { architecture: &self.decoder.architecture, weight_bytes, profile }
+    }
+
+    pub(crate) fn quantize(&mut self, step: QuantizeStep) -> Result<()> {
+        step.run(&mut self.decoder, &*self.common.backend)
+    }
+
+    pub(crate) fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.common.tokenizer
+    }
+
+    #[cfg(test)]
+    pub(crate) fn kernels(&self) -> crate::ops::Kernels {
+        self.common.backend.kernels()
+    }
+
+    pub(crate) fn seat(&self) -> Seat {
+        self.common.turns.seat()
+    }
+
+    pub(crate) fn gpu_memory(&self) -> Option<GpuMemory> {
+        self.common.backend.gpu_memory()
+    }
+
+    /// The form in which its weights are computed.
+    pub fn precision(&self) -> Precision {
+        self.common.backend.precision()
+    }
+
+    /// The bytes that an exact pass reads for each weight.
+    pub(crate) fn weight_bytes(&self) -> usize {
+        self.common.backend.weight_bytes(self.common.format)
+    }
+
+    pub(crate) fn profile(&self) -> Profile {
+        self.profile
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        self.decoder.architecture.limits
+    }
+
+    pub(crate) fn block_bytes(&self) -> usize {
+        self.decoder.architecture.shape.block_bytes()
+    }
+
+    /// Storage for the keys and values of so many blocks.
+    pub(crate) fn kv_store(&self, blocks: usize) -> Result<Box<dyn KvStore>> {
+        self.common.backend.kv_store(self.decoder.architecture.shape, blocks).map_err(|error| {
+            let cause = match error {
+                InferenceError::InvalidInput { message, .. } => {
+                    return InferenceError::ModelLoadingError(message);
+                }
+                InferenceError::GenerationError(cause) => cause,
+                error => error.to_string(),
+            };
+            InferenceError::ModelLoadingError(format!(
+                "no room for the KV Cache, so lower EngineOptions::kv_cache_mb ({cause})"
+            ))
+        })
+    }
+
+    /// What the weights leave of the memory that the KV Cache goes in, if that is known.
+    pub(crate) fn spare_memory(&self) -> Option<u64> {
+        self.common.share.spare(&*self.common.backend)
+    }
+}
+
+/// The Model's name, device and kernels, for a log line.
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.common.fmt(f)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Model({self})")
+    }
+}

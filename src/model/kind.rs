@@ -1,0 +1,29 @@
+//! What a Model is for.
+
+use std::fmt;
+
+/// What a Model is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ModelKind {
+    /// A language model, which an [`Engine`](crate::Engine) runs.
+    Generator,
+    /// An [`Encoder`](crate::Encoder) that gives each text a vector.
+    Embedder,
+    /// An [`Encoder`](crate::Encoder) that scores a query with a document: a cross-encoder.
+    Reranker,
+}
+
+impl ModelKind {
+    /// For a message: `a generator`, `an embedder` or `a reranker`.
+    pub fn with_article(self) -> String {
+        format!("{} {self}", if self == Self::Embedder { "an" } else { "a" })
+    }
+}
+
+/// `generator`, `embedder` or `reranker`.
+impl fmt::Display for ModelKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}

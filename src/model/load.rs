@@ -1,0 +1,282 @@
+//! From a Model's files to the Model on a backend.
+//!
+//! Configurations are judged first, so that what cannot run is not downloaded.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+
+use super::checkpoint::Checkpoint;
+use super::common::Common;
+use super::config::{self, Config};
+use super::decoder::Decoder;
+use super::encoder::{Encoder, Stack};
+use super::families::Family;
+use super::files::Files;
+use super::fingerprint::Origin;
+use super::generator::{Adapter, Model};
+use super::hub;
+use super::kind::ModelKind;
+use super::lora::{Lora, LoraConfig};
+use super::quantize::QuantizeStep;
+use super::recipe::Recipe;
+use super::resources::Resources;
+use super::source::{Source, is_hub_id};
+use super::tokenizer::Tokenizer;
+use crate::error::{InferenceError, Result};
+use crate::ops::{Backend, Format, Needs, Precision};
+
+const MOST_ADAPTERS: usize = 256;
+
+/// Where a Model's files and its adapters' are.
+pub(super) struct Sources {
+    name: String,
+    base: Source,
+    /// Each with its name. If the Model was asked for by an adapter, that is the first.
+    adapters: Vec<(String, Source)>,
+    is_adapter: bool,
+}
+
+/// Waits for a Tokenizer that is being read.
+type Reading<'a> = Box<dyn FnOnce() -> Result<Tokenizer> + 'a>;
+
+/// What a Model is loaded onto.
+pub(super) struct Target<'a> {
+    pub backend: Box<dyn Backend>,
+    /// Whether other kernels may stand in for these.
+    pub may_fall_back: bool,
+    pub resources: &'a Resources,
+}
+
+impl Sources {
+    /// `adapters` are names, each with a Hub id or a folder.
+    pub fn open(name: &str, adapters: &[(String, String)], options: &hub::Options) -> Result<Self> {
+        let at = |revision| hub::Options { revision, ..options.clone() };
+        let base = Source::open(name, options)?;
+        let mut this = Self { name: name.into(), base, adapters: Vec::new(), is_adapter: false };
+        if this.base.is_adapter()? {
+            let remedy = "name the base as the Model, and add this with ModelLoader::adapter";
+            let lost = |cause| {
+                InferenceError::invalid(
+                    "model",
+                    format!("{name} is an adapter whose base {cause}. Or {remedy}"),
+                )
+            };
+            let base = this.mending(|| LoraConfig::read(&this.base)?.base())?;
+            let (id, revision) =
+                base.ok_or_else(|| lost("is not named: set base_model_name_or_path".into()))?;
+            let base = Source::open(&id, &at(revision))
+                .map_err(|error| lost(format!("cannot be found: {error}")))?;
+            this.adapters.push((name.into(), std::mem::replace(&mut this.base, base)));
+            this.is_adapter = true;
+        }
+        if adapters.len() > MOST_ADAPTERS {
+            let message =
+                format!("{name} has {} adapters, and may have {MOST_ADAPTERS}", adapters.len());
+            return Err(InferenceError::invalid("adapters", message));
+        }
+        for (name, id) in adapters {
+            if this.adapters.iter().any(|(known, _)| known == name) {
+                return Err(InferenceError::invalid(
+                    "adapters",
+                    format!("two adapters are named {name}"),
+                ));
+            }
+            let pinned = id.split_once('@').filter(|(id, _)| is_hub_id(id));
+            let pinned = pinned.filter(|_| !Path::new(id).exists());
+            let (id, revision) =
+                pinned.map_or((&**id, None), |(id, revision)| (id, Some(revision.into())));
+            this.adapters.push((name.clone(), Source::open(id, &at(revision))?));
+        }
+        Ok(this)
+    }
+
+    fn repair(&self) -> Result<bool> {
+        let mut all = self.adapters.iter().map(|(_, source)| source).chain([&self.base]);
+        all.try_fold(false, |repaired, source| Ok(source.repair()? || repaired))
+    }
+
+    /// Hashing takes as long as loading, so cached files are checked only when they cannot be `read`.
+    pub fn mending<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
+        let outcome = match read() {
+            Err(error @ InferenceError::InvalidInput { .. }) => Err(error),
+            Err(_) if self.repair()? => read(),
+            outcome => outcome,
+        };
+        outcome.map_err(|error| match error {
+            InferenceError::GenerationError(cause) => InferenceError::ModelLoadingError(cause),
+            error => error,
+        })
+    }
+
+    fn describe(&self) -> Result<(PathBuf, Config, Family)> {
+        let path = self.base.config()?;
+        let config = Config::read(&path)?;
+        let family = Family::of(&config)?;
+        if family.kind() != ModelKind::Generator && !self.adapters.is_empty() {
+            let message = format!(
+                "{} is an encoder, which takes no adapters: merge them with PEFT's merge_and_unload()",
+                self.name
+            );
+            return Err(InferenceError::invalid("adapters", message));
+        }
+        Ok((path, config, family))
+    }
+
+    pub fn kind(&self) -> Result<ModelKind> {
+        self.describe().map(|(.., family)| family.kind())
+    }
+
+    fn files(&self) -> Result<Files> {
+        let mut files = self.base.files()?;
+        if self.is_adapter {
+            self.adapters[0].1.lend_tokenizer(&mut files)?;
+        }
+        Ok(files)
+    }
+
+    fn loras(&self) -> Result<Vec<Lora>> {
+        let mut loras = Vec::new();
+        for (at, (_, source)) in self.adapters.iter().enumerate() {
+            let config = LoraConfig::read(source)?;
+            if at > 0 || !self.is_adapter {
+                config.check_base(&self.base)?;
+            }
+            loras.push(Lora::open(source, config)?);
+        }
+        Ok(loras)
+    }
+
+    /// Fetches and verifies all, and returns the folder of what was asked for.
+    pub fn download(&self) -> Result<PathBuf> {
+        // Fetching a configuration settles which commit is to be checked.
+        let mut paths = self
+            .adapters
+            .iter()
+            .map(|(_, source)| source.adapter_config())
+            .collect::<Result<Vec<_>>>()?;
+        paths.insert(self.is_adapter.into(), self.base.config()?);
+        self.repair()?;
+        let (_, config, family) = self.describe()?;
+        if let Family::Encoder(architecture) = family {
+            Recipe::read(&self.base, &config, &architecture)?;
+        }
+        self.loras()?;
+        let files = self.files()?;
+        Checkpoint::open(&files.weights)?;
+        Tokenizer::read(&files.tokenizer)?;
+        Ok(paths[0].with_file_name(""))
+    }
+
+    pub fn generator(&self, mut target: Target) -> Result<Model> {
+        let (path, config, family) = self.describe()?;
+        let Family::Decoder(architecture) = family else {
+            return Err(self.wrong_kind(
+                family.kind(),
+                "which generates no text: use ModelLoader::load_encoder",
+            ));
+        };
+        target.meet(architecture.needs(!self.adapters.is_empty()))?;
+        let least = architecture.parameters() * target.backend.weight_bytes(Format::Bf16) as f64;
+        target.resources.ledger.require_room(&*target.backend, least)?;
+        let loras = self.loras()?;
+        let files = self.files()?;
+        let end_tokens = config::end_tokens(&config, &files)?;
+        let origin = Origin::note(files.all(&path), self.base.revision());
+        let more_bytes = loras.iter().map(Lora::loaded_bytes).sum();
+        let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
+            let decoder = Decoder::load(*architecture, weights, backend);
+            let mut tokenizer = tokenizer()?;
+            tokenizer.configure(&files, &config, &end_tokens)?;
+            Ok((decoder?, tokenizer))
+        };
+        let (common, mut decoder) = self.read(target, &files, origin, (more_bytes, true), load)?;
+
+        let mut adapters = Vec::new();
+        for (lora, (name, _)) in loras.into_iter().zip(&self.adapters) {
+            let updates = lora.updates(&decoder.architecture)?;
+            let mut layers = decoder.linears_mut().into_iter().zip(updates);
+            layers.try_for_each(|(linear, update)| linear.add_adapter(update))?;
+            adapters.push(Adapter { name: name.clone(), origin: lora.origin });
+        }
+        let (profile, is_adapter) = (common.backend.profile(), self.is_adapter);
+        let mut model = Model { common, profile, decoder, end_tokens, adapters, is_adapter };
+        if model.precision() == Precision::Int8 {
+            // The layers made their own copies as they loaded. The head needs the whole Model first.
+            model.quantize(QuantizeStep::Screen)?;
+        }
+        Ok(model)
+    }
+
+    pub fn encoder(&self, mut target: Target) -> Result<Encoder> {
+        let (path, config, family) = self.describe()?;
+        let Family::Encoder(architecture) = family else {
+            let remedy = "not an encoder: name one, such as sentence-transformers/all-MiniLM-L6-v2";
+            return Err(self.wrong_kind(family.kind(), remedy));
+        };
+        target.meet(Needs { head_size: architecture.shape.head_size, is_basic: false })?;
+        let mut recipe = Recipe::read(&self.base, &config, &architecture)?;
+        // It decides an encoder's Tokens, so a failure to fetch it must not pass.
+        let tokenizer_config = self.base.file_if_any("tokenizer_config.json")?;
+        let files = Files { tokenizer_config, ..self.files()? };
+        let paths = files.all(&path).chain(recipe.paths.iter().map(Option::as_ref));
+        let origin = Origin::note(paths, self.base.revision());
+        let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
+            let stack = Stack::load(architecture, weights, backend);
+            let mut tokenizer = tokenizer()?;
+            recipe.fit(&mut tokenizer, &files, &config)?;
+            Ok((stack?, tokenizer))
+        };
+        let (common, stack) = self.read(target, &files, origin, (0.0, false), load)?;
+        Ok(Encoder { common, stack, recipe: Arc::new(recipe) })
+    }
+
+    /// Reads the Tokenizer while `load` builds the layers.
+    fn read<L>(
+        &self,
+        Target { backend, resources, .. }: Target,
+        files: &Files,
+        origin: Origin,
+        (more_bytes, is_generator): (f64, bool),
+        load: impl FnOnce(&Checkpoint, &dyn Backend, Reading) -> Result<(L, Tokenizer)>,
+    ) -> Result<(Common, L)> {
+        let checkpoint = Checkpoint::open(&files.weights)?;
+        let bytes = checkpoint.loaded_bytes(&*backend) + more_bytes;
+        resources.ledger.require_room(&*backend, bytes)?;
+        let (layers, tokenizer) = thread::scope(|scope| {
+            let reader = scope.spawn(|| Tokenizer::read(&files.tokenizer));
+            let crashed = |_| Err(Tokenizer::damaged(&files.tokenizer, ""));
+            load(&checkpoint, &*backend, Box::new(move || reader.join().unwrap_or_else(crashed)))
+        })?;
+        let common = Common {
+            name: self.name.clone(),
+            backend,
+            tokenizer: Arc::new(tokenizer),
+            origin,
+            format: checkpoint.format(),
+            share: resources.ledger.enter(bytes as u64, is_generator),
+            turns: Arc::clone(&resources.turns),
+        };
+        Ok((common, layers))
+    }
+
+    fn wrong_kind(&self, kind: ModelKind, remedy: &str) -> InferenceError {
+        let message = format!("{} is {}, {remedy}", self.name, kind.with_article());
+        InferenceError::refused(Some("model"), "wrong_model_kind", message)
+    }
+}
+
+impl Target<'_> {
+    fn meet(&mut self, needs: Needs) -> Result<()> {
+        match self.backend.fallback(needs) {
+            Some(other) if self.may_fall_back => self.backend = other,
+            Some(_) => {
+                let message =
+                    "the tuned CUDA kernels cannot run this Model: use Kernels::Reference";
+                return Err(InferenceError::invalid("kernels", message));
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}
