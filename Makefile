@@ -42,7 +42,7 @@ $(TOOLS)/lint/ready:
 lint-python: $(TOOLS)/lint/ready
 	$(<D)/bin/ruff check .
 	$(<D)/bin/ruff format --check .
-	$(<D)/bin/mypy benches tests/check_imports.py tests/gpu_check.py tests/fixtures/*.py
+	$(<D)/bin/mypy benches tests/*.py tests/fixtures/*.py
 
 imports:
 	python3 tests/check_imports.py
@@ -90,10 +90,11 @@ e2e: e2e-tools
 SHIM := $(abspath $(or $(CARGO_TARGET_DIR),target))/kernel-shim.so
 SANITIZER := 'env', 'LD_PRELOAD=$(shell g++ -print-file-name=libasan.so 2>/dev/null)', 'ASAN_OPTIONS=detect_leaks=0'
 
-$(SHIM): tests/kernels/shim.cpp src/ops/cuda/kernels.cu
+$(SHIM): tests/kernels/shim.cpp $(shell find src/ops/cuda -name '*.cu*')
 	mkdir -p $(@D)
 	g++ -std=c++20 -O1 -g -Wall -Werror -Wno-unknown-pragmas -fno-strict-aliasing -shared -fPIC \
-	  -fsanitize=address,undefined -fno-sanitize-recover=all -o $@ $<
+	  -ffp-contract=off -fcf-protection=none -fno-semantic-interposition \
+	  -fsanitize=address,undefined --param asan-stack=0 -fno-sanitize-recover=all -o $@ $<
 
 # The CUDA kernels on the host, against the reference.
 kernel-test: $(SHIM)
@@ -143,7 +144,10 @@ cuda-check: export CUDA_COMPUTE_CAP ?= 86
 cuda-check: export LIBRARY_PATH = $(TOOLKIT)/lib:$(TOOLKIT)/lib/stubs
 cuda-check: export LD_LIBRARY_PATH = $(TOOLKIT)/lib:$(TOOLKIT)/lib/stubs
 cuda-check: $(TOOLS)/cuda/ready
-	nvcc --cubin --std=c++17 --gpu-architecture=sm_$(CUDA_COMPUTE_CAP) --Werror=all-warnings \
-	  --ptxas-options=--verbose,--warn-on-spills,--warn-on-local-memory-usage -o /dev/null src/ops/cuda/kernels.cu
 	cargo clippy --release --features cuda --target-dir target/cuda --all-targets -- -D warnings
 	$(CARGO) test --release --features cuda --target-dir target/cuda --test suite -- cli::
+	for name in kernels exact; do \
+	  ptx=$$(ls -t target/cuda/release/build/vllm_inferencer-*/out/$$name.ptx | head -n 1) && \
+	  ptxas --gpu-name=sm_$(CUDA_COMPUTE_CAP) --warning-as-error --verbose --warn-on-spills \
+	    --warn-on-local-memory-usage -o /dev/null $$ptx || exit 1; \
+	done && python3 tests/check_ptx.py $$ptx

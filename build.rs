@@ -1,10 +1,10 @@
-//! Compiles the tuned CUDA kernels to PTX, in the CUDA build only.
+//! Compiles our CUDA kernels to PTX, in the CUDA build only.
 
 use std::env;
 use std::path::Path;
 use std::process::Command;
 
-const SOURCE: &str = "src/ops/cuda/kernels.cu";
+const SOURCES: &str = "src/ops/cuda";
 
 /// The lowest compute capability among this machine's GPUs.
 fn installed_capability() -> Option<String> {
@@ -15,7 +15,7 @@ fn installed_capability() -> Option<String> {
 }
 
 fn main() {
-    println!("cargo::rerun-if-changed={SOURCE}");
+    println!("cargo::rerun-if-changed={SOURCES}");
     println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
     if env::var_os("CARGO_FEATURE_CUDA").is_none() {
         return;
@@ -23,18 +23,18 @@ fn main() {
     // The driver compiles PTX for any later GPU, and 7.5 is the oldest that CUDA 13 knows.
     let capability = env::var("CUDA_COMPUTE_CAP").ok().or_else(installed_capability);
     let capability = capability.unwrap_or("75".into()).replace("sm_", "").replace('.', "");
-    let ptx = Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("kernels.ptx");
-    let mut nvcc = Command::new("nvcc");
-    nvcc.args([
-        "--ptx",
-        "--std=c++17",
-        &format!("--gpu-architecture=compute_{capability}"),
-        SOURCE,
-        "-o",
-    ]);
-    match nvcc.arg(ptx).status() {
-        Ok(status) if status.success() => {}
-        Ok(_) => println!("cargo::error=nvcc could not compile {SOURCE}"),
-        Err(error) => println!("cargo::error=cannot run nvcc ({error}): put it on the PATH"),
+    // Left to itself, nvcc fuses a product with a sum, which the CPU does only where it is told to.
+    for (name, contracts) in [("kernels", true), ("exact", false)] {
+        let source = format!("{SOURCES}/{name}.cu");
+        let ptx =
+            Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join(format!("{name}.ptx"));
+        let mut nvcc = Command::new("nvcc");
+        nvcc.args(["--ptx", "--std=c++17", &format!("--fmad={contracts}"), &source]);
+        nvcc.arg(format!("--gpu-architecture=compute_{capability}"));
+        match nvcc.arg("-o").arg(ptx).status() {
+            Ok(status) if status.success() => {}
+            Ok(_) => println!("cargo::error=nvcc could not compile {source}"),
+            Err(error) => println!("cargo::error=cannot run nvcc ({error}): put it on the PATH"),
+        }
     }
 }

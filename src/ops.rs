@@ -25,7 +25,7 @@ pub(crate) use self::cpu::{Threads, argmax, log_sum_exp, softmax_weights};
 pub use self::device::Device;
 pub(crate) use self::device::GpuMemory;
 pub(crate) use self::kv::{
-    Attention, AttentionMask, BLOCK_SIZE, KvShape, KvStore, Pass, SlotMapping,
+    Attention, AttentionMask, BLOCK_SIZE, HostInput, KvShape, KvStore, Pass, SlotMapping,
 };
 pub(crate) use self::mask::TokenMask;
 pub use self::options::{Kernels, Precision};
@@ -53,11 +53,13 @@ pub(crate) fn select(
     }
     .open()?;
     match (device.is_cpu(), kernels, graphs) {
-        (true, None | Some(Kernels::Tuned), _) => {
+        (true, None | Some(Kernels::Tuned | Kernels::Exact), _) => {
             Ok(Box::new(cpu::Cpu::on(cpu::Isa::detect(), pool, threads)?.at(precision)))
         }
         #[cfg(feature = "cuda")]
-        (false, None | Some(Kernels::Tuned), graphs) => cuda::open(device, graphs),
+        (false, None | Some(Kernels::Tuned | Kernels::Exact), graphs) => {
+            cuda::open(device, kernels == Some(Kernels::Exact), graphs)
+        }
         _ => Ok(Box::new(reference::Reference::new(device))),
     }
 }

@@ -1,8 +1,9 @@
 """Compare a prebuilt binary with transformers on one GPU: python tests/gpu_check.py BINARY
 
-Needs only PyTorch and transformers. For both sets of kernels it checks logprobs, batches against
+Needs only PyTorch and transformers. For each set of kernels it checks logprobs, batches against
 solo runs and graphs against plain launches, runs compute-sanitizer, and reports speed, GPU memory
-and utilisation. Where GPT-2 cannot be had, it makes a seeded random checkpoint of the same shape.
+and utilisation. The exact kernels must also give the bits that the same binary gives on the CPU.
+Where GPT-2 cannot be had, it makes a seeded random checkpoint of the same shape.
 `--device cpu --streams 1 4` runs the comparisons without a GPU. Exits 1 if a check fails.
 """
 
@@ -30,7 +31,12 @@ import transformers
 
 GPT2 = "openai-community/gpt2"
 TOLERANCE = 1e-3
-KERNELS = {"reference": ["--kernels", "reference"], "tuned": []}  # the default
+# The tuned ones are the default.
+KERNELS = {"reference": ["--kernels", "reference"], "tuned": [], "exact": ["--kernels", "exact"]}
+PARTS = ["exact", "tuned", "reference", "large", "sanitizer", "transformers"]
+OUR_KERNELS = (
+    "gather|normalise|few_rows|finish|rotate|attend|argmax|embed|product_.*|exact_.*|score|mix"
+)
 WORDS = ["river", "stone", "market", "seven", "quietly", "the", "of", "opened", "light", "and"]
 
 # (Prompt Tokens, Max Tokens): one Token, block edges, a long Prompt, and the last position.
@@ -46,9 +52,6 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 NEW_TOKENS = 64
 SECONDS_A_MEASUREMENT = 3.0
 
-# No compilation by transformers starts after this, so that a run stays under 8 minutes.
-LAST_COMPILATION = time.monotonic() + 330
-
 # A small Model with all that GPT-2 lacks: RMS and head norms, rotary positions, grouped heads.
 QWEN3 = {"hidden_size": 200, "intermediate_size": 333, "num_hidden_layers": 2, "head_dim": 80}
 QWEN3 |= {
@@ -62,7 +65,14 @@ QWEN3 |= {
 LLAMA = QWEN3 | {"hidden_size": 1104, "intermediate_size": 4100, "head_dim": 160}
 
 
-def random_checkpoint(folder: str, config: Any) -> None:
+# The shape of Qwen3-0.6B, which is saved in BF16.
+LARGE = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128}
+LARGE |= {"num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 151_936}
+LARGE |= {"max_position_embeddings": 8192, "eos_token_id": 151_645, "tie_word_embeddings": True}
+LONG_PROMPT = 4096
+
+
+def random_checkpoint(folder: str, config: Any, dtype: Any = torch.float32) -> None:
     """At the usual initial scale the output is one Token repeated, which would hide a broken mask,
     so the blocks are made strong enough to outweigh the embedding."""
     torch.manual_seed(0)
@@ -70,7 +80,7 @@ def random_checkpoint(folder: str, config: Any) -> None:
     for name, parameter in model.named_parameters():
         is_gain = ("ln_" in name or "norm" in name) and name.endswith("weight")
         parameter.normal_(1.0 if is_gain else 0.0, 0.1 if "wte" in name or "wpe" in name else 0.05)
-    model.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
 
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {token: index for index, token in enumerate(alphabet)}
@@ -161,8 +171,9 @@ class Check:
         Tokens keeps a near tie from derailing the comparison."""
         ids = ours["token_ids"]
         sequence = self.encoder.encode(body["prompt"]).ids + ids
-        logits = self.model(torch.tensor([sequence], device=self.device)).logits
-        rows = logits[0, -len(ids) - 1 :].log_softmax(-1).cpu()
+        inputs = torch.tensor([sequence], device=self.device)
+        logits = self.model(inputs, logits_to_keep=len(ids) + 1).logits
+        rows = logits[0].log_softmax(-1).cpu()
         picks = [*ids, self.model.config.eos_token_id] if ours["finish_reason"] == "stop" else ids
         theirs = rows[range(len(picks)), picks]
         behind: float = (rows[: len(picks)].max(-1).values - theirs).max().item()
@@ -181,12 +192,12 @@ class Check:
         self.report(what, error <= TOLERANCE and variety >= 8)
         return [(answer["token_ids"], answer.get("logprobs")) for answer in answers]
 
-    def repeated(self, url: str) -> None:
+    def repeated(self, url: str, label: str) -> None:
         """A race between kernels that overlap would show as a second answer."""
         body = self.body(30, 64) | {"logprobs": True}
         times = 3 if self.device == "cpu" else 100
         answers = {tuple(call(url, body)["logprobs"]) for _ in range(times)}
-        self.report(f"tuned: {times} runs of one request give the same bits", len(answers) == 1)
+        self.report(f"{label}: {times} runs of one request give the same bits", len(answers) == 1)
 
     def scored(self, url: str, label: str) -> None:
         """A Prompt's own logprobs, which take logits for many rows of one sequence."""
@@ -220,14 +231,14 @@ class Check:
             self.scored(url, kernels)
         with serve(command) as url:
             answers = self.solo(url, kernels, SHAPES)
-            if kernels == "tuned":
-                self.repeated(url)
+            if kernels != "reference":
+                self.repeated(url, kernels)
         alone = self.batched([*flags, "--max-batch", "1"], False, f"{kernels}, one at a time")
         runs = {"batched": (flags, False), "batched with logprobs": (flags, True)}
-        if kernels == "tuned":
+        if kernels != "reference":
             runs["batched without graphs"] = ([*flags, "--no-cuda-graphs"], False)
             with serve([*command, "--no-cuda-graphs"]) as url:
-                same_bits = self.solo(url, "tuned, no graphs", SHAPES) == answers
+                same_bits = self.solo(url, f"{kernels}, no graphs", SHAPES) == answers
             self.report("overlapped graphs give the bits of plain launches", same_bits)
         for label, run in runs.items():
             same = sum(a == b for a, b in zip(alone, self.batched(*run, f"{kernels}, {label}")))
@@ -236,7 +247,42 @@ class Check:
                 f"{kernels}, {label}: {same} of {len(BATCH)} as alone", same >= len(BATCH) - 1
             )
 
-    def sanitize(self, *tools: str) -> None:
+    def equality(self, shapes: list[tuple[int, int]], streams: int) -> None:
+        """The exact kernels alone and among so many streams, against this binary on the CPU."""
+        crowd = [(1 + at % 40, 8 + at % 9) for at in range(streams)]
+        bodies = [self.body(*shape) | {"logprobs": True} for shape in shapes + crowd]
+        bodies += [body | {"logprobs": False} for body in bodies[-8:]]
+        bodies += [body | {"temperature": 0.9, "seed": 1} for body in bodies[-12:]]
+
+        def answers(*flags: str) -> list[Any]:
+            ran = run_lines([*self.command, "--kernels", "exact", *flags], bodies)
+            if ran.returncode:
+                sys.exit(f"FAIL: {ran.stderr}")
+            # The shortest digits of an FP32 name its bits.
+            lines = [json.loads(line, parse_float=str) for line in ran.stdout.splitlines()]
+            return [(line["token_ids"], line.get("logprobs")) for line in lines]
+
+        expected = answers("--device", "cpu", "--no-speculation")
+        for label, flags in {"alone": ["--max-batch", "1"], f"among {streams}": []}.items():
+            same = sum(ours == theirs for ours, theirs in zip(answers(*flags), expected))
+            self.report(
+                f"exact, {label}: {same} of {len(bodies)} have the CPU's bits", same == len(bodies)
+            )
+
+    def large(self, kernels: str) -> None:
+        with serve(
+            [*self.command, *KERNELS[kernels], "--no-prefix-cache", "--no-speculation"]
+        ) as url:
+            self.solo(url, kernels, [(4, 16), (LONG_PROMPT, 4)])
+            prefill = call(url, self.body(LONG_PROMPT, 1))["time_ms"]
+            after = call(url, self.body(LONG_PROMPT, NEW_TOKENS + 1))["time_ms"] - prefill
+            print(
+                f"{kernels}, Qwen3-0.6B's shape: {self.our_speed(url, 1):.0f} Tokens/s in one "
+                f"stream, {1e3 * LONG_PROMPT / prefill:.0f} in a prefill of {LONG_PROMPT}, and "
+                f"{1e3 * NEW_TOKENS / max(after, 1):.0f} after it"
+            )
+
+    def sanitize(self, kernels: str, *tools: str) -> None:
         if self.device == "cpu":
             print("SKIPPED: compute-sanitizer, as the device is the CPU")
             return
@@ -245,15 +291,17 @@ class Check:
         for tool in tools:
             command = [sanitizer, "--tool", tool, "--error-exitcode", "9"]
             # The other tools take minutes over cuBLAS's own kernels.
-            ours = "regex=^(gather|normalise|few_rows|finish|rotate|attend|argmax)$"
+            ours = f"regex=^({OUR_KERNELS})$"
             command += ["--kernel-name", ours] if tool != "memcheck" else []
             try:
-                ran = run_lines([*command, *self.command, "--kernels", "tuned"], bodies, 40)
+                ran = run_lines([*command, *self.command, "--kernels", kernels], bodies, 40)
                 said = [line for line in ran.stdout.splitlines() if line.startswith("====")]
                 problem = "\n".join(said[:30] or [ran.stderr]) if ran.returncode else None
             except (OSError, subprocess.TimeoutExpired) as error:
                 problem = f"could not run: {error}"
-            self.report(f"compute-sanitizer {tool}: {problem or 'clean'}", problem is None)
+            self.report(
+                f"{kernels}, compute-sanitizer {tool}: {problem or 'clean'}", problem is None
+            )
 
     def our_speed(self, url: str, streams: int) -> float:
         body, start = self.body(4, NEW_TOKENS), time.perf_counter()
@@ -290,15 +338,17 @@ class Check:
         return outcome.result(), statistics.median(load or [float("nan")])
 
     def our_speeds(self, kernels: str, all_streams: list[int]) -> None:
-        with serve([*self.command, *KERNELS[kernels]]) as url:
+        # Random weights repeat themselves, so n-gram drafts would flatter them.
+        with serve([*self.command, *KERNELS[kernels], "--no-speculation"]) as url:
             for streams in all_streams:
                 speed, load = self.watching_the_gpu(partial(self.our_speed, url, streams))
                 print(f"{kernels}, {streams} streams: {speed:.0f} Tokens/s, GPU {load:.0f}% busy")
             if self.device == "cpu":
                 print("SKIPPED: GPU memory and 100 requests a second, as the device is the CPU")
                 return
-            if kernels == "tuned":
-                print(f"tuned, 100 requests a second: p95 {self.p95_at_100_a_second(url):.3f} s")
+            if kernels != "reference":
+                p95 = self.p95_at_100_a_second(url)
+                print(f"{kernels}, 100 requests a second: p95 {p95:.3f} s")
             memory = nvidia_smi("memory.used", self.device)
             with DIRECT.open(url.replace("generate", "metrics")) as response:
                 gauge = re.search(r"^gpu_memory_used_bytes (.+)", response.read().decode(), re.M)
@@ -312,8 +362,6 @@ class Check:
 
     def their_speed(self, streams: int, cache: str | None) -> str:
         """On a GPU, a static cache makes generate() compile the decoding step."""
-        if cache and time.monotonic() > LAST_COMPILATION:
-            return "SKIPPED, for lack of time"
         ids = self.encoder.encode(self.body(4, 1)["prompt"]).ids
         inputs = torch.tensor([ids] * streams, device=self.device)
         length = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
@@ -331,6 +379,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N or cpu")
     parser.add_argument("--model", default=GPT2, help="a Hub id, a folder, or 'random'")
     parser.add_argument("--streams", type=int, nargs="*", default=[1, 16, 128], help="for speed")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()
     if args.device != "cpu" and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU: check nvidia-smi, or use --device cpu")
@@ -342,23 +391,35 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         gpt2 = Check(args.binary, find_checkpoint(args.binary, args.model, scratch), args.device)
 
-        def small(family: str, sizes: dict[str, int]) -> Check:
-            config = transformers.AutoConfig.for_model(family, **sizes)
-            random_checkpoint(f"{scratch}/{family}", config)
-            return Check(args.binary, f"{scratch}/{family}", args.device)
+        checks = [gpt2]
 
-        qwen3, llama = small("qwen3", QWEN3), small("llama", LLAMA)
-        llama.correctness("tuned")
-        for kernels in KERNELS:
-            qwen3.correctness(kernels)
-            gpt2.correctness(kernels)
+        def made(family: str, sizes: dict[str, int], dtype: Any = torch.float32) -> Check:
+            folder = f"{scratch}/{len(checks)}"
+            random_checkpoint(folder, transformers.AutoConfig.for_model(family, **sizes), dtype)
+            checks.append(Check(args.binary, folder, args.device))
+            return checks[-1]
+
+        qwen3 = made("qwen3", QWEN3)
+        made("llama", LLAMA, torch.float16)
+        if "exact" in args.parts:
+            for check in checks:
+                check.equality(SHAPES, max(args.streams))
+        for kernels in filter(KERNELS.__contains__, args.parts):
+            for check in (qwen3, gpt2) if kernels == "reference" else checks:
+                check.correctness(kernels)
             gpt2.our_speeds(kernels, args.streams)
-        qwen3.sanitize("memcheck", "racecheck", "synccheck")
-        gpt2.sanitize("memcheck")
-    passed = gpt2.passed and qwen3.passed and llama.passed
+        if "large" in args.parts:
+            large = made("qwen3", LARGE, torch.bfloat16)
+            large.equality([(LONG_PROMPT, 8)], min(16, max(args.streams)))
+            for kernels in ("exact", "tuned"):
+                large.large(kernels)
+        for kernels in ("exact", "tuned") if "sanitizer" in args.parts else ():
+            qwen3.sanitize(kernels, "memcheck", "racecheck", "synccheck")
+            gpt2.sanitize(kernels, "memcheck")
+    passed = all(check.passed for check in checks)
     print("PASSED" if passed else "FAILED", flush=True)
     for cache, label in ((None, "eager"), ("static", "compiled with a static cache")):
-        for streams in args.streams:
+        for streams in args.streams if "transformers" in args.parts else ():
             print(f"transformers {label}, {streams} streams: {gpt2.their_speed(streams, cache)}")
     sys.exit(0 if passed else 1)
 

@@ -24,6 +24,7 @@ const FLAGS: &[(&str, &str)] = &[
     ("ModelLoader::revision", "--revision"),
     ("ModelLoader::threads", "--threads"),
     ("Device::Cpu", "--device cpu"),
+    ("Kernels::Exact", "--kernels exact"),
     ("Kernels::Reference", "--kernels reference"),
     ("a Prompt::Text", "a plain Prompt, with /v1/completions or without --chat"),
 ];

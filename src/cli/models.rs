@@ -55,11 +55,11 @@ struct ModelArgs {
     #[arg(long, env = "INFERENCER_DEVICE", default_value = "auto")]
     device: Device,
 
-    /// tuned or reference [default: tuned, if they can run the model]
+    /// tuned, exact or reference. exact gives the CPU's bits on a GPU too [default: tuned, if they can run the model]
     #[arg(long, env = "INFERENCER_KERNELS")]
     kernels: Option<Kernels>,
 
-    /// Launch the tuned CUDA kernels one by one. The output is the same
+    /// Launch our CUDA kernels one by one. The output is the same
     #[arg(long, env = "INFERENCER_NO_CUDA_GRAPHS", value_parser = BoolishValueParser::new())]
     no_cuda_graphs: bool,
 

@@ -26,7 +26,7 @@ pub struct EngineOptions {
     pub ceiling_limit: Option<usize>,
     /// Whether a Generation keeps a KV Cache. Without one, every step computes the whole sequence.
     pub kv_cache: bool,
-    /// The memory for all KV Caches, in MiB. By default 768, or on the CPU what the Model's whole
+    /// The memory for all KV Caches, in MiB. By default 768, or what the Model's whole
     /// context takes if that is more, but at most half of the memory that is left.
     pub kv_cache_mb: Option<usize>,
     /// Whether a request reuses the keys and values of earlier ones that began the same way.
@@ -46,10 +46,10 @@ pub struct EngineOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Drafts {
-    /// Every source that is known to pay: both on the CPU, and none on a GPU.
+    /// Every source that is known to pay: both on the CPU, and on a GPU n-grams with the exact kernels.
     #[default]
     All,
-    /// A copy of the Model's own layers in a quarter of their bits.
+    /// A copy of the Model's own layers in 8 or 4 bits.
     Model,
     /// Earlier n-grams of the same sequence.
     Ngram,
@@ -151,7 +151,8 @@ impl EngineOptions {
         }
         let usual =
             self.kv_cache_mb.map_or(((USUAL_KV_CACHE_MB << 20) / block_bytes) as usize, |_| blocks);
-        Ok(PoolSize { blocks, reserve: blocks.saturating_sub(usual) })
+        let reserve = if model.has_lazy_memory() { blocks.saturating_sub(usual) } else { 0 };
+        Ok(PoolSize { blocks, reserve })
     }
 }
 
@@ -175,7 +176,7 @@ fn pool_blocks(
     let blocks = (budget << 20) / block_bytes;
     let problem = if budget > spare {
         format!(
-            "is more than the {spare} MiB that the weights leave this process: lower \
+            "is more than the {spare} MiB that the weights leave this Model: lower \
              EngineOptions::kv_cache_mb"
         )
     } else if blocks == 0 {

@@ -8,7 +8,7 @@ use super::memory::Share;
 use super::tokenizer::Tokenizer;
 use super::turns::Turns;
 use crate::error::Result;
-use crate::ops::{Backend, Device, Format, Kernels};
+use crate::ops::{Backend, Format};
 
 pub(super) struct Common {
     pub name: String,
@@ -25,17 +25,16 @@ impl Common {
     /// A hash of the program, the backend, its files and those of the `adapters`.
     pub fn fingerprint(&self, adapters: &[&Origin]) -> Result<[u8; 32]> {
         let backend = &self.backend;
-        let backend = (backend.device() == Device::Cpu, backend.kernels(), backend.precision());
-        self.origin.fingerprint(adapters, &format!("{backend:?}"), true)
+        let gpu = backend.gpu_memory().map(|gpu| gpu.kind());
+        let kernels = (!backend.has_cpu_bits()).then_some((backend.kernels(), gpu));
+        self.origin.fingerprint(adapters, &format!("{:?}", (kernels, backend.precision())), true)
     }
 
     pub fn system_fingerprint(&self, adapter: Option<&Origin>) -> Result<String> {
         let (backend, adapters) = (&self.backend, adapter.as_slice());
-        let hash = match (backend.device(), backend.kernels()) {
-            (Device::Cpu, Kernels::Tuned) => {
-                self.origin.fingerprint(adapters, &backend.precision().to_string(), false)?
-            }
-            _ => self.fingerprint(adapters)?,
+        let hash = match backend.has_cpu_bits() {
+            true => self.origin.fingerprint(adapters, &backend.precision().to_string(), false)?,
+            false => self.fingerprint(adapters)?,
         };
         Ok(format!("fp_{}", hex::encode(&hash[..8])))
     }

@@ -1,5 +1,6 @@
 //! The one decoder that every family is a configuration of.
 
+use bytemuck::cast_slice;
 use candle_core::Tensor;
 
 use super::architecture::{Activation, Architecture, LayerKind, NormKind};
@@ -7,7 +8,9 @@ use super::checkpoint::{Checkpoint, StoredTensor};
 use super::forward::ForwardBatch;
 use super::reader::Reader;
 use crate::error::Result;
-use crate::ops::{Backend, Epilogue, HeadNorms, Linear, Norm, Order, Pass, Rotary, Table, Weights};
+use crate::ops::{
+    Backend, Epilogue, HeadNorms, HostInput, Linear, Norm, Order, Pass, Rotary, Table, Weights,
+};
 
 pub(super) struct Decoder {
     pub architecture: Architecture,
@@ -94,10 +97,38 @@ impl Decoder {
     /// Stores the batch's keys and values, and returns the final hidden states of its wanted rows,
     /// if there are any.
     pub fn forward(&self, pass: &mut dyn Pass, batch: &ForwardBatch) -> Result<Option<Tensor>> {
-        let ForwardBatch { tokens, positions, wanted, .. } = batch;
-        let Architecture { ropes, layers: kinds, scales, activation, .. } = &self.architecture;
-        let mut rows = Rows { weights: batch.weights, adapters: batch.adapters.clone() };
+        let ForwardBatch { tokens, positions, wanted, adapters, .. } = batch;
+        let Architecture { ropes, limits, .. } = &self.architecture;
         let angles: Vec<_> = ropes.iter().map(|rope| rope.angles(positions)).collect();
+        let each_row =
+            [&tokens[..], positions].into_iter().chain(angles.iter().map(|all| cast_slice(all)));
+        let inputs = each_row.map(|words| HostInput { words, rows: tokens.len() });
+        pass.declare(&Vec::from_iter(
+            inputs.chain([HostInput { words: wanted, rows: wanted.len() }]),
+        ));
+
+        let below = |indices: &[u32], end| indices.iter().all(|&index| (index as usize) < end);
+        let is_routine = adapters.is_empty()
+            && below(tokens, limits.vocabulary)
+            && below(positions, limits.context)
+            && below(wanted, tokens.len());
+        if is_routine && let Some(hidden) = pass.recall(wanted.len())? {
+            return Ok(Some(hidden));
+        }
+        let hidden = self.run_layers(pass, batch, &angles)?;
+        hidden.iter().filter(|_| is_routine).try_for_each(|hidden| pass.remember(hidden))?;
+        Ok(hidden)
+    }
+
+    fn run_layers(
+        &self,
+        pass: &mut dyn Pass,
+        batch: &ForwardBatch,
+        angles: &[Vec<f32>],
+    ) -> Result<Option<Tensor>> {
+        let ForwardBatch { tokens, positions, wanted, .. } = batch;
+        let Architecture { layers: kinds, scales, activation, .. } = &self.architecture;
+        let mut rows = Rows { weights: batch.weights, adapters: batch.adapters.clone() };
         let mut x = self.embedding.embed(tokens, None)?;
         if scales.embedding != 1.0 {
             x = pass.add_scaled(&x, scales.embedding, None)?;

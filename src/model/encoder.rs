@@ -139,16 +139,12 @@ impl Stack {
         Ok(x)
     }
 
-    fn classify(&self, first_rows: Tensor) -> Result<Tensor> {
-        let Some([dense, out]) = &self.classifier else { return Ok(first_rows) };
-        let x = dense.forward(&first_rows, Epilogue::Keep, Weights::Exact)?;
+    fn classify(&self, pass: &mut dyn Pass, hidden: Tensor) -> Result<Tensor> {
+        let Some([dense, out]) = &self.classifier else { return Ok(hidden) };
+        let x = dense.forward(&hidden, Epilogue::Keep, Weights::Exact)?;
         // Candle's tanh is the system's, whose bits differ between systems.
-        let values = x.flatten_all()?.to_vec1()?.into_iter().map(libm::tanhf).collect();
-        out.forward(
-            &Tensor::from_vec(values, x.shape(), x.device())?,
-            Epilogue::Keep,
-            Weights::Exact,
-        )
+        let values = pass.read(&x)?.into_iter().map(libm::tanhf).collect();
+        out.forward(&pass.write(values, &x)?, Epilogue::Keep, Weights::Exact)
     }
 }
 
@@ -238,11 +234,12 @@ impl Encoder {
         let (mut pass, pooling) = (store.begin(mappings)?, &self.recipe.pooling);
         let wanted = (*pooling == [Pooling::First]).then_some(&firsts[..]);
         let hidden = self.stack.forward(&mut *pass, inputs, wanted, seat)?;
+        let last = self.stack.classify(&mut *pass, hidden)?;
+        let values = pass.read(&last)?;
+        let mut rows = values.chunks(last.dim(1)?);
         if wanted.is_some() {
-            return Ok(self.stack.classify(hidden)?.to_vec2()?);
+            return Ok(rows.map(Vec::from).collect());
         }
-        let values = hidden.flatten_all()?.to_vec1()?;
-        let mut rows = values.chunks(hidden.dim(1)?);
         let pool = |&&EncoderInput { ref ids, skipped, .. }: &&EncoderInput| {
             let own: Vec<_> = rows.by_ref().take(ids.len()).skip(skipped).collect();
             pooling.iter().flat_map(|mode| mode.apply(&own, skipped)).collect()

@@ -56,7 +56,7 @@ impl Model {
         self.common.backend.device()
     }
 
-    /// A hash of the running program, the kind of device, the kernels, the precision, and the content
+    /// A hash of the running program, the precision, the kernels and kind of GPU unless they give the CPU's bits, and the content
     /// of the weights, adapters, Tokenizer and configuration. It reads those again, and fails if one has
     /// changed.
     pub fn fingerprint(&self) -> Result<[u8; 32]> {
@@ -64,7 +64,7 @@ impl Model {
             .fingerprint(&Vec::from_iter(self.adapters.iter().map(|adapter| &adapter.origin)))
     }
 
-    /// A short name for the Model's files, the precision and the kind of kernels. With the tuned CPU kernels,
+    /// A short name for the Model's files, the precision and the kind of kernels. With the tuned CPU kernels or the exact ones,
     /// Models that have the same one give the same bits, on any machine and in any release. Other
     /// kernels promise less, so theirs changes with the program too.
     pub fn system_fingerprint(&self) -> Result<String> {
@@ -197,7 +197,12 @@ impl Model {
 
     /// What the weights leave of the memory that the KV Cache goes in, if that is known.
     pub(crate) fn spare_memory(&self) -> Option<u64> {
-        self.common.share.spare(&*self.common.backend)
+        self.common.share.spare()
+    }
+
+    /// Whether the KV Cache takes memory only as it is used.
+    pub(crate) fn has_lazy_memory(&self) -> bool {
+        self.common.share.is_lazy()
     }
 }
 

@@ -243,6 +243,7 @@ impl Sources {
         let checkpoint = Checkpoint::open(&files.weights)?;
         let bytes = checkpoint.loaded_bytes(&*backend) + more_bytes;
         resources.ledger.require_room(&*backend, bytes)?;
+        let share = resources.ledger.enter(&*backend, bytes as u64, is_generator);
         let (layers, tokenizer) = thread::scope(|scope| {
             let reader = scope.spawn(|| Tokenizer::read(&files.tokenizer));
             let crashed = |_| Err(Tokenizer::damaged(&files.tokenizer, ""));
@@ -254,7 +255,7 @@ impl Sources {
             tokenizer: Arc::new(tokenizer),
             origin,
             format: checkpoint.format(),
-            share: resources.ledger.enter(bytes as u64, is_generator),
+            share,
             turns: Arc::clone(&resources.turns),
         };
         Ok((common, layers))
@@ -271,8 +272,7 @@ impl Target<'_> {
         match self.backend.fallback(needs) {
             Some(other) if self.may_fall_back => self.backend = other,
             Some(_) => {
-                let message =
-                    "the tuned CUDA kernels cannot run this Model: use Kernels::Reference";
+                let message = "these CUDA kernels cannot run this Model: drop ModelLoader::kernels, or use Kernels::Reference";
                 return Err(InferenceError::invalid("kernels", message));
             }
             None => {}

@@ -7,16 +7,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::error::{InferenceError, Result};
-use crate::ops::{Backend, Device};
+use crate::ops::Backend;
 
 /// Bytes left aside for the program, the Tokenizer and activations.
 const OVERHEAD: u64 = 64 << 20;
 
-/// The machine's memory, or the container's limit if that is lower. `None` for a Model on a GPU.
-fn limit(backend: &dyn Backend) -> Option<u64> {
+/// On a GPU they are for each Model's activations, attention's scratch, graphs and cuBLAS.
+const GPU_OVERHEAD: u64 = 512 << 20;
+
+/// The machine's memory, or the container's limit if that is lower.
+fn host_limit() -> Option<u64> {
     let mut system = System::new();
     system.refresh_memory();
-    let pid = sysinfo::get_current_pid().ok().filter(|_| backend.device() == Device::Cpu)?;
+    let pid = sysinfo::get_current_pid().ok()?;
     let kind = ProcessRefreshKind::nothing();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, kind);
     let container = system.process(pid)?.cgroup_limits().or_else(|| system.cgroup_limits());
@@ -24,67 +27,110 @@ fn limit(backend: &dyn Backend) -> Option<u64> {
     limits.into_iter().flatten().filter(|&bytes| bytes > 0).min()
 }
 
-/// The Models that share one plan.
+/// The Models that share one plan: those on the CPU, and those on the GPU.
 #[derive(Clone, Default)]
-pub(super) struct Ledger(Arc<Mutex<Totals>>);
+pub(super) struct Ledger(Arc<Mutex<[Totals; 2]>>);
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Totals {
     bytes: u64,
+    models: u64,
     /// The Models that have a KV pool.
     generators: u64,
+    /// What the GPU had free before any of them was loaded.
+    gpu_limit: Option<u64>,
+}
+
+impl Totals {
+    fn limit(self) -> Option<u64> {
+        self.gpu_limit.or_else(host_limit)
+    }
 }
 
 impl Ledger {
-    fn totals(&self) -> MutexGuard<'_, Totals> {
+    fn totals(&self) -> MutexGuard<'_, [Totals; 2]> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Refuses weights of so many `bytes` if they cannot fit beside the others.
     pub fn require_room(&self, backend: &dyn Backend, bytes: f64) -> Result<()> {
-        let taken = self.totals().bytes;
-        let Some(limit) = limit(backend).filter(|&limit| bytes + taken as f64 > limit as f64)
-        else {
-            return Ok(());
-        };
-        let others = match taken >> 20 {
-            0 => String::new(),
-            mb => format!(" and other Models have {mb}"),
+        let (needed, taken) = (bytes / f64::from(1 << 20), self.totals()[0].bytes);
+        let problem = match backend.free_memory() {
+            Some(free) if bytes + GPU_OVERHEAD as f64 > free as f64 => {
+                let narrower = match backend.has_cpu_bits() {
+                    true => "",
+                    false => "use Kernels::Exact if they are 16-bit, ",
+                };
+                format!(
+                    "and its passes {}, but the GPU has {} MiB free: stop what else uses it, {narrower}use \
+                     Device::Cpu, or use a smaller Model",
+                    GPU_OVERHEAD >> 20,
+                    free >> 20
+                )
+            }
+            Some(_) => return Ok(()),
+            None => {
+                let Some(limit) = host_limit().filter(|&limit| bytes + taken as f64 > limit as f64)
+                else {
+                    return Ok(());
+                };
+                let others = match taken >> 20 {
+                    0 => String::new(),
+                    mb => format!(" and other Models have {mb}"),
+                };
+                format!(
+                    "but this process may use {} MiB{others}: raise the limit or use a smaller Model",
+                    limit >> 20
+                )
+            }
         };
         Err(InferenceError::ModelLoadingError(format!(
-            "its weights take at least {:.0} MiB, but this process may use {} MiB{others}: raise the \
-             limit or use a smaller Model",
-            bytes / f64::from(1 << 20),
-            limit >> 20
+            "its weights take at least {needed:.0} MiB, {problem}"
         )))
     }
 
-    pub fn enter(&self, bytes: u64, is_generator: bool) -> Share {
-        let (mut totals, generators) = (self.totals(), u64::from(is_generator));
+    /// It must come before the weights are placed.
+    pub fn enter(&self, backend: &dyn Backend, bytes: u64, is_generator: bool) -> Share {
+        let (free, generators) = (backend.free_memory(), u64::from(is_generator));
+        let place = usize::from(free.is_some());
+        let totals = &mut self.totals()[place];
+        if totals.models == 0 {
+            totals.gpu_limit = free;
+        }
         totals.bytes += bytes;
+        totals.models += 1;
         totals.generators += generators;
-        Share { ledger: self.clone(), own: Totals { bytes, generators } }
+        Share { ledger: self.clone(), place, bytes, generators }
     }
 }
 
 /// One Model's entry in a [`Ledger`], until it is dropped.
 pub(super) struct Share {
     ledger: Ledger,
-    own: Totals,
+    place: usize,
+    bytes: u64,
+    generators: u64,
 }
 
 impl Share {
     /// Its part of what all the weights leave for KV pools and copies, if that is known.
-    pub fn spare(&self, backend: &dyn Backend) -> Option<u64> {
-        let Totals { bytes, generators } = *self.ledger.totals();
-        Some(limit(backend)?.saturating_sub(bytes + OVERHEAD) / generators.max(1))
+    pub fn spare(&self) -> Option<u64> {
+        let totals = self.ledger.totals()[self.place];
+        let overhead = totals.gpu_limit.map_or(OVERHEAD, |_| totals.models * GPU_OVERHEAD);
+        Some(totals.limit()?.saturating_sub(totals.bytes + overhead) / totals.generators.max(1))
+    }
+
+    /// Whether memory that was never touched costs nothing.
+    pub fn is_lazy(&self) -> bool {
+        self.place == 0
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let mut totals = self.ledger.totals();
-        totals.bytes -= self.own.bytes;
-        totals.generators -= self.own.generators;
+        let totals = &mut self.ledger.totals()[self.place];
+        totals.bytes -= self.bytes;
+        totals.models -= 1;
+        totals.generators -= self.generators;
     }
 }

@@ -62,7 +62,7 @@ impl Copies<'_> {
 
     pub fn bytes(&self) -> u64 {
         let (screen, drafts) = self.sizes();
-        (screen + drafts.unwrap_or(0.0)) as u64
+        if self.profile.has_copies { (screen + drafts.unwrap_or(0.0)) as u64 } else { 0 }
     }
 
     /// What to build, in order: the screen, and the copies of so many `linears` if drafts are wanted, as far

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 use candle_core::Tensor;
 
 use super::load::{Sources, Target};
-use super::{BlockPool, KvCache, Model, OutputKind, SequenceInput, Tokenizer, hub};
+use super::{
+    BlockPool, Encoder, EncoderInput, KvCache, Model, OutputKind, SequenceInput, Tokenizer, hub,
+};
 use crate::error::Result;
 use crate::ops::testing::{bits, noise};
 use crate::ops::{Backend, Norm, Table, Weights};
@@ -33,24 +35,58 @@ pub(crate) fn four_bit(backend: Box<dyn Backend>) -> Model {
 }
 
 pub(crate) fn load(name: &str, backend: Box<dyn Backend>) -> Model {
+    try_load(name, backend).unwrap()
+}
+
+pub(crate) fn try_load(name: &str, backend: Box<dyn Backend>) -> Result<Model> {
     load_as(Sources::generator, name, &[], backend)
+}
+
+pub(crate) fn encoder(variant: &str, backend: Box<dyn Backend>) -> Encoder {
+    load_as(Sources::encoder, &format!("{TINY}/{variant}"), &[], backend).unwrap()
+}
+
+/// What an encoder gives for seeded texts of these `lengths`, in one pass.
+pub(crate) fn vectors(encoder: &Encoder, lengths: &[usize]) -> Vec<Vec<f32>> {
+    let input = |&length: &usize| {
+        let ids = tokens(1, length).iter().map(|id| id / 2).collect();
+        EncoderInput { ids, segments: vec![0; length], skipped: 0 }
+    };
+    let inputs: Vec<_> = lengths.iter().map(input).collect();
+    encoder
+        .run(&mut *encoder.kv_store().unwrap(), &Vec::from_iter(&inputs), &mut encoder.seat())
+        .unwrap()
+}
+
+/// A copy of a tiny checkpoint with one number of its configuration changed.
+pub(crate) fn copy_with(variant: &str, key: &str, number: usize) -> tempfile::TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for file in std::fs::read_dir(format!("{TINY}/{variant}")).unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    let path = copy.path().join("config.json");
+    let mut config: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    config[key] = number.into();
+    std::fs::write(path, config.to_string()).unwrap();
+    copy
 }
 
 /// A tiny checkpoint with the tiny adapters of these `names`.
 pub(crate) fn adapted(variant: &str, names: &[&str], backend: Box<dyn Backend>) -> Model {
     let adapters: Vec<_> =
         names.iter().map(|&name| (name.into(), format!("{TINY}/lora/{name}"))).collect();
-    load_as(Sources::generator, &format!("{TINY}/{variant}"), &adapters, backend)
+    load_as(Sources::generator, &format!("{TINY}/{variant}"), &adapters, backend).unwrap()
 }
 
-pub(super) fn load_as<T>(
+fn load_as<T>(
     load: fn(&Sources, Target) -> Result<T>,
     name: &str,
     adapters: &[(String, String)],
     backend: Box<dyn Backend>,
-) -> T {
+) -> Result<T> {
     let sources = Sources::open(name, adapters, &hub::Options::default()).unwrap();
-    load(&sources, Target { backend, may_fall_back: true, resources: &Default::default() }).unwrap()
+    load(&sources, Target { backend, may_fall_back: true, resources: &Default::default() })
 }
 
 /// Seeded Token ids that the tiny checkpoint has.

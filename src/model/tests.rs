@@ -155,26 +155,15 @@ fn a_row_gets_its_own_adapter_and_the_same_bits_beside_any_others() {
 
 #[test]
 fn a_vector_is_the_same_bits_in_any_batch_and_on_every_machine() {
-    let input = |(seed, length): (u64, usize)| {
-        let ids = tokens(seed, length).iter().map(|id| id / 2).collect();
-        EncoderInput { ids, segments: vec![0; length], skipped: 0 }
-    };
-    let [ours, short, long] = [(1, 23), (2, 1), (3, 40)].map(input);
-    let run = |encoder: &Encoder, inputs: &[&EncoderInput]| {
-        encoder.run(&mut *encoder.kv_store().unwrap(), inputs, &mut encoder.seat()).unwrap()
-    };
+    use testing::vectors;
+
     let hashes = ["bert", "roberta", "xlm_reranker"].map(|variant| {
-        let path = format!("{}/{variant}", testing::TINY);
-        let load = |backend| testing::load_as(Sources::encoder, &path, &[], backend);
-        let expected = run(&load(fastest()), &[&ours]).remove(0);
+        let load = |backend| testing::encoder(variant, backend);
+        let expected = vectors(&load(fastest()), &[23]).remove(0);
         for encoder in tuned().into_iter().map(load) {
-            assert_eq!(
-                bits(&run(&encoder, &[&long, &short, &ours, &long])[2]),
-                bits(&expected),
-                "{encoder}"
-            );
+            assert_eq!(bits(&vectors(&encoder, &[40, 1, 23, 40])[2]), bits(&expected), "{encoder}");
         }
-        assert_close(&run(&load(reference()), &[&short, &ours, &long])[1], &expected, 1e-4);
+        assert_close(&vectors(&load(reference()), &[1, 23, 40])[1], &expected, 1e-4);
         bits(&expected).iter().fold(0_u64, |hash, &x| hash.wrapping_mul(31).wrapping_add(x.into()))
     });
     assert_eq!(hashes, [5_730_907_739_906_861_594, 15_237_734_973_632_221_664, 3_224_777_534]);

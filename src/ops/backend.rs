@@ -61,6 +61,16 @@ pub(crate) trait Backend: fmt::Display + Send {
         Kernels::Tuned
     }
 
+    /// Whether its results are promised to be those of the tuned CPU kernels, in any batch.
+    fn has_cpu_bits(&self) -> bool {
+        false
+    }
+
+    /// The bytes that its GPU has free. `None` on the CPU.
+    fn free_memory(&self) -> Option<u64> {
+        self.gpu_memory()?.free()
+    }
+
     fn gpu_memory(&self) -> Option<GpuMemory> {
         None
     }

@@ -59,6 +59,10 @@ impl Backend for Cpu {
         Device::Cpu
     }
 
+    fn has_cpu_bits(&self) -> bool {
+        true
+    }
+
     fn precision(&self) -> Precision {
         self.precision
     }

@@ -1,4 +1,4 @@
-//! The tuned CUDA backend.
+//! The CUDA backend, with the tuned kernels or the exact ones.
 //!
 //! An operation only notes its launch. The whole pass runs when its result is needed, as one graph if
 //! the same launches have come before. All of that is written against a [`Driver`](launch::Driver), so that tests can
@@ -6,40 +6,36 @@
 
 #[cfg(feature = "cuda")]
 mod driver;
+mod exact;
 mod gpu;
 #[cfg(test)]
 mod host;
+mod kv;
 mod launch;
 mod layers;
+mod product;
 mod recorder;
+mod script;
+#[cfg(test)]
+mod testing;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
 
-use candle_core::{DType, Tensor};
-
 #[cfg(feature = "cuda")]
 pub(super) use self::driver::open;
 use self::gpu::Gpu;
+use self::kv::KvPool;
 use self::launch::{FEW_ROWS, LARGEST_HEAD};
-use self::layers::{Dense, KvPool, Rotation, RowNorm, Vectors};
+use self::layers::{Dense, Rotation, RowNorm, Vectors};
 use super::{
-    BLOCK_SIZE, Backend, Device, GpuMemory, HeadNorms, KvShape, KvStore, Linear, Matrix, Needs,
-    Norm, Profile, Rotary, Table,
+    Backend, Device, Format, GpuMemory, HeadNorms, Kernels, KvShape, KvStore, Linear, Matrix,
+    Needs, Norm, Profile, Rotary, Table,
 };
-use crate::error::{InferenceError, Result};
+use crate::error::Result;
 
 impl Gpu {
-    fn dense(&self, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Dense> {
-        Ok(Dense {
-            gpu: self.clone(),
-            widths: [weight.inputs, weight.outputs],
-            weight: self.fixed(self.plain.matrix(weight)?)?,
-            bias: bias.map(|bias| self.vector(bias)).transpose()?,
-        })
-    }
-
     fn norm(
         &self,
         weight: Vec<f32>,
@@ -54,7 +50,7 @@ impl Gpu {
 
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (tuned)", self.device())
+        write!(f, "{} ({})", self.device(), if self.is_exact { "exact" } else { "tuned" })
     }
 }
 
@@ -74,9 +70,25 @@ impl Backend for Gpu {
             pass_cost: Some(|_, rows| {
                 f32::min(0.86 + 0.14 * rows as f32, 2.6 + 0.035 * rows as f32)
             }),
-            // A pass with drafts runs outside the graphs.
-            speculates_by_default: false,
+            // The tuned kernels' sums depend on the rows, so drafts could change their logits.
+            speculates_by_default: self.is_exact,
         }
+    }
+
+    fn kernels(&self) -> Kernels {
+        if self.is_exact { Kernels::Exact } else { Kernels::Tuned }
+    }
+
+    fn has_cpu_bits(&self) -> bool {
+        self.is_exact
+    }
+
+    fn weight_bytes(&self, stored: Format) -> usize {
+        if self.is_exact && stored != Format::F32 { 2 } else { 4 }
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        self.pass().driver.free_memory()
     }
 
     fn gpu_memory(&self) -> Option<GpuMemory> {
@@ -84,12 +96,12 @@ impl Backend for Gpu {
     }
 
     fn fallback(&self, needs: Needs) -> Option<Box<dyn Backend>> {
-        (needs.head_size > LARGEST_HEAD || !needs.is_basic)
+        (needs.head_size > LARGEST_HEAD || !needs.is_basic && !self.is_exact)
             .then(|| Box::new(self.plain.clone()) as _)
     }
 
     fn table(&self, rows: Matrix) -> Result<Box<dyn Table>> {
-        Ok(Box::new(Vectors(self.dense(rows, None)?)))
+        Ok(Box::new(Vectors(Dense::load(self, rows, None)?)))
     }
 
     fn layer_norm(&self, weight: Vec<f32>, bias: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>> {
@@ -101,7 +113,7 @@ impl Backend for Gpu {
     }
 
     fn linear(&self, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Box<dyn Linear>> {
-        Ok(Box::new(self.dense(weight, bias)?))
+        Ok(Box::new(Dense::load(self, weight, bias)?))
     }
 
     fn rotary(&self, shape: KvShape, norms: Option<HeadNorms>) -> Result<Box<dyn Rotary>> {
@@ -115,18 +127,6 @@ impl Backend for Gpu {
     }
 
     fn kv_store(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn KvStore>> {
-        if shape.head_size > LARGEST_HEAD {
-            return Err(InferenceError::invalid(
-                "kernels",
-                format!(
-                    "the tuned CUDA kernels take heads of up to {LARGEST_HEAD}, not {}: use Kernels::Reference",
-                    shape.head_size
-                ),
-            ));
-        }
-        let size = blocks * BLOCK_SIZE * 2 * shape.kv_width();
-        let layer = |_| self.fixed(Tensor::zeros(size, DType::F32, &self.plain.device)?);
-        let layers = (0..shape.layers).map(layer).collect::<Result<_>>()?;
-        Ok(Box::new(KvPool { gpu: self.clone(), shape, blocks, layers }))
+        Ok(Box::new(KvPool::new(self, shape, blocks)?))
     }
 }

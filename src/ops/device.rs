@@ -77,13 +77,38 @@ fn open_gpu(ordinal: usize) -> candle_core::Result<candle_core::Device> {
 pub(crate) struct GpuMemory(pub(super) candle_core::Device);
 
 impl GpuMemory {
+    /// The free bytes, and all.
+    fn sizes(&self) -> Option<(usize, usize)> {
+        match &self.0 {
+            #[cfg(feature = "cuda")]
+            candle_core::Device::Cuda(gpu) => gpu.cuda_stream().context().mem_get_info().ok(),
+            _ => None,
+        }
+    }
+
     /// In bytes.
     pub fn used(&self) -> Option<u64> {
+        self.sizes().map(|(free, total)| (total - free) as u64)
+    }
+
+    pub fn free(&self) -> Option<u64> {
+        self.sizes().map(|(free, _)| free as u64)
+    }
+
+    /// What kind of GPU it is, and which cuBLAS runs on it.
+    pub fn kind(&self) -> Option<String> {
         match &self.0 {
             #[cfg(feature = "cuda")]
             candle_core::Device::Cuda(gpu) => {
-                let (free, total) = gpu.cuda_stream().context().mem_get_info().ok()?;
-                Some((total - free) as u64)
+                use candle_core::cuda::cudarc::cublas::sys::cublasGetVersion_v2;
+
+                let mut version = 0;
+                // SAFETY: the device keeps its handle alive.
+                unsafe { cublasGetVersion_v2(*gpu.cublas_handle().handle(), &raw mut version) }
+                    .result()
+                    .ok()?;
+                let name = gpu.cuda_stream().context().name().ok()?;
+                Some(format!("{name}, {} bytes, cuBLAS {version}", self.sizes()?.1))
             }
             _ => None,
         }

@@ -17,6 +17,30 @@ pub(crate) trait KvStore {
 
 /// One forward pass, which knows which rows belong to which sequence.
 pub(crate) trait Pass {
+    /// Names all that the layers will be given from the host. These very slices must be passed to them.
+    fn declare(&mut self, _inputs: &[HostInput]) {}
+
+    /// After [`declare`](Self::declare), repeats what an earlier pass of the same shape did before
+    /// [`remember`](Self::remember), on this one's inputs, and gives so many `rows` of its result. Nothing is
+    /// checked again, so no declared index may be out of range.
+    fn recall(&mut self, _rows: usize) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    fn remember(&mut self, _hidden: &Tensor) -> Result<()> {
+        Ok(())
+    }
+
+    /// An activation's values, row after row.
+    fn read(&mut self, x: &Tensor) -> Result<Vec<f32>> {
+        Ok(x.flatten_all()?.to_vec1()?)
+    }
+
+    /// An activation with the shape of `like`, and these `values`.
+    fn write(&mut self, values: Vec<f32>, like: &Tensor) -> Result<Tensor> {
+        Ok(Tensor::from_vec(values, like.shape(), like.device())?)
+    }
+
     /// Stores the keys and values in `qkv` (`[tokens, qkv_width]`) and attends with its queries.
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: Attention) -> Result<Tensor>;
 
@@ -33,6 +57,13 @@ pub(crate) trait Pass {
     fn finish(self: Box<Self>) -> Result<()> {
         Ok(())
     }
+}
+
+/// Ids or the bits of numbers, as many for each of so many rows.
+#[cfg_attr(not(any(feature = "cuda", test)), expect(dead_code, reason = "only a GPU has a host"))]
+pub(crate) struct HostInput<'a> {
+    pub words: &'a [u32],
+    pub rows: usize,
 }
 
 /// How one layer attends.

@@ -12,6 +12,8 @@ pub enum Kernels {
     Tuned,
     /// Plain Candle operations: the oracle for the tuned kernels.
     Reference,
+    /// Those that give the bits of the tuned CPU kernels: on the CPU those, and on a GPU their like.
+    Exact,
 }
 
 impl FromStr for Kernels {
@@ -20,8 +22,9 @@ impl FromStr for Kernels {
     fn from_str(name: &str) -> Result<Self> {
         match name {
             "tuned" => Ok(Self::Tuned),
+            "exact" => Ok(Self::Exact),
             "reference" => Ok(Self::Reference),
-            _ => Err(InferenceError::invalid("kernels", "expected tuned or reference")),
+            _ => Err(InferenceError::invalid("kernels", "expected tuned, exact or reference")),
         }
     }
 }

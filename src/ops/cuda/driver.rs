@@ -16,9 +16,30 @@ use super::launch::{Driver, Graph, Launch, THREADS};
 use crate::error::{InferenceError, Result, device_failure};
 use crate::ops::Backend;
 
-const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
-const KERNELS: [&str; 7] =
-    ["gather", "normalise", "few_rows", "finish", "rotate", "attend", "argmax"];
+/// Each module's name, its code, and its kernels.
+const MODULES: [(&str, &str, &[&str]); 2] = [
+    (
+        "tuned",
+        include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx")),
+        &["gather", "normalise", "few_rows", "finish", "rotate", "attend", "argmax"],
+    ),
+    (
+        "exact",
+        include_str!(concat!(env!("OUT_DIR"), "/exact.ptx")),
+        &[
+            "embed",
+            "product_8x8",
+            "product_32x32",
+            "product_128x64",
+            "adapt",
+            "exact_normalise",
+            "exact_rotate",
+            "add_scaled",
+            "score",
+            "mix",
+        ],
+    ),
+];
 
 /// For cuBLAS, which would otherwise allocate inside graphs.
 const WORKSPACE_BYTES: usize = 8 << 20;
@@ -33,16 +54,26 @@ struct Cuda {
     _workspace: Tensor,
 }
 
-pub(in crate::ops) fn open(device: candle_core::Device, graphs: bool) -> Result<Box<dyn Backend>> {
+pub(in crate::ops) fn open(
+    device: candle_core::Device,
+    is_exact: bool,
+    graphs: bool,
+) -> Result<Box<dyn Backend>> {
     let cuda: &CudaDevice = device.as_cuda_device()?;
-    let load =
-        |name| Ok((name, cuda.get_or_load_custom_func(name, "tuned", PTX)?.into_cuda_function()));
+    let mut kernels: HashMap<_, CudaFunction> = HashMap::new();
+    for &(module, code, names) in &MODULES[..=is_exact.into()] {
+        for &name in names {
+            kernels.insert(
+                name,
+                cuda.get_or_load_custom_func(name, module, code)?.into_cuda_function(),
+            );
+        }
+    }
     let workspace =
         Tensor::zeros(WORKSPACE_BYTES / size_of::<f32>(), candle_core::DType::F32, &device)?;
-    let kernels: HashMap<_, CudaFunction> = KERNELS.into_iter().map(load).collect::<Result<_>>()?;
     let driver = Cuda {
         stream: cuda.cuda_stream(),
-        overlap: graphs && kernels[KERNELS[0]].ptx_version().map_err(failed)? >= 90,
+        overlap: graphs && kernels["gather"].ptx_version().map_err(failed)? >= 90,
         kernels,
         blas: cuda.cublas_handle(),
         _workspace: workspace.clone(),
@@ -53,7 +84,7 @@ pub(in crate::ops) fn open(device: candle_core::Device, graphs: bool) -> Result<
         cublas::sys::cublasSetWorkspace_v2(*driver.blas.handle(), start as _, WORKSPACE_BYTES)
     };
     status.result().map_err(failed)?;
-    Ok(Box::new(Gpu::new(device.clone(), Box::new(driver), graphs)))
+    Ok(Box::new(Gpu::new(device.clone(), Box::new(driver), is_exact, graphs)))
 }
 
 fn failed(error: impl Debug) -> InferenceError {
@@ -169,6 +200,10 @@ impl Driver for Cuda {
             unsafe { self.launch(launch, self.overlap && index > 0)? };
         }
         Ok(())
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        self.stream.context().mem_get_info().ok().map(|(free, _)| free as u64)
     }
 
     fn capture(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {

@@ -11,15 +11,22 @@ use crate::ops::reference::Reference;
 
 #[derive(Clone)]
 pub(super) struct Gpu {
-    /// Places the weights, which are FP32 and laid out as the reference kernels have them.
+    /// Places the weights.
     pub plain: Reference,
+    /// Whether it runs the exact kernels, and not the tuned ones.
+    pub is_exact: bool,
     pass: Arc<Mutex<Recorder>>,
 }
 
 impl Gpu {
-    pub fn new(device: candle_core::Device, driver: Box<dyn Driver>, graphs: bool) -> Self {
+    pub fn new(
+        device: candle_core::Device,
+        driver: Box<dyn Driver>,
+        is_exact: bool,
+        graphs: bool,
+    ) -> Self {
         let pass = Arc::new(Mutex::new(Recorder::new(device.clone(), driver, graphs)));
-        Self { pass, plain: Reference::new(device) }
+        Self { pass, is_exact, plain: Reference::new(device) }
     }
 
     pub fn pass(&self) -> MutexGuard<'_, Recorder> {
@@ -39,4 +46,8 @@ impl Gpu {
 pub(super) struct Fixed {
     pub address: u64,
     _tensor: Tensor,
+}
+
+pub(super) fn or_null(memory: &Option<Fixed>) -> u64 {
+    memory.as_ref().map_or(0, |memory| memory.address)
 }

@@ -22,6 +22,10 @@ static SHIM: LazyLock<Mutex<Library>> = LazyLock::new(|| {
 thread_local! {
     /// The graphs that this thread has captured, and the replays of them.
     pub(super) static GRAPHS: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+    /// The kernels' launches that it has noted.
+    pub(super) static NOTED: Cell<usize> = const { Cell::new(0) };
+    /// What its GPUs claim to have free.
+    pub(super) static FREE_MEMORY: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 pub(super) struct Host {
@@ -30,7 +34,11 @@ pub(super) struct Host {
 }
 
 pub(super) fn on_host(computes: bool, graphs: bool) -> Box<dyn Backend> {
-    Box::new(Gpu::new(Device::Cpu, Box::new(Host { computes }), graphs))
+    Box::new(Gpu::new(Device::Cpu, Box::new(Host { computes }), false, graphs))
+}
+
+pub(super) fn exact_on_host(computes: bool) -> Gpu {
+    Gpu::new(Device::Cpu, Box::new(Host { computes }), true, true)
 }
 
 impl Driver for Host {
@@ -77,6 +85,10 @@ impl Driver for Host {
             }
         }
         Ok(())
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        FREE_MEMORY.get()
     }
 
     fn capture(&self, launches: &[Launch]) -> Result<Box<dyn Graph>> {

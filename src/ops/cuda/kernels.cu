@@ -1,45 +1,9 @@
-// The tuned CUDA kernels. `launch.rs` has their launch sizes.
-//
-// Every parameter takes 64 bits, so a launch is a list of words. Matrices are packed and row-major.
-// Blocks have whole warps, and every thread reaches each barrier and shuffle that its neighbours do.
+// The tuned CUDA kernels, and `gather` and `argmax`, which the exact ones use too.
 
-typedef long long Int;
-
-constexpr int WARP = 32;
-constexpr unsigned ALL_LANES = 0xffffffff;
-constexpr unsigned NONE = 0xffffffff;
-
-// These and the numbers of `Then` must equal those in `launch.rs`.
-constexpr int THREADS = 256;
-constexpr int FEW_ROWS = 8;
-constexpr int HELD = 8;
-constexpr int LARGEST_HEAD = 256;
-constexpr int BLOCK_SIZE = 16;
-enum Then { KEEP = 0, GELU = 1, GATE = 2, ADD = 3 };
-
-constexpr int WARPS = THREADS / WARP;
-
-// Three blocks a multiprocessor leave each thread 80 registers, which is just enough.
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 3) void
-
-// Built for compute capability 9.0 or later, a kernel starts while the ones before it still run. Each
-// thread calls this once, before it touches anything that a kernel writes and before it returns.
-// Restricted pointers and read-only loads are ruled out, because they could be moved above it.
-__device__ inline void await_earlier_kernels() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;\n\tgriddepcontrol.wait;" ::: "memory");
-#elif !defined(__CUDACC__)
-    count_await();
-#endif
-}
+#include "common.cuh"
 
 __device__ inline float warp_sum(float x) {
     for (int gap = WARP / 2; gap > 0; gap /= 2) x += __shfl_xor_sync(ALL_LANES, x, gap);
-    return x;
-}
-
-__device__ inline float warp_max(float x) {
-    for (int gap = WARP / 2; gap > 0; gap /= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, gap));
     return x;
 }
 
@@ -67,7 +31,7 @@ KERNEL gather(float* out, const float* table, const unsigned* ids, const float* 
     await_earlier_kernels();
     const Int from = ids[blockIdx.x] * width, to = blockIdx.x * width;
     for (Int k = threadIdx.x; k < width; k += THREADS) {
-        out[to + k] = table[from + k] + (onto ? onto[to + k] : 0);
+        out[to + k] = onto ? table[from + k] + onto[to + k] : table[from + k];
     }
 }
 

@@ -2,10 +2,10 @@
 
 use candle_core::Tensor;
 
-use crate::error::Result;
+use crate::error::{InferenceError, Result};
 use crate::ops::{BLOCK_SIZE, SlotMapping};
 
-// These and the numbers of `Then` must equal those in `kernels.cu`.
+// These and the numbers of `Then` must equal those in `common.cuh`.
 pub(super) const THREADS: usize = 256;
 pub(super) const FEW_ROWS: usize = 8;
 const HELD: usize = 8;
@@ -21,11 +21,13 @@ pub(super) enum Then {
     Gelu = 1,
     Gate = 2,
     Add = 3,
+    ErfGelu = 4,
+    GeluGate = 5,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Launch {
-    /// One of `kernels.cu`, on so many blocks of [`THREADS`].
+    /// One of `kernels.cu` or `exact.cu`, on so many blocks of [`THREADS`].
     Kernel { name: &'static str, blocks: usize, words: Vec<u64> },
     /// `out = x · weightsᵀ` by cuBLAS, with `weights` as `[outputs, inputs]`.
     Product { out: u64, x: u64, weights: u64, rows: usize, inputs: usize, outputs: usize },
@@ -46,6 +48,9 @@ pub(super) trait Driver: Send {
     /// Whatever `launches` read or write must be allocated.
     unsafe fn run(&self, launches: &[Launch]) -> Result<()>;
 
+    /// The bytes that the device has free.
+    fn free_memory(&self) -> Option<u64>;
+
     /// Records `launches` without running them.
     fn capture(&self, launches: &[Launch]) -> Result<Box<dyn Graph>>;
 }
@@ -64,6 +69,16 @@ pub(super) enum Word {
     Input(usize),
 }
 
+impl Word {
+    /// The address so many `words` further on.
+    pub fn after(self, words: usize) -> Self {
+        match self {
+            Self::Plain(address) => Self::Plain(address + (words * size_of::<u32>()) as u64),
+            Self::Input(index) => Self::Input(index + words),
+        }
+    }
+}
+
 impl From<usize> for Word {
     fn from(number: usize) -> Self {
         Self::Plain(number as u64)
@@ -80,6 +95,19 @@ impl From<f32> for Word {
     fn from(number: f32) -> Self {
         Self::Plain(f64::from(number).to_bits())
     }
+}
+
+/// The words of a launch.
+macro_rules! words {
+    ($($word:expr),* $(,)?) => { &[$($crate::ops::cuda::launch::Word::from($word)),*] };
+}
+pub(super) use words;
+
+/// No kernel checks an index, so each is checked before it is launched.
+pub(super) fn require(holds: bool, what: &str) -> Result<()> {
+    holds
+        .then_some(())
+        .ok_or_else(|| InferenceError::GenerationError(format!("{what} is out of range")))
 }
 
 /// How many rows are computed for a pass of `rows`. Passes in one bucket have the same launches, and

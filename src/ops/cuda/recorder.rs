@@ -3,16 +3,28 @@
 //! A graph freezes its addresses and sizes. So activations live in a few buffers that every pass takes
 //! in the same order, and what the host supplies goes through one more. A graph is found by the very
 //! launches that it holds, so it is never replayed for others.
+//!
+//! A decoder's launches follow from the pass's shape, which is its pool and the sizes of its inputs. So
+//! they are noted once for each shape, as a script.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor, TensorId};
 
 use super::launch::{Driver, Graph, Launch, Word, bucket};
+use super::script::{Noted, Script};
 use crate::error::{InferenceError, Result};
+use crate::ops::HostInput;
+
+/// Beyond so many graphs, all are dropped.
+const MOST_GRAPHS: usize = 512;
 
 /// An activation is overwritten once this many others have been used since.
 const SLOTS: usize = 8;
+
+/// A script's number, and the launches after it.
+type GraphKey = (Option<usize>, Noted);
 
 struct Buffer {
     tensor: Tensor,
@@ -29,79 +41,130 @@ struct Slot {
 pub(super) struct Recorder {
     /// `None` for launches that have run once. They are captured when they come again, because cuBLAS
     /// cannot set itself up during a capture.
-    graphs: HashMap<Vec<Launch>, Option<Box<dyn Graph>>>,
-    driver: Box<dyn Driver>,
+    graphs: HashMap<GraphKey, Option<Box<dyn Graph>>>,
+    scripts: HashMap<Vec<usize>, Arc<Script>>,
+    /// How many scripts and pools there have been.
+    serial: usize,
+    pub driver: Box<dyn Driver>,
     device: Device,
     wants_graphs: bool,
-    /// Whether each sequence has one row. Other passes seldom repeat.
-    decoding: bool,
-    pending: Vec<Launch>,
-    /// The launches and words of `pending` that are indices into `inputs`.
-    unresolved: Vec<(usize, usize)>,
+    /// Whether passes of this one's shape are common.
+    repeats: bool,
+    shape: Vec<usize>,
+    /// What is to run: a script, and what was noted after it.
+    script: Option<Arc<Script>>,
+    pub pending: Noted,
     inputs: Vec<u32>,
+    /// The host's address and length of each input that was declared, and its place in `inputs`.
+    declared: Vec<((usize, usize), usize)>,
+    /// The length of `inputs`, if no launch was noted and no other input came before they were declared.
+    declared_length: Option<usize>,
     input_buffer: Option<Buffer>,
-    /// The last is for logits, which are far larger than the rest.
+    /// The last is for logits and scratch, which are far larger than the rest.
     slots: [Slot; SLOTS + 1],
     clock: usize,
     /// Outgrown buffers that pending launches may still use.
     retired: Vec<Buffer>,
-    /// The inputs of the last [`shared_input`](Self::shared_input).
-    shared: std::ops::Range<usize>,
 }
 
 impl Recorder {
     pub fn new(device: Device, driver: Box<dyn Driver>, wants_graphs: bool) -> Self {
         Self {
             graphs: HashMap::new(),
+            scripts: HashMap::new(),
+            serial: 0,
             driver,
             device,
             wants_graphs,
-            decoding: false,
-            pending: Vec::new(),
-            unresolved: Vec::new(),
+            repeats: false,
+            shape: Vec::new(),
+            script: None,
+            pending: Noted::default(),
             inputs: Vec::new(),
+            declared: Vec::new(),
+            declared_length: None,
             input_buffer: None,
             slots: Default::default(),
             clock: 0,
             retired: Vec::new(),
-            shared: 0..0,
         }
     }
 
-    /// Starts afresh, dropping whatever a failed pass left.
-    pub fn begin(&mut self, decoding: bool) {
+    pub fn new_serial(&mut self) -> usize {
+        self.serial += 1;
+        self.serial
+    }
+
+    /// Starts afresh, dropping whatever a failed pass left. `shape` is all that attention's launches depend on.
+    pub fn begin(&mut self, repeats: bool, shape: &[usize]) {
         self.clear();
-        (self.decoding, self.clock) = (decoding, 0);
+        (self.repeats, self.shape, self.clock) = (repeats && self.wants_graphs, shape.into(), 0);
         self.slots.iter_mut().for_each(|slot| (slot.holds, slot.last_used) = (None, 0));
     }
 
     fn clear(&mut self) {
-        self.pending.clear();
-        self.unresolved.clear();
+        (self.script, self.pending, self.declared_length) = (None, Noted::default(), None);
         self.inputs.clear();
+        self.declared.clear();
         self.retired.clear();
-        self.shared = 0..0;
+    }
+
+    /// See [`Pass::declare`](crate::ops::Pass::declare).
+    pub fn declare(&mut self, inputs: &[HostInput]) {
+        for &HostInput { words, rows } in inputs.iter().filter(|input| input.rows > 0) {
+            let (start, length) = (self.inputs.len(), bucket(rows) * (words.len() / rows));
+            self.input(words, length);
+            self.declared.push((identity(words), start));
+            self.shape.extend([start, length]);
+        }
+        self.declared_length = self.pending.is_empty().then_some(self.inputs.len());
+    }
+
+    /// See [`Pass::recall`](crate::ops::Pass::recall).
+    pub fn recall(&mut self, rows: usize) -> Result<Option<Tensor>> {
+        self.script = self.scripts.get(&self.shape).filter(|_| self.repeats).cloned();
+        let Some(script) = self.script.clone() else { return Ok(None) };
+        for (slot, &last_used) in self.slots.iter_mut().zip(&script.last_used) {
+            (slot.last_used, self.clock) = (last_used, self.clock.max(last_used));
+        }
+        let ((index, width), clock) = (script.hidden, self.clock);
+        let (hidden, _) = self.take(index, rows, width)?;
+        // The head must find the slots as it did after the script was noted.
+        (self.slots[index].last_used, self.clock) = (script.last_used[index], clock);
+        Ok(Some(hidden))
+    }
+
+    /// See [`Pass::remember`](crate::ops::Pass::remember).
+    pub fn remember(&mut self, hidden: &Tensor) -> Result<()> {
+        let is_whole = self.declared_length == Some(self.inputs.len()) && self.retired.is_empty();
+        let slot = self.slots.iter().position(|slot| slot.holds == Some(hidden.id()));
+        if let Some(slot) = slot.filter(|_| self.repeats && is_whole) {
+            let script = Arc::new(Script {
+                number: self.new_serial(),
+                noted: std::mem::take(&mut self.pending),
+                last_used: self.slots.iter().map(|slot| slot.last_used).collect(),
+                hidden: (slot, hidden.dim(1)?),
+            });
+            self.scripts.insert(self.shape.clone(), Arc::clone(&script));
+            self.script = Some(script);
+        }
+        Ok(())
     }
 
     pub fn address_of_fixed(&self, tensor: &Tensor) -> Result<u64> {
         self.driver.address(tensor)
     }
 
-    /// Adds `words` to what the host supplies, padded with zeros to `length`.
+    /// Adds `words` to what the host supplies, padded with zeros to `length`, unless these very ones were declared.
     pub fn input(&mut self, words: &[u32], length: usize) -> Word {
+        if let Some(&(_, start)) = self.declared.iter().find(|(known, _)| *known == identity(words))
+        {
+            return Word::Input(start);
+        }
         let start = self.inputs.len();
         self.inputs.extend_from_slice(words);
         self.inputs.resize(start + length, 0);
         Word::Input(start)
-    }
-
-    /// [`input`](Self::input) for words that each layer gives again.
-    pub fn shared_input(&mut self, words: &[u32], length: usize) -> Word {
-        if self.shared.len() != length || !self.inputs[self.shared.clone()].starts_with(words) {
-            self.shared = self.inputs.len()..self.inputs.len() + length;
-            self.input(words, length);
-        }
-        Word::Input(self.shared.start)
     }
 
     /// The address of an activation of this pass, which must have `shape`.
@@ -125,7 +188,7 @@ impl Recorder {
         self.take(oldest, rows, width)
     }
 
-    /// [`output`](Self::output) for logits.
+    /// [`output`](Self::output) for logits and scratch.
     pub fn wide_output(&mut self, rows: usize, width: usize) -> Result<(Tensor, u64)> {
         self.take(SLOTS, rows, width)
     }
@@ -133,7 +196,7 @@ impl Recorder {
     fn take(&mut self, index: usize, rows: usize, width: usize) -> Result<(Tensor, u64)> {
         let (slot, words) = (&mut self.slots[index], bucket(rows) * width);
         // One that is too small, and that this pass has not used, is freed before its successor is made.
-        let in_use = slot.holds.is_some();
+        let in_use = slot.last_used > 0;
         let old = slot.buffer.take().filter(|old| in_use || old.tensor.elem_count() >= words);
         let buffer = self.at_least(old, words)?;
         let (view, address) =
@@ -150,71 +213,64 @@ impl Recorder {
             old => self.retired.extend(old),
         }
         // None of them would be found again.
-        self.graphs.clear();
+        self.forget();
         let tensor = Tensor::zeros(words, DType::F32, &self.device)?;
         Ok(Buffer { address: self.driver.address(&tensor)?, tensor })
     }
 
-    pub fn kernel(&mut self, name: &'static str, blocks: usize, words: &[Word]) {
-        let word = |(at, word): (usize, &Word)| match *word {
-            Word::Plain(word) => word,
-            Word::Input(index) => {
-                self.unresolved.push((self.pending.len(), at));
-                (index * size_of::<u32>()) as u64
-            }
-        };
-        let words = words.iter().enumerate().map(word).collect();
-        self.pending.push(Launch::Kernel { name, blocks, words });
+    fn forget(&mut self) {
+        self.graphs.clear();
+        self.scripts.clear();
     }
 
-    pub fn product(
-        &mut self,
-        [out, x, weights]: [u64; 3],
-        rows: usize,
-        [inputs, outputs]: [usize; 2],
-    ) {
-        self.pending.push(Launch::Product { out, x, weights, rows, inputs, outputs });
+    pub fn kernel(&mut self, name: &'static str, blocks: usize, words: &[Word]) {
+        #[cfg(test)]
+        super::host::NOTED.with(|count| count.update(|count| count + 1));
+        self.pending.kernel(name, blocks, words);
     }
 
     /// Runs what is pending.
     pub fn flush(&mut self) -> Result<()> {
-        if self.pending.is_empty() {
+        if self.pending.is_empty() && self.script.is_none() {
             return Ok(());
         }
         let old = self.input_buffer.take();
         let buffer = self.at_least(old, self.inputs.len().next_power_of_two())?;
-        let buffer = self.input_buffer.insert(buffer);
+        let Buffer { tensor, address } = self.input_buffer.insert(buffer);
         if !self.inputs.is_empty() {
-            self.driver.write(&buffer.tensor, &self.inputs)?;
+            self.driver.write(tensor, &self.inputs)?;
         }
-        let mut launches = std::mem::take(&mut self.pending);
-        for &(launch, at) in &self.unresolved {
-            if let Launch::Kernel { words, .. } = &mut launches[launch] {
-                words[at] += buffer.address;
-            }
-        }
-        let outcome = self.run(launches);
+        let inputs = *address;
+        let outcome = self.run(inputs);
         self.clear();
         outcome
     }
 
-    fn run(&mut self, launches: Vec<Launch>) -> Result<()> {
-        if let Some(seen) = self.graphs.get_mut(&launches) {
-            match seen.take().map_or_else(|| self.driver.capture(&launches), Ok) {
-                // SAFETY: it holds exactly `launches`, for which see below.
+    fn run(&mut self, inputs: u64) -> Result<()> {
+        let script = self.script.take();
+        let key = (script.as_ref().map(|script| script.number), std::mem::take(&mut self.pending));
+        let launches = || -> Vec<Launch> {
+            let parts = script.iter().map(|script| &script.noted).chain([&key.1]);
+            parts.flat_map(|noted| noted.resolve(inputs)).collect()
+        };
+        if let Some(seen) = self.graphs.get_mut(&key) {
+            match seen.take().map_or_else(|| self.driver.capture(&launches()), Ok) {
+                // SAFETY: it holds exactly these launches, for which see below.
                 Ok(graph) => return unsafe { seen.insert(graph).replay() },
                 Err(error) => {
                     tracing::warn!("going on without CUDA graphs, which is slower: {error}");
-                    self.wants_graphs = false;
-                    self.graphs.clear();
+                    (self.wants_graphs, self.repeats) = (false, false);
+                    self.forget();
                 }
             }
         }
-        // SAFETY: each address is a layer's, whose sizes and indices `layers.rs` checked, or is of a
-        // buffer here that was made large enough. None of them is freed before the launches are.
-        unsafe { self.driver.run(&launches)? };
-        if self.wants_graphs && self.decoding && self.retired.is_empty() {
-            self.graphs.insert(launches, None);
+        // SAFETY: each address is a layer's, whose sizes and indices were checked, or is of a buffer here
+        // that was made large enough. None of them is freed before the launches are.
+        unsafe { self.driver.run(&launches())? };
+        if self.graphs.len() >= MOST_GRAPHS {
+            self.forget();
+        } else if self.repeats && self.retired.is_empty() {
+            self.graphs.insert(key, None);
         }
         Ok(())
     }
@@ -224,4 +280,9 @@ impl Recorder {
         self.flush()?;
         self.driver.read(x, x.elem_count())
     }
+}
+
+/// Equal words may be different inputs, as a Token and its position are.
+fn identity(words: &[u32]) -> (usize, usize) {
+    (words.as_ptr().addr(), words.len())
 }

@@ -2,60 +2,17 @@
 
 use candle_core::Device;
 
-use super::host::{GRAPHS, Host, on_host};
-use super::launch::{Word, bucket};
+use super::host::{FREE_MEMORY, GRAPHS, NOTED, exact_on_host, on_host};
+use super::testing::Bench;
 use super::*;
-use crate::model::testing::{TINY, TableCall, load, logits, tokens, variant, with_gate};
-use crate::ops::testing::{assert_close, bits, noise, reference};
-use crate::ops::{Epilogue, Kernels, Order, SlotMapping, Weights, argmax};
+use crate::model::testing::{TINY, TableCall, load, logits, tokens, try_load, variant, with_gate};
+use crate::ops::testing::{assert_close, noise, reference};
+use crate::ops::{BLOCK_SIZE, Epilogue, Order, SlotMapping, Weights, argmax};
 use crate::{Drafts, Engine, EngineOptions, Request};
-
-/// A backend, with a way to get values in and out of it.
-enum Bench {
-    Reference(Box<dyn Backend>),
-    Tuned(Gpu),
-}
-
-impl Bench {
-    /// New, so that its buffers have exactly the size asked for and the sanitizer sees any overrun.
-    fn tuned() -> Self {
-        Self::Tuned(Gpu::new(Device::Cpu, Box::new(Host { computes: true }), false))
-    }
-
-    fn backend(&self) -> &dyn Backend {
-        match self {
-            Self::Reference(backend) => &**backend,
-            Self::Tuned(gpu) => gpu,
-        }
-    }
-
-    fn put(&self, values: &[f32], width: usize) -> Tensor {
-        let rows = values.len() / width;
-        let Self::Tuned(gpu) = self else {
-            return Tensor::from_slice(values, (rows, width), &Device::Cpu).unwrap();
-        };
-        let mut pass = gpu.pass();
-        let ids = pass.input(&Vec::from_iter(0..rows as u32), bucket(rows));
-        let (table, (x, out)) =
-            (pass.input(&bits(values), values.len()), pass.output(rows, width).unwrap());
-        let words = [out.into(), table, ids, Word::Plain(0), width.into()];
-        pass.kernel("gather", bucket(rows), &words);
-        x
-    }
-
-    fn get(&self, x: Result<Tensor>) -> Vec<f32> {
-        match self {
-            Self::Reference(_) => x.unwrap().flatten_all().unwrap().to_vec1().unwrap(),
-            Self::Tuned(gpu) => {
-                bytemuck::cast_slice(&gpu.pass().read(&x.unwrap()).unwrap()).to_vec()
-            }
-        }
-    }
-}
 
 #[track_caller]
 fn check(compute: impl Fn(&Bench) -> Vec<f32>) {
-    assert_close(&compute(&Bench::tuned()), &compute(&Bench::Reference(reference())), 1e-4);
+    assert_close(&compute(&Bench::cuda(false)), &compute(&Bench::Cpu(reference())), 1e-4);
 }
 
 #[test]
@@ -160,7 +117,7 @@ fn argmax_takes_the_lowest_index_of_a_tie_and_refuses_what_is_not_finite() {
         row
     });
     for row in rows.into_iter().chain([vec![-3.0], vec![-1.0; 300]]) {
-        let bench = Bench::tuned();
+        let bench = Bench::cuda(false);
         let matrix =
             Matrix { values: &row, inputs: 1, outputs: row.len(), order: Order::OutputsByInputs };
         let winners =
@@ -233,23 +190,69 @@ fn n_gram_drafts_run_when_asked_for_and_change_no_token() {
 }
 
 #[test]
-fn decoding_captures_one_graph_for_each_bucket() {
-    for name in ["plain", "llama", "qwen3"] {
+fn decoding_captures_one_graph_for_each_bucket_and_then_notes_only_the_head() {
+    let backends: [fn() -> Box<dyn Backend>; 2] =
+        [|| on_host(false, true), || Box::new(exact_on_host(false))];
+    for (name, backend) in
+        ["plain", "llama", "qwen3"].into_iter().flat_map(|name| backends.map(|one| (name, one)))
+    {
         // 5 sequences, then 4, 3, 2 and 1: the buckets are 8, 4, 4, 2 and 1.
         let all = tokens(1, 100);
         let sequences = [20, 40, 60, 80, 100].map(|length| &all[..length]);
         GRAPHS.take();
-        logits(&variant(name, on_host(false, true)), &sequences, 1);
-        assert!(matches!(GRAPHS.take(), (4, 94..)), "{name}");
-        logits(&variant(name, on_host(false, true)), &sequences, 2);
+        NOTED.take();
+        logits(&variant(name, backend()), &sequences, 1);
+        let (graphs, noted) = (GRAPHS.take(), NOTED.take());
+        assert!(matches!((graphs, noted), ((4, 92..), 100..300)), "{name}: {graphs:?}, {noted}");
+        logits(&variant(name, backend()), &sequences, 20);
         logits(&variant(name, on_host(false, false)), &sequences, 1);
-        assert_eq!(GRAPHS.take(), (0, 0));
+        assert!(GRAPHS.take() == (0, 0) && NOTED.take() > 1500);
     }
 }
 
 #[test]
+fn the_kv_pool_and_the_weights_are_held_to_the_gpus_free_memory() {
+    const MIB: u64 = 1 << 20;
+    let folder = crate::model::testing::copy_with("qwen3", "max_position_embeddings", 1 << 22);
+    let load = |free_mib: u64| {
+        FREE_MEMORY.set(Some(free_mib * MIB));
+        try_load(folder.path().to_str().unwrap(), on_host(false, true))
+    };
+    let pool_mib = |model| {
+        let crate::Occupancy { blocks, .. } =
+            Engine::start(model, EngineOptions::default()).unwrap().occupancy();
+        blocks as u64
+            * KvShape { layers: 2, heads: 4, kv_heads: 2, head_size: 20 }.block_bytes() as u64
+            / MIB
+    };
+    assert_eq!([553, 2513].map(|free| pool_mib(load(free).unwrap())), [20, 1000]);
+    let refusal = load(500).unwrap_err().to_string();
+    assert!(
+        ["500 MiB free", "Kernels::Exact", "Device::Cpu"]
+            .iter()
+            .all(|words| refusal.contains(words)),
+        "{refusal}"
+    );
+    let options = EngineOptions { kv_cache_mb: Some(41), ..Default::default() };
+    assert!(
+        Engine::start(load(553).unwrap(), options)
+            .is_err_and(|error| error.to_string().contains("40 MiB"))
+    );
+}
+
+#[test]
+fn only_the_exact_kernels_share_the_cpus_fingerprints() {
+    let both = |backend| {
+        let model = variant("plain", backend);
+        (model.system_fingerprint().unwrap(), model.fingerprint().unwrap())
+    };
+    let (cpu, tuned) = (both(crate::ops::testing::fastest()), both(on_host(false, true)));
+    assert!(both(Box::new(exact_on_host(false))) == cpu && tuned.0 != cpu.0 && tuned.1 != cpu.1);
+}
+
+#[test]
 fn an_overwritten_activation_or_a_block_beyond_the_pool_is_an_error() {
-    let bench = Bench::tuned();
+    let bench = Bench::cuda(false);
     let (old, norm) = (bench.put(&[1.0], 1), bench.backend().rms_norm(vec![1.0], 0.0).unwrap());
     (0..8).for_each(|_| _ = bench.put(&[1.0], 1));
     assert!(norm.forward(&old).is_err());
@@ -289,8 +292,4 @@ fn models_that_the_kernels_cannot_run_get_the_reference_ones_by_default() {
             .iter()
             .for_each(|name| assert_eq!(variant(name, on_host(false, true)).kernels(), kernels));
     }
-
-    let shape = KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 264 };
-    let refusal = on_host(false, true).kv_store(shape, 1).err().unwrap();
-    assert!(refusal.to_string().contains("use Kernels::Reference"));
 }

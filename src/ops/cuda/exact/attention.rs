@@ -1,0 +1,87 @@
+//! A pass's queries in tiles, and the launches that attend with them.
+
+use crate::error::Result;
+use crate::ops::cuda::launch::{THREADS, Word, bucket, words};
+use crate::ops::cuda::recorder::Recorder;
+use crate::ops::{Attention, AttentionMask, BLOCK_SIZE, KvShape, SlotMapping};
+
+// These and the words of a tile must equal those in `attention.cuh`.
+const QUERIES: usize = 16;
+const LANES: usize = 16;
+const SEES_ALL: usize = 0;
+const TILE_WORDS: usize = 6;
+
+/// Tiles whose scores would take more words than this go in several launches.
+const MOST_SCORES: usize = if cfg!(test) { 1 << 16 } else { 16 << 20 };
+
+pub(in crate::ops::cuda) struct Tiles {
+    shape: KvShape,
+    /// A whole bucket of them.
+    tiles: Vec<[u32; TILE_WORDS]>,
+    /// Of one key head, in a whole bucket of rows.
+    queries: usize,
+    /// No sequence is longer. It seldom changes, so that passes share graphs.
+    span: usize,
+}
+
+impl Tiles {
+    pub fn of(sequences: &[SlotMapping], shape: KvShape) -> Self {
+        let group = shape.heads / shape.kv_heads;
+        let (mut tiles, mut row, mut table, mut span) = (Vec::new(), 0, 0, THREADS);
+        for SlotMapping { positions, .. } in sequences {
+            let end = (row + positions.len()) * group;
+            let tile = |query: usize| {
+                [query, QUERIES.min(end - query), row, positions.start, positions.end, table]
+                    .map(|n| n as u32)
+            };
+            tiles.extend((row * group..end).step_by(QUERIES).map(tile));
+            row += positions.len();
+            table += positions.end.div_ceil(BLOCK_SIZE);
+            span = span.max(positions.end.next_power_of_two());
+        }
+        tiles.resize(bucket(tiles.len()), [0; TILE_WORDS]);
+        Self { shape, tiles, queries: bucket(row) * group, span }
+    }
+
+    pub fn words(&self) -> &[u32] {
+        self.tiles.as_flattened()
+    }
+
+    /// What its launches depend on, beside the rows.
+    pub fn sizes(&self) -> [usize; 2] {
+        [self.tiles.len(), self.span]
+    }
+
+    /// `tiles` is where [`words`](Self::words) are.
+    pub fn launch(
+        &self,
+        pass: &mut Recorder,
+        [out, qkv, pool]: [u64; 3],
+        [tiles, tables]: [Word; 2],
+        Attention { scale, mask }: Attention,
+    ) -> Result<()> {
+        let (KvShape { heads, kv_heads, head_size, .. }, span, all) =
+            (self.shape, self.span, self.tiles.len());
+        let window = match mask {
+            AttentionMask::Causal => span,
+            AttentionMask::SlidingWindow(size) => size.min(span),
+            AttentionMask::Bidirectional => SEES_ALL,
+        };
+        let each_query = kv_heads * (span + span / 32);
+        let fitting = (MOST_SCORES / each_query).max(QUERIES);
+        let at_once = if self.queries <= fitting { all } else { fitting / QUERIES };
+        let (_, scores) = pass.wide_output(1, self.queries.min(fitting) * each_query)?;
+        for first in (0..all).step_by(at_once) {
+            let (tiles, teams) =
+                (tiles.after(first * TILE_WORDS), at_once.min(all - first) * kv_heads);
+            let words = words![
+                scores, qkv, pool, tiles, tables, heads, kv_heads, head_size, window, span, scale
+            ];
+            pass.kernel("score", teams * (span / THREADS), words);
+            let words =
+                words![out, scores, pool, tiles, tables, heads, kv_heads, head_size, window, span];
+            pass.kernel("mix", teams * head_size.div_ceil(LANES), words);
+        }
+        Ok(())
+    }
+}
