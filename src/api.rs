@@ -1,9 +1,12 @@
 //! What the CLI and the HTTP Server both speak: bodies, errors, and the flags' names.
 
+pub mod clock;
+pub mod conversation;
 pub mod embed;
 pub mod error;
 pub mod flags;
 pub mod generate;
 pub mod json;
+pub mod openai;
 pub mod sampling;
 pub mod structured;

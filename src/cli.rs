@@ -1,18 +1,21 @@
-//! The command line: one Generation printed as it grows, a file of them, a chat, vectors, or a download.
+//! The command line: one Generation printed as it grows, a job over a file, a chat, a vector, or the cache.
 
 mod args;
-mod batch;
 pub mod chat;
 pub mod embed;
 mod form;
+pub mod hints;
 mod input;
-pub mod lines;
+mod interrupt;
+pub mod job;
+mod labels;
 mod models;
 mod models_file;
 mod speaker;
 mod terminal;
 
-use vllm_inferencer::Result;
+use clap_complete::Shell;
+use vllm_inferencer::{ModelLoader, Result};
 
 use self::args::Prompt;
 pub use self::args::{Args, Mode, read_flags};
@@ -26,6 +29,23 @@ pub fn download(args: &Args) -> Result<()> {
     })
 }
 
+pub fn list_models() -> Result<()> {
+    let with_kind = |id: String| Some((ModelLoader::new(&id).offline(true).kind().ok()?, id));
+    let models: Vec<_> = ModelLoader::cached()?.into_iter().filter_map(with_kind).collect();
+    if models.is_empty() {
+        terminal::say(
+            "No Model is cached yet. --download-only fetches GPT-2, or the one that --model names.",
+        );
+    }
+    models.iter().try_for_each(|(kind, id)| print(format_args!("{id}\t{kind}\n")))
+}
+
+pub fn completions(shell: Shell, mut command: clap::Command) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, env!("CARGO_PKG_NAME"), &mut script);
+    print(String::from_utf8_lossy(&script))
+}
+
 pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
     let prompt = prompt.read()?;
     let (request, opening) = match args.chat {
@@ -34,5 +54,9 @@ pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
         }
         _ => (args.request(&prompt)?, prompt.as_str()),
     };
-    Speaker::start(args, &request)?.answer(request, opening).map(drop)
+    let speaker = Speaker::start(args, &request)?;
+    if !args.chat {
+        hints::if_it_could_chat(&speaker.engine, &prompt);
+    }
+    speaker.answer(speaker.engine.prepare(request, 1)?, opening, None).map(drop)
 }

@@ -8,15 +8,26 @@ mod setup;
 
 use std::process::ExitCode;
 
+use clap::CommandFactory;
 use vllm_inferencer::{InferenceError, Result};
 
-use crate::cli::{Args, Mode};
+use crate::cli::{Args, Mode, hints};
 use crate::server::ServerOptions;
+
+const EXAMPLES: &str = r#"Examples:
+  vllm_inferencer -p "Once upon a time"
+  vllm_inferencer -m HuggingFaceTB/SmolLM2-360M-Instruct --chat
+  vllm_inferencer -m HuggingFaceTB/SmolLM2-360M-Instruct --chat \
+      -p "Summarise:" --prompt-file notes.txt
+  vllm_inferencer -m HuggingFaceTB/SmolLM2-360M-Instruct --chat \
+      --input tickets.csv --prompt-template "Which team? {text}" \
+      --choice billing --choice shipping --output answers.csv
+  vllm_inferencer --port 8080"#;
 
 /// Runs a language model. With a Prompt it prints the continuation; without one it serves
 /// POST /generate, GET /health, the OpenAI routes and a page to try it.
 #[derive(clap::Parser)]
-#[command(version, args_override_self = true)]
+#[command(version, args_override_self = true, after_help = EXAMPLES)]
 struct Command {
     #[command(flatten)]
     args: Args,
@@ -32,6 +43,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             cli::say_error(&error);
+            hints::if_mistyped(args.models.ids());
             ExitCode::from(if matches!(error, InferenceError::InvalidInput { .. }) { 2 } else { 1 })
         }
     }
@@ -40,13 +52,23 @@ fn main() -> ExitCode {
 fn run(args: &Args, server: &ServerOptions) -> Result<()> {
     let mode = args.mode();
     logging::start_logging(matches!(mode, Mode::Serve), args.log_format);
+    match &mode {
+        Mode::Generate(prompt) if !prompt.has_file() => {
+            hints::if_text_is_piped("add --prompt-file - to put it after the Prompt");
+        }
+        Mode::Serve => hints::if_text_is_piped(
+            "this is a server. For an answer, use --prompt-file - or --input -",
+        ),
+        _ => {}
+    }
     match mode {
         Mode::Download => cli::download(args),
-        Mode::Generate(prompt) if args.embed => cli::embed::one(args, prompt),
+        Mode::List => cli::list_models(),
+        Mode::Completions(shell) => cli::completions(shell, Command::command()),
+        Mode::Generate(prompt) if args.embed => cli::embed::run(args, prompt),
         Mode::Generate(prompt) => cli::generate(args, prompt),
         Mode::Chat => cli::chat::run(args),
-        Mode::Batch(path) if args.embed => cli::embed::file(args, path),
-        Mode::Batch(path) => cli::lines::run(args, path),
+        Mode::Job(path) => cli::job::run(args, path),
         Mode::Serve => server::serve(args.models.all()?, args.truncate, server),
     }
 }

@@ -102,6 +102,11 @@ impl ModelLoader {
         }
     }
 
+    /// The Hub ids that Hugging Face's cache has files of, whichever tool fetched them.
+    pub fn cached() -> Result<Vec<String>> {
+        hub::cached_ids()
+    }
+
     /// The branch, tag or commit on the Hub.
     pub fn revision(mut self, revision: impl Into<String>) -> Self {
         self.hub.revision = Some(revision.into());

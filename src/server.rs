@@ -1,7 +1,6 @@
 //! The HTTP Server's life: listen, load, serve, drain.
 
 mod blocking;
-mod clock;
 mod error;
 mod http;
 mod meter;

@@ -1,6 +1,6 @@
 //! The body of `POST /v1/embeddings`, and what it has in common with a reranking.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vllm_inferencer::{EncodeRequest, InferenceError, Result};
 
@@ -42,7 +42,7 @@ impl Truncation {
 }
 
 /// The settings that are both flags and fields of a body.
-#[derive(Clone, clap::Args, Deserialize, ToSchema)]
+#[derive(Clone, clap::Args, Deserialize, Serialize, ToSchema)]
 #[group(requires = "embed")]
 pub struct VectorSettings {
     /// Keep only the first so many numbers of each vector, normalised again if the Model normalises
@@ -120,4 +120,11 @@ impl EmbeddingBody {
         let request = request.given(defaults, |request, defaults| defaults.apply(request));
         self.truncation.apply(self.settings.apply(request), truncates)
     }
+}
+
+/// What `--embed` prints for a text.
+#[derive(Serialize)]
+pub struct Embedded {
+    pub embedding: Vec<f32>,
+    pub prompt_tokens: usize,
 }

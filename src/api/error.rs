@@ -64,6 +64,10 @@ impl ApiError {
         Self { status, retry_after, is_final: false, error }
     }
 
+    pub fn message(&self) -> &str {
+        &self.error.message
+    }
+
     pub fn failure(&self) -> Failure {
         Failure { status: self.status, code: self.error.code }
     }

@@ -16,7 +16,7 @@ pub struct GenerateBody {
     pub model: Option<String>,
     /// The text to continue.
     #[schema(value_type = String, required, min_length = 1)]
-    prompt: Option<String>,
+    pub prompt: Option<String>,
     /// By default 50, or the room that the context leaves.
     #[schema(minimum = 1)]
     max_tokens: Option<usize>,

@@ -1,5 +1,6 @@
 //! Reading a JSON body into its type, with errors that name the field.
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -14,24 +15,33 @@ const VERBATIM: [&str; 4] = ["messages", "tools", "documents", "chat_template_kw
 /// The fields that a body's type does not have.
 pub type Rest = Map<String, Value>;
 
-/// Every field of `T` must be optional, so that each can be tried alone. Null means absent.
 pub fn read<T: DeserializeOwned + ToSchema>(body: &[u8]) -> Result<T> {
+    object(body).and_then(typed)
+}
+
+pub fn object(body: &[u8]) -> Result<Rest> {
     if containers(body) > MOST_CONTAINERS {
         let message =
             format!("the body has over {MOST_CONTAINERS} objects and arrays: split the request");
         return Err(InferenceError::refused(None, "invalid_json", message));
     }
-    let mut body =
-        serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))?;
+    match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))? {
+        Value::Object(fields) => Ok(fields),
+        _ => {
+            let message = r#"the request must be a JSON object such as {"prompt": "Hello"}"#;
+            Err(InferenceError::refused(None, "invalid_json", message))
+        }
+    }
+}
+
+/// Every field of `T` must be optional, so that each can be tried alone. Null means absent.
+pub fn typed<T: DeserializeOwned + ToSchema>(fields: Rest) -> Result<T> {
+    let mut body = Value::Object(fields);
     make_whole(&mut body);
-    let Value::Object(fields) = &body else {
-        let message = r#"the request must be a JSON object such as {"prompt": "Hello"}"#;
-        return Err(InferenceError::refused(None, "invalid_json", message));
-    };
     T::deserialize(&body).map_err(|error| {
         let schemas = Schemas::of::<T>();
         let at_fault = schemas.fields(&schemas.root).into_iter().find_map(|(name, schema)| {
-            let value = fields.get(name)?;
+            let value = body.get(name)?;
             T::deserialize(json!({ name: value })).err()?;
             let (expected, value) = (schemas.describe(schema), value.to_string());
             let message = format!("{name} must be {expected}, not {value:.60}");
@@ -47,12 +57,20 @@ pub fn required<T>(name: &str, value: Option<T>) -> Result<T> {
     })
 }
 
+pub fn field_names<T: ToSchema>() -> Vec<String> {
+    let schemas = Schemas::of::<T>();
+    schemas.fields(&schemas.root).into_iter().map(|(name, _)| name.into()).collect()
+}
+
+/// The fields of a struct. Going through text keeps an FP32's few digits.
+pub fn fields_of(value: &impl Serialize) -> Result<Rest> {
+    Ok(serde_json::from_slice(&serde_json::to_vec(value)?)?)
+}
+
 /// Refuses any of the `rest`, and says which fields `T` has.
 pub fn refuse_unknown<T: ToSchema>(rest: &Rest) -> Result<()> {
     let Some(name) = rest.keys().next() else { return Ok(()) };
-    let (name, schemas) = (format!("{name:.60}"), Schemas::of::<T>());
-    let known: Vec<&str> =
-        schemas.fields(&schemas.root).into_iter().map(|(name, _)| name).collect();
+    let (name, known) = (format!("{name:.60}"), field_names::<T>());
     let message = format!("unknown field {name}: the fields are {}", known.join(", "));
     Err(InferenceError::refused(Some(&name), "unknown_field", message))
 }

@@ -1,11 +1,11 @@
 //! The sampling settings that are both flags and fields of a body.
 
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Number;
 use utoipa::ToSchema;
 use vllm_inferencer::{Chat, EncodeRequest, InferenceError, ModelLoader, Request, Result};
 
-#[derive(clap::Args, Deserialize, ToSchema)]
+#[derive(clap::Args, Deserialize, Serialize, ToSchema)]
 #[group(requires = "generating")]
 pub struct Sampling {
     /// How freely Tokens are drawn. 0 is Greedy Sampling and the default; on the OpenAI routes the default is 1 and the most is 2

@@ -1,15 +1,18 @@
 //! The flags, and the settings that they stand for.
 
+use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::builder::BoolishValueParser;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgGroup, Parser};
+use clap_complete::Shell;
 use vllm_inferencer::{Request, Result};
 
 use super::form::{Form, Setting};
 use super::input::TextFile;
+use super::job::flags::JobFlags;
 use super::models::Models;
 use super::terminal;
 use crate::api::embed::VectorSettings;
@@ -21,71 +24,73 @@ pub enum Mode<'a> {
     Download,
     Generate(Prompt<'a>),
     Chat,
-    Batch(&'a Path),
+    Job(&'a Path),
+    List,
+    Completions(Shell),
     Serve,
 }
 
-pub enum Prompt<'a> {
-    Text(&'a str),
-    File(&'a Path),
+/// An instruction, a document, or both.
+#[derive(Clone, Copy)]
+pub struct Prompt<'a> {
+    text: Option<&'a str>,
+    file: Option<&'a Path>,
 }
 
 impl Prompt<'_> {
     pub fn read(self) -> Result<String> {
-        match self {
-            Self::Text(text) => Ok(text.to_owned()),
-            Self::File(path) => TextFile::open(path)?.into_prompt(),
-        }
+        let document = self.file.map(|path| TextFile::open(path)?.into_prompt()).transpose()?;
+        Ok(Vec::from_iter(self.text.into_iter().chain(document.as_deref())).join("\n\n"))
     }
-}
 
-/// What a line of the file is.
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Format {
-    /// A /generate body, or with --embed a /v1/embeddings body
-    Jsonl,
-    /// A Prompt
-    Text,
+    pub fn has_file(self) -> bool {
+        self.file.is_some()
+    }
 }
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("generating").args(["prompt", "prompt_file", "input", "chat"]).multiple(true))]
+#[command(group = ArgGroup::new("source").args(["prompt", "prompt_file", "input"]).multiple(true))]
 pub struct Args {
     /// The text to continue, taken verbatim
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, group = "source")]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
 
-    /// Read the Prompt from a file, or from stdin with -
-    #[arg(long, value_name = "PATH", group = "source")]
+    /// Read the Prompt from a file, or from stdin with -. It follows any --prompt, after a blank line
+    #[arg(long, value_name = "PATH")]
     prompt_file: Option<PathBuf>,
 
-    /// Run a file of Prompts, or stdin with -: JSON Lines of /generate bodies, or one Prompt a line
-    #[arg(long, value_name = "FILE", group = "source")]
+    /// Answer each row of a file, or of stdin with -: a table, JSON, an OpenAI batch file, or a Prompt a line
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_file"])]
     input: Option<PathBuf>,
 
-    /// What a line of --input is [default: by the file's extension, else by its first line]
-    #[arg(long, value_name = "FORMAT", requires = "input")]
-    pub input_format: Option<Format>,
-
-    /// Converse through the Model's chat template: a line of stdin a message, or one turn with a Prompt
-    #[arg(long, conflicts_with = "input")]
+    /// Go through the Model's chat template: one turn for each Prompt, or without one a conversation
+    #[arg(long)]
     pub chat: bool,
 
     /// How many Tokens to generate at most [default: 50, or with --chat until the context is full]
     #[arg(long, value_name = "N", requires = "generating", allow_negative_numbers = true)]
-    max_tokens: Option<usize>,
+    pub max_tokens: Option<usize>,
 
     /// Print the /generate response instead of the text
     #[arg(long, requires = "generating")]
     pub json: bool,
 
-    /// Like --json, with the log-probability of each generated Token
+    /// Like --json, with the log-probability of each generated Token, and with --choice each label's probability
     #[arg(long, requires = "generating")]
     pub logprobs: bool,
 
     /// Fetch and verify the Models, print their folders and exit
     #[arg(long, conflicts_with = "generating")]
     download_only: bool,
+
+    /// Print the cached Models that can run, and exit
+    #[arg(long, conflicts_with_all = ["generating", "download_only"])]
+    list_models: bool,
+
+    /// Print a script that completes these flags in a shell, and exit
+    #[arg(long, value_name = "SHELL")]
+    completions: Option<Shell>,
 
     /// How stderr is written
     #[arg(long, env = "INFERENCER_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
@@ -94,11 +99,14 @@ pub struct Args {
     #[command(flatten)]
     pub setting: Setting,
 
+    #[command(flatten, next_help_heading = "Jobs")]
+    pub job: JobFlags,
+
     #[command(flatten, next_help_heading = "Structured output")]
     pub form: Form,
 
     #[command(flatten, next_help_heading = "Sampling")]
-    sampling: Sampling,
+    pub sampling: Sampling,
 
     /// Print the vector of the Prompt, or of each line of --input, instead of a continuation
     #[arg(long, help_heading = "Embedding", requires = "source")]
@@ -118,10 +126,12 @@ pub struct Args {
 
 impl Args {
     pub fn mode(&self) -> Mode<'_> {
-        match (&self.prompt, &self.prompt_file, &self.input) {
-            (Some(text), _, _) => Mode::Generate(Prompt::Text(text)),
-            (_, Some(path), _) => Mode::Generate(Prompt::File(path)),
-            (_, _, Some(path)) => Mode::Batch(path),
+        let prompt = Prompt { text: self.prompt.as_deref(), file: self.prompt_file.as_deref() };
+        match (&self.input, self.completions) {
+            (_, Some(shell)) => Mode::Completions(shell),
+            (Some(path), _) => Mode::Job(path),
+            _ if prompt.text.is_some() || prompt.has_file() => Mode::Generate(prompt),
+            _ if self.list_models => Mode::List,
             _ if self.chat => Mode::Chat,
             _ if self.download_only => Mode::Download,
             _ => Mode::Serve,
@@ -138,6 +148,11 @@ impl Args {
         })
     }
 
+    /// Those whose probabilities are wanted.
+    pub fn labels(&self) -> Option<&[String]> {
+        self.form.choice.as_deref().filter(|_| self.logprobs)
+    }
+
     pub fn threads(&self) -> NonZeroUsize {
         self.models.threads()
     }
@@ -146,7 +161,13 @@ impl Args {
 /// Parses the command line and the environment, or exits with a usage error.
 pub fn read_flags<C: Parser>() -> C {
     C::try_parse().unwrap_or_else(|error| {
-        let _ = error.print();
+        let failure = error.print().and_then(|()| io::stdout().flush()).err();
+        if let Some(failure) = failure
+            .filter(|failure| !error.use_stderr() && failure.kind() != io::ErrorKind::BrokenPipe)
+        {
+            terminal::say(format_args!("error: cannot write to stdout: {failure}"));
+            std::process::exit(1);
+        }
         if let Some(variable) = variable_at_fault(&error, &C::command()) {
             terminal::say(format_args!("That value comes from {variable}: correct or unset it."));
         }

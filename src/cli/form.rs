@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 use vllm_inferencer::{Chat, InferenceError, Result, StructuredOutput};
 
 use super::input::TextFile;
@@ -21,7 +22,7 @@ pub struct Form {
 
     /// Answer with one of these texts; give it once for each
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    choice: Option<Vec<String>>,
+    pub choice: Option<Vec<String>>,
 }
 
 impl Form {
@@ -47,7 +48,7 @@ fn read_schema(file_or_json: &str) -> Result<StructuredOutput> {
     serde_json::from_str(&text).map(StructuredOutput::JsonSchema).map_err(unreadable)
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args, Serialize)]
 #[group(requires = "chat")]
 pub struct Setting {
     /// The system message of --chat
@@ -64,6 +65,23 @@ fn object(text: &str) -> Result<Rest, String> {
 }
 
 impl Setting {
+    /// Adds to the `body` of a chat what that does not set itself.
+    pub fn fill_in(&self, body: &mut Rest) {
+        let is_system =
+            |message: &Value| message["role"] == "system" || message["role"] == "developer";
+        if let (Some(text), Some(Value::Array(messages))) = (&self.system, body.get_mut("messages"))
+            && messages.first().is_some_and(|first| !is_system(first))
+        {
+            messages.insert(0, json!({"role": "system", "content": text}));
+        }
+        for (name, value) in self.chat_template_kwargs.iter().flatten() {
+            let own = body.entry("chat_template_kwargs").or_insert(Value::Null);
+            if (own.is_null() || own.is_object()) && own.get(name).is_none() {
+                own[name] = value.clone();
+            }
+        }
+    }
+
     /// A conversation before its first turn.
     pub fn chat(&self) -> Chat {
         let variables = self.chat_template_kwargs.iter().flatten();

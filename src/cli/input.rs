@@ -2,24 +2,24 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use vllm_inferencer::{InferenceError, Result};
 
 /// Far more than any context holds. It keeps an endless pipe from filling the memory.
-const LARGEST_TEXT: usize = 16 << 20;
+pub const LARGEST_TEXT: usize = 16 << 20;
 
 /// A file, or stdin for `-`, opened past its byte-order mark.
 pub struct TextFile {
     path: PathBuf,
     encoding: &'static Encoding,
     bytes: BufReader<Box<dyn Read + Send>>,
-    /// The size of a regular file.
-    pub size: Option<u64>,
-    /// How many bytes the lines so far took.
-    offset: u64,
+    /// Whether it began with a byte-order mark.
+    pub has_mark: bool,
     lines: usize,
     after_carriage_return: bool,
 }
@@ -27,21 +27,18 @@ pub struct TextFile {
 pub struct Line {
     /// From 1.
     pub number: usize,
-    /// Where in the file it ends.
-    pub end: u64,
     pub text: Result<String>,
 }
 
 impl TextFile {
     pub fn open(path: &Path) -> Result<Self> {
+        Self::of(path, open(path)?)
+    }
+
+    /// What is read from `source`, under the name of `path`.
+    pub fn of(path: &Path, source: File) -> Result<Self> {
         let open = || {
-            let (mut source, size): (Box<dyn Read + Send>, _) = if path == Path::new("-") {
-                (Box::new(io::stdin()), None)
-            } else {
-                let file = File::open(path)?;
-                let about = file.metadata()?;
-                (Box::new(file), about.is_file().then_some(about.len()))
-            };
+            let mut source: Box<dyn Read + Send> = Box::new(source);
             let mut opening = Vec::new();
             // A terminal would block on more than it must give, and again after its end.
             source.by_ref().take(1).read_to_end(&mut opening)?;
@@ -57,13 +54,41 @@ impl TextFile {
                 path: path.to_owned(),
                 encoding,
                 bytes: BufReader::new(Box::new(rest)),
-                size,
-                offset: mark as u64,
+                has_mark: mark > 0,
                 lines: 0,
                 after_carriage_return: false,
             })
         };
         open().map_err(|error| unreadable(path, error))
+    }
+
+    /// Its first line that is not blank, and more after a lone bracket, as far as 4 KiB go. It is left to be read.
+    pub fn opening(&mut self) -> Result<String> {
+        let mut taken = Vec::new();
+        let opening = loop {
+            let more = self.bytes.fill_buf().map_err(|error| unreadable(&self.path, error))?;
+            let count = more.len();
+            taken.extend(more);
+            self.bytes.consume(count);
+            let text = self.encoding.decode_without_bom_handling(&taken).0;
+            let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+            if count == 0
+                || taken.len() >= 4096
+                || text.trim_start_matches(['[', '{', ' ', '\t', '\r', '\n']).contains(['\r', '\n'])
+            {
+                break text.to_owned();
+            }
+        };
+        let nothing: Box<dyn Read + Send> = Box::new(io::empty());
+        let rest = std::mem::replace(&mut self.bytes, BufReader::new(nothing));
+        self.bytes = BufReader::new(Box::new(Cursor::new(taken).chain(rest)));
+        Ok(opening)
+    }
+
+    /// All of it as UTF-8. What claims to be that already is not checked.
+    pub fn into_utf8(self) -> impl Read {
+        let wide = Some(self.encoding).filter(|&encoding| encoding != UTF_8);
+        DecodeReaderBytesBuilder::new().encoding(wide).bom_sniffing(false).build(self.bytes)
     }
 
     /// All of it as one Prompt, without the final newline.
@@ -89,7 +114,7 @@ impl TextFile {
         loop {
             unit.clear();
             let read = self.bytes.by_ref().take(width).read_to_end(&mut unit);
-            self.offset += read.map_err(|error| unreadable(&self.path, error))? as u64;
+            read.map_err(|error| unreadable(&self.path, error))?;
             let carriage_return = is(&unit, b'\r');
             let in_pair = std::mem::replace(&mut self.after_carriage_return, carriage_return);
             match is(&unit, b'\n') {
@@ -104,7 +129,7 @@ impl TextFile {
         self.lines += 1;
         // Files joined with `cat` keep their marks.
         let text = self.decode(&bytes).map(|text| text.trim_start_matches('\u{feff}').to_owned());
-        Ok(Some(Line { number: self.lines, end: self.offset, text }))
+        Ok(Some(Line { number: self.lines, text }))
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<String> {
@@ -125,10 +150,17 @@ impl TextFile {
     }
 }
 
-fn unreadable(path: &Path, error: io::Error) -> InferenceError {
+/// A file, or stdin for `-`.
+pub fn open(path: &Path) -> Result<File> {
+    let stdin = || io::stdin().as_fd().try_clone_to_owned().map(File::from);
+    (if path == Path::new("-") { stdin() } else { File::open(path) })
+        .map_err(|error| unreadable(path, error))
+}
+
+pub fn unreadable(path: &Path, error: io::Error) -> InferenceError {
     invalid(path, format!("{error}: name a readable file"))
 }
 
-fn invalid(path: &Path, problem: impl Display) -> InferenceError {
+pub fn invalid(path: &Path, problem: impl Display) -> InferenceError {
     InferenceError::invalid("prompt", format!("{}: {problem}", path.display()))
 }

@@ -31,7 +31,7 @@ pub struct Models {
 #[derive(clap::Args)]
 struct ModelArgs {
     /// A Hub id or a folder. A server takes several, of which the first is the default
-    #[arg(long, env = "INFERENCER_MODEL", value_name = "ID_OR_FOLDER", default_value = DEFAULT_MODEL)]
+    #[arg(short, long, env = "INFERENCER_MODEL", value_name = "ID_OR_FOLDER", default_value = DEFAULT_MODEL)]
     model: Vec<String>,
 
     /// A YAML file that lists Models, each with its own settings and adapters
@@ -180,8 +180,16 @@ impl Models {
     }
 
     /// Outside a server, `--lora` can only mean that its adapter is to answer.
+    pub fn default_adapter(&self) -> Option<&str> {
+        self.model.lora.last().map(|(name, _)| name.as_str())
+    }
+
     pub fn default_engine(&self, engine: &Engine) -> Result<Engine> {
-        self.model.lora.last().map_or(Ok(engine.clone()), |(name, _)| engine.with_adapter(name))
+        self.default_adapter().map_or(Ok(engine.clone()), |name| engine.with_adapter(name))
+    }
+
+    pub fn ids(&self) -> &[String] {
+        &self.model.model
     }
 
     fn entry(&self, id: &str) -> Entry {

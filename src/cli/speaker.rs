@@ -3,12 +3,17 @@
 use std::time::Duration;
 
 use futures::executor::block_on;
+use serde::Serialize;
 use vllm_inferencer::{
-    Engine, Event, FinishReason, InferenceError, ModelKind, ReplyPart, Request, Response, Result,
+    Engine, Event, FinishReason, InferenceError, ModelKind, Prepared, ReplyPart, Request, Response,
+    Result,
 };
 
 use super::args::Args;
+use super::interrupt::Interrupts;
+use super::labels;
 use super::terminal::{self, print, to_json};
+use crate::api::json::Rest;
 
 /// An Engine whose answers are printed.
 pub struct Speaker {
@@ -17,6 +22,8 @@ pub struct Speaker {
     json: bool,
     /// Whether stdout must have nothing but the structured output.
     is_structured: bool,
+    /// Those whose probabilities are wanted.
+    labels: Option<Vec<String>>,
 }
 
 impl Speaker {
@@ -32,41 +39,86 @@ impl Speaker {
             description,
             json: args.json || args.logprobs,
             is_structured: args.form.is_given(),
+            labels: args.labels().map(Vec::from),
         })
     }
 
     /// Prints `opening` and the completion as it grows, or the JSON response.
-    pub fn answer(&self, request: Request, opening: &str) -> Result<Response> {
-        let prepared = self.engine.prepare(request, 1)?;
+    pub fn answer(
+        &self,
+        prepared: Prepared,
+        opening: &str,
+        mut interrupts: Option<&mut Interrupts>,
+    ) -> Result<Reply> {
         let mut parser = prepared.reply_parser(0).filter(|_| self.is_structured);
-        let mut batch = prepared.start()?;
+        let context = prepared.prompt_ids().next().unwrap_or_default().to_vec();
+        let (mut batch, mut text, mut content) = (prepared.start()?, String::new(), String::new());
         let show = |text: &str| if self.json { Ok(()) } else { print(text) };
         show(opening)?;
-        let show_content =
-            |part| if let ReplyPart::Content(text) = part { show(&text) } else { Ok(()) };
-        while let Some(event) = block_on(batch.next_event()) {
-            match event.map(|(_, event)| event) {
-                Ok(Event::Text { text, .. }) => match &mut parser {
-                    Some(parser) => parser.push(&text).into_iter().try_for_each(show_content)?,
-                    None => show(&text)?,
-                },
-                Ok(Event::Done(response)) => {
-                    parser.and_then(|mut parser| parser.finish()).map_or(Ok(()), show_content)?;
-                    let body = if self.json { to_json(&response)? } else { String::new() };
-                    print(format_args!("{body}\n"))?;
-                    if self.is_structured && response.finish_reason == FinishReason::Length {
-                        tracing::warn!(
-                            "the answer was cut, and may not have its form: raise --max-tokens or drop --stop"
-                        );
+        let mut show_content = |part| {
+            let ReplyPart::Content(text) = part else { return Ok(()) };
+            content += &text;
+            show(&text)
+        };
+        let response = loop {
+            let event = match &mut interrupts {
+                Some(interrupts) => interrupts.unless_interrupted(batch.next_event()),
+                None => Some(block_on(batch.next_event())),
+            };
+            let Some(event) = event else {
+                return show("\n").map(|()| Reply { text, response: None });
+            };
+            match event.unwrap_or_else(|| {
+                Err(InferenceError::GenerationError("it ended without an answer".into()))
+            }) {
+                Ok((_, Event::Text { text: piece, .. })) => {
+                    text += &piece;
+                    match &mut parser {
+                        Some(parser) => {
+                            parser.push(&piece).into_iter().try_for_each(&mut show_content)?
+                        }
+                        None => show(&piece)?,
                     }
-                    let time = Duration::from_millis(response.time_ms);
-                    terminal::say_speed(&self.description, response.tokens_generated, time);
-                    return Ok(response);
                 }
+                Ok((_, Event::Done(response))) => break response,
                 Ok(_) => {}
                 Err(error) => return show("\n").and(Err(error)),
             }
+        };
+        parser.and_then(|mut parser| parser.finish()).map_or(Ok(()), show_content)?;
+
+        let shares = |labels| {
+            block_on(labels::probabilities(&self.engine, context, (&response, &content), labels))
+        };
+        let printed = Printed {
+            response: &response,
+            probabilities: self.labels.as_deref().map(shares).transpose()?,
+        };
+        print(format_args!("{}\n", if self.json { to_json(&printed)? } else { String::new() }))?;
+        if self.is_structured && response.finish_reason == FinishReason::Length {
+            tracing::warn!(
+                "the answer was cut, and may not have its form: raise --max-tokens or drop --stop"
+            );
         }
-        Err(InferenceError::GenerationError("it ended without an answer".into()))
+        terminal::say_speed(
+            &self.description,
+            response.tokens_generated,
+            Duration::from_millis(response.time_ms),
+        );
+        Ok(Reply { text, response: Some(response) })
     }
+}
+
+pub struct Reply {
+    pub text: String,
+    /// `None` if Ctrl-C stopped it.
+    pub response: Option<Response>,
+}
+
+#[derive(Serialize)]
+struct Printed<'a> {
+    #[serde(flatten)]
+    response: &'a Response,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    probabilities: Option<Rest>,
 }

@@ -43,16 +43,16 @@ pub fn say_error(error: &InferenceError) {
     }
 }
 
-/// Shows that it is the user's turn to type.
-pub fn invite() {
-    let _ = write!(io::stderr(), "> ");
+/// Such as `1 row` or `2 rows`.
+pub fn count(number: usize, thing: &str) -> String {
+    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
 }
 
 /// The closing line: what ran where, and how fast.
 pub fn say_speed(model: &str, tokens: usize, time: Duration) {
     let seconds = time.as_secs_f64().max(1e-3);
-    let (plural, speed) = (if tokens == 1 { "" } else { "s" }, tokens as f64 / seconds);
-    say(format_args!("{model}: {tokens} Token{plural} in {seconds:.2} s, {speed:.1} Tokens/s"));
+    let (counted, speed) = (count(tokens, "Token"), tokens as f64 / seconds);
+    say(format_args!("{model}: {counted} in {seconds:.2} s, {speed:.1} Tokens/s"));
 }
 
 /// Shows each download as a bar, or as one line where stderr is not a terminal.
@@ -74,13 +74,17 @@ pub fn download_bar() -> impl Fn(DownloadProgress) + Send + Sync {
     }
 }
 
-/// Progress through a file of `size` bytes, or through a pipe.
-pub fn file_bar(size: Option<u64>) -> ProgressBar {
-    let bar = match size {
-        Some(size) => styled(ProgressBar::new(size), "{msg} [{wide_bar}] {percent}% {eta}"),
-        None => styled(ProgressBar::no_length(), "{msg} {elapsed}"),
+/// Progress through a `total` of rows, or through a pipe, of which some are `done` already.
+pub fn row_bar(done: usize, total: Option<usize>) -> ProgressBar {
+    let bar = match total {
+        Some(total) => {
+            styled(ProgressBar::new(total as u64), "{pos} of {len} rows [{wide_bar}] {eta} left")
+        }
+        None => styled(ProgressBar::no_length(), "{pos} rows in {elapsed}"),
     };
-    bar.set_message("0 done");
+    let bar = bar.with_position(done as u64);
+    bar.reset_eta();
+    bar.tick();
     bar
 }
 

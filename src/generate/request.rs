@@ -86,6 +86,8 @@ pub(super) struct Settings {
     /// How many alternatives each [`Score`](super::Score) has, if those are wanted.
     pub scores: Option<usize>,
     pub echo: bool,
+    /// How many of an echoed Prompt's first Tokens get no score.
+    pub unscored: usize,
     /// Its number in the Model.
     pub adapter: Option<usize>,
 }
@@ -262,6 +264,13 @@ impl Request {
     /// for the Prompt's Tokens too.
     pub fn echo(mut self, echo: bool) -> Self {
         self.settings.echo = echo;
+        self
+    }
+
+    /// Leaves so many of the first Tokens of an [`echo`](Self::echo) without a logprob. The prefix cache can
+    /// then supply them from any earlier request.
+    pub fn unscored(mut self, tokens: usize) -> Self {
+        self.settings.unscored = tokens;
         self
     }
 

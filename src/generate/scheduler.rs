@@ -212,7 +212,7 @@ impl Scheduler {
         let Some(next) = self.waiting.front_mut().filter(|_| !self.full) else { return false };
         let mut cache = KvCache::default();
         if let Some(prefixes) = &self.prefixes {
-            if let Some(alternatives) = next.wants_scores() {
+            if let Some(alternatives) = next.wants_scores().filter(|_| next.shares_scores()) {
                 let known = prefixes.scores(next.scope(), &next.tokens, alternatives);
                 next.scores.extend(known.into_iter().skip(next.scores.len()));
             }
@@ -245,6 +245,7 @@ fn is_about_to_supply(other: &Sequence, next: &Sequence, cached: usize) -> bool 
 
 fn publish(prefixes: &mut Option<PrefixCache>, sequence: &mut Sequence) {
     if let Some(prefixes) = prefixes {
-        prefixes.publish(sequence.scope(), &sequence.tokens, &sequence.scores, &mut sequence.cache);
+        let scores = if sequence.shares_scores() { &sequence.scores[..] } else { &[] };
+        prefixes.publish(sequence.scope(), &sequence.tokens, scores, &mut sequence.cache);
     }
 }

@@ -74,12 +74,13 @@ pub(super) struct Sequence {
 
 impl Sequence {
     pub fn new(Job { request, guide, output, holds }: Job) -> Self {
-        let id = request.prompt.ids[0];
-        let first = Score { id, logprob: None, alternatives: Vec::new(), offset: 0 };
+        let unscored =
+            if request.settings.scores_prompt() { request.settings.unscored.max(1) } else { 0 };
+        let blank = |&id: &u32| Score { id, logprob: None, alternatives: Vec::new(), offset: 0 };
         Self {
             status: Status::Waiting,
             draft: Draft::default(),
-            scores: request.settings.scores_prompt().then_some(first).into_iter().collect(),
+            scores: request.prompt.ids.iter().take(unscored).map(blank).collect(),
             tokens: request.prompt.ids.clone(),
             cache: KvCache::default(),
             cached_tokens: 0,
@@ -200,6 +201,11 @@ impl Sequence {
     /// How many alternatives its Prompt's scores have, while some of those are missing.
     pub fn wants_scores(&self) -> Option<usize> {
         self.request.settings.scores.filter(|_| self.is_scoring())
+    }
+
+    /// Whether its scores are whole from the start, as the prefix cache keeps them.
+    pub fn shares_scores(&self) -> bool {
+        self.request.settings.unscored <= 1
     }
 
     pub fn is_decoding(&self) -> bool {

@@ -42,6 +42,22 @@ pub(super) struct Options {
     pub report: Option<Report>,
 }
 
+/// The ids of the repositories that the cache has anything of, in order.
+pub(super) fn cached_ids() -> Result<Vec<String>> {
+    let environment = Environment::read()?;
+    let folders = match environment.cache.read_dir() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        folders => folders.map_err(|error| file_error(&environment.cache, error))?,
+    };
+    let id = |folder: fs::DirEntry| {
+        folder.path().join("snapshots").is_dir().then_some(())?;
+        Some(folder.file_name().to_str()?.strip_prefix("models--")?.replacen("--", "/", 1))
+    };
+    let mut ids: Vec<String> = folders.flatten().filter_map(id).collect();
+    ids.sort();
+    Ok(ids)
+}
+
 pub(super) struct Repository {
     pub id: String,
     revision: String,

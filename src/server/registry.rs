@@ -4,10 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use vllm_inferencer::{EncoderEngine, Engine, InferenceError, ModelKind};
 
-use super::clock::now;
 use super::error;
 use super::metrics::{Metrics, ModelMetrics};
 use super::runner::{Loaded, Runner};
+use crate::api::clock::now;
 use crate::api::error::ApiError;
 use crate::setup::{Setup, is_name_of};
 

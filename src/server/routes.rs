@@ -1,6 +1,5 @@
 //! The routes, and their description.
 
-mod conversation;
 mod generate;
 mod health;
 mod openai;

@@ -4,7 +4,8 @@ import os
 import shutil
 
 import pytest
-from conftest import FIXTURES, GPT2, TARGET, cases, serve
+from conftest import FIXTURES, GPT2, TARGET, cases, serve, start
+from fleet import free_port
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=120_000)
@@ -93,12 +94,13 @@ def test_output_is_never_markup_and_errors_are_shown(visit, gpt2):
     assert "<b>bold</b>" in "".join(page.locator(".token").all_text_contents())
     assert page.locator("b").count() == 0
     generate(page, "a " * 1100, 1)
-    expect(page.get_by_role("status")).to_contain_text("leaves no room")
+    expect(page.get_by_role("status")).to_contain_text("The Prompt has 1101 Tokens")
+    expect(page.get_by_label("Output")).to_contain_text("<b>bold</b>")
 
 
 def test_a_model_with_a_template_chats(visit, smollm2):
     page = visit(smollm2)
-    expect(page.get_by_label("Mode")).to_have_value("Chat")
+    expect(page.get_by_label("Mode", exact=True)).to_have_value("Chat")
     for turn, question in enumerate(["What is the capital of France?", "And of Italy?"]):
         generate(page, question, 40)
         expect(page.locator(".user")).to_have_count(turn + 1)
@@ -108,6 +110,7 @@ def test_a_model_with_a_template_chats(visit, smollm2):
     page.screenshot(path=TARGET / "e2e/chat.png")
     page.get_by_role("button", name="New chat").click()
     expect(page.get_by_label("Output")).to_be_empty()
+    expect(page.locator("#earlier")).to_contain_text("Rome")
 
 
 def test_a_system_message_and_a_schema_shape_the_reply(visit, smollm2):
@@ -132,10 +135,10 @@ def test_it_asks_for_the_key(visit, tmp_path):
         page.screenshot(path=TARGET / "e2e/key.png")
         key.fill("wrong")
         key.press("Enter")
-        expect(status).to_contain_text("does not know that API key")
+        expect(status).to_contain_text("This server does not know that API key.")
         key.fill(" right ")
         key.press("Enter")
-        expect(page.get_by_label("Mode")).to_have_value("Chat")
+        expect(page.get_by_label("Mode", exact=True)).to_have_value("Chat")
         expect(key).to_be_hidden()
         generate(page, "a", 3)
         expect(status).to_contain_text("Done.")
@@ -152,3 +155,81 @@ def test_any_model_that_generates_can_be_chosen(visit, tmp_path):
         generate(page, case["prompt"], case["max_tokens"])
         expect(page.get_by_role("status")).to_contain_text("Done.")
         assert page.get_by_label("Output").text_content() == case["prompt"] + case["completion"]
+
+
+def test_it_follows_a_server_that_stops_and_comes_back_with_another_model(visit, tmp_path):
+    port, log = ["--port", str(free_port())], tmp_path / "server.log"
+    with start(log, *port, "--model", FIXTURES / "tiny/llama") as (_, url):
+        page = visit(url)
+        status = page.get_by_role("status")
+        generate(page, "Remember me", 3)
+        expect(status).to_contain_text("Done.")
+    expect(page.locator("#model")).to_contain_text("cannot be reached")
+    generate(page, "Once", 3)
+    expect(status).to_contain_text("cannot be reached")
+    with start(log, *port, "--model", FIXTURES / "tiny/plain"):
+        expect(status).to_contain_text("Ctrl+Enter")
+        expect(page.locator("#mode")).to_be_hidden()
+        expect(page.get_by_label("Prompt")).to_have_value("Once")
+        generate(page, "Once", 1)
+        expect(status).to_contain_text("Done. 1 Token,")
+        expect(page.locator("#earlier")).to_contain_text("Remember me")
+
+
+def test_it_says_when_the_server_loads_and_when_it_dies_doing_so(visit, smollm2):
+    page = visit(smollm2)
+    page.route("**/health", lambda route: route.fulfill(status=503, json={"status": "loading"}))
+    page.reload()
+    generate(page, "Hi", 3)
+    expect(page.get_by_role("status")).to_contain_text("still loading")
+    page.route("**/health", lambda route: route.abort())
+    expect(page.locator("#model")).to_contain_text("cannot be reached")
+    page.unroute("**/health")
+    expect(page.get_by_role("status")).to_contain_text("Ctrl+Enter")
+    expect(page.locator("#mode")).to_have_value("Chat")
+    expect(page.get_by_label("Prompt")).to_have_value("Hi")
+
+
+def test_a_double_click_on_stop_only_stops(visit, gpt2):
+    page, sent = visit(gpt2), []
+    page.on("request", lambda request: request.method == "POST" and sent.append(request))
+    generate(page, "Once upon a time", 512)
+    expect(page.locator(".token").first).to_be_visible()
+    page.get_by_role("button", name="Stop").dblclick(delay=100)
+    expect(page.get_by_role("status")).to_contain_text("Stopped.")
+    assert len(sent) == 1 and page.locator(".token").count() > 0
+
+
+def test_no_change_of_mode_no_reload_and_no_new_run_loses_anything(visit, smollm2):
+    page = visit(smollm2)
+    output, status = page.get_by_label("Output"), page.get_by_role("status")
+    generate(page, "Name three fruits.", 4)
+    expect(status).to_contain_text("cut at Max Tokens")
+    expect(output.locator(".note")).to_contain_text("cut at Max Tokens")
+    chat = output.text_content()
+    page.locator("#mode").select_option("Text")
+    for prompt in ("One, two,", "A, B,"):
+        generate(page, prompt, 2)
+        expect(output).to_contain_text(prompt)
+        expect(status).to_contain_text("Done.")
+    text = output.text_content()
+    page.get_by_label("Prompt").fill("Not sent yet")
+    page.reload()
+    expect(page.get_by_label("Prompt")).to_have_value("Not sent yet")
+    expect(output).to_have_text(text)
+    expect(page.locator("#earlier")).to_contain_text("One, two,")
+    page.locator("#mode").select_option("Chat")
+    expect(output).to_have_text(chat)
+
+
+def test_on_a_phone_a_reply_is_in_sight_and_the_controls_fit_a_finger(visit, smollm2):
+    page = visit(smollm2)
+    page.set_viewport_size({"width": 360, "height": 600})
+    for turn in range(3):
+        generate(page, "Count to twenty.\n" * 6, 24)
+        expect(page.locator(".user")).to_have_count(turn + 1)
+        expect(page.get_by_role("status")).to_contain_text("Done.")
+        expect(page.locator(".token").last).to_be_in_viewport(timeout=5000)
+    for control in page.locator(":is(button, input, select, textarea):visible").all():
+        assert control.bounding_box()["height"] >= 44
+    page.screenshot(path=TARGET / "e2e/phone.png")

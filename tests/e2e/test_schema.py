@@ -19,6 +19,8 @@ def test_no_request_gets_a_5xx_or_an_undescribed_answer(tmp_path):
     with serve(tmp_path, *models) as url:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json"]
         command += ["--checks", ",".join(CHECKS), "--max-examples", "100", "--seed", "1"]
+        # Some bodies ask for thousands of choices, and most made-up ids are no path.
+        command += ["--request-timeout", "120", "--suppress-health-check", "filter_too_much"]
         outcome = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     print(outcome.stdout)
     assert outcome.returncode == 0, outcome.stderr

@@ -149,7 +149,6 @@ fn the_terminal_keeps_the_conversation_until_it_starts_again() {
     let single = run(binary(&flags).args(["--prompt", "Tell me a long, long story"])).ok();
     assert_eq!(single.strip_suffix('\n'), first["completion"].as_str());
     assert_eq!(again["cached_tokens"], (first["prompt_tokens"].as_u64().unwrap() - 1) / 16 * 16);
-    run(binary(&flags).args(["--input", "-"])).fails(2, &["--chat"]);
 }
 
 #[test]

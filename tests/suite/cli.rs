@@ -92,7 +92,7 @@ fn bad_usage_and_input_exit_with_2_and_print_no_result() {
         (&["--prompt", "a", "--max-tokens", "513"], &["--max-tokens-limit", "513"]),
         (&["--prompt", "a", "--max-tokens", "128"], &["room for 127"]),
         (&["--prompt", "a", "--max-tokens", "-1"], &["--max-tokens"]),
-        (&["--prompt", "a", "--prompt-file", "b"], &["cannot be used with"]),
+        (&["--prompt", "a", "--input", "b"], &["cannot be used with"]),
         (&["--prompt-file", "no-such-file"], &["no-such-file", "readable file"]),
         (&["--prompt-file", "/dev/zero"], &["over 16 MiB"]),
         (&["--prompt", "a", "--threads", "0"], &["--threads"]),

@@ -9,14 +9,13 @@ use vllm_inferencer::{Allowance, Batch, Event, Result};
 
 use super::admission::{AdmittedRequest, Validated};
 use crate::api::error::{ApiError, Failure};
+use crate::api::openai::answer::billed;
 use crate::server::blocking::off_thread;
 use crate::server::meter::Meter;
 use crate::server::response_cache::{Key, Transcript};
 
 pub struct EventStream {
     source: Source,
-    /// Continuations of each Prompt.
-    pub choices: usize,
     /// Sequences that have not ended.
     unfinished: usize,
     /// What will go into the cache if all of them end well.
@@ -93,12 +92,7 @@ impl EventStream {
             }
         };
         log.generating.store(true, Relaxed);
-        Ok(Self { source, choices, unfinished, recording, allowance, request })
-    }
-
-    /// The request's id in the log.
-    pub fn id(&self) -> &str {
-        self.request.id()
+        Ok(Self { source, unfinished, recording, allowance, request })
     }
 
     /// As [`Batch::next_event`].
@@ -135,10 +129,4 @@ impl EventStream {
         }
         Some(next)
     }
-}
-
-/// A sequence's Tokens in and out. Only the first continuation of a Prompt counts that.
-pub fn billed(response: &vllm_inferencer::Response, is_first: bool) -> [usize; 2] {
-    let prompt = if is_first { response.prompt_tokens } else { 0 };
-    [prompt, response.tokens_generated + usize::from(response.end_token.is_some())]
 }

@@ -7,6 +7,7 @@ use vllm_inferencer::{EncodeRequest, PreparedTexts};
 
 use super::admission::AdmittedRequest;
 use crate::api::error::ApiError;
+use crate::api::openai::embeddings::to_bytes;
 use crate::server::meter::Meter;
 use crate::server::registry::ServedModel;
 use crate::server::response_cache::{Key, ResponseCache};
@@ -17,10 +18,6 @@ const IN_FLIGHT: usize = 32;
 pub struct Vectors {
     pub each: Vec<Vec<f32>>,
     pub tokens: usize,
-}
-
-pub fn to_bytes(vector: &[f32]) -> Vec<u8> {
-    vector.iter().flat_map(|value| value.to_le_bytes()).collect()
 }
 
 fn from_bytes(bytes: &[u8]) -> Vec<f32> {

@@ -5,4 +5,3 @@ pub mod chat;
 pub mod completions;
 pub mod embeddings;
 pub mod models;
-mod options;

@@ -5,10 +5,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vllm_inferencer::{EncodeRequest, InferenceError, ModelKind};
 
-use super::openai::embeddings::InputUsage;
 use crate::api::embed::Truncation;
 use crate::api::error::ApiError;
 use crate::api::json::{self, Rest};
+use crate::api::openai::embeddings::InputUsage;
 use crate::server::pipeline::admission::AdmittedRequest;
 use crate::server::pipeline::vectors::Vectors;
 use crate::server::state::Shared;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use vllm_inferencer::InferenceError;
 
-use super::conversation::Conversation;
+use crate::api::conversation::Conversation;
 use crate::api::error::ApiError;
 use crate::api::json;
 use crate::server::error;

@@ -4,8 +4,8 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::file::Tenant;
+use crate::api::clock::now;
 use crate::api::error::ApiError;
-use crate::server::clock::now;
 use crate::server::error;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

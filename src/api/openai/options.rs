@@ -54,6 +54,20 @@ pub fn max_tokens(newer: Option<usize>, older: Option<usize>) -> (&'static str, 
     if newer.is_some() { ("max_completion_tokens", newer) } else { ("max_tokens", older) }
 }
 
+/// What holds where a body says nothing.
+pub struct Defaults {
+    pub request: Request,
+    pub max_tokens: Option<usize>,
+}
+
+impl Defaults {
+    pub const TEMPERATURE: f64 = 1.0;
+
+    pub fn openai() -> Self {
+        Self { request: Request::new("").temperature(Self::TEMPERATURE), max_tokens: None }
+    }
+}
+
 /// How an answer is sent.
 #[derive(Clone, Copy)]
 pub struct Delivery {
@@ -84,11 +98,11 @@ impl Options {
         }
     }
 
-    /// A request with these settings and OpenAI's defaults, if the `rest` of the body asks for
+    /// The `defaults` with these settings, if the `rest` of the body asks for
     /// nothing that would be missed.
-    pub fn request(&self, rest: &Rest) -> Result<Request> {
+    pub fn request(&self, rest: &Rest, defaults: Request) -> Result<Request> {
         self.refuse_unsupported(rest)?;
-        let temperature = self.sampling.temperature.unwrap_or(1.0);
+        let temperature = self.sampling.temperature.unwrap_or(0.0);
         if !(0.0..=HIGHEST_TEMPERATURE).contains(&temperature) {
             let message =
                 format!("temperature must be from 0 to {HIGHEST_TEMPERATURE}, not {temperature:?}");
@@ -103,8 +117,7 @@ impl Options {
             ))
         };
         let biases: Vec<_> = self.logit_bias.iter().flatten().map(bias).collect::<Result<_>>()?;
-        let request = Request::new("")
-            .temperature(temperature)
+        let request = defaults
             .logit_bias(biases)
             .given(self.presence_penalty, Request::presence_penalty)
             .given(self.frequency_penalty, Request::frequency_penalty)

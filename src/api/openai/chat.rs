@@ -1,0 +1,227 @@
+//! The body and the choices of `POST /v1/chat/completions`.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use vllm_inferencer::{Engine, InferenceError, Prepared, ReplyPart, Result, Score};
+
+use super::answer::{Body, ChoiceDelta, Dialect, Ending, token_key};
+use super::options::{Defaults, Options, max_tokens};
+use crate::api::conversation::Conversation;
+use crate::api::error::ApiError;
+use crate::api::json::Rest;
+
+/// Null means absent, and unknown fields are ignored. The temperature is 1 by default, and at most 2.
+#[derive(Deserialize, ToSchema)]
+#[schema(examples(json!({"messages": [{"role": "user", "content": "Name a colour."}]})))]
+pub struct ChatBody {
+    #[serde(flatten)]
+    conversation: Conversation,
+    /// A ceiling. By default the reply may go on until the context is full.
+    #[schema(minimum = 1)]
+    max_completion_tokens: Option<usize>,
+    /// The older name of `max_completion_tokens`.
+    #[schema(minimum = 1)]
+    max_tokens: Option<usize>,
+    logprobs: Option<bool>,
+    /// How many of the likeliest Tokens to list at each position. It needs `logprobs`.
+    #[schema(maximum = 20)]
+    top_logprobs: Option<usize>,
+    #[serde(flatten)]
+    options: Options,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    rest: Rest,
+}
+
+impl Body for ChatBody {
+    type Dialect = Chatting;
+
+    fn options(&self) -> &Options {
+        &self.options
+    }
+
+    fn dialect(&self, engine: &Engine) -> Chatting {
+        Chatting { engine: engine.clone(), scored: self.logprobs == Some(true) }
+    }
+
+    fn prepare(self, engine: &Engine, defaults: Defaults) -> Result<Prepared, ApiError> {
+        let Self { conversation, logprobs, top_logprobs, options, .. } = self;
+        let chat = conversation.into_chat()?;
+        let (field, max_tokens) = max_tokens(self.max_completion_tokens, self.max_tokens);
+        let mut request = options
+            .request(&self.rest, defaults.request)?
+            .ceiling(max_tokens.or(defaults.max_tokens));
+        if logprobs == Some(true) {
+            request = request.scores(top_logprobs.unwrap_or(0));
+        } else if top_logprobs > Some(0) {
+            let message = "top_logprobs needs \"logprobs\": true";
+            return Err(InferenceError::invalid("top_logprobs", message).into());
+        }
+        engine.prepare(request.prompt(chat), options.choices()).map_err(|error| {
+            let error = ApiError::from(error).renaming("prompt", "messages");
+            error.renaming("logprobs", "top_logprobs").renaming("max_tokens", field)
+        })
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ChatChoice {
+    index: usize,
+    message: ChatMessage,
+    logprobs: Option<ChatLogprobs>,
+    #[serde(flatten)]
+    ending: Ending,
+}
+
+#[derive(Serialize)]
+pub struct ChatChunk {
+    index: usize,
+    delta: ChatMessage,
+    logprobs: Option<ChatLogprobs>,
+    #[serde(flatten)]
+    ending: Ending,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+#[schema(as = Said)]
+struct ChatMessage {
+    /// In a stream, only in a choice's first chunk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    /// Null only where there are tools.
+    content: Option<String>,
+    /// What the Model wrote between `<think>` and `</think>`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    tool_calls: Vec<ToolCall>,
+}
+
+/// In a stream, only a call's first part has its `id`, `type` and `name`.
+#[derive(Default, Serialize, ToSchema)]
+struct ToolCall {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    #[schema(inline)]
+    function: Function,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct Function {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    /// A JSON object.
+    arguments: String,
+}
+
+impl ChatMessage {
+    /// The `parts` of a reply, which has had so many `calls` by the end of them.
+    fn of(parts: Vec<ReplyPart>, calls: usize) -> Self {
+        let mut message = Self::default();
+        for part in parts {
+            let ChatMessage { content, reasoning_content, tool_calls, .. } = &mut message;
+            match part {
+                ReplyPart::Content(text) => *content.get_or_insert_default() += &text,
+                ReplyPart::Reasoning(text) => *reasoning_content.get_or_insert_default() += &text,
+                ReplyPart::Call(name) => tool_calls.push(ToolCall {
+                    id: Some(format!("call_{:016x}", rand::random::<u64>())),
+                    r#type: Some("function"),
+                    function: Function { name: Some(name), ..Function::default() },
+                    index: None,
+                }),
+                ReplyPart::Arguments(text) => match tool_calls.last_mut() {
+                    Some(call) => call.function.arguments += &text,
+                    None => tool_calls.push(ToolCall {
+                        function: Function { name: None, arguments: text },
+                        ..ToolCall::default()
+                    }),
+                },
+                _ => {}
+            }
+        }
+        message
+            .tool_calls
+            .iter_mut()
+            .rev()
+            .zip((0..calls).rev())
+            .for_each(|(call, index)| call.index = Some(index));
+        message
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatLogprobs {
+    /// One for each Token that starts in the reply, its reasoning and calls included.
+    content: Vec<ChosenToken>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChosenToken {
+    #[serde(flatten)]
+    own: TokenLogprob,
+    top_logprobs: Vec<TokenLogprob>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TokenLogprob {
+    token: String,
+    logprob: f32,
+    #[schema(value_type = Vec<u32>)]
+    bytes: Vec<u8>,
+}
+
+pub struct Chatting {
+    engine: Engine,
+    scored: bool,
+}
+
+impl Chatting {
+    fn logprobs(&self, scores: Vec<Score>) -> Result<Option<ChatLogprobs>> {
+        let entry = |(id, logprob)| {
+            let bytes = self.engine.tokenizer().bytes_of(id)?;
+            Ok(TokenLogprob { token: token_key(id, &bytes), logprob, bytes })
+        };
+        let chosen = |score: Score| {
+            let top_logprobs = score.alternatives.into_iter().map(entry).collect::<Result<_>>()?;
+            let own = entry((score.id, score.logprob.unwrap_or_default()))?;
+            Ok(ChosenToken { own, top_logprobs })
+        };
+        let content = scores.into_iter().map(chosen).collect::<Result<_>>()?;
+        Ok(self.scored.then_some(ChatLogprobs { content }))
+    }
+}
+
+impl Dialect for Chatting {
+    type Choice = ChatChoice;
+    type Chunk = ChatChunk;
+
+    const ID_PREFIX: &str = "chatcmpl";
+    const IS_CHAT: bool = true;
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+
+    fn choice(&self, mut whole: ChoiceDelta) -> Result<ChatChoice> {
+        let length = whole.text.chars().count();
+        whole.scores.retain(|score| score.offset < length);
+        let ChatChunk { index, delta: mut message, logprobs, ending } = self.chunk(whole)?;
+        message.tool_calls.iter_mut().for_each(|call| call.index = None);
+        Ok(ChatChoice { index, message, logprobs, ending })
+    }
+
+    fn chunk(&self, delta: ChoiceDelta) -> Result<ChatChunk> {
+        let ChoiceDelta { index, continues, text, scores, parts, calls, ending, .. } = delta;
+        let logprobs = self.logprobs(if text.is_empty() { Vec::new() } else { scores })?;
+        let mut delta = ChatMessage::of(parts, calls.unwrap_or(0));
+        delta.role = (!continues).then_some("assistant");
+        // A reply that is nothing but calls has no content, however it is joined.
+        if calls.is_none_or(|calls| calls == 0 && ending.finish_reason.is_some()) {
+            delta.content.get_or_insert_default();
+        }
+        Ok(ChatChunk { index, delta, logprobs, ending })
+    }
+}

@@ -1,0 +1,81 @@
+//! A vector for each row.
+
+use futures::FutureExt;
+use vllm_inferencer::{EncodeRequest, EncoderEngine, InferenceError};
+
+use super::outcome::{Answerer, Outcome, Running, batch_body};
+use super::row::{Row, Task};
+use crate::api::embed::{Embedded, EmbeddingBody, Prompts, VectorSettings};
+use crate::api::error::ApiError;
+use crate::api::json;
+use crate::api::openai::embeddings::Embeddings;
+use crate::setup::Setup;
+
+/// The flags' part in every row.
+pub struct Embedding {
+    pub setup: Setup,
+    pub engine: EncoderEngine,
+    pub defaults: VectorSettings,
+    pub truncates: bool,
+    /// Only a batch file needs it.
+    pub system_fingerprint: String,
+}
+
+impl Answerer for Embedding {
+    fn start(&self, row: &Row) -> Result<Running, ApiError> {
+        let body: EmbeddingBody = match row.task.as_ref().map_err(InferenceError::clone)? {
+            Task::Line(text) | Task::Made(text) => {
+                return self.run(
+                    &self.defaults.apply(EncodeRequest::embed([text])).truncate(self.truncates),
+                    None,
+                );
+            }
+            Task::Batch => json::typed(batch_body(&row.fields, &["/v1/embeddings"])?.0)?,
+            Task::Body => self.with_one_text(json::typed(row.fields.clone())?)?,
+        };
+        let is_base64 =
+            matches!(row.task, Ok(Task::Batch)).then(|| body.is_base64()).transpose()?;
+        self.run(&body.into_request(Some(&self.defaults), self.truncates)?, is_base64)
+    }
+}
+
+impl Embedding {
+    fn with_one_text(&self, mut body: EmbeddingBody) -> vllm_inferencer::Result<EmbeddingBody> {
+        body.model.iter().try_for_each(|name| self.setup.adapter_named(name).map(drop))?;
+        // Files of Prompts and corpora have their own names for a line's text.
+        let other = ["prompt", "text"].iter().find_map(|name| body.rest.get(*name)?.as_str());
+        body.input = body.input.or(other.map(|text| Prompts::Text(text.into())));
+        match body.input {
+            Some(Prompts::Texts(_) | Prompts::IdLists(_)) => Err(InferenceError::invalid(
+                "input",
+                "input must be one text: give each its own line",
+            )),
+            _ => Ok(body),
+        }
+    }
+
+    /// Only for a batch file does it matter whether the vectors are in base64.
+    fn run(&self, request: &EncodeRequest, is_base64: Option<bool>) -> Result<Running, ApiError> {
+        let prepared = self.engine.prepare(request)?;
+        let (tokens, source) = (
+            prepared.lengths().sum(),
+            [self.setup.name(), &self.system_fingerprint].map(String::from),
+        );
+        let vectors = prepared.start();
+        let running = async move {
+            let vectors = vectors.await?;
+            let answer = serde_json::to_string(&vectors[0]).map_err(InferenceError::from)?;
+            let fields = match is_base64 {
+                Some(is_base64) => {
+                    json::fields_of(&Embeddings::new(vectors, tokens, is_base64, source))
+                }
+                None => json::fields_of(&Embedded {
+                    embedding: vectors.concat(),
+                    prompt_tokens: tokens,
+                }),
+            };
+            Ok(Outcome { fields: fields?, answer, is_cut: false, tokens })
+        };
+        Ok(running.boxed())
+    }
+}

@@ -1,0 +1,149 @@
+//! From the flags to what answers a job's rows.
+
+use serde_json::{Value, json};
+use vllm_inferencer::{InferenceError, ModelKind, Result, StructuredOutput};
+
+use super::embedding::Embedding;
+use super::generating::Generating;
+use super::outcome::Answerer;
+use super::source::Format;
+use crate::api::json::{self, Rest};
+use crate::cli::args::Args;
+use crate::cli::{embed, hints};
+use crate::setup::Setup;
+
+/// Rows read ahead, as a multiple of the batch: enough to keep it full while a long Generation holds up the output.
+const READ_AHEAD: usize = 4;
+
+const MODEL: &str = "the Model (its files, adapters, --precision or kernels)";
+
+pub struct Plan {
+    pub answerer: Box<dyn Answerer>,
+    pub description: String,
+    /// How many rows may be under way.
+    pub ahead: usize,
+    /// As [`settings`], for what only the loaded Model can tell.
+    pub settings: Rest,
+}
+
+/// The flags that decide a job's output.
+pub fn settings(args: &Args) -> Result<Rest> {
+    let (schema, regex, choice) = match args.form.read()? {
+        Some(StructuredOutput::JsonSchema(schema)) => (Some(schema.to_string()), None, None),
+        Some(StructuredOutput::Regex(regex)) => (None, Some(regex), None),
+        Some(StructuredOutput::Choice(labels)) => (None, None, Some(labels)),
+        _ => (None, None, None),
+    };
+    let own = json!({
+        "json_schema": schema, "regex": regex, "choice": choice, "max_tokens": args.max_tokens,
+        "prompt_column": args.job.prompt_column, "prompt_template": args.job.prompt_template,
+        "chat": args.chat, "logprobs": args.logprobs, "embed": args.embed, "truncate": args.embed && args.truncate,
+    });
+    let groups = [
+        json::fields_of(&own),
+        json::fields_of(&args.setting),
+        json::fields_of(&args.sampling),
+        json::fields_of(&args.vectors),
+    ];
+    let flag = |(name, value): (String, Value)| {
+        (format!("--{}", name.replace('_', "-")), if value == false { Value::Null } else { value })
+    };
+    Ok(groups.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().map(flag).collect())
+}
+
+impl Plan {
+    /// Loads the Model. `created` is there if the output is to be the same in every run.
+    pub fn new(args: &Args, format: Format, created: Option<u64>) -> Result<Self> {
+        let mut setup =
+            args.models.one(if args.embed { ModelKind::Embedder } else { ModelKind::Generator })?;
+        let options = &mut setup.options;
+        let ahead = (READ_AHEAD * options.max_batch).min(1 << 16);
+        // A few more rows are on their way between the threads.
+        (options.max_queue, options.queue_timeout) = (ahead + 4, None);
+        // Hashing the weights takes as long as loading them.
+        let is_hashed = created.is_some() || format == Format::Batch;
+        match args.embed {
+            true => Self::embedding(args, setup, ahead, is_hashed),
+            false => Self::generating(args, setup, ahead, (is_hashed, created), format),
+        }
+    }
+
+    fn embedding(args: &Args, setup: Setup, ahead: usize, is_hashed: bool) -> Result<Self> {
+        let encoder = setup.loader.load_encoder()?;
+        let system_fingerprint =
+            is_hashed.then(|| encoder.system_fingerprint()).transpose()?.unwrap_or_default();
+        let settings = json::fields_of(&json!({MODEL: system_fingerprint}))?;
+        let (description, engine) = (encoder.to_string(), embed::start(args, &setup, encoder)?);
+        let (defaults, truncates) = (args.vectors.clone(), args.truncate);
+        let answerer =
+            Box::new(Embedding { setup, engine, defaults, truncates, system_fingerprint });
+        Ok(Self { answerer, description, ahead, settings })
+    }
+
+    fn generating(
+        args: &Args,
+        setup: Setup,
+        ahead: usize,
+        (is_hashed, created): (bool, Option<u64>),
+        format: Format,
+    ) -> Result<Self> {
+        let defaults = args.request("-")?;
+        defaults.check_without_model(&setup.options)?;
+        let (model, mut fingerprints) = (setup.loader.load()?, Vec::new());
+        if is_hashed {
+            fingerprints.push((None, model.system_fingerprint()?));
+            for adapter in model.adapters() {
+                fingerprints.push((
+                    Some(adapter.name().to_owned()),
+                    model.system_fingerprint_with(adapter)?,
+                ));
+            }
+        }
+        let (description, base) = (model.to_string(), setup.start_engine(model)?);
+        let usual = args.models.default_engine(&base)?;
+        // What is wrong with every row is said once.
+        let probe = if args.chat {
+            defaults.clone().prompt(args.setting.chat().message("user", "-"))
+        } else {
+            defaults.clone()
+        };
+        match usual
+            .prepare(probe, 1)
+            .and_then(|prepared| futures::executor::block_on(prepared.compiled()))
+        {
+            Err(
+                error @ InferenceError::InvalidInput {
+                    code: "no_chat_template" | "invalid_grammar",
+                    ..
+                },
+            ) => return Err(error),
+            _ if !args.chat && matches!(format, Format::Text | Format::Csv) => {
+                hints::if_it_could_chat(&usual, "")
+            }
+            _ => {}
+        }
+        let usual_adapter = args.models.default_adapter().map(str::to_owned);
+        let settings = json::fields_of(&json!({
+            MODEL: fingerprints,
+            "--lora": usual_adapter,
+            "--max-tokens-limit": setup.options.ceiling_limit,
+            "the context, which --kv-cache-mb limits": base.max_sequence_length(),
+        }))?;
+        let answerer = Box::new(Generating {
+            setup,
+            base,
+            usual,
+            defaults,
+            max_tokens: args.max_tokens,
+            has_temperature: args.sampling.temperature.is_some(),
+            is_structured: args.form.is_given(),
+            setting: args.chat.then(|| args.setting.clone()),
+            labels: args.labels().map(Vec::from),
+            is_repeatable: created.is_some(),
+            created: created.unwrap_or_else(crate::api::clock::now),
+            fingerprints,
+            usual_adapter,
+        });
+        Ok(Self { answerer, description, ahead, settings })
+    }
+}
