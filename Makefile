@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: build run test-binaries ctest1 ctest3 lint-python imports semver e2e-tools e2e kernel-test bench cuda-check
+.PHONY: build run test-binaries ctest1 ctest3 lint-python imports semver e2e-tools e2e kernel-test bench cuda-check arm-check
 
 # Tools that only development needs are installed here.
 export TOOLS ?= $(HOME)/.cache/vllm_inferencer
@@ -151,3 +151,27 @@ cuda-check: $(TOOLS)/cuda/ready
 	  ptxas --gpu-name=sm_$(CUDA_COMPUTE_CAP) --warning-as-error --verbose --warn-on-spills \
 	    --warn-on-local-memory-usage -o /dev/null $$ptx || exit 1; \
 	done && python3 tests/check_ptx.py $$ptx
+
+# Rust's standard library for Arm is built from its source, so that it is of our version.
+$(TOOLS)/arm/ready:
+	$(call conda_env,rust=1.95.0 rust-src=1.95.0)
+	command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ || { $(AS_ROOT) apt-get -qq update && \
+	  $(AS_ROOT) apt-get -qq install --no-install-recommends qemu-user g++-aarch64-linux-gnu >/dev/null; }
+	touch $@
+
+QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
+ARM_CARGO := PATH=$(TOOLS)/arm/bin:$$PATH RUSTC_BOOTSTRAP=1 CARGO_TARGET_DIR=target/arm \
+  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc cargo -Zbuild-std
+ARM_LINUX := --target aarch64-unknown-linux-gnu
+
+# Builds for 64-bit Arm Linux. Under QEMU it runs the kernels' tests with and without the dot-product extension,
+# and the release's fixture. macOS is only type-checked, with no C compiled, since that would need Apple's SDK.
+arm-check: $(TOOLS)/arm/ready
+	for cpu in neoverse-n1 cortex-a72; do \
+	  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(QEMU) -cpu $$cpu" $(ARM_CARGO) test $(ARM_LINUX) $(UNIT) -- ops::cpu ops::tests; \
+	done
+	$(ARM_CARGO) build $(ARM_LINUX)
+	EMULATED="$(QEMU) -cpu neoverse-n1 target/arm/aarch64-unknown-linux-gnu/debug/vllm_inferencer" \
+	  $(CARGO) test --test suite -- release::
+	CC_aarch64_apple_darwin=true CXX_aarch64_apple_darwin=true AR_aarch64_apple_darwin=true \
+	  $(ARM_CARGO) clippy --target aarch64-apple-darwin -- -D warnings

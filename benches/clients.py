@@ -18,7 +18,9 @@ class Reply:
     whole_ms: float
 
 
-async def call(server: Server, path: str, body: dict[str, Any] | None = None) -> Reply:
+async def call(
+    server: Server, path: str, body: dict[str, Any] | None = None, key: str = ""
+) -> Reply:
     """One request on a new connection. `first_ms` is when the first event or the body began."""
     start = time.perf_counter()
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
@@ -26,6 +28,7 @@ async def call(server: Server, path: str, body: dict[str, Any] | None = None) ->
         payload = json.dumps(body) if body else ""
         # HTTP/1.0, so that the answer is not chunked and ends with the connection.
         head = f"{'POST' if body else 'GET'} {path} HTTP/1.0\r\nContent-Length: {len(payload)}"
+        head += f"\r\nAuthorization: Bearer {key}" if key else ""
         writer.write(f"{head}\r\n\r\n{payload}".encode())
         status = int((await reader.readuntil(b"\r\n\r\n")).split()[1])
         text = await reader.readexactly(1)

@@ -17,8 +17,7 @@ from typing import Any
 
 import numpy
 from engines import BINARY, OURS, THREADS, serve, tokenizer
-from measure import PROMPTS, SETTLE_SECONDS, table, target
-from single import run_process
+from measure import PROMPTS, SETTLE_SECONDS, peak_mib, table, target
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 STORIES = Path(__file__).parent.parent / "tests/fixtures/stories.txt"
@@ -96,12 +95,12 @@ def timed(embed: Callable[[list[str]], Any], calls: list[list[str]]) -> Timed:
     return seconds, vectors
 
 
-def peak_mib(lines: int) -> float:
+def job_mib(lines: int) -> float:
     with tempfile.NamedTemporaryFile("w") as file:
         file.writelines(f"Note {number}\n" for number in range(lines))
         file.flush()
         command = [BINARY, "--embed", "--device", "cpu", "--model", MODEL, "--input", file.name]
-        return run_process(command)[1]
+        return peak_mib(command)
 
 
 def embedding() -> None:
@@ -140,7 +139,7 @@ def embedding() -> None:
     target(f"times {ONNX}", best[OURS] / best[ONNX], least=1.2)
     target(f"times {TORCH}", best[OURS] / best[TORCH], least=1.5)
     target(f"a query's time over that of {ONNX}", wait[OURS] / wait[ONNX], most=1)
-    few, many = peak_mib(2_000), peak_mib(40_000)
+    few, many = job_mib(2_000), job_mib(40_000)
     target(f"peak memory for 40,000 lines over the {few:.0f} MiB for 2,000", many / few, most=1.05)
 
 

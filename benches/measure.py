@@ -1,5 +1,6 @@
 """Workloads, timing and tables, shared by the parts of the benchmark."""
 
+import re
 import subprocess
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -63,6 +64,19 @@ def ceilings() -> tuple[float, float]:
     said = subprocess.check_output(["cargo", "bench", "--quiet", "--bench", "bandwidth"])
     bandwidth, flops = map(float, said.split())
     return bandwidth, flops
+
+
+def peak_mib(command: list[str]) -> float:
+    """The most that `command` has resident. What `wait4` reports would include this process's."""
+    peak, quiet = 0, subprocess.DEVNULL
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
+            time.sleep(0.02)
+    if process.returncode != 0:
+        raise RuntimeError(f"failed: {' '.join(command)}")
+    return peak / 1024
 
 
 def long_prompt(variant: int, tokens: int) -> str:

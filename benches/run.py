@@ -10,6 +10,8 @@ from pathlib import Path
 import adapters
 import baseline
 import embedding
+import fairness
+import jobs
 import models
 import real_size
 import schemas
@@ -26,6 +28,9 @@ PARTS: dict[str, Callable[[], None]] = {
     "schemas": schemas.coverage,
     "embedding": embedding.embedding,
     "adapters": adapters.adapters,
+    "jobs": jobs.jobs,
+    "job-memory": jobs.job_memory,
+    "fairness": fairness.fairness,
     "one-stream": throughput.one_stream,
     "many-streams": throughput.many_streams,
     "smollm2": throughput.smollm2,

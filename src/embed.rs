@@ -10,9 +10,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Instant;
 
 use futures::executor::block_on;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 pub use self::options::EncoderOptions;
 pub use self::prepared::PreparedTexts;
@@ -21,14 +22,9 @@ pub use self::request::EncodeRequest;
 use self::scheduler::{Job, Scheduled, Scheduler};
 use self::validate::Validator;
 use crate::error::{InferenceError, Result};
+use crate::fair::{Places, Tenant};
 use crate::model::{Encoder, ModelKind, Seat, Tokenizer};
 use crate::ops::{Device, KvStore};
-
-/// The Tokens and the vectors' numbers that accepted requests may have between them.
-const MOST_NUMBERS: usize = 16 << 20;
-
-/// A request with no more than this needs only its place.
-const FEW_NUMBERS: usize = 16 << 10;
 
 /// A handle to the thread that runs an [`Encoder`]. Clones share that thread, which ends when the last
 /// handle is dropped and the accepted requests are done.
@@ -49,9 +45,8 @@ pub struct EncoderEngine {
     jobs: mpsc::Sender<Job>,
     validator: Arc<Validator>,
     device: Device,
-    /// How many requests may be waiting or running, and a permit for each.
-    places: (usize, Arc<Semaphore>),
-    numbers: Arc<Semaphore>,
+    places: Arc<Places>,
+    tenant: Tenant,
     running: Arc<AtomicUsize>,
     /// Closes when the thread ends.
     alive: watch::Receiver<()>,
@@ -66,16 +61,17 @@ impl EncoderEngine {
                 "max_batch must be at least 1, not 0",
             ));
         }
-        let places =
-            options.max_batch.saturating_add(options.max_queue).min(Semaphore::MAX_PERMITS);
         let (tokenizer, recipe) = (Arc::clone(encoder.tokenizer()), Arc::clone(&encoder.recipe));
         let ((jobs, inbox), (life, alive)) = (mpsc::channel(), watch::channel(()));
         let engine = Self {
             jobs,
             validator: Arc::new(Validator { tokenizer, recipe, vocabulary: encoder.vocabulary() }),
             device: encoder.device(),
-            places: (places, Arc::new(Semaphore::new(places))),
-            numbers: Arc::new(Semaphore::new(MOST_NUMBERS)),
+            places: Places::new(
+                options.max_batch.saturating_add(options.max_queue),
+                "EncoderOptions",
+            ),
+            tenant: Tenant::default(),
             running: Arc::default(),
             alive,
         };
@@ -92,6 +88,11 @@ impl EncoderEngine {
             }
         })?;
         ready.recv().unwrap_or_else(|_| Err(stopped())).map(|()| engine)
+    }
+
+    /// As [`Engine::for_tenant`](crate::Engine::for_tenant).
+    pub fn for_tenant(&self, tenant: &Tenant) -> Self {
+        Self { tenant: tenant.clone(), ..self.clone() }
     }
 
     /// [`ModelKind::Embedder`] or [`ModelKind::Reranker`].
@@ -126,7 +127,7 @@ impl EncoderEngine {
 
     /// How many requests have a place but have not started, and how many have. This never waits.
     pub fn occupancy(&self) -> (usize, usize) {
-        let taken = self.places.0 - self.places.1.available_permits();
+        let taken = self.places.taken();
         let running = self.running.load(Relaxed).min(taken);
         (taken - running, running)
     }
@@ -141,24 +142,15 @@ impl EncoderEngine {
     /// full. Encoding many texts takes milliseconds, so asynchronous callers should do this on a
     /// blocking thread.
     pub fn prepare(&self, request: &EncodeRequest) -> Result<PreparedTexts> {
-        let full = |what| InferenceError::Overloaded(format!("{what}: try again shortly"));
-        let (count, places) = self.places.clone();
-        let mut permits = vec![places.try_acquire_owned().map_err(|_| {
-            full(format!("all {count} places are taken (EncoderOptions::max_batch plus EncoderOptions::max_queue)"))
-        })?];
+        let (arrived, place) = (Instant::now(), self.places.take(&self.tenant)?);
         let inputs = self.validator.check(request)?;
-        let numbers: usize = inputs.iter().map(|input| input.ids.len() + self.dimensions()).sum();
-        if numbers > FEW_NUMBERS {
-            let permit =
-                Arc::clone(&self.numbers).try_acquire_many_owned(numbers.min(MOST_NUMBERS) as u32);
-            permits.push(permit.map_err(|_| full("too many texts are waiting".into()))?);
-        }
-        let (jobs, outputs) = (self.jobs.clone(), vec![Vec::new(); inputs.len()]);
         Ok(PreparedTexts {
-            jobs,
-            permits,
+            jobs: self.jobs.clone(),
+            place,
+            tenant: self.tenant.clone(),
+            arrived,
+            outputs: vec![Vec::new(); inputs.len()],
             inputs,
-            outputs,
             dimensions: request.dimensions,
             observer: None,
         })
@@ -200,13 +192,15 @@ impl Worker {
             if self.scheduler.is_idle() {
                 self.seat.rest();
                 let Ok(job) = inbox.recv() else { return };
-                self.scheduler.waiting.push_back(job);
+                self.scheduler.waiting.push(job);
             }
             self.seat.take_turn();
             self.scheduler.waiting.extend(inbox.try_iter());
             let pass = self.scheduler.plan(self.encoder.pass_rows());
             running.store(self.scheduler.running.len(), Relaxed);
-            self.execute(&pass);
+            if !pass.is_empty() {
+                self.execute(&pass);
+            }
             self.scheduler.retire();
             running.store(self.scheduler.running.len(), Relaxed);
         }

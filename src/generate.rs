@@ -47,6 +47,7 @@ use self::speculation::policy::Policy;
 use self::speculation::warmup::QuantizeQueue;
 use self::validate::Validator;
 use crate::error::{InferenceError, Result};
+use crate::fair::Tenant;
 use crate::model::{BlockPool, Model, Output, Seat, Tokenizer};
 use crate::ops::{BLOCK_SIZE, Device, GpuMemory, KvStore, Weights};
 
@@ -69,6 +70,7 @@ pub struct Engine {
     /// The number of the adapter that this handle's requests get, and each name's.
     adapter: Option<usize>,
     adapters: Arc<[(String, usize)]>,
+    tenant: Tenant,
     /// Closes when the engine thread ends.
     alive: watch::Receiver<()>,
 }
@@ -104,6 +106,7 @@ impl Engine {
             gpu_memory,
             adapter,
             adapters: adapters.into(),
+            tenant: Tenant::default(),
             alive,
         })
     }
@@ -117,6 +120,13 @@ impl Engine {
             return Err(InferenceError::invalid("model", message));
         };
         Ok(Self { adapter: Some(*number), ..self.clone() })
+    }
+
+    /// A handle to the same Engine whose requests are this `tenant`'s. Tenants share the queue, the batch, the
+    /// passes and the KV pool by their weights. When the queue is full, a waiting request of the one that holds
+    /// the most fails with [`InferenceError::Overloaded`], and the newcomer gets its place.
+    pub fn for_tenant(&self, tenant: &Tenant) -> Self {
+        Self { tenant: tenant.clone(), ..self.clone() }
     }
 
     /// Where the Model runs.
@@ -166,9 +176,9 @@ impl Engine {
     /// asynchronous callers should do this on a blocking thread.
     pub fn submit(&self, request: Request) -> Result<Generation> {
         request.check_without_model(&self.validator.options)?;
-        let permit = self.queue.load.permit()?;
+        let permit = Arc::new(self.queue.load.places.take(&self.tenant)?);
         let settings = Settings { adapter: self.adapter, ..request.settings };
-        let mut validated = self.validator.check(vec![request.prompt], settings)?;
+        let mut validated = self.validator.check(vec![request.prompt], settings, &self.tenant)?;
         self.queue.push(validated.remove(0), permit)
     }
 
@@ -199,7 +209,7 @@ impl Engine {
         like: Request,
     ) -> Result<Prepared> {
         let settings = Settings { adapter: self.adapter, ..like.settings };
-        Prepared::new(&self.validator, &self.queue, prompts, choices, settings)
+        Prepared::new(&self.validator, &self.queue, &self.tenant, prompts, choices, settings)
     }
 
     /// [`prepare_batch`](Self::prepare_batch) for `choices` continuations of the request's own Prompt.

@@ -17,12 +17,14 @@
 
 mod embed;
 mod error;
+mod fair;
 mod generate;
 mod model;
 mod ops;
 
 pub use embed::{EncodeRequest, EncoderEngine, EncoderOptions, PreparedTexts};
 pub use error::{InferenceError, Result};
+pub use fair::{FairShares, Tenant};
 pub use generate::{
     Allowance, Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Occupancy,
     Prepared, Progress, Prompt, ReplyParser, ReplyPart, Request, Response, Score, StructuredOutput,

@@ -1,5 +1,7 @@
 //! The log, on stderr.
 
+pub mod stderr;
+
 use std::io::{self, Write};
 
 use tracing::Level;
@@ -10,6 +12,7 @@ use tracing_subscriber::fmt::writer::MakeWriterExt;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
+use self::stderr::Stderr;
 use crate::api::flags::with_flags;
 
 /// The `tracing` target of the line for each request.
@@ -23,8 +26,8 @@ pub enum LogFormat {
     Json,
 }
 
-/// Logs this crate's warnings, and for a server also its progress, with the time.
-pub fn start_logging(server: bool, format: LogFormat) {
+/// Logs this crate's warnings, and for a server also its progress, with the time and without ever waiting.
+pub fn start_logging(server: bool, format: LogFormat) -> io::Result<()> {
     std::panic::set_hook(Box::new(move |panic| {
         // A formatted message may quote a Prompt, which a server's log must not hold.
         let fixed = panic.payload().downcast_ref::<&str>().copied();
@@ -38,7 +41,7 @@ pub fn start_logging(server: bool, format: LogFormat) {
         .with_target(env!("CARGO_CRATE_NAME"), level)
         .with_target(REQUEST_LOG, if json { LevelFilter::INFO } else { LevelFilter::OFF });
     let lines = tracing_subscriber::fmt::layer()
-        .with_writer((|| WithFlags).with_max_level(Level::WARN).or_else(io::stderr))
+        .with_writer((|| WithFlags).with_max_level(Level::WARN).or_else(|| Stderr))
         .with_target(false)
         .with_ansi(false)
         .log_internal_errors(false);
@@ -48,6 +51,7 @@ pub fn start_logging(server: bool, format: LogFormat) {
         (false, false) => lines.without_time().boxed(),
     };
     tracing_subscriber::registry().with(wanted).with(lines).init();
+    if server { stderr::stop_waiting() } else { Ok(()) }
 }
 
 /// Stderr, for lines that may name the library's options. Each comes in one write.
@@ -56,7 +60,7 @@ struct WithFlags;
 impl Write for WithFlags {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let named = with_flags(String::from_utf8_lossy(line));
-        io::stderr().write_all(named.as_bytes()).map(|()| line.len())
+        Stderr.write_all(named.as_bytes()).map(|()| line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

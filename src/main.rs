@@ -6,12 +6,14 @@ mod logging;
 mod server;
 mod setup;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::CommandFactory;
 use vllm_inferencer::{InferenceError, Result};
 
 use crate::cli::{Args, Mode, hints};
+use crate::logging::stderr::Stderr;
 use crate::server::ServerOptions;
 
 const EXAMPLES: &str = r#"Examples:
@@ -39,19 +41,21 @@ struct Command {
 fn main() -> ExitCode {
     let Command { args, server } = cli::read_flags();
     size_candle_pools(&args);
-    match run(&args, &server) {
+    let code = match run(&args, &server) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             cli::say_error(&error);
             hints::if_mistyped(args.models.ids());
             ExitCode::from(if matches!(error, InferenceError::InvalidInput { .. }) { 2 } else { 1 })
         }
-    }
+    };
+    let _ = Stderr.flush();
+    code
 }
 
 fn run(args: &Args, server: &ServerOptions) -> Result<()> {
     let mode = args.mode();
-    logging::start_logging(matches!(mode, Mode::Serve), args.log_format);
+    logging::start_logging(matches!(mode, Mode::Serve), args.log_format)?;
     match &mode {
         Mode::Generate(prompt) if !prompt.has_file() => {
             hints::if_text_is_piped("add --prompt-file - to put it after the Prompt");

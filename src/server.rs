@@ -1,8 +1,10 @@
 //! The HTTP Server's life: listen, load, serve, drain.
 
 mod blocking;
+mod encoding;
 mod error;
 mod http;
+mod memory;
 mod meter;
 mod metrics;
 mod middleware;
@@ -15,37 +17,50 @@ mod routes;
 mod runner;
 mod state;
 mod tenants;
+mod traces;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use vllm_inferencer::{InferenceError, Result};
 
-use self::blocking::ENCODING_THREADS;
-use self::http::connections::Listener;
+use self::blocking::BLOCKING_THREADS;
+use self::http::listener::Listener;
 pub use self::options::ServerOptions;
 use self::registry::ModelRegistry;
 use self::runner::{Loaded, Provenance};
 use self::state::AppState;
 use self::tenants::auth::Auth;
+use self::traces::Traces;
 use crate::setup::Setup;
+
+/// When the server fails, the answers that say so get this long to leave.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// Serves until a signal asks it to stop. See [`AppState::truncates`].
 pub fn serve(mut setups: Vec<Setup>, truncates: bool, options: &ServerOptions) -> Result<()> {
     setups[0].name = options.served_model_name.clone().or(setups[0].name.take());
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
-        .max_blocking_threads(ENCODING_THREADS)
+        .max_blocking_threads(BLOCKING_THREADS)
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(run(setups, truncates, options));
+    let traces = Traces::from_environment();
+    let outcome = runtime.block_on(run(setups, truncates, options, traces.clone()));
     runtime.shutdown_background();
+    traces.iter().for_each(Traces::flush);
     outcome
 }
 
-async fn run(setups: Vec<Setup>, truncates: bool, options: &ServerOptions) -> Result<()> {
+async fn run(
+    setups: Vec<Setup>,
+    truncates: bool,
+    options: &ServerOptions,
+    traces: Option<Traces>,
+) -> Result<()> {
     let mut signals = Signals::listen()?;
     let state = Arc::new(AppState::new(&setups, truncates, options)?);
     let listener = Listener::bind(&options.host, options.port).await?;
@@ -58,8 +73,8 @@ async fn run(setups: Vec<Setup>, truncates: bool, options: &ServerOptions) -> Re
             "anyone who can reach {address} may use the Model: set --api-key or --tenants"
         );
     }
-    let routes = routes::router(&state, &options.cors_origin, open && loopback);
-    let connections = listener.serve(routes, options.client_timeout);
+    let routes = routes::router(&state, &options.cors_origin, open && loopback, traces);
+    let mut connections = listener.serve(routes, options.client_timeout, Arc::clone(&state.memory));
 
     let work = async {
         let loaded = load(setups, state.response_cache.is_some()).await?;
@@ -77,7 +92,7 @@ async fn run(setups: Vec<Setup>, truncates: bool, options: &ServerOptions) -> Re
     };
     tokio::select! {
         Ok(error) | Err(error) = work => {
-            connections.close().await;
+            let _ = tokio::time::timeout(LAST_WORDS, connections.close()).await;
             return Err(error);
         }
         () = signals.next() => {}
@@ -85,16 +100,23 @@ async fn run(setups: Vec<Setup>, truncates: bool, options: &ServerOptions) -> Re
 
     tracing::info!("draining: finishing accepted requests; a second signal exits at once");
     let drain = async {
+        let earlier = connections.cut_answers();
         state.drain().await;
         connections.close().await;
+        connections.cut_answers() - earlier
     };
     let cause = tokio::select! {
         biased;
-        () = drain => return failure(&state.models).now_or_never().map_or(Ok(()), Err),
+        cut = drain => match cut {
+            0 => return failure(&state.models).now_or_never().map_or(Ok(()), Err),
+            _ => "--client-timeout cut off an answer that was not being read",
+        },
         () = signals.next() => "a second signal arrived",
         () = tokio::time::sleep(options.drain_timeout) => "--drain-timeout ran out",
     };
-    Err(InferenceError::HttpError(format!("{cause} before all requests had finished")))
+    Err(InferenceError::HttpError(format!(
+        "{cause} before all requests had finished and their answers were written"
+    )))
 }
 
 /// Waits until the thread of a loaded Engine has died.

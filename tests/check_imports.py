@@ -18,7 +18,7 @@ LAYERS = [
     {"setup", "logging"},
     {"api"},
     {"generate", "embed"},
-    {"model"},
+    {"model", "fair"},
     {"ops"},
     {"error"},
 ]
@@ -56,7 +56,7 @@ class Crate:
         self.code = {
             path.relative_to(folder).with_suffix("").parts: code_of(path)
             for path in sorted(folder.rglob("*.rs"))
-            if path.stem not in TEST_FILES
+            if not TEST_FILES & {path.stem, *path.relative_to(folder).parts}
         }
         self.uses = {
             module: [use for tree in USE.findall(code) for use in expand(tree)]

@@ -30,6 +30,7 @@ secrets:
   tenants: "" # tenants.toml
   redis: "" # url
   hub: "" # token
+  tracing: "" # headers, as OTEL_EXPORTER_OTLP_HEADERS has them
 
 # Enough for GPT-2 with the default KV pool. The CPU limit sets the number of threads.
 resources:
@@ -85,6 +86,13 @@ monitoring:
     firstTokenSeconds: 1
     errorShare: 0.01
     waitingPerReplica: 16
+
+# OpenTelemetry traces. Other OTEL_ variables go in env.
+tracing:
+  # A collector's OTLP/HTTP address, such as http://otel-collector.monitoring:4318. The network policy opens its port.
+  endpoint: ""
+  # The share of traces to keep, of those that no caller has decided on.
+  sampleRatio: 1
 
 nodeSelector: {}
 tolerations: []

@@ -15,10 +15,6 @@ const VERBATIM: [&str; 4] = ["messages", "tools", "documents", "chat_template_kw
 /// The fields that a body's type does not have.
 pub type Rest = Map<String, Value>;
 
-pub fn read<T: DeserializeOwned + ToSchema>(body: &[u8]) -> Result<T> {
-    object(body).and_then(typed)
-}
-
 pub fn object(body: &[u8]) -> Result<Rest> {
     if containers(body) > MOST_CONTAINERS {
         let message =

@@ -10,6 +10,7 @@ use vllm_inferencer::{DownloadProgress, InferenceError, Result};
 
 use crate::api::flags::with_flags;
 use crate::logging::is_json;
+use crate::logging::stderr::Stderr;
 
 /// Writes to stdout at once. If the reader has gone, the program ends quietly.
 pub fn print(text: impl Display) -> Result<()> {
@@ -30,7 +31,7 @@ pub fn say(line: impl Display) {
     if is_json() {
         tracing::info!("{line}");
     } else {
-        let _ = writeln!(io::stderr(), "{line}");
+        let _ = Stderr.write_all(format!("{line}\n").as_bytes());
     }
 }
 

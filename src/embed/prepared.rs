@@ -4,17 +4,20 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use sha2::{Digest, Sha256};
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use super::scheduler::{Job, Observer};
 use crate::error::{InferenceError, Result};
+use crate::fair::{Place, Tenant};
 use crate::model::EncoderInput;
 
 /// Encoded texts, with a place in the queue that is held for them until this is dropped.
 #[must_use = "nothing runs until it is started"]
 pub struct PreparedTexts {
     pub(super) jobs: mpsc::Sender<Job>,
-    pub(super) permits: Vec<OwnedSemaphorePermit>,
+    pub(super) place: Place,
+    pub(super) tenant: Tenant,
+    pub(super) arrived: Instant,
     pub(super) inputs: Vec<EncoderInput>,
     /// Empty for a text that must be computed.
     pub(super) outputs: Vec<Vec<f32>>,
@@ -47,6 +50,11 @@ impl PreparedTexts {
         }
     }
 
+    /// Makes [`EncoderOptions::queue_timeout`](crate::EncoderOptions::queue_timeout) count from this `instant`.
+    pub fn arrived_at(self, instant: Instant) -> Self {
+        Self { arrived: instant, ..self }
+    }
+
     /// Calls `observer` with the length of each text that has been computed. That is on the Encoder's
     /// thread, so it must not block or panic.
     pub fn on_progress(mut self, observer: impl Fn(usize) + Send + Sync + 'static) -> Self {
@@ -56,12 +64,22 @@ impl PreparedTexts {
 
     /// Queues it at once. The future gives a vector for each text, and dropping it cancels them.
     pub fn start(self) -> impl Future<Output = Result<Vec<Vec<f32>>>> + Send + use<> {
-        let Self { jobs, permits, inputs, outputs, dimensions, observer } = self;
+        let Self { jobs, place, tenant, arrived, inputs, outputs, dimensions, observer } = self;
         let inputs =
             inputs.into_iter().enumerate().filter(|(at, _)| outputs[*at].is_empty()).collect();
-        let ((reply, answer), arrived) = (oneshot::channel(), Instant::now());
-        let job =
-            Job { inputs, outputs, dimensions, observer, arrived, permits, reply, failure: None };
+        let (reply, answer) = oneshot::channel();
+        let job = Job {
+            inputs,
+            outputs,
+            dimensions,
+            observer,
+            arrived,
+            place,
+            tenant,
+            turn: 0,
+            reply,
+            failure: None,
+        };
         match job.inputs.is_empty() {
             true => job.answer(),
             false => _ = jobs.send(job),

@@ -1,13 +1,14 @@
-//! Which texts go into the next pass: one from each request in turn, until it is full.
+//! Which texts go into the next pass: of the tenant that has been served the least, one from each request in turn.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use super::options::EncoderOptions;
 use crate::error::{InferenceError, Result};
+use crate::fair::{FairShares, Place, Tenant};
 use crate::model::EncoderInput;
 
 /// Is told the Tokens of each text that has been computed.
@@ -21,7 +22,10 @@ pub(super) struct Job {
     pub dimensions: Option<usize>,
     pub observer: Option<Observer>,
     pub arrived: Instant,
-    pub permits: Vec<OwnedSemaphorePermit>,
+    pub place: Place,
+    pub tenant: Tenant,
+    /// When it last had a turn, or started.
+    pub turn: u64,
     pub reply: oneshot::Sender<Result<Vec<Vec<f32>>>>,
     pub failure: Option<InferenceError>,
 }
@@ -33,7 +37,7 @@ impl Job {
 
     pub fn answer(self) {
         // A caller who asks again at once must find the place free.
-        drop(self.permits);
+        drop(self.place);
         let _ = self.reply.send(self.failure.map_or(Ok(self.outputs), Err));
     }
 }
@@ -42,29 +46,50 @@ impl Job {
 pub(super) type Scheduled = (usize, usize, EncoderInput);
 
 pub(super) struct Scheduler {
-    pub waiting: VecDeque<Job>,
-    /// The first is the next to be served.
-    pub running: VecDeque<Job>,
+    pub waiting: Vec<Job>,
+    pub running: Vec<Job>,
     options: EncoderOptions,
-    /// The request whose turn it is, until `retire` has brought it to the front.
-    next: usize,
+    shares: FairShares,
+    turns: u64,
 }
 
 impl Scheduler {
     pub fn new(options: EncoderOptions) -> Self {
-        Self { waiting: VecDeque::new(), running: VecDeque::new(), options, next: 0 }
+        Self {
+            waiting: Vec::new(),
+            running: Vec::new(),
+            options,
+            shares: FairShares::of_tokens(),
+            turns: 0,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
-    /// Answers the requests that are over, or that have waited too long.
+    /// Answers the requests that are over.
     pub fn retire(&mut self) {
-        self.running.rotate_left(std::mem::take(&mut self.next));
-        let free =
-            self.options.max_batch - self.running.iter().filter(|job| !job.is_over()).count();
-        for job in self.waiting.iter_mut().skip(free) {
+        for jobs in [&mut self.running, &mut self.waiting] {
+            jobs.extract_if(.., |job| job.is_over()).for_each(Job::answer);
+        }
+    }
+
+    /// Starts the requests that have room, and fails those that have lost their place or waited too long.
+    fn admit(&mut self) {
+        let mut counts = HashMap::<Tenant, usize>::new();
+        self.running.iter().for_each(|job| *counts.entry(job.tenant.clone()).or_default() += 1);
+        let (mut waiting, most) = (std::mem::take(&mut self.waiting), self.options.max_batch);
+        waiting.sort_by_cached_key(|job| self.shares.served(&job.tenant));
+        for mut job in waiting {
+            let count = counts.entry(job.tenant.clone()).or_default();
+            job.failure = job.place.lost();
+            if !job.is_over() && *count < most && (most > 1 || self.running.is_empty()) {
+                job.place.keep();
+                (*count, self.turns) = (*count + 1, self.turns + 1);
+                self.running.push(Job { turn: self.turns, ..job });
+                continue;
+            }
             if let Some(limit) =
                 self.options.queue_timeout.filter(|&limit| job.arrived.elapsed() > limit)
             {
@@ -73,36 +98,31 @@ impl Scheduler {
                     limit.as_secs_f64()
                 )));
             }
-        }
-        for jobs in [&mut self.running, &mut self.waiting] {
-            for _ in 0..jobs.len() {
-                match jobs.pop_front() {
-                    Some(job) if job.is_over() => job.answer(),
-                    job => jobs.extend(job),
-                }
-            }
+            self.waiting.push(job);
         }
     }
 
     /// Texts of up to so many Tokens in all, or a single one of more. None is ever passed over.
     pub fn plan(&mut self, rows: usize) -> Vec<Scheduled> {
-        let starting = self.waiting.len().min(self.options.max_batch - self.running.len());
-        self.running.extend(self.waiting.drain(..starting));
-        let (mut pass, mut used, mut left) = (Vec::new(), 0, self.running.len());
-        while left > 0 {
-            let inputs = &mut self.running[self.next].inputs;
-            if let Some((index, input)) = inputs.pop_front() {
-                used += input.ids.len();
-                if used > rows && !pass.is_empty() {
-                    inputs.push_front((index, input));
-                    break;
-                }
-                left -= usize::from(inputs.is_empty());
-                pass.push((self.next, index, input));
-            }
-            self.next = (self.next + 1) % self.running.len();
+        self.admit();
+        let (mut pass, mut used) = (Vec::new(), 0);
+        loop {
+            let unfinished =
+                self.running.iter_mut().enumerate().filter(|(_, job)| !job.inputs.is_empty());
+            let Some((at, job)) =
+                unfinished.min_by_key(|(_, job)| (self.shares.served(&job.tenant), job.turn))
+            else {
+                return pass;
+            };
+            let next = job
+                .inputs
+                .pop_front_if(|(_, input)| pass.is_empty() || used + input.ids.len() <= rows);
+            let Some((index, input)) = next else { return pass };
+            self.shares.charge(&job.tenant, input.ids.len());
+            (used, self.turns) = (used + input.ids.len(), self.turns + 1);
+            job.turn = self.turns;
+            pass.push((at, index, input));
         }
-        pass
     }
 }
 
@@ -115,17 +135,23 @@ mod tests {
     type Answer = oneshot::Receiver<Result<Vec<Vec<f32>>>>;
 
     fn submit(scheduler: &mut Scheduler, lengths: &[usize]) -> Answer {
+        submit_for(Tenant::default(), scheduler, lengths)
+    }
+
+    fn submit_for(tenant: Tenant, scheduler: &mut Scheduler, lengths: &[usize]) -> Answer {
         let input =
             |&length: &usize| EncoderInput { ids: vec![0; length], segments: vec![], skipped: 0 };
         let (inputs, (reply, answer)) =
             (lengths.iter().map(input).enumerate().collect(), oneshot::channel());
-        scheduler.waiting.push_back(Job {
+        scheduler.waiting.push(Job {
             inputs,
             outputs: vec![],
             dimensions: None,
             observer: None,
             arrived: Instant::now() - Duration::from_secs(1),
-            permits: vec![],
+            place: crate::fair::Places::new(1, "").take(&tenant).unwrap(),
+            tenant,
+            turn: 0,
             reply,
             failure: None,
         });
@@ -150,6 +176,19 @@ mod tests {
         scheduler.retire();
         assert_eq!([next_pass(scheduler), next_pass(scheduler)], [[250], [35]]);
         assert!(large.try_recv().is_ok() && scheduler.is_idle());
+    }
+
+    #[test]
+    fn a_tenant_gets_its_share_beside_one_with_a_full_batch() {
+        let scheduler = &mut Scheduler::new(EncoderOptions::default());
+        let _flood = Vec::from_iter((0..100).map(|_| submit(scheduler, &[25; 9])));
+        (0..5).for_each(|_| _ = next_pass(scheduler));
+        let _other = submit_for(Tenant::new("other", 3), scheduler, &[20; 500]);
+        assert_eq!(next_pass(scheduler), [20; 5]);
+        (0..10).for_each(|_| _ = next_pass(scheduler));
+        let lengths = Vec::from_iter((0..50).flat_map(|_| next_pass(scheduler)));
+        let served = |length| lengths.iter().filter(|&&one| one == length).sum::<usize>();
+        assert!(served(20).abs_diff(3 * served(25)) < 100, "{lengths:?}");
     }
 
     #[test]

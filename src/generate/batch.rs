@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
@@ -79,7 +80,9 @@ impl Batch {
     fn fill(&mut self, mut held: Option<QueuePermit>) -> Result<()> {
         while let Some((_, next)) = self.waiting.front()
             && (self.lanes.is_empty() || self.may_widen(next))
-            && let Some(permit) = held.take().or_else(|| self.queue.load.permit().ok())
+            && let Some(permit) = held
+                .take()
+                .or_else(|| self.queue.load.places.take_spare(&next.tenant).map(Arc::new))
             && let Some((index, request)) = self.waiting.pop_front()
         {
             let prefill = request.prompt.ids.len();

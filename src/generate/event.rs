@@ -132,7 +132,7 @@ pub enum Progress {
         /// How many were right.
         accepted: usize,
     },
-    /// It gave its KV blocks to an older sequence, and will go on from where it was when there is room.
+    /// It gave its place and its KV blocks to an older sequence or another tenant, and will go on from where it was when there is room.
     #[non_exhaustive]
     Preempted {},
 }

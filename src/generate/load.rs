@@ -4,10 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
 use super::options::EngineOptions;
-use crate::error::{InferenceError, Result};
+use crate::fair::{Place, Places};
 use crate::model::KvCache;
 use crate::ops::BLOCK_SIZE;
 
@@ -28,7 +26,7 @@ pub struct Occupancy {
 }
 
 /// A place in the batch or the queue. A [`Batch`](super::Batch) hands it from one sequence to the next.
-pub(super) type QueuePermit = Arc<OwnedSemaphorePermit>;
+pub(super) type QueuePermit = Arc<Place>;
 
 /// Positions of the KV pool that a waiting or running sequence may need, counted until this is dropped.
 pub(super) struct KvReservation(Arc<Load>, usize);
@@ -42,10 +40,8 @@ impl Drop for KvReservation {
 /// What callers and the engine thread tell each other of the load.
 pub(super) struct Load {
     max_batch: usize,
-    /// How many requests may be waiting or running.
-    places: usize,
+    pub places: Arc<Places>,
     blocks: usize,
-    permits: Arc<Semaphore>,
     running: AtomicUsize,
     blocks_used: AtomicUsize,
     reserved: AtomicUsize,
@@ -53,24 +49,12 @@ pub(super) struct Load {
 
 impl Load {
     pub fn new(options: &EngineOptions, blocks: usize) -> Arc<Self> {
-        let (max_batch, places) = (options.max_batch, options.max_batch + options.max_queue);
-        let permits = Arc::new(Semaphore::new(places));
+        let (max_batch, places) = (
+            options.max_batch,
+            Places::new(options.max_batch + options.max_queue, "EngineOptions"),
+        );
         let [running, blocks_used, reserved] = Default::default();
-        Arc::new(Self { max_batch, places, blocks, permits, running, blocks_used, reserved })
-    }
-
-    pub fn permit(&self) -> Result<QueuePermit> {
-        Arc::clone(&self.permits).try_acquire_owned().map(Arc::new).map_err(|_| {
-            InferenceError::Overloaded(format!(
-                "all {} places are taken (EngineOptions::max_batch plus EngineOptions::max_queue): \
-                 try again shortly",
-                self.places
-            ))
-        })
-    }
-
-    fn taken(&self) -> usize {
-        self.places - self.permits.available_permits()
+        Arc::new(Self { max_batch, places, blocks, running, blocks_used, reserved })
     }
 
     pub fn reserve(self: &Arc<Self>, positions: usize) -> KvReservation {
@@ -80,7 +64,7 @@ impl Load {
 
     /// Whether half of the batch and half of the KV pool stay free beside so many more `positions`.
     pub fn stays_half_free(&self, positions: usize) -> bool {
-        self.taken() < self.max_batch / 2
+        self.places.taken() < self.max_batch / 2
             && self.reserved.load(Relaxed) + positions <= self.blocks * BLOCK_SIZE / 2
     }
 
@@ -91,7 +75,7 @@ impl Load {
     }
 
     pub fn occupancy(&self) -> Occupancy {
-        let taken = self.taken();
+        let taken = self.places.taken();
         // A sequence gives up its place a moment before the scheduler lets go of it.
         let running = self.running.load(Relaxed).min(taken);
         Occupancy {

@@ -1,6 +1,7 @@
 //! A request that has been checked but not started, so that a server can meter it or look it up.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use sha2::{Digest, Sha256};
 
@@ -14,6 +15,7 @@ use super::reply::parser::ReplyParser;
 use super::request::{Length, Prompt, Settings};
 use super::validate::{ValidatedRequest, Validator};
 use crate::error::{InferenceError, Result};
+use crate::fair::Tenant;
 
 const MOST_SEQUENCES: usize = 2048;
 
@@ -34,6 +36,7 @@ impl Prepared {
     pub(super) fn new(
         validator: &Validator,
         queue: &Queue,
+        tenant: &Tenant,
         prompts: Vec<Prompt>,
         choices: usize,
         settings: Settings,
@@ -41,8 +44,8 @@ impl Prepared {
         check_counts(prompts.len(), choices)?;
         settings.check(&validator.options)?;
         prompts.iter().try_for_each(Prompt::check)?;
-        let permit = queue.load.permit()?;
-        let mut prompts = validator.check(prompts, settings)?;
+        let permit = Arc::new(queue.load.places.take(tenant)?);
+        let mut prompts = validator.check(prompts, settings, tenant)?;
         bound_entries(&mut prompts, choices)?;
         Ok(Self { queue: queue.clone(), permit, prompts, choices })
     }
@@ -51,6 +54,12 @@ impl Prepared {
     pub fn private_to(mut self, owner: &str) -> Self {
         let owner = Arc::<str>::from(owner);
         self.prompts.iter_mut().for_each(|one| one.owner = Some(Arc::clone(&owner)));
+        self
+    }
+
+    /// Makes [`EngineOptions::queue_timeout`](crate::EngineOptions::queue_timeout) and its times count from this `instant`.
+    pub fn arrived_at(mut self, instant: Instant) -> Self {
+        self.prompts.iter_mut().for_each(|one| one.arrived = instant);
         self
     }
 
@@ -105,6 +114,20 @@ impl Prepared {
     /// The Tokens of each Prompt once, and Max Tokens for each sequence.
     pub fn most_tokens(&self) -> usize {
         self.prompts.iter().map(|one| one.prompt.ids.len() + self.choices * one.max_tokens).sum()
+    }
+
+    /// About how many bytes it holds while it waits.
+    pub fn bytes(&self) -> usize {
+        let each = |one: &ValidatedRequest| {
+            let EncodedPrompt { text, ids, offsets, .. } = &*one.prompt;
+            // A sequence has its own copy of the ids.
+            text.capacity()
+                + 2 * size_of_val(&ids[..])
+                + size_of_val(&offsets[..])
+                + 2 * self.choices * size_of_val(one)
+        };
+        let grammar = self.prompts[0].grammar.as_ref().map_or(0, |grammar| grammar.bytes);
+        self.prompts.iter().map(each).sum::<usize>() + grammar
     }
 
     /// A hash of its owner and of all in it that can change the answer, or `None` if it samples

@@ -1,11 +1,14 @@
 //! The scheduler: who runs, and how many of their Tokens go into the next pass. It holds no tensors.
 
+mod policy;
 mod prefix_cache;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(super) use self::policy::ScheduledSequence;
+use self::policy::{Policy, Room};
 use self::prefix_cache::PrefixCache;
 use super::load::Load;
 use super::options::EngineOptions;
@@ -13,23 +16,17 @@ use super::sequence::{Job, Sequence};
 use super::speculation::policy::LONGEST_DRAFT;
 use super::speculation::warmup::Demand;
 use crate::error::InferenceError;
+use crate::fair::{FairShares, Tenant};
 use crate::model::{BlockPool, KvCache};
 use crate::ops::{BLOCK_SIZE, Profile};
 
-/// One running sequence's part of the next pass.
-pub(super) struct ScheduledSequence {
-    /// Its place in [`Scheduler::running`].
-    pub index: usize,
-    /// How many of its uncached Tokens to compute.
-    pub tokens: usize,
-}
-
 pub(super) struct Scheduler {
     waiting: VecDeque<Sequence>,
-    /// In order of arrival.
+    /// In the order in which they started.
     pub running: Vec<Sequence>,
-    /// Whether the last plan had no room for the oldest waiting sequence.
+    /// Whether the last plan had no room for the next waiting sequence.
     full: bool,
+    shares: FairShares,
     pool: BlockPool,
     /// See [`PoolSize::reserve`](super::options::PoolSize::reserve).
     reserve: usize,
@@ -53,6 +50,7 @@ impl Scheduler {
             waiting: VecDeque::new(),
             running: Vec::new(),
             full: false,
+            shares: FairShares::of_tokens(),
             pool,
             reserve,
             prefixes: (options.prefix_cache && options.kv_cache).then(PrefixCache::new),
@@ -105,34 +103,31 @@ impl Scheduler {
         true
     }
 
-    /// Every sequence that is decoding gets its next Token. The others share a budget, oldest first.
+    /// Makes room, starts what can start, and shares out the next pass.
     pub fn plan(&mut self) -> Vec<ScheduledSequence> {
         self.retire();
         self.grow_or_preempt();
-        let decoding = self.running.iter().any(Sequence::is_decoding);
-        let Profile { prefill_alone, prefill_beside_decoding, .. } = self.profile;
-        let mut budget = if decoding { prefill_beside_decoding } else { prefill_alone };
-        let (mut scheduled, mut index) = (Vec::new(), 0);
+        // Those whose next sequence waits for a prefix. One that waits for room holds everybody up.
+        let mut passed_over = Vec::new();
         self.full = false;
-        while index < self.running.len() || budget > 0 && self.admit() {
-            let sequence = &self.running[index];
-            let mut tokens = if sequence.is_paused { 0 } else { sequence.uncached() };
-            if !sequence.is_decoding() {
-                tokens = tokens.min(budget);
-                budget -= tokens;
+        while !self.full
+            && let Some(next) = self.policy().next_in_line(&self.waiting, &passed_over)
+        {
+            let tenant = self.waiting[next].tenant().clone();
+            if !self.admit(next, &tenant) {
+                passed_over.push(tenant);
             }
-            scheduled.extend((tokens > 0).then_some(ScheduledSequence { index, tokens }));
-            index += 1;
         }
         self.expire();
         self.load.show(self.running.iter().map(|sequence| &sequence.cache));
-        scheduled
+        self.policy().share_pass()
     }
 
     /// Declares the first `length` positions of a running sequence cached.
     pub fn commit(&mut self, index: usize, length: usize) {
         let sequence = &mut self.running[index];
         let full = sequence.cache.full_blocks().len();
+        self.shares.charge(sequence.tenant(), length - sequence.cache.len());
         sequence.cache.commit(if self.keep_caches || !sequence.is_decoding() { length } else { 0 });
         if sequence.cache.full_blocks().len() > full {
             publish(&mut self.prefixes, sequence);
@@ -148,6 +143,7 @@ impl Scheduler {
     /// Lets go of the sequences that have ended or whose callers have gone.
     fn retire(&mut self) {
         self.running.iter_mut().for_each(Sequence::poll);
+        self.waiting.iter_mut().for_each(Sequence::check_place);
         self.waiting.retain(|sequence| !sequence.is_finished());
         for mut sequence in self.running.extract_if(.., |sequence| sequence.is_finished()) {
             self.full = false;
@@ -155,7 +151,7 @@ impl Scheduler {
         }
     }
 
-    /// Gives each running sequence room for its Tokens, oldest first and at the cost of the newest.
+    /// Gives each running sequence room for its Tokens, oldest first and at the cost of newer ones.
     /// The pool holds any one sequence whole, so the oldest always goes on.
     fn grow_or_preempt(&mut self) {
         for sequence in &mut self.running {
@@ -170,11 +166,23 @@ impl Scheduler {
             {
                 guessing.draft = Default::default();
                 guessing.cache.shrink(guessing.tokens.len());
-            } else if let Some(mut newest) = self.running.pop() {
-                publish(&mut self.prefixes, &mut newest);
-                self.waiting.push_front(newest.preempted());
+            } else {
+                let victim = self.policy().victim_of_growth();
+                self.preempt(victim);
+                index -= usize::from(victim < index);
             }
         }
+    }
+
+    fn policy(&self) -> Policy<'_> {
+        Policy { running: &self.running, shares: &self.shares, profile: self.profile }
+    }
+
+    /// Sends a running sequence back to the front of the queue.
+    fn preempt(&mut self, index: usize) {
+        let mut victim = self.running.remove(index);
+        publish(&mut self.prefixes, &mut victim);
+        self.waiting.push_front(victim.preempted());
     }
 
     /// Gives a running sequence room for its Tokens and so many `more`, if there is that.
@@ -205,12 +213,15 @@ impl Scheduler {
         self.waiting.retain(|sequence| !sequence.is_finished());
     }
 
-    /// Starts the oldest waiting sequence, if there is a place and room for the Tokens that it has.
-    /// None is ever passed over.
-    fn admit(&mut self) -> bool {
-        self.full = self.running.len() >= self.max_batch;
-        let Some(next) = self.waiting.front_mut().filter(|_| !self.full) else { return false };
-        let mut cache = KvCache::default();
+    /// Starts the `tenant`'s waiting sequence that is `at` this place, if it can have a place and room for its Tokens.
+    fn admit(&mut self, mut at: usize, tenant: &Tenant) -> bool {
+        if self.running.len() >= self.max_batch {
+            if !self.make_way(tenant, Room::Place) {
+                return false;
+            }
+            at += 1;
+        }
+        let (next, mut cache) = (&mut self.waiting[at], KvCache::default());
         if let Some(prefixes) = &self.prefixes {
             if let Some(alternatives) = next.wants_scores().filter(|_| next.shares_scores()) {
                 let known = prefixes.scores(next.scope(), &next.tokens, alternatives);
@@ -223,12 +234,23 @@ impl Scheduler {
         }
         // With a block to spare for each of the others, or it would soon be preempted for them.
         let length = next.tokens.len();
-        self.full = !(self.make_room(cache.missing(length) + self.running.len())
-            && self.pool.grow(&mut cache, length));
-        if !self.full {
-            self.running.extend(self.waiting.pop_front().map(|sequence| sequence.started(cache)));
+        while !(self.make_room(cache.missing(length) + self.running.len())
+            && self.pool.grow(&mut cache, length))
+        {
+            if !self.make_way(tenant, Room::Positions(length)) {
+                return false;
+            }
+            at += 1;
         }
-        !self.full
+        self.running.extend(self.waiting.remove(at).map(|sequence| sequence.started(cache)));
+        true
+    }
+
+    /// Preempts a sequence of a tenant that holds more than its share of what this `tenant` lacks, if there is one.
+    fn make_way(&mut self, tenant: &Tenant, lacking: Room) -> bool {
+        let victim = self.policy().victim_for(tenant, lacking).filter(|_| self.max_batch > 1);
+        self.full = victim.is_none();
+        victim.inspect(|&index| self.preempt(index)).is_some()
     }
 }
 

@@ -13,6 +13,7 @@ use super::speculation::drafter::Decoding;
 use super::speculation::policy::{AcceptanceStats, Draft};
 use super::validate::{Scope, ValidatedRequest};
 use crate::error::{InferenceError, Result};
+use crate::fair::Tenant;
 use crate::model::{KvCache, Model, Output, OutputKind, SequenceInput};
 use crate::ops::TokenMask;
 
@@ -61,7 +62,11 @@ pub(super) struct Sequence {
     pub scores: Vec<Score>,
     /// How much of the Prompt the prefix cache supplied.
     cached_tokens: usize,
-    last_token: Option<Instant>,
+    /// The most positions that it had when it was preempted.
+    reached: usize,
+    /// It has then gained as much as it had to compute again, and may make way for another tenant.
+    protected_until: usize,
+    pub last_token: Option<Instant>,
     stats: AcceptanceStats,
     guide: Option<RefCell<Guide>>,
     /// Whether its allowance has been charged for its next Token.
@@ -84,6 +89,8 @@ impl Sequence {
             tokens: request.prompt.ids.clone(),
             cache: KvCache::default(),
             cached_tokens: 0,
+            reached: 0,
+            protected_until: 0,
             last_token: None,
             stats: AcceptanceStats::default(),
             guide: guide.map(RefCell::new),
@@ -108,6 +115,8 @@ impl Sequence {
             self.observe(Progress::Started { waited, choice, prompt_tokens, cached_tokens });
             self.cached_tokens = cached_tokens;
         }
+        self.holds.iter().for_each(|(place, _)| place.keep());
+        self.protected_until = self.reached + self.reached.saturating_sub(cache.len());
         (self.status, self.cache) = (Status::Prefilling, cache);
         self.poll();
         self
@@ -118,6 +127,7 @@ impl Sequence {
         self.observe(Progress::Preempted {});
         Self {
             status: Status::Preempted,
+            reached: self.reached.max(self.cache.len()),
             cache: KvCache::default(),
             draft: Draft::default(),
             ..self
@@ -184,6 +194,23 @@ impl Sequence {
 
     fn prompt_length(&self) -> usize {
         self.request.prompt.ids.len()
+    }
+
+    pub fn tenant(&self) -> &Tenant {
+        &self.request.tenant
+    }
+
+    pub fn can_make_way(&self) -> bool {
+        self.cache.len() >= self.protected_until
+    }
+
+    /// Fails it if it still waits to start, and its place has gone to another tenant.
+    pub fn check_place(&mut self) {
+        let place =
+            self.holds.as_ref().filter(|_| self.status == Status::Waiting && !self.request.patient);
+        if let Some(refusal) = place.and_then(|(place, _)| place.lost()) {
+            self.fail(refusal);
+        }
     }
 
     /// Whether it should stop waiting to start, if that may take `limit`.

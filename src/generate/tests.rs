@@ -8,6 +8,9 @@ use futures::executor::block_on;
 use proptest::prelude::*;
 
 use super::*;
+
+mod fairness;
+
 use crate::model::testing::{self, Spy, TableCall, tokens};
 use crate::ops::testing::fastest;
 
@@ -18,6 +21,8 @@ struct Rig {
     load: Arc<Load>,
     jobs: mpsc::Sender<Job>,
     progress: Arc<Mutex<Vec<Progress>>>,
+    /// Whose the next requests are.
+    tenant: Tenant,
 }
 
 impl Rig {
@@ -35,7 +40,15 @@ impl Rig {
         let (jobs, inbox) = mpsc::channel();
         let coordinator =
             Coordinator::new(model, pool.clone(), 0, inbox, &options, load.clone()).unwrap();
-        Self { coordinator, load, pool, validator, jobs, progress: Arc::default() }
+        Self {
+            coordinator,
+            load,
+            pool,
+            validator,
+            jobs,
+            progress: Arc::default(),
+            tenant: Tenant::default(),
+        }
     }
 
     fn submit(&mut self, prompt_ids: Vec<u32>, max_tokens: usize, logprobs: bool) -> Generation {
@@ -43,11 +56,18 @@ impl Rig {
     }
 
     fn job(&self, request: Request) -> (Job, Generation) {
-        let mut checked =
-            self.validator.check(vec![request.prompt], request.settings).unwrap().remove(0);
+        let mut checked = self
+            .validator
+            .check(vec![request.prompt], request.settings, &self.tenant)
+            .unwrap()
+            .remove(0);
         let seen = Arc::clone(&self.progress);
         checked.observer = Some(Arc::new(move |progress| seen.lock().unwrap().push(progress)));
-        Job::new(checked, (self.load.permit().unwrap(), self.load.reserve(0))).unwrap()
+        Job::new(
+            checked,
+            (self.load.places.take(&self.tenant).unwrap().into(), self.load.reserve(0)),
+        )
+        .unwrap()
     }
 
     fn send(&mut self, request: Request) -> Generation {
@@ -155,7 +175,7 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
         &[Drafts::All, Drafts::All, Drafts::Model, Drafts::Ngram, Drafts::None][..],
     );
     let preemptions = std::cell::Cell::new(0);
-    proptest!(crate::ops::testing::seeded(150), |(arrivals in arrivals, (blocks, max_batch, prefix_cache, kv_cache) in setups, drafts in sources, early in 0..14, variant in proptest::sample::select(&["plain", "qwen3"][..]))| {
+    proptest!(crate::ops::testing::seeded(150), |(arrivals in arrivals, (blocks, max_batch, prefix_cache, kv_cache) in setups, drafts in sources, tenants in 1..4_usize, early in 0..14, variant in proptest::sample::select(&["plain", "qwen3"][..]))| {
         let (model, spy) = Spy::on(testing::variant(variant, fastest()));
         let mut rig = Rig::of(model, blocks, |options| {
             (options.max_batch, options.prefix_cache, options.kv_cache) = (max_batch, prefix_cache, kv_cache);
@@ -167,6 +187,7 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
         let mut last = 0;
         while coming.peek().is_some() || !rig.coordinator.scheduler.is_idle() {
             while let Some(arrival) = coming.next_if(|next| step >= last + next.delay) {
+                rig.tenant = [("a", 1), ("b", 1), ("c", 4)].map(|(name, weight)| Tenant::new(name, weight))[arrival.delay % tenants].clone();
                 let generation = rig.send(arrival.request.clone());
                 live.push((arrival, step, generation));
                 last = step;
@@ -195,13 +216,13 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
 }
 
 #[test]
-fn a_long_prompt_goes_in_chunks_beside_the_streams() {
+fn a_long_prompt_goes_in_chunks_beside_the_streams_and_a_short_one_gets_past() {
     let mut rig = Rig::new(32, |_| {});
     let _stream = rig.submit(tokens(1, 3), 100, false);
     assert_eq!(rig.step(), [3]);
     let _long = rig.submit(tokens(2, 110), 5, false);
     let _short = rig.submit(tokens(3, 5), 5, false);
-    assert_eq!([(); 4].map(|()| rig.step()), [&[1, 48][..], &[1, 48], &[1, 14, 5], &[1, 1, 1]]);
+    assert_eq!([(); 4].map(|()| rig.step()), [[1, 43, 5], [1, 48, 1], [1, 19, 1], [1, 1, 1]]);
 }
 
 #[test]
@@ -453,10 +474,11 @@ fn an_allowance_pauses_a_sequence_and_ends_it_once_closed() {
     let expected = rig.answer(tokens(1, 3), 9, false).token_ids;
     let (allowance, request) = (Allowance::default(), Request::new(tokens(1, 3)).ceiling(None));
     let mut checked =
-        rig.validator.check(vec![request.prompt], request.settings).unwrap().remove(0);
+        rig.validator.check(vec![request.prompt], request.settings, &rig.tenant).unwrap().remove(0);
     checked.allowance = Some(allowance.clone());
     let (job, generation) =
-        Job::new(checked, (rig.load.permit().unwrap(), rig.load.reserve(0))).unwrap();
+        Job::new(checked, (rig.load.places.take(&rig.tenant).unwrap().into(), rig.load.reserve(0)))
+            .unwrap();
     rig.coordinator.scheduler.enqueue(job);
     for (granted, length) in [(4, 7), (5, 12)] {
         allowance.grant(granted);

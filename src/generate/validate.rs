@@ -13,6 +13,7 @@ use super::reply::format::ReplyFormat;
 use super::request::{Length, Prompt, Settings, empty_prompt};
 use super::sampling::Draw;
 use crate::error::{InferenceError, Result};
+use crate::fair::Tenant;
 use crate::model::{Limits, Model, Output, OutputKind, Tokenizer};
 use crate::ops::TokenMask;
 
@@ -38,6 +39,7 @@ pub(super) struct ValidatedRequest {
     /// Which of its Prompt's continuations it is.
     pub choice: usize,
     pub arrived: Instant,
+    pub tenant: Tenant,
     /// Whether it goes on with work already begun, which the queue's time limit must not undo.
     pub patient: bool,
     /// Whose part of the prefix cache it uses.
@@ -115,7 +117,12 @@ impl Validator {
     }
 
     /// The checks beyond [`Request::check_without_model`](super::Request::check_without_model).
-    pub fn check(&self, prompts: Vec<Prompt>, settings: Settings) -> Result<Vec<ValidatedRequest>> {
+    pub fn check(
+        &self,
+        prompts: Vec<Prompt>,
+        settings: Settings,
+        tenant: &Tenant,
+    ) -> Result<Vec<ValidatedRequest>> {
         let arrived = Instant::now();
         self.require_known("logit_bias", settings.sampling.logit_bias.keys())?;
         settings
@@ -134,7 +141,7 @@ impl Validator {
                     let source = Source::of(&reply, settings.structured.as_ref());
                     (
                         Arc::new(reply),
-                        source.map(|source| self.compiler.compile(source)).transpose()?,
+                        source.map(|source| self.compiler.compile(source, tenant)).transpose()?,
                     )
                 }
             };
@@ -149,6 +156,7 @@ impl Validator {
                 seed: settings.sampling.seed.unwrap_or_else(|| rand::random_range(..SEEDS)),
                 choice: 0,
                 arrived,
+                tenant: tenant.clone(),
                 patient: false,
                 owner: None,
                 observer: None,
@@ -228,7 +236,7 @@ impl Validator {
                     let spell =
                         if at == 0 { Tokenizer::opening_bytes_of } else { Tokenizer::bytes_of };
                     let (offset, piece) = encoded.unfinished.push(&spell(&self.tokenizer, id)?);
-                    encoded.offsets.push(offset);
+                    encoded.offsets.extend(with_offsets.then_some(offset));
                     encoded.text.push_str(&piece);
                 }
                 if reply.is_structured && !encoded.unfinished.clone().flush().is_empty() {
@@ -260,6 +268,15 @@ impl Validator {
                 format!(
                     "prompt has {bytes} bytes, too many for {}: shorten it",
                     self.describe_context()
+                ),
+            ));
+        }
+        if self.tokenizer.is_far_over(&text, context)? {
+            let limit = self.describe_context();
+            return Err(self.too_long(
+                "prompt",
+                format!(
+                    "prompt has over {context} Tokens, which leaves no room in {limit}: shorten it"
                 ),
             ));
         }

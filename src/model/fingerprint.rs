@@ -48,11 +48,13 @@ impl Origin {
             hash.update(adapter.content()?);
         }
         if with_program {
-            // On Linux the first still opens when an upgrade has replaced the file.
-            hash.update(
-                sha256(Path::new("/proc/self/exe"))
-                    .or_else(|_| sha256(&std::env::current_exe()?))?,
-            );
+            // Linux's link still opens when an upgrade has replaced the file.
+            let program = if cfg!(target_os = "linux") {
+                "/proc/self/exe".into()
+            } else {
+                std::env::current_exe()?
+            };
+            hash.update(sha256(&program)?);
         }
         Ok(hash.finalize().into())
     }

@@ -5,6 +5,9 @@
 
 mod download;
 mod environment;
+mod failure;
+mod http;
+mod xet;
 
 use std::fmt;
 use std::fs::{self, File};
@@ -284,7 +287,7 @@ impl fmt::Display for Repository {
     }
 }
 
-/// The right to download from a repository, and a folder to do it in, removed afterwards.
+/// The right to download from a repository, and a folder to do it in. An unfinished file stays there for the next run.
 struct Staging {
     folder: PathBuf,
     _lock: File,
@@ -292,7 +295,7 @@ struct Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.folder);
+        let _ = fs::remove_dir(&self.folder);
     }
 }
 

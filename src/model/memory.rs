@@ -19,12 +19,19 @@ const GPU_OVERHEAD: u64 = 512 << 20;
 fn host_limit() -> Option<u64> {
     let mut system = System::new();
     system.refresh_memory();
-    let pid = sysinfo::get_current_pid().ok()?;
-    let kind = ProcessRefreshKind::nothing();
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, kind);
-    let container = system.process(pid)?.cgroup_limits().or_else(|| system.cgroup_limits());
-    let limits = [Some(system.total_memory()), container.map(|limits| limits.total_memory)];
+    let limits = [Some(system.total_memory()), container_limit(&mut system)];
     limits.into_iter().flatten().filter(|&bytes| bytes > 0).min()
+}
+
+/// Only Linux has control groups.
+fn container_limit(system: &mut System) -> Option<u64> {
+    let pid = sysinfo::get_current_pid().ok().filter(|_| cfg!(target_os = "linux"))?;
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&[pid]),
+        false,
+        ProcessRefreshKind::nothing(),
+    );
+    Some(system.process(pid)?.cgroup_limits().or_else(|| system.cgroup_limits())?.total_memory)
 }
 
 /// The Models that share one plan: those on the CPU, and those on the GPU.

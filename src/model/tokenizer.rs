@@ -20,6 +20,14 @@ use crate::error::{InferenceError, Result};
 /// Tokens that open and close reasoning and calls. They are text, even where a Tokenizer calls them special.
 const MARKERS: [&str; 5] = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"];
 
+/// What follows a cut in a text can change so many Tokens before it.
+const MARGIN: usize = 256;
+
+/// Few texts of so many `tokens` have more bytes.
+fn usual_bytes(tokens: usize) -> usize {
+    6 * (tokens + MARGIN)
+}
+
 /// What maps a Model's text to Tokens and back. See [`Engine::tokenizer`](crate::Engine::tokenizer).
 pub struct Tokenizer {
     /// Never cloned: each clone leaks a cache.
@@ -182,9 +190,7 @@ impl Tokenizer {
         wanted: usize,
         most_bytes: usize,
     ) -> Result<(Vec<u32>, usize)> {
-        // What follows a cut can change the Tokens just before it.
-        const MARGIN: usize = 256;
-        let mut bytes = 6 * (wanted + MARGIN);
+        let mut bytes = usual_bytes(wanted);
         loop {
             let start = &text[..text.floor_char_boundary(bytes.min(most_bytes))];
             let mut ids = self.encode(start, false)?;
@@ -197,6 +203,12 @@ impl Tokenizer {
             }
             bytes *= 2;
         }
+    }
+
+    /// Whether the start of a long `text` already has more than so many `tokens`.
+    pub(crate) fn is_far_over(&self, text: &str, tokens: usize) -> Result<bool> {
+        Ok(text.len() > usual_bytes(tokens + 1)
+            && self.encode_start(text, tokens + 1, usize::MAX)?.1 < text.len())
     }
 
     /// [`encode`](Self::encode), and the code point at which each Token starts.

@@ -27,6 +27,8 @@ pub(crate) struct Profile {
     pub prefill_alone: usize,
     /// The same, while other streams are waiting on that pass for their next Token.
     pub prefill_beside_decoding: usize,
+    /// How many of other tenants' streams share a pass with the tenant whose turn it is. More gain little speed.
+    pub decoding_beside_others: usize,
     /// Up to so many rows, logits for all cost less than logits for some and an argmax for the rest.
     pub free_head_rows: usize,
     /// Whether `build_copy` does anything to its layers.

@@ -80,11 +80,11 @@ impl Backend for Cpu {
             // This many rows run at full speed, and their activations stay in the CPU's cache.
             prefill_alone: 144,
             prefill_beside_decoding: 48,
+            decoding_beside_others: 32,
             free_head_rows: tile::TILE_ROWS,
             has_copies: true,
             // A smaller Model suffers more from the rounding, and spends less of a pass on reading its layers.
-            four_bit_drafts_from: (cfg!(target_arch = "x86_64") && !self.isa.emulates_fma())
-                .then_some(200_000_000),
+            four_bit_drafts_from: self.isa.has_byte_products().then_some(200_000_000),
             pass_cost: Some(pass_cost),
             speculates_by_default: true,
         }

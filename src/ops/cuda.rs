@@ -63,6 +63,7 @@ impl Backend for Gpu {
         Profile {
             prefill_alone: 512,
             prefill_beside_decoding: 128,
+            decoding_beside_others: 256,
             free_head_rows: FEW_ROWS,
             has_copies: false,
             four_bit_drafts_from: None,

@@ -62,6 +62,7 @@ impl Backend for Reference {
         Profile {
             prefill_alone: 144,
             prefill_beside_decoding: 48,
+            decoding_beside_others: 32,
             free_head_rows: usize::MAX,
             has_copies: false,
             four_bit_drafts_from: None,

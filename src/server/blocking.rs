@@ -3,8 +3,10 @@
 use tokio::sync::oneshot;
 use vllm_inferencer::InferenceError;
 
-/// Threads that parse and encode Prompts. Few, because each may hold megabytes.
-pub const ENCODING_THREADS: usize = 2;
+use super::encoding::ENCODING_THREADS;
+
+/// Two more write large answers.
+pub const BLOCKING_THREADS: usize = ENCODING_THREADS + 2;
 
 /// Runs what may take milliseconds, and would hold up `/health` on an HTTP thread.
 pub async fn off_thread<T: Send + 'static>(

@@ -1,5 +1,6 @@
 //! HTTP below the routes.
 
 pub mod body;
-pub mod connections;
+mod connection;
+pub mod listener;
 pub mod sse;

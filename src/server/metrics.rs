@@ -11,6 +11,8 @@ use prometheus::{
 };
 use vllm_inferencer::Occupancy;
 
+use crate::logging::stderr;
+
 /// From a step on a GPU to the longest wait in the queue.
 const SECONDS: [f64; 17] = [
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
@@ -21,6 +23,7 @@ pub struct Metrics {
     registry: Registry,
     /// In the order of their names.
     pub models: Vec<Arc<ModelMetrics>>,
+    pub client_memory: IntGauge,
     pub redis_down: IntGauge,
     pub tenants_file_rejected: IntGauge,
 }
@@ -59,16 +62,17 @@ impl Metrics {
     /// There is at least one name.
     pub fn new(names: &[&str]) -> prometheus::Result<Self> {
         let registry = Registry::new();
-        let flag = |name, help| listed(&registry, IntGauge::new(name, help));
+        let gauge = |name, help| listed(&registry, IntGauge::new(name, help));
         let of_model =
             |name: &&str| ModelMetrics::new(&registry, name, names.len() > 1).map(Arc::new);
         Ok(Self {
             models: names.iter().map(of_model).collect::<prometheus::Result<_>>()?,
-            redis_down: flag(
+            client_memory: gauge("client_memory_bytes", "What counts against --client-memory-mb.")?,
+            redis_down: gauge(
                 "redis_circuit_open",
                 "1 while this replica does without the Redis that it was given.",
             )?,
-            tenants_file_rejected: flag(
+            tenants_file_rejected: gauge(
                 "tenants_file_rejected",
                 "1 while the tenants file is bad and an older one is in force.",
             )?,
@@ -95,6 +99,9 @@ impl Metrics {
             let help = "Memory in use on the GPU, by any process.";
             listed(&now, Gauge::new("gpu_memory_used_bytes", help))?.set(bytes as f64);
         }
+        let help = "Lines of the log that were dropped because its reader was too slow.";
+        listed(&now, IntCounter::new("log_lines_dropped_total", help))?
+            .inc_by(stderr::dropped_lines());
         TextEncoder::new().encode_to_string(&[self.registry.gather(), now.gather()].concat())
     }
 }

@@ -1,5 +1,6 @@
 //! What happens around a route, from the outside in: the request log, the origin check, the key.
 
+pub mod answers;
 pub mod auth;
 pub mod origin;
 pub mod request_log;

@@ -38,6 +38,11 @@ pub struct ServerOptions {
     #[arg(value_parser = seconds)]
     pub(super) client_timeout: Duration,
 
+    /// MiB for all that clients make the server hold: connections, bodies, waiting Prompts and unread answers
+    #[arg(long, env = "INFERENCER_CLIENT_MEMORY_MB", value_name = "N", default_value_t = 256)]
+    #[arg(value_parser = clap::value_parser!(u32).range(8..=1 << 20))]
+    pub(super) client_memory_mb: u32,
+
     /// The key that clients must send as "Authorization: Bearer KEY"
     #[arg(long, env = "INFERENCER_API_KEY", value_name = "KEY", hide_env_values = true)]
     #[arg(allow_hyphen_values = true)]

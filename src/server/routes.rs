@@ -19,8 +19,10 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
 use self::openai::{chat, completions, embeddings, models};
 use super::error;
-use super::middleware::{auth, origin, request_log};
+use super::middleware::request_log::{self, Tracker};
+use super::middleware::{answers, auth, origin};
 use super::state::AppState;
+use super::traces::Traces;
 use crate::api::error::ApiError;
 
 /// The page runs its own script and talks to this server. It may do nothing else.
@@ -60,7 +62,12 @@ const COUNTED: &[&str] = &[
 struct Description;
 
 /// `origins` and `trusts_loopback` are for [`origin::guard`].
-pub fn router(state: &Arc<AppState>, origins: &[HeaderValue], trusts_loopback: bool) -> Router {
+pub fn router(
+    state: &Arc<AppState>,
+    origins: &[HeaderValue],
+    trusts_loopback: bool,
+    traces: Option<Traces>,
+) -> Router {
     let routes = Router::new()
         .route("/generate", post(generate::generate))
         .route("/v1/completions", post(completions::complete))
@@ -84,11 +91,11 @@ pub fn router(state: &Arc<AppState>, origins: &[HeaderValue], trusts_loopback: b
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             error::wrong_method(&method, &uri)
         })
+        .layer(from_fn_with_state(Arc::clone(state), answers::hold))
         .with_state(Arc::clone(state));
-    let track = from_fn_with_state(
-        (Arc::clone(&state.models.first().metrics), COUNTED),
-        request_log::track,
-    );
+    let tracker =
+        Tracker { metrics: Arc::clone(&state.models.first().metrics), counted: COUNTED, traces };
+    let track = from_fn_with_state(Arc::new(tracker), request_log::track);
     origin::guard(routes, origins, trusts_loopback).layer(track)
 }
 

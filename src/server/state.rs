@@ -5,11 +5,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use vllm_inferencer::Result;
 
-use super::blocking::ENCODING_THREADS;
+use super::encoding::EncodingQueue;
 use super::error;
+use super::memory::ClientMemory;
 use super::metrics::Metrics;
 use super::options::ServerOptions;
 use super::redis::RedisClient;
@@ -26,14 +27,15 @@ pub struct AppState {
     pub models: ModelRegistry,
     pub metrics: Arc<Metrics>,
     pub client_timeout: Duration,
+    pub queue_timeout: Option<Duration>,
     /// Whether texts that are too long for an encoder are cut, unless their request says otherwise.
     pub truncates: bool,
     pub auth: Auth,
     pub quotas: Quotas,
     pub response_cache: Option<ResponseCache>,
     pub redis: Option<RedisClient>,
-    /// A permit for each body between parsing and encoding, where it takes many times its size.
-    pub parsed: Arc<Semaphore>,
+    pub encoding: Arc<EncodingQueue>,
+    pub memory: Arc<ClientMemory>,
     draining: AtomicBool,
     /// Carries nothing. Each receiver is an accepted request.
     accepted: watch::Sender<()>,
@@ -55,14 +57,19 @@ impl AppState {
         let cache = |life| ResponseCache::new(life, bytes, redis.clone());
         Ok(Self {
             models,
+            memory: ClientMemory::new(
+                (options.client_memory_mb as usize) << 20,
+                metrics.client_memory.clone(),
+            ),
             metrics,
+            queue_timeout: setups[0].options.queue_timeout,
             client_timeout: options.client_timeout,
             truncates,
             auth,
             quotas: Quotas::new(redis.clone()),
             response_cache: options.response_cache_ttl.map(cache),
             redis,
-            parsed: Arc::new(Semaphore::new(ENCODING_THREADS)),
+            encoding: EncodingQueue::new(),
             draining: AtomicBool::new(false),
             accepted: watch::Sender::new(()),
         })

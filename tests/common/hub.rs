@@ -18,8 +18,14 @@ pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 /// What happens to one download of `model.safetensors`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fault {
-    /// The connection closes halfway.
+    /// The connection closes halfway, and any range is ignored.
     Cut,
+    /// The same, from where the request's range starts.
+    CutInRange,
+    /// The range is honoured, with other bytes.
+    WrongRange,
+    /// 429, with this header.
+    Limit(&'static str),
     /// An HTML page with this status arrives in place of the file.
     Page(u16),
     /// Half arrives, then nothing.
@@ -107,19 +113,25 @@ fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let lines = BufReader::new(&socket).lines().map_while(Result::ok);
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
     let Some(request) = head.first() else { return Ok(()) };
+    let range = head.iter().find_map(|line| {
+        line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse::<usize>().ok()
+    });
     let (commit, folder) = {
         let mut state = state.lock().unwrap();
-        state.requests.push(request.clone());
+        state.requests.push(format!(
+            "{request} {}",
+            range.map_or(String::new(), |start| format!("from {start}"))
+        ));
         (state.commit, state.folder.clone())
     };
     let path = request.split(' ').nth(1).unwrap();
     // After /owner/name/resolve/revision/.
     let name = path.splitn(6, '/').last().unwrap();
-    let mut begin = |status: u16, length: usize, etag: &str| {
+    let mut begin = |status: u16, length: usize, etag: &str, more: &str| {
         write!(
             socket,
             "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n\
-             ETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\n\r\n"
+             ETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\n{more}\r\n"
         )
     };
 
@@ -127,9 +139,9 @@ fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
         return io::copy(&mut socket, &mut io::sink()).map(drop);
     }
     if path.starts_with("/gated/") && !head.iter().any(|line| line.ends_with("Bearer hf_right")) {
-        return begin(401, 0, "");
+        return begin(401, 0, "", "X-Error-Code: GatedRepo\r\n");
     }
-    let Ok(file) = std::fs::read(folder.join(name)) else { return begin(404, 0, "") };
+    let Ok(file) = std::fs::read(folder.join(name)) else { return begin(404, 0, "", "") };
     let etag = if name.ends_with(".safetensors") {
         hex::encode(sha2::Sha256::digest(&file))
     } else {
@@ -138,19 +150,43 @@ fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
         ))
     };
     if request.starts_with("HEAD") {
-        return begin(200, file.len(), &etag);
+        let has_xet = path.starts_with("/xet/") && name.ends_with(".safetensors");
+        return begin(
+            200,
+            file.len(),
+            &etag,
+            &if has_xet { format!("X-Xet-Hash: {etag}\r\n") } else { String::new() },
+        );
     }
 
     let fault = (name == "model.safetensors").then(|| state.lock().unwrap().faults.pop_front());
     if let Some(Fault::Page(status)) = fault.flatten() {
         let page = b"<html>Something went wrong</html>";
-        return begin(status, page.len(), &etag).and_then(|()| socket.write_all(page));
+        return begin(status, page.len(), &etag, "").and_then(|()| socket.write_all(page));
     }
-    begin(200, file.len(), &etag)?;
+    if let Some(Fault::Limit(header)) = fault.flatten() {
+        return begin(429, 0, "", &format!("{header}\r\n"));
+    }
+    if let (Some(start), None | Some(Fault::CutInRange | Fault::WrongRange)) =
+        (range, fault.flatten())
+    {
+        begin(
+            206,
+            file.len() - start,
+            &etag,
+            &format!("Content-Range: bytes {start}-{}/{}\r\n", file.len() - 1, file.len()),
+        )?;
+        return socket.write_all(match fault.flatten() {
+            Some(Fault::CutInRange) => &file[start..start.midpoint(file.len())],
+            Some(_) => &file[..file.len() - start],
+            None => &file[start..],
+        });
+    }
+    begin(200, file.len(), &etag, "")?;
     let (first, second) = file.split_at(file.len() / 2);
     socket.write_all(first)?;
     match fault.flatten() {
-        Some(Fault::Cut) => return Ok(()),
+        Some(Fault::Cut | Fault::CutInRange) => return Ok(()),
         Some(Fault::Stall) => return io::copy(&mut socket, &mut io::sink()).map(drop),
         Some(Fault::Hold) => super::server::until(|| state.lock().unwrap().released),
         _ => {}

@@ -4,6 +4,7 @@
 
 pub mod hub;
 pub mod server;
+pub mod tenants;
 
 use std::fs;
 use std::io::Write;

@@ -46,10 +46,13 @@ impl Server {
         let (lines, log) = mpsc::channel();
         thread::spawn(move || stderr.lines().try_for_each(|line| lines.send(line.unwrap())));
         let mut server = Self { child, address: String::new(), log: Mutex::new(log) };
-        let line = server.await_log("listening on");
-        let address = line.split_once("http://").unwrap().1;
-        server.address = address.split('"').next().unwrap().to_owned();
+        server.address = address_in(&server.await_log("listening on"));
         server
+    }
+
+    /// One whose log the caller reads, and that has logged this `line` about where it listens.
+    pub fn of(child: Child, line: &str) -> Self {
+        Self { child, address: address_in(line), log: Mutex::new(mpsc::channel().1) }
     }
 
     /// The next log line that has `words`.
@@ -144,6 +147,10 @@ impl Server {
         std::process::Output { status: self.child.wait().unwrap(), stdout: Vec::new(), stderr }
             .into()
     }
+}
+
+fn address_in(line: &str) -> String {
+    line.split_once("http://").unwrap().1.split('"').next().unwrap().to_owned()
 }
 
 impl Drop for Server {

@@ -30,7 +30,7 @@ def tool(name):
 
 
 def environment(variables):
-    own = {k: v for k, v in os.environ.items() if not k.startswith("INFERENCER_")}
+    own = {k: v for k, v in os.environ.items() if not k.startswith(("INFERENCER_", "OTEL_"))}
     return own | (variables or {})
 
 

@@ -20,7 +20,7 @@ SEVERAL = ",".join(
 VARIANTS = [
     SEVERAL,
     "",
-    EVERYTHING,
+    EVERYTHING + ",tracing.endpoint=http://otel:4318,secrets.tracing=t",
     "gpu=true,autoscaling.metric=queue,secrets.apiKey=k,args={--max-batch=8},drain.delaySeconds=0",
     "canaryOf=stable,replicas=1,env[0].name=A,env[0].value=b,networkPolicy.from=null",
 ]
@@ -67,6 +67,7 @@ def test_the_chart_lints_and_fits_the_kubernetes_schemas(settings):
         "secrets.apiKey=k," + EVERYTHING,
         "secrets.apikey=k",
         "secret=k",
+        "tracing.endpoint=otel:4318",
         "image.tag=20261225",
         "image.pullSecrets={registry}",
     ],
@@ -79,6 +80,17 @@ def test_bad_values_are_named(settings):
 def test_a_gpu_scales_on_its_queue():
     scalers = [spec(render(values), "HorizontalPodAutoscaler") for values in ("", "gpu=true")]
     assert [scaler["metrics"][0]["type"] for scaler in scalers] == ["Resource", "Pods"]
+
+
+@pytest.mark.parametrize("url, port", [("http://otel:4318/", 4318), ("http://otel", 80)])
+def test_tracing_sets_the_variables_and_opens_the_collectors_port(url, port):
+    def variables(documents):
+        [server] = spec(documents, "Deployment")["template"]["spec"]["containers"]
+        return {one["name"]: one.get("value") for one in server["env"] if "OTEL" in one["name"]}
+
+    documents = render(f"tracing.endpoint={url}")
+    assert variables(documents)["OTEL_EXPORTER_OTLP_ENDPOINT"] == url and not variables(render())
+    assert {"port": port} in spec(documents, "NetworkPolicy")["egress"][0]["ports"]
 
 
 def test_the_pod_is_confined_and_gets_time_to_drain():

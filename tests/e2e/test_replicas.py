@@ -60,12 +60,46 @@ def test_quotas_hold_across_both_replicas(tmp_path):
         assert statuses(fleet, "budget", [0, 1], ending) == [200, 429]
         assert statuses(fleet, "budget", [1, 0], TEN_TOKENS | {"max_tokens": 0}) == [200, 429]
 
-        until(lambda: time.time() % 60 < 50)
         assert served("rate") == 15
 
         for stream in (False, True):
             found = statuses(fleet, "single", [0, 1] * 25, TEN_TOKENS | {"stream": stream})
             assert found == [200] * 50, "one at a time is never too many"
+
+
+def test_the_limits_of_users_and_of_everybody_hold_across_both_replicas(tmp_path):
+    everybody = f"[global]\nrequests_per_minute = 6\ntoken_budget = 50\n{FOR_YEARS}"
+    with Fleet(tmp_path, {"a": "user_requests_per_minute = 2", "b": everybody}, *TINY) as fleet:
+        ada = TEN_TOKENS | {"user": "ada@example.com"}
+        assert statuses(fleet, "a", [0, 1, 0, 1], ada) == [200, 200, 429, 429]
+        assert statuses(fleet, "a", [1], TEN_TOKENS | {"user": "bob"}) == [200]
+        assert statuses(fleet, "b", [0, 0, 1], ada) == [200, 200, 429]
+        free = [fleet.post("b", {"prompt": "a"}, "/tokenize", at) for at in (1, 0)]
+        assert free[0].ok and "the whole service may make 6" in free[1].text
+        assert "example" not in fleet.ask_valkey("KEYS", "*")
+
+
+def test_a_minute_slides_and_is_shared_with_replicas_of_the_first_release(tmp_path):
+    tenants = dict.fromkeys(["new", "mixed"], "requests_per_minute = 4")
+    with Fleet(tmp_path, tenants, *TINY) as fleet:
+        until(lambda: time.time() % 60 < 50)
+        end = (int(time.time()) // 60 + 1) * 60
+
+        def key(tenant, rest):
+            return f"vllm_inferencer:{{tenant:{tenant}}}:requests:{rest}"
+
+        # As if the clock's minute had just turned, and then as if 60 s had passed since the first.
+        assert statuses(fleet, "new", [0] * 4) == [200] * 4
+        fleet.ask_valkey("RENAME", key("new", f"60:{end}"), key("new", f"60:{end - 60}"))
+        assert int(fleet.post("new", TEN_TOKENS, replica=1).headers["retry-after"]) > 45
+        first = fleet.ask_valkey("ZRANGE", key("new", "log"), "0", "0")
+        fleet.ask_valkey("ZINCRBY", key("new", "log"), "-60000", first)
+        assert statuses(fleet, "new", [1, 1]) == [200, 429]
+
+        # That release counts in these fields, and admits while spent + held is under the limit.
+        fleet.ask_valkey("HSET", key("mixed", f"60:{end}"), "spent", "1", "held", "1")
+        assert statuses(fleet, "mixed", [0, 1, 0]) == [200, 200, 429]
+        assert fleet.ask_valkey("HMGET", key("mixed", f"60:{end}"), "spent", "held") == "3\n1"
 
 
 def test_what_a_request_holds_is_shared_and_comes_back_from_a_killed_replica(tmp_path):

@@ -74,6 +74,56 @@ fn a_lasting_fault_is_named_and_leaves_a_cache_that_works_next_time() {
 }
 
 #[test]
+fn a_broken_transfer_goes_on_where_it_stopped_in_this_run_or_the_next() {
+    for cuts in [1, 6] {
+        let hub = Hub::start("plain", &vec![Fault::CutInRange; cuts]);
+        assert_right(run(&mut hub.client(&GENERATE)), "plain");
+        assert_eq!(
+            [hub.requests(&WEIGHT_DOWNLOADS), hub.requests(&["GET", " from "])],
+            [cuts + 1, cuts]
+        );
+    }
+    let hub = Hub::start("plain", &[Fault::Cut, Fault::Page(500), Fault::Page(500)]);
+    run(&mut hub.client(&GENERATE)).fails(1, &["500", "run again"]);
+    assert_right(run(&mut hub.client(&GENERATE)), "plain");
+    assert_eq!(hub.requests(&["GET", " from "]), 3);
+}
+
+#[test]
+fn the_checksum_covers_what_was_resumed() {
+    let hub = Hub::start("plain", &[Fault::Cut, Fault::WrongRange]);
+    let first = run(&mut hub.client(&GENERATE));
+    assert_mentions(&first.stderr, &["fails its checksum"]);
+    assert_right(first, "plain");
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_as_the_hub_asks_unless_that_is_too_long() {
+    let limits =
+        ["Retry-After: 1", "RateLimit: \"resolvers\";r=0;t=2", "Retry-After: 0", "Retry-After: 0"];
+    let (hub, start) = (Hub::start("plain", &limits.map(Fault::Limit)), std::time::Instant::now());
+    let patient = run(&mut hub.client(&GENERATE));
+    assert_mentions(&patient.stderr, &["waiting 2 s", "waiting 3 s"]);
+    assert!(start.elapsed().as_secs() >= 7);
+    assert_right(patient, "plain");
+    let hub = Hub::start("plain", &[Fault::Limit("Retry-After: 86400")]);
+    run(&mut hub.client(&GENERATE)).fails(1, &["run again in 86400 s"]);
+}
+
+#[test]
+fn xet_is_tried_once_unless_it_is_disabled() {
+    for (disabled, tries) in [("1", 0), ("0", 1)] {
+        let hub = Hub::start("plain", &[]);
+        let mut client = hub.client(&GENERATE);
+        assert_right(
+            run(client.args(["--model", "xet/tiny"]).env("HF_HUB_DISABLE_XET", disabled)),
+            "plain",
+        );
+        assert_eq!(hub.requests(&["xet-read-token"]), tries);
+    }
+}
+
+#[test]
 fn a_server_that_never_answers_times_out() {
     let hub = Hub::start("plain", &[]);
     let mut client = hub.client(&["--download-only", "--model", "silent/tiny"]);
@@ -160,8 +210,11 @@ fn no_network_and_no_cache_says_what_to_do() {
 fn a_gated_model_needs_a_token() {
     let hub = Hub::start("plain", &[]);
     let gated = || hub.client(&["--download-only", "--model", "gated/tiny"]);
-    run(&mut gated()).fails(1, &["gated", "HF_TOKEN"]);
+    run(&mut gated()).fails(1, &["is gated: accept its licence", "/gated/tiny,", "HF_TOKEN"]);
     run(gated().env("HF_TOKEN", "hf_right")).ok();
+    fs::write(hub.home.path().join("token"), "hf_right\n").unwrap();
+    run(gated().env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")).fails(1, &["gated"]);
+    run(&mut gated()).ok();
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod common;
 
 mod adapters;
+mod bounds;
 mod chat;
 mod cli;
 mod encoders;
@@ -24,6 +25,7 @@ mod resuming;
 mod retrieval;
 mod sampling;
 mod serving;
+mod sharing;
 mod speed;
 mod structured;
 mod tools;

@@ -4,54 +4,17 @@ use std::collections::HashMap;
 use std::fs;
 use std::io::Read;
 use std::net::TcpListener;
-use std::path::PathBuf;
-use std::time::SystemTime;
 
 use crate::common::hub::{Fault, Hub};
 use crate::common::server::{Reply, Server, until};
+use crate::common::tenants::{FOR_YEARS, Tenants, post_as};
 use crate::common::{binary, edit_weights, run, set, tiny, tiny_copy, tiny_with_nan};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use vllm_inferencer::{Device, ModelLoader, Precision};
 
 /// Over two blocks of the KV Cache.
 const LONG: &str = "Zebras quickly vex a jumpy dwarf; Zebras quickly vex a jumpy fox.";
-
-/// No test lives to see this budget renew.
-const FOR_YEARS: &str = "budget_seconds = 4_000_000_000";
-
-/// A tenants file in which the key of `name` is `name-key`.
-struct Tenants(TempDir);
-
-impl Tenants {
-    fn new(tenants: &[(&str, &str)]) -> Self {
-        let file = Self(tempfile::tempdir().unwrap());
-        file.write(tenants);
-        file
-    }
-
-    fn path(&self) -> PathBuf {
-        self.0.path().join("tenants.toml")
-    }
-
-    fn write(&self, tenants: &[(&str, &str)]) {
-        let entry = |(name, limits): &(&str, &str)| {
-            let hash = hex::encode(Sha256::digest(format!("{name}-key")));
-            format!("[tenants.{name}]\nkey_sha256 = \"{hash}\"\n{limits}\n")
-        };
-        fs::write(self.path(), tenants.iter().map(entry).collect::<String>()).unwrap();
-    }
-
-    fn serve(&self, model: &str, args: &[&str]) -> Server {
-        Server::spawn(binary(&["--model", model, "--tenants"]).arg(self.path()).args(args)).ready()
-    }
-}
-
-fn post_as(server: &Server, name: &str, path: &str, body: &Value) -> Reply {
-    let key = format!("Bearer {name}-key");
-    server.send("POST", path, &[("authorization", &key)], body.to_string().as_bytes())
-}
 
 /// The series of `/metrics`, less their `model` label.
 fn metrics(server: &Server) -> HashMap<String, f64> {
@@ -267,11 +230,8 @@ fn requests_a_minute_are_limited_for_each_tenant() {
     let file = Tenants::new(&[("a", "requests_per_minute = 3"), ("b", "")]);
     let server = file.serve(&tiny("plain"), &[]);
     let ask = |name| post_as(&server, name, "/tokenize", &json!({"prompt": "a"}));
-    let minute = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() / 60;
-    let start = minute();
     let replies = [(); 7].map(|()| ask("a"));
-    let served = replies.iter().filter(|reply| reply.status == 200).count() as u64;
-    assert!((3..=3 * (1 + minute() - start)).contains(&served), "{served}");
+    assert_eq!(replies.iter().filter(|reply| reply.status == 200).count(), 3);
     let refused = replies.iter().find(|reply| reply.status != 200).unwrap();
     refused.fails(429, None, &["3 requests a minute"]);
     assert!((1..=60).contains(&retry_after(refused)));

@@ -1,5 +1,7 @@
 //! The promise across releases: on the CPU, the logprob bits and the seeded texts of the first one.
 
+use std::process::{Command, Stdio};
+
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -14,6 +16,14 @@ struct Recorded {
     settings: Value,
     completion: String,
     logprob_bits: Vec<u32>,
+}
+
+/// Our own binary, or the command in `EMULATED` that runs one for another CPU.
+fn under_test() -> Command {
+    let Ok(emulated) = std::env::var("EMULATED") else { return binary(&[]) };
+    let mut command = Command::new("env");
+    command.args(emulated.split_whitespace()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
 }
 
 fn gives_the_recorded_answers(model: &str) {
@@ -33,7 +43,7 @@ fn gives_the_recorded_answers(model: &str) {
     let input: String = all.iter().flat_map(|one| [line(one, true), line(one, false)]).collect();
     for batch in ["1", "16"] {
         let flags = ["--model", model, "--device", "cpu", "--max-batch", batch, "--input", "-"];
-        let output = run_with_stdin(&mut binary(&flags), input.as_bytes()).ok();
+        let output = run_with_stdin(under_test().args(flags), input.as_bytes()).ok();
         let answers: Vec<Value> = output.lines().map(|line| line.parse().unwrap()).collect();
         assert_eq!(answers.len(), 2 * all.len());
         for (recorded, [scored, plain]) in all.iter().zip(answers.as_chunks().0) {

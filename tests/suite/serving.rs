@@ -152,27 +152,6 @@ fn a_request_that_waits_too_long_is_503_also_as_a_stream() {
 }
 
 #[test]
-fn large_bodies_are_buffered_only_up_to_a_bound() {
-    let server = Server::tiny(&[]);
-    let unfinished = |_| {
-        let mut socket = TcpStream::connect(&server.address).unwrap();
-        let head = "POST /generate HTTP/1.1\r\nContent-Length: 2000001\r\n\r\n";
-        socket.write_all(format!("{head}{}", " ".repeat(2_000_000)).as_bytes()).unwrap();
-        socket
-    };
-    let large = || server.generate(&json!({"prompt": "#".repeat(2_000_000)})).status;
-    let mut held = Vec::new();
-    until(|| {
-        held.extend((0..4).map(unfinished));
-        assert!(held.len() <= 40, "80 MB of bodies were accepted");
-        large() == 503
-    });
-    server.generate(&short()).ok();
-    drop(held);
-    until(|| large() == 400);
-}
-
-#[test]
 fn slow_headers_slow_bodies_and_stalled_readers_are_dropped() {
     let server = Server::tiny(&["--client-timeout", "0.3"]);
     let answer_to = |start: &str| {

@@ -86,6 +86,13 @@ spec:
             {{- include "env" . | nindent 12 }}
             {{- include "secret" (list "INFERENCER_API_KEY" .Values.secrets.apiKey "api-key") | nindent 12 }}
             {{- include "secret" (list "INFERENCER_REDIS_URL" .Values.secrets.redis "url") | nindent 12 }}
+            {{- if (.Values.tracing).endpoint }}
+            - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote .Values.tracing.endpoint }}}
+            - {name: OTEL_SERVICE_NAME, value: {{ quote .Release.Name }}}
+            - {name: OTEL_TRACES_SAMPLER, value: parentbased_traceidratio}
+            - {name: OTEL_TRACES_SAMPLER_ARG, value: {{ quote .Values.tracing.sampleRatio }}}
+            {{- include "secret" (list "OTEL_EXPORTER_OTLP_HEADERS" .Values.secrets.tracing "headers") | nindent 12 }}
+            {{- end }}
           ports:
             - {name: http, containerPort: 3000}
           resources: {{ toJson $resources }}

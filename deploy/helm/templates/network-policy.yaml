@@ -22,4 +22,8 @@ spec:
         {{- range .Values.networkPolicy.egressPorts }}
         - {port: {{ . }}}
         {{- end }}
+        {{- with (.Values.tracing).endpoint }}
+        {{- $url := urlParse . }}
+        - {port: {{ regexFind ":[0-9]+$" $url.host | trimPrefix ":" | default (ternary 443 80 (eq $url.scheme "https")) }}}
+        {{- end }}
 {{- end }}

@@ -17,6 +17,7 @@ use super::source::{Part, Source};
 use super::state::{DEAD_END, PATIENCE, State};
 use super::vocabulary::Vocabulary;
 use crate::error::{InferenceError, Result};
+use crate::fair::{FairShares, Tenant};
 use crate::model::Model;
 
 /// Of all the schemas of a request together, as compact JSON.
@@ -46,11 +47,20 @@ struct Workshop {
     vocabulary: Vocabulary,
     factory: OnceLock<Result<ParserFactory>>,
     cache: Mutex<Cache>,
+    orders: Mutex<Orders>,
+}
+
+/// The grammars that wait for a thread, and the milliseconds that each tenant's have taken.
+struct Orders {
+    waiting: Vec<(Tenant, [u8; 32], Weak<Compilation>)>,
+    shares: FairShares,
 }
 
 /// A grammar that is compiled, or will be.
 pub(crate) struct Compilation {
     source: Source,
+    /// About how much its source takes, in all its parsed forms.
+    pub bytes: usize,
     outcome: OnceLock<Result<Arc<State>>>,
     done: Notify,
 }
@@ -75,14 +85,15 @@ impl Compiler {
         let (tokenizer, end_tokens) = (Arc::clone(model.tokenizer()), model.end_tokens.clone());
         let vocabulary = Vocabulary { tokenizer, size: model.limits().vocabulary, end_tokens };
         let (factory, cache) = (OnceLock::new(), Mutex::new(LruCache::new(KEPT)));
+        let orders = Mutex::new(Orders { waiting: Vec::new(), shares: FairShares::new(100) });
         Self {
-            workshop: Arc::new(Workshop { vocabulary, factory, cache }),
+            workshop: Arc::new(Workshop { vocabulary, factory, cache, orders }),
             threads: OnceLock::new(),
         }
     }
 
     /// Returns at once.
-    pub fn compile(&self, source: Source) -> Result<Arc<Compilation>> {
+    pub fn compile(&self, source: Source, tenant: &Tenant) -> Result<Arc<Compilation>> {
         let text = serde_json::to_vec(&source.grammar())?;
         let objects = text.iter().filter(|&&byte| byte == b'{').count();
         if text.len() > LARGEST_SOURCE || objects > MOST_OBJECTS {
@@ -104,28 +115,23 @@ impl Compiler {
         };
         let threads = self.threads.get_or_init(|| Ok(start()?)).as_ref().map_err(Clone::clone)?;
 
-        let (key, mut cache) = (Sha256::digest(text).into(), self.workshop.cache());
+        let (key, mut cache) = (Sha256::digest(&text).into(), self.workshop.cache());
         // A failure may have been a matter of time, so it is tried again.
         if let Some(known) =
             cache.get(&key).filter(|known| !matches!(known.outcome.get(), Some(Err(_))))
         {
             return Ok(Arc::clone(known));
         }
-        let compilation =
-            Arc::new(Compilation { source, outcome: OnceLock::new(), done: Notify::new() });
-        cache.put(key, Arc::clone(&compilation));
-        let (wanted, workshop) = (Arc::downgrade(&compilation), Arc::clone(&self.workshop));
-        threads.spawn_ok(async move {
-            if let Some(compilation) = workshop.if_wanted(key, &wanted) {
-                let outcome =
-                    catch_unwind(AssertUnwindSafe(|| workshop.build(&compilation.source)));
-                let crashed = |_| {
-                    Err(InferenceError::GenerationError("compiling the grammar crashed".into()))
-                };
-                compilation.outcome.get_or_init(|| outcome.unwrap_or_else(crashed));
-                compilation.done.notify_waiters();
-            }
+        let compilation = Arc::new(Compilation {
+            source,
+            bytes: 32 * text.len(),
+            outcome: OnceLock::new(),
+            done: Notify::new(),
         });
+        cache.put(key, Arc::clone(&compilation));
+        let workshop = Arc::clone(&self.workshop);
+        workshop.orders().waiting.push((tenant.clone(), key, Arc::downgrade(&compilation)));
+        threads.spawn_ok(async move { _ = workshop.take_order() });
         Ok(compilation)
     }
 }
@@ -133,6 +139,26 @@ impl Compiler {
 impl Workshop {
     fn cache(&self) -> MutexGuard<'_, Cache> {
         self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn orders(&self) -> MutexGuard<'_, Orders> {
+        self.orders.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Compiles the oldest grammar of the tenant that has had the least time.
+    fn take_order(&self) -> Option<()> {
+        let (tenant, key, wanted) = {
+            let Orders { waiting, shares } = &mut *self.orders();
+            waiting.remove((0..waiting.len()).min_by_key(|&at| shares.served(&waiting[at].0))?)
+        };
+        let (compilation, start) = (self.if_wanted(key, &wanted)?, Instant::now());
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.build(&compilation.source)));
+        let crashed =
+            |_| Err(InferenceError::GenerationError("compiling the grammar crashed".into()));
+        compilation.outcome.get_or_init(|| outcome.unwrap_or_else(crashed));
+        compilation.done.notify_waiters();
+        self.orders().shares.charge(&tenant, 1 + start.elapsed().as_millis() as usize);
+        Some(())
     }
 
     /// The `job`, unless every request for it has gone.

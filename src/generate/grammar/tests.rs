@@ -35,7 +35,9 @@ fn allows(
     form: Option<&StructuredOutput>,
     text: &str,
 ) -> bool {
-    let compiled = Compiler::new(model).compile(Source::of(format, form).unwrap()).unwrap();
+    let compiled = Compiler::new(model)
+        .compile(Source::of(format, form).unwrap(), &Default::default())
+        .unwrap();
     let (mut guide, mut rest) = (Guide::new(compiled.wait().unwrap()), text.as_bytes());
     while settle(&mut guide) == Guidance::Ready {
         let mask = guide.mask_after(&[], &Default::default()).unwrap();
@@ -192,7 +194,7 @@ fn compiled_grammars_are_kept_within_a_bound() {
     let compile = |number: usize| {
         let source =
             Source::of(&ReplyFormat::default(), Some(&StructuredOutput::Regex(number.to_string())));
-        compiler.compile(source.unwrap()).unwrap()
+        compiler.compile(source.unwrap(), &Default::default()).unwrap()
     };
     let first = compile(0);
     assert!(first.wait().is_ok() && Arc::ptr_eq(&first, &compile(0)));

@@ -1,26 +1,26 @@
-//! Downloading one file with hf-hub, adding the time-outs, retries and checks that it lacks.
+//! Downloading one file: attempts that go on where the last one stopped, and the check of the whole.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
-use tokio::sync::watch;
-use tokio::time::timeout;
-
 use super::environment::Environment;
-use crate::error::{InferenceError, Result, with_causes};
+use super::failure::Failure;
+use super::http::{Metadata, RemoteFile};
+use super::xet;
+use crate::error::{InferenceError, Result};
 use crate::model::checksum;
 
+/// In a row, without getting any further.
 const ATTEMPTS: u32 = 3;
-/// Xet reports progress only after whole pieces of up to 64 MB, so silence means less there.
-const XET_PATIENCE: u32 = 30;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 
-/// How far the download of one file has come. A retry starts again from zero.
+/// The Hub counts requests over five minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+const MOST_WAITS: u32 = 6;
+
+/// How far the download of one file has come. It goes back to zero only if a transfer cannot be resumed.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct DownloadProgress<'a> {
@@ -56,119 +56,121 @@ pub(super) struct Staged {
     pub commit: String,
 }
 
-enum Failure {
-    Transient(String),
-    Final(InferenceError),
-}
-
 impl Download<'_> {
     /// Downloads into `staging`. `None` if the repository has no such file.
     pub fn run(&self, staging: &Path) -> Result<Option<Staged>> {
-        let mut attempt = 1;
+        let (mut uses_xet, mut failures, mut waits, mut furthest) =
+            (self.environment.uses_xet, 0, 0, 0);
         loop {
-            let _ = fs::remove_dir_all(staging);
-            let remote = self.connect(staging)?;
-            let cause = match block_on(self.attempt(&remote))? {
+            let failure = match block_on(self.attempt(staging, &mut uses_xet))? {
                 Ok(staged) => return Ok(staged),
-                Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Transient(cause)) => cause,
+                Err(failure) => failure,
             };
-            if attempt == ATTEMPTS {
-                return Err(self.error(format!(
-                    "{cause}, after {ATTEMPTS} attempts: check the network and HF_ENDPOINT and run \
-                     again, or give ModelLoader::new a folder"
-                )));
+            let length =
+                entries(staging).filter_map(|path| Some(path.metadata().ok()?.len())).sum();
+            if furthest > 0 && length > furthest {
+                (failures, waits) = (0, 0);
             }
-            tracing::warn!("retrying {}: {cause}", self.name);
-            std::thread::sleep(FIRST_PAUSE * attempt * attempt);
-            attempt += 1;
+            furthest = furthest.max(length);
+            let pause = match failure {
+                Failure::Transient(cause) if failures + 1 < ATTEMPTS => {
+                    tracing::warn!("retrying {}: {cause}", self.name);
+                    failures += 1;
+                    FIRST_PAUSE * failures * failures
+                }
+                Failure::Limited(asked) if waits < MOST_WAITS && asked <= Some(LONGEST_WAIT) => {
+                    // The Hub rounds down.
+                    let seconds = asked.map_or(1 << waits, |asked| asked.as_secs() + 1);
+                    tracing::warn!(
+                        "the Hub limits how often it is asked: waiting {seconds} s to go on with {}",
+                        self.name
+                    );
+                    waits += 1;
+                    Duration::from_secs(seconds)
+                }
+                failure => return Err(self.give_up(failure, staging)),
+            };
+            std::thread::sleep(pause);
         }
     }
 
     /// Whether the server says, in time, that it has the file.
     pub fn probe(&self) -> bool {
-        let Ok(remote) = self.connect(&self.environment.cache) else { return false };
-        let ask = remote.file_exists().filename(self.name).revision(self.revision).send();
-        let answer = block_on(async { timeout(self.environment.stall_limit, ask).await });
-        matches!(answer, Ok(Ok(Ok(true))))
+        matches!(block_on(async { self.remote()?.describe().await }), Ok(Ok(Some(_))))
     }
 
-    fn connect(&self, cache: &Path) -> Result<HFRepository<RepoTypeModel>> {
-        let client = HFClient::builder().cache_dir(cache).retry_max_attempts(0);
-        let client = client.endpoint(&self.environment.endpoint);
-        let (owner, name) = hf_hub::split_id(self.id);
-        Ok(client.build()?.model(owner, name))
+    fn remote(&self) -> Result<RemoteFile<'_>, Failure> {
+        RemoteFile::new(self.environment, self.id, self.revision, self.name)
     }
 
+    /// Xet gets one try, since only plain HTTP can be resumed.
     async fn attempt(
         &self,
-        remote: &HFRepository<RepoTypeModel>,
+        staging: &Path,
+        uses_xet: &mut bool,
     ) -> Result<Option<Staged>, Failure> {
-        let (sender, mut progress) = watch::channel(Reading::default());
-        let request = remote.download_file().filename(self.name).revision(self.revision);
-        let watchdog = async {
-            let usual = self.environment.stall_limit;
-            let mut limit = usual;
-            while let Ok(changed) = timeout(limit, progress.changed()).await {
-                if changed.is_err() {
-                    return std::future::pending().await;
-                }
-                let Reading { xet, done, total } = *progress.borrow_and_update();
-                limit = usual.saturating_mul(if xet { XET_PATIENCE } else { 1 });
-                if let Some(report) = self.report {
-                    report(DownloadProgress { file: self.name, done, total });
-                }
-            }
-            limit.as_secs_f64()
+        let remote = self.remote()?;
+        let Some(Metadata { commit, checksum, size, has_xet }) = remote.describe().await? else {
+            return Ok(None);
         };
-        let outcome = tokio::select! {
-            biased;
-            seconds = watchdog => {
-                let cause = format!("the server stalled for {seconds} s (HF_HUB_DOWNLOAD_TIMEOUT)");
-                return Err(Failure::Transient(cause));
-            }
-            outcome = request.progress(Meter(sender)).send() => outcome,
-        };
-        match outcome {
-            Ok(link) => self.verify(&link).map(Some),
-            Err(HFError::EntryNotFound { .. }) => Ok(None),
-            Err(error) => Err(self.judge(error)),
-        }
-    }
-
-    fn verify(&self, link: &Path) -> Result<Staged, Failure> {
-        let blob = link.canonicalize().map_err(|error| self.judge(error.into()))?;
-        let claimed = checksum::file_name(&blob);
-        let depth = Path::new(self.name).components().count();
-        let commit = link.ancestors().nth(depth).map(checksum::file_name).unwrap_or_default();
+        let checksum = self.checksum.unwrap_or(&checksum);
         if !is_commit(&commit) {
             return Err(Failure::Transient("the server named no valid commit".into()));
         }
-        if let (Some(report), Ok(file)) = (self.report, blob.metadata()) {
-            report(DownloadProgress { file: self.name, done: file.len(), total: file.len() });
+        if !matches!(hex::decode(checksum).map(|bytes| bytes.len()), Ok(20 | 32)) {
+            return Err(Failure::Transient("the server gave no checksum for it".into()));
         }
-        match checksum::matches(&blob, self.checksum.unwrap_or(&claimed)) {
-            Ok(true) => Ok(Staged { blob, commit }),
-            Ok(false) => Err(Failure::Transient("what arrived fails its checksum".into())),
-            Err(error) if error.kind() == ErrorKind::Unsupported => {
-                Err(Failure::Transient("the server gave no checksum for it".into()))
+        let blob = staging.join(checksum);
+        fs::create_dir_all(staging)?;
+        entries(staging)
+            .filter(|other| *other != blob)
+            .for_each(|other| _ = fs::remove_dir_all(&other).or_else(|_| fs::remove_file(&other)));
+
+        let report = |done, total| {
+            self.report
+                .iter()
+                .for_each(|report| report(DownloadProgress { file: self.name, done, total }))
+        };
+        let progress = |done| report(done, size.unwrap_or(0));
+        match has_xet && !blob.exists() && std::mem::take(uses_xet) {
+            true => {
+                xet::fetch(self.environment, [self.id, self.revision, self.name], &blob, progress)
+                    .await?
             }
-            Err(error) => Err(self.judge(error.into())),
+            false => remote.complete(&blob, size, progress).await?,
         }
+        if !checksum::matches(&blob, checksum)? {
+            fs::remove_file(&blob)?;
+            return Err(Failure::Transient("what arrived fails its checksum".into()));
+        }
+        let length = blob.metadata()?.len();
+        report(length, length);
+        Ok(Some(Staged { blob, commit }))
     }
 
-    fn judge(&self, error: HFError) -> Failure {
-        match error {
-            HFError::AuthRequired { .. } | HFError::Forbidden { .. } => Failure::Final(self.error(
-                "the Hub refused access: check the id, and for a private or gated Model set \
-                 HF_TOKEN to a token that may read it",
+    fn give_up(&self, failure: Failure, staging: &Path) -> InferenceError {
+        match failure {
+            Failure::Transient(cause) => self.error(format!(
+                "{cause}, after {ATTEMPTS} attempts: check the network and HF_ENDPOINT and run \
+                 again, or give ModelLoader::new a folder"
             )),
-            HFError::Io(error) => Failure::Final(self.environment.cache_error(error)),
-            // Xet wraps its write errors out of reach, so only their text tells.
-            HFError::Xet { .. } if with_causes(&error).contains("No space left") => {
-                Failure::Final(self.environment.cache_error(ErrorKind::StorageFull.into()))
+            Failure::Limited(asked) => self.error(format!(
+                "the Hub limits how often it is asked: run again {}, or set HF_TOKEN for a higher limit",
+                asked.map_or("later".into(), |asked| format!("in {} s", asked.as_secs()))
+            )),
+            Failure::Gated => self.error(format!(
+                "the Model is gated: accept its licence at {}/{}, and set HF_TOKEN to a token of that account",
+                self.environment.endpoint.trim_end_matches('/'),
+                self.id
+            )),
+            Failure::Forbidden => self.error(
+                "the Hub refused access: check the id. For a private Model set HF_TOKEN to a token that may \
+                 read it, and for a gated one also accept its licence",
+            ),
+            Failure::Disk(error) => {
+                let _ = fs::remove_dir_all(staging);
+                self.environment.cache_error(error)
             }
-            error => Failure::Transient(with_causes(&error)),
         }
     }
 
@@ -178,34 +180,8 @@ impl Download<'_> {
     }
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Reading {
-    xet: bool,
-    done: u64,
-    total: u64,
-}
-
-/// Publishes a download's progress, waking the watchdog only when there is some.
-struct Meter(watch::Sender<Reading>);
-
-impl ProgressHandler for Meter {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else { return };
-        let (xet, done, total) = match event {
-            DownloadEvent::Progress { files } if !files.is_empty() => {
-                (false, files[0].bytes_completed, files[0].total_bytes)
-            }
-            DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. } => {
-                (true, *bytes_completed, *total_bytes)
-            }
-            _ => return,
-        };
-        self.0.send_if_modified(|last| {
-            let (done, total) = (done.max(last.done), total.max(last.total));
-            let now = Reading { xet: xet || last.xet, done, total };
-            std::mem::replace(last, now) != now
-        });
-    }
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 /// Runs `future` on a runtime and thread of its own, so that the caller may be inside another.

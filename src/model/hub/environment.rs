@@ -1,9 +1,9 @@
 //! The `HF_` variables that Hugging Face's tools share. An empty one counts as unset.
 
-use std::env;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{env, fs};
 
 use crate::error::{InferenceError, Result};
 
@@ -14,45 +14,48 @@ pub(super) struct Environment {
     pub cache: PathBuf,
     pub endpoint: String,
     pub offline: bool,
+    pub uses_xet: bool,
+    pub token: Option<String>,
     /// How long a download may go without receiving anything.
     pub stall_limit: Duration,
 }
 
 impl Environment {
     pub fn read() -> Result<Self> {
-        let offline = variable("HF_HUB_OFFLINE", "1 or 0", |value| {
-            match value.to_ascii_lowercase().as_str() {
-                "1" | "on" | "yes" | "true" => Some(true),
-                "0" | "off" | "no" | "false" => Some(false),
-                _ => None,
-            }
-        })?;
         let stall_limit = variable("HF_HUB_DOWNLOAD_TIMEOUT", "seconds above 0", |value| {
             Duration::try_from_secs_f64(value.parse().ok()?).ok().filter(|limit| !limit.is_zero())
         })?;
         let endpoint = variable("HF_ENDPOINT", "an http or https URL", |value| {
             reqwest::Url::parse(value).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
         })?;
-        // hf-hub reads the token itself, and would drop a malformed one without a word.
-        variable("HF_TOKEN", "a token with no spaces or line breaks", |value| {
-            value.bytes().all(|byte| byte.is_ascii_graphic()).then_some(())
+        let token = variable("HF_TOKEN", "a token with no spaces or line breaks", |value| {
+            value.bytes().all(|byte| byte.is_ascii_graphic()).then(|| value.to_owned())
         })?;
 
         let home = env::home_dir().unwrap_or_else(env::temp_dir);
-        let folder = |name: &str, below: &str| {
+        let path = |name: &str| {
             let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
-            Some(path.strip_prefix("~").map_or(path.clone(), |rest| home.join(rest)).join(below))
+            Some(path.strip_prefix("~").map_or(path.clone(), |rest| home.join(rest)))
         };
-        let cache = folder("HF_HUB_CACHE", "")
-            .or_else(|| folder("HUGGINGFACE_HUB_CACHE", ""))
-            .or_else(|| folder("HF_HOME", "hub"))
-            .or_else(|| folder("XDG_CACHE_HOME", "huggingface/hub"))
-            .unwrap_or_else(|| home.join(".cache/huggingface/hub"));
+        let root = path("HF_HOME").unwrap_or_else(|| {
+            path("XDG_CACHE_HOME").unwrap_or(home.join(".cache")).join("huggingface")
+        });
+        let cache = path("HF_HUB_CACHE")
+            .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
+            .unwrap_or(root.join("hub"));
+        // Where `hf auth login` keeps it.
+        let stored = |file: PathBuf| {
+            Some(fs::read_to_string(file).ok()?.trim().to_owned()).filter(|token| !token.is_empty())
+        };
+        let token =
+            token.or_else(|| stored(path("HF_TOKEN_PATH")?)).or_else(|| stored(root.join("token")));
 
         Ok(Self {
             cache,
             endpoint: endpoint.map_or(DEFAULT_ENDPOINT.into(), String::from),
-            offline: offline.unwrap_or(false),
+            offline: is_on("HF_HUB_OFFLINE")?,
+            uses_xet: !is_on("HF_HUB_DISABLE_XET")?,
+            token: if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")? { None } else { token },
             stall_limit: stall_limit.unwrap_or(DEFAULT_STALL_LIMIT),
         })
     }
@@ -67,6 +70,15 @@ impl Environment {
             self.cache.display()
         ))
     }
+}
+
+fn is_on(name: &str) -> Result<bool> {
+    let value = variable(name, "1 or 0", |value| match value.to_ascii_lowercase().as_str() {
+        "1" | "on" | "yes" | "true" => Some(true),
+        "0" | "off" | "no" | "false" => Some(false),
+        _ => None,
+    });
+    Ok(value?.unwrap_or(false))
 }
 
 fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {

@@ -59,6 +59,17 @@ impl Isa {
         }
     }
 
+    /// Whether one instruction multiplies and adds bytes.
+    pub(super) fn has_byte_products(self) -> bool {
+        match self {
+            Self::Portable => false,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) | Self::Avx512(_) => true,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => std::arch::is_aarch64_feature_detected!("dotprod"),
+        }
+    }
+
     /// Whether each fused multiply-add is a library call.
     pub(super) fn emulates_fma(self) -> bool {
         cfg!(target_arch = "x86_64") && matches!(self, Self::Portable)

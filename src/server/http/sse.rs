@@ -1,29 +1,69 @@
 //! An answer as server-sent events.
 
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::body::{Body, Bytes};
 use axum::http::HeaderName;
-use axum::response::sse::{Event, Sse};
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use futures::{Stream, StreamExt, stream};
+use futures::channel::mpsc;
+use futures::{FutureExt, Stream, StreamExt};
 use serde::Serialize;
 use vllm_inferencer::Result;
 
 use crate::api::error::ApiError;
+use crate::server::memory::MemoryHold;
 
-/// Tells nginx and its like to pass each event on at once.
-const NO_BUFFERING: (HeaderName, &str) = (HeaderName::from_static("x-accel-buffering"), "no");
+/// The last tells nginx and its like to pass each event on at once.
+const HEADERS: [(HeaderName, &str); 3] = [
+    (CONTENT_TYPE, "text/event-stream"),
+    (CACHE_CONTROL, "no-cache"),
+    (HeaderName::from_static("x-accel-buffering"), "no"),
+];
+
+/// What an event takes beside its text, while it waits.
+const EVENT_BYTES: usize = 160;
+
+fn event(data: &impl Serialize) -> Result<Bytes> {
+    Ok(format!("data: {}\n\n", serde_json::to_string(data)?).into_bytes().into_boxed_slice().into())
+}
 
 /// Sends each of `events` as JSON, then any `closing` words. The headers wait for the first event, so
 /// a request that fails before it gets a real status.
+///
+/// Events are taken as they come, however the client reads, so that the unread ones count in the `memory`.
 pub async fn respond<T: Serialize + Send + 'static>(
     events: impl Stream<Item = Result<T>> + Send + 'static,
     closing: Option<&'static str>,
+    memory: Arc<MemoryHold>,
 ) -> Result<Response> {
-    let mut events = Box::pin(events.fuse());
-    let first = events.next().await.transpose()?.map(Ok);
-    let events = stream::iter(first).chain(events).map(|event| match event {
-        Ok(data) => Event::default().json_data(data),
-        Err(error) => Event::default().json_data(ApiError::from(error)),
+    let counting = Arc::clone(&memory);
+    let mut events = Box::pin(events.fuse().map(move |data| {
+        let bytes = event(&data?)?;
+        counting.grow(bytes.len() + EVENT_BYTES).map(|()| counting.until_written(bytes))
+    }));
+    let ((sender, unread), mut next) =
+        (mpsc::unbounded(), events.next().await.transpose()?.map(Ok));
+    let pump = async move {
+        while let Some(Ok(bytes)) = next {
+            let _ = sender.unbounded_send(bytes);
+            // A cached answer is always ready.
+            tokio::task::consume_budget().await;
+            next = events.next().await;
+        }
+        drop(events);
+        let failure =
+            next.and_then(Result::err).and_then(|error| event(&ApiError::from(error)).ok());
+        let closing = closing.map(|words| format!("data: {words}\n\n").into());
+        failure.into_iter().chain(closing).for_each(|bytes| _ = sender.unbounded_send(bytes));
+    };
+    // A client that leaves drops the handle, and with that its request.
+    let (task, handle) = pump.remote_handle();
+    tokio::spawn(task);
+    let body = unread.map(move |bytes| {
+        let _ = (&handle, memory.resize(|held| held.saturating_sub(EVENT_BYTES)));
+        Ok::<_, Infallible>(bytes)
     });
-    let closing = stream::iter(closing.map(|words| Ok(Event::default().data(words))));
-    Ok(([NO_BUFFERING], Sse::new(events.chain(closing))).into_response())
+    Ok((HEADERS, Body::from_stream(body)).into_response())
 }

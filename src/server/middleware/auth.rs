@@ -13,23 +13,26 @@ use crate::server::http::body;
 use crate::server::state::Shared;
 use crate::server::tenants::quota::QuotaGuard;
 
-/// Lets a request through with a [`QuotaGuard`] for its tenant.
+/// Lets a request through with a [`QuotaGuard`] and a hold on memory for its tenant.
 pub async fn authenticate(
     state: Shared,
     Extension(log): Extension<Arc<RequestLog>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let tenant = match state.auth.identify(request.headers()) {
-        Ok(tenant) => tenant,
+    let account = match state.auth.identify(request.headers()) {
+        Ok(account) => account,
         Err(refusal) => {
             return Err(body::refuse(request.into_body(), state.client_timeout, refusal).await);
         }
     };
-    let _ = log.tenant.set(Arc::clone(&tenant.name));
-    let quota = Arc::new(QuotaGuard::new(state.quotas.clone(), tenant));
+    let _ = log.tenant.set(account.tenant.clone());
+    let memory = state.memory.hold(Some(account.tenant.clone()));
+    let quota = Arc::new(QuotaGuard::new(state.quotas.clone(), account));
     request.extensions_mut().insert(Arc::clone(&quota));
-    let response = next.run(request).await;
+    request.extensions_mut().insert(Arc::clone(&memory));
+    let mut response = next.run(request).await;
+    response.extensions_mut().insert(memory);
     // A stream still holds the guard, and settles at its last event.
     if let Some(quota) = Arc::into_inner(quota) {
         quota.settle(response.extensions().get().copied()).await;

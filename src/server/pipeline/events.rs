@@ -11,6 +11,7 @@ use super::admission::{AdmittedRequest, Validated};
 use crate::api::error::{ApiError, Failure};
 use crate::api::openai::answer::billed;
 use crate::server::blocking::off_thread;
+use crate::server::memory::MemoryHold;
 use crate::server::meter::Meter;
 use crate::server::response_cache::{Key, Transcript};
 
@@ -30,13 +31,23 @@ enum Source {
     Cache(std::vec::IntoIter<(usize, Event)>),
 }
 
+/// About what an event adds to an answer that is being put together, with its JSON.
+fn kept_bytes(event: &Event) -> usize {
+    match event {
+        Event::Prompt { text, .. } | Event::Text { text, .. } => 2 * text.len(),
+        Event::Score(score) => 128 * (1 + score.alternatives.len()),
+        Event::Done(_) => 512,
+        _ => 16,
+    }
+}
+
 impl EventStream {
     /// Reserves the tenant's Tokens, and then replays an earlier answer or queues the request.
     pub async fn start(request: AdmittedRequest, validated: Validated) -> Result<Self, ApiError> {
         let AdmittedRequest { state, quota, log, .. } = &request;
         let Validated { mut prepared, cache_key, metrics } = validated;
-        let meter = Arc::new(Meter::new(Arc::clone(&metrics), &quota.tenant.name));
-        let pays_as_it_goes = prepared.is_open_ended() && quota.tenant.limits.budget.is_some();
+        let meter = Arc::new(Meter::new(Arc::clone(&metrics), quota.tenant().name()));
+        let pays_as_it_goes = prepared.is_open_ended() && quota.smallest_budget().is_some();
         let reserved = match pays_as_it_goes {
             true => prepared.prompt_ids().map(<[_]>::len).sum::<usize>() + prepared.sequences(),
             false => prepared.most_tokens(),
@@ -86,6 +97,7 @@ impl EventStream {
                     tokio::spawn(task);
                     allowance = Some((kept, handle));
                 }
+                meter.history().marks.get_or_insert_default();
                 let batch =
                     prepared.on_progress(move |progress| meter.observe(progress)).start()?;
                 (Source::Engine(batch), cache_key.map(|key| (key, Transcript::default())))
@@ -95,13 +107,21 @@ impl EventStream {
         Ok(Self { source, unfinished, recording, allowance, request })
     }
 
+    pub fn memory(&self) -> Arc<MemoryHold> {
+        Arc::clone(&self.request.memory)
+    }
+
     /// As [`Batch::next_event`].
     pub async fn next_event(&mut self) -> Option<Result<(usize, Event)>> {
         let next = match &mut self.source {
             Source::Engine(batch) => batch.next_event().await?,
             Source::Cache(events) => Ok(events.next()?),
         };
-        let AdmittedRequest { state, quota, log, .. } = &self.request;
+        let AdmittedRequest { state, quota, log, memory, .. } = &self.request;
+        let next = next.and_then(|next| memory.grow(kept_bytes(&next.1)).map(|()| next));
+        if let (Ok((_, Event::Done(response))), Some(meter)) = (&next, log.meter.get()) {
+            meter.history().note_end(response.finish_reason);
+        }
         let recording = self.recording.take();
         match &next {
             Ok((index, event)) => {
@@ -110,7 +130,7 @@ impl EventStream {
                     recording.and_then(|(key, so_far)| Some((key, so_far.with(*index, event)?)));
             }
             Err(error) => {
-                self.unfinished = 0;
+                (self.unfinished, self.source) = (0, Source::Cache(Default::default()));
                 let _ = log.failure.set(Failure::of(error));
             }
         }

@@ -15,6 +15,9 @@ use crate::server::response_cache::{Key, ResponseCache};
 /// One request's questions to Redis at a time.
 const IN_FLIGHT: usize = 32;
 
+/// What a text takes beside its vector and its Tokens, each with its segment.
+const TEXT_BYTES: usize = 192;
+
 pub struct Vectors {
     pub each: Vec<Vec<f32>>,
     pub tokens: usize,
@@ -31,18 +34,22 @@ impl Vectors {
         model: &ServedModel,
         asked: EncodeRequest,
     ) -> Result<Self, ApiError> {
-        let (engine, fingerprint) = (model.encoder()?.clone(), model.loaded()?.cache_fingerprint);
-        let owner = Arc::clone(&request.quota.tenant.name);
+        let (tenant, arrived) = (request.quota.tenant().clone(), request.log.arrived);
+        let (engine, fingerprint) =
+            (model.encoder()?.for_tenant(&tenant), model.loaded()?.cache_fingerprint);
+        let vector_bytes = size_of::<f32>() * engine.dimensions();
         let validate = move || {
-            let prepared = engine.prepare(&asked)?;
-            let key = |text| Some(ResponseCache::vector_key(&fingerprint?, text, &owner));
+            let prepared = engine.prepare(&asked)?.arrived_at(arrived);
+            let key = |text| Some(ResponseCache::vector_key(&fingerprint?, text, tenant.name()));
             let keys: Vec<Key> = prepared.fingerprints().map_while(key).collect();
             Ok((prepared, keys))
         };
         let (mut prepared, keys) = request.encode(validate).await?;
-        let AdmittedRequest { state, quota, log, .. } = &*request;
-        let meter = Arc::new(Meter::new(Arc::clone(&model.metrics), &quota.tenant.name));
+        let AdmittedRequest { state, quota, log, memory, .. } = &*request;
+        let meter = Arc::new(Meter::new(Arc::clone(&model.metrics), quota.tenant().name()));
         let tokens = prepared.lengths().sum();
+        memory
+            .grow(prepared.lengths().map(|tokens| TEXT_BYTES + 5 * tokens + vector_bytes).sum())?;
         quota.reserve(tokens as u64, &meter).await?;
         let _ = log.meter.set(Arc::clone(&meter));
 

@@ -36,6 +36,7 @@ pub async fn generate(mut request: AdmittedRequest) -> Result<Reply, ApiError> {
             return Ok(Json(response).into_response());
         }
     }
+    let memory = events.memory();
     let events =
         futures::stream::unfold(events, async |mut rest| Some((rest.next_event().await?, rest)));
     let events = events.try_filter_map(async |(_, event)| {
@@ -45,5 +46,5 @@ pub async fn generate(mut request: AdmittedRequest) -> Result<Reply, ApiError> {
             _ => None,
         })
     });
-    Ok(sse::respond(events, None).await?)
+    Ok(sse::respond(events, None, memory).await?)
 }

@@ -10,7 +10,7 @@ use axum::http::header::AUTHORIZATION;
 use tokio::signal::unix::{SignalKind, signal};
 use vllm_inferencer::{InferenceError, Result};
 
-use super::file::{self, Tenant, Tenants};
+use super::file::{self, Account, Tenants};
 use crate::api::error::ApiError;
 use crate::server::error;
 use crate::server::metrics::Metrics;
@@ -22,7 +22,7 @@ const LARGEST_FILE: u64 = 16 << 20;
 const POLL: Duration = Duration::from_millis(500);
 
 pub enum Auth {
-    Open(Arc<Tenant>),
+    Open(Arc<Account>),
     Keyed(Arc<RwLock<Tenants>>),
 }
 
@@ -44,7 +44,7 @@ impl Auth {
                 Err(InferenceError::invalid("api_key", message))
             }
             (Some(key), _) => Ok(Self::Keyed(Arc::new(Tenants::single(key).into()))),
-            (None, None) => Ok(Self::Open(Tenant::unlimited())),
+            (None, None) => Ok(Self::Open(Account::unlimited())),
         }
     }
 
@@ -64,7 +64,7 @@ impl Auth {
         Ok(Self::Keyed(tenants))
     }
 
-    pub fn identify(&self, headers: &HeaderMap) -> Result<Arc<Tenant>, ApiError> {
+    pub fn identify(&self, headers: &HeaderMap) -> Result<Arc<Account>, ApiError> {
         let tenants = match self {
             Self::Open(everyone) => return Ok(Arc::clone(everyone)),
             Self::Keyed(tenants) => tenants.read().unwrap_or_else(PoisonError::into_inner),

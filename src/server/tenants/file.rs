@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
+use vllm_inferencer::Tenant;
 
 /// The one tenant of a server without a tenants file.
 pub const DEFAULT: &str = "default";
@@ -14,9 +15,13 @@ const LONGEST_NAME: usize = 64;
 
 type KeyHash = [u8; 32];
 
-pub struct Tenant {
-    pub name: Arc<str>,
+/// What a key stands for.
+pub struct Account {
+    pub tenant: Tenant,
     pub limits: Limits,
+    pub user_requests_per_minute: Option<NonZeroU64>,
+    /// Of all tenants together.
+    pub global: Limits,
 }
 
 /// An absent limit is no limit.
@@ -28,9 +33,10 @@ pub struct Limits {
     pub budget: Option<(NonZeroU64, NonZeroU32)>,
 }
 
-impl Tenant {
+impl Account {
     pub fn unlimited() -> Arc<Self> {
-        Arc::new(Self { name: DEFAULT.into(), limits: Limits::default() })
+        let (tenant, none) = (Tenant::new(DEFAULT, Priority::Normal as u16), Limits::default());
+        Arc::new(Self { tenant, limits: none, user_requests_per_minute: None, global: none })
     }
 }
 
@@ -39,12 +45,46 @@ impl Tenant {
 struct File {
     #[serde(default)]
     tenants: BTreeMap<String, Entry>,
+    #[serde(default)]
+    global: LimitFields,
 }
 
+/// Each is its weight.
+#[derive(Clone, Copy)]
+enum Priority {
+    Low = 1,
+    Normal = 2,
+    High = 4,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct LimitFields {
+    requests_per_minute: Option<NonZeroU64>,
+    concurrent_requests: Option<NonZeroU64>,
+    token_budget: Option<NonZeroU64>,
+    budget_seconds: Option<NonZeroU32>,
+}
+
+impl LimitFields {
+    fn read(self) -> Result<Limits, &'static str> {
+        const DAY: NonZeroU32 = NonZeroU32::new(86_400).unwrap();
+        let Self { requests_per_minute, concurrent_requests, token_budget, budget_seconds } = self;
+        if budget_seconds.is_some() && token_budget.is_none() {
+            return Err("has budget_seconds but no token_budget");
+        }
+        let budget = token_budget.map(|tokens| (tokens, budget_seconds.unwrap_or(DAY)));
+        Ok(Limits { requests_per_minute, concurrent_requests, budget })
+    }
+}
+
+/// Serde cannot both flatten the limits and refuse unknown fields.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
     key_sha256: Hashes,
+    priority: Option<String>,
+    user_requests_per_minute: Option<NonZeroU64>,
     requests_per_minute: Option<NonZeroU64>,
     concurrent_requests: Option<NonZeroU64>,
     token_budget: Option<NonZeroU64>,
@@ -59,18 +99,18 @@ enum Hashes {
 }
 
 /// Tenants by the hashes of their keys. How long a look-up takes says nothing about a key.
-pub struct Tenants(HashMap<KeyHash, Arc<Tenant>>);
+pub struct Tenants(HashMap<KeyHash, Arc<Account>>);
 
 impl Tenants {
     pub fn single(key: &str) -> Self {
-        Self([(hash(key.as_bytes()), Tenant::unlimited())].into())
+        Self([(hash(key.as_bytes()), Account::unlimited())].into())
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.values().map(|tenant| &*tenant.name)
+        self.0.values().map(|account| account.tenant.name())
     }
 
-    pub fn find(&self, key: &[u8]) -> Option<Arc<Tenant>> {
+    pub fn find(&self, key: &[u8]) -> Option<Arc<Account>> {
         self.0.get(&hash(key)).cloned()
     }
 
@@ -92,29 +132,44 @@ impl Tenants {
         if file.tenants.is_empty() {
             return Err("it has no tenants: add [tenants.NAME] with a key_sha256, which may be [] to admit nobody".into());
         }
+        let global = file.global.read().map_err(|problem| format!("[global] {problem}"))?;
         let mut all = Self(HashMap::new());
         for (name, entry) in file.tenants {
-            all.add(&name, entry)
+            all.add(&name, entry, global)
                 .map_err(|problem| format!("tenant {:?} {problem}", format!("{name:.64}")))?;
         }
         Ok(all)
     }
 
-    fn add(&mut self, name: &str, entry: Entry) -> Result<(), String> {
-        const DAY: NonZeroU32 = NonZeroU32::new(86_400).unwrap();
+    fn add(&mut self, name: &str, entry: Entry, global: Limits) -> Result<(), String> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_plain) {
             return Err(format!("needs a name of 1 to {LONGEST_NAME} letters, digits, -, _ or ."));
         }
-        if entry.budget_seconds.is_some() && entry.token_budget.is_none() {
-            return Err("has budget_seconds but no token_budget".into());
-        }
-        let limits = Limits {
-            requests_per_minute: entry.requests_per_minute,
-            concurrent_requests: entry.concurrent_requests,
-            budget: entry.token_budget.map(|tokens| (tokens, entry.budget_seconds.unwrap_or(DAY))),
+        let priority = match entry.priority.map(|name| name.trim().to_ascii_lowercase()).as_deref()
+        {
+            Some("low") => Priority::Low,
+            Some("normal") | None => Priority::Normal,
+            Some("high") => Priority::High,
+            Some(_) => return Err("has a priority that is not high, normal or low".into()),
         };
-        let tenant = Arc::new(Tenant { name: name.into(), limits });
+        let Entry {
+            user_requests_per_minute,
+            requests_per_minute,
+            concurrent_requests,
+            token_budget,
+            budget_seconds,
+            ..
+        } = entry;
+        let limits =
+            LimitFields { requests_per_minute, concurrent_requests, token_budget, budget_seconds }
+                .read()?;
+        let account = Arc::new(Account {
+            tenant: Tenant::new(name, priority as u16),
+            limits,
+            user_requests_per_minute,
+            global,
+        });
         let hashes = match entry.key_sha256 {
             Hashes::One(one) => vec![one],
             Hashes::Many(many) => many,
@@ -127,8 +182,8 @@ impl Tenants {
             if key == hash(b"") || key == hash(b"\n") {
                 return Err("has the hash of an empty key".into());
             }
-            if let Some(other) = self.0.insert(key, Arc::clone(&tenant)) {
-                return Err(format!("has a key that {:?} has already", other.name));
+            if let Some(other) = self.0.insert(key, Arc::clone(&account)) {
+                return Err(format!("has a key that {:?} has already", other.tenant.name()));
             }
         }
         Ok(())
@@ -145,10 +200,13 @@ fn without_value(message: &str) -> String {
         Some((_, kind)) if kind.starts_with("a nonzero") => {
             "expected a whole number of at least 1".into()
         }
-        Some((_, "a map" | "struct Entry")) => "expected a table such as [tenants.NAME]".into(),
+        Some((_, "a map" | "struct Entry" | "struct LimitFields")) => {
+            "expected a table such as [tenants.NAME] or [global]".into()
+        }
         Some((_, fields)) if message.starts_with("unknown field") => {
             format!("unknown field, expected {fields}")
         }
+        Some((_, "a string")) => "expected a text in quotes".into(),
         _ => message.into(),
     }
 }
@@ -190,6 +248,11 @@ mod tests {
             (file("requests_per_minute = 0"), "at least 1"),
             (file("requests_per_minute = -1"), "at least 1"),
             (file("budget_seconds = 5"), "no token_budget"),
+            (file("priority = \"hunter2\""), "high, normal or low"),
+            (file("priority = 1"), "in quotes"),
+            (file("[global]\nbudget_seconds = 5"), "[global] has budget_seconds"),
+            (file("[global]\nhunter2 = 5"), "line 4: unknown field"),
+            (format!("global = \"hunter2\"\n{}", file("")), "a table"),
             (file(&file("")), "duplicate"),
             (file(&file("").replace(".a]", ".b]")), "that \"a\" has already"),
             (file("").replace(".a]", ".\"a b\"]"), "needs a name"),

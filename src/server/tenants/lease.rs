@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot::{Receiver, Sender};
 
-use super::claim::{Claim, Kind};
+use super::claim::Claim;
 use crate::server::redis::{NoAnswer, RedisClient, script};
 
 const LEASE: Duration = Duration::from_secs(10);
@@ -43,14 +43,7 @@ struct Lease {
 
 impl Lease {
     async fn update(&mut self, charge: u64, limit: u64) -> Result<bool, NoAnswer> {
-        let Claim { tenant, kind, window, .. } = &self.claim;
-        let kind = match kind {
-            Kind::Concurrent => "concurrent",
-            Kind::Requests => "requests",
-            Kind::Tokens => "tokens",
-        };
-        let window = window.map_or(String::new(), |(seconds, end)| format!(":{seconds}:{end}"));
-        let key = format!("{{tenant:{tenant}}}:{kind}{window}");
+        let key = self.claim.key();
         let mut update = script(UPDATE, &[&key, &format!("{key}:leases")]);
         // A minute more, for replicas whose clocks are behind.
         let keep = self.claim.seconds_left() + 60;

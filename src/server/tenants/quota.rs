@@ -1,18 +1,22 @@
-//! A tenant's limits, enforced.
+//! The limits of a user, of a tenant and of everybody, enforced.
 //!
 //! Each replica always counts what it has served itself, and Redis counts for all of them. A request
 //! must pass both, so when Redis fails the local counts are already there.
 
-use std::collections::HashMap;
+use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use futures::future::{join, join_all};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use vllm_inferencer::Allowance;
+use vllm_inferencer::{Allowance, Tenant};
 
-use super::claim::{Claim, Kind};
-use super::file::Tenant;
+use super::claim::Claim;
+use super::file::{Account, Limits};
 use super::lease;
+use super::ledger::Ledger;
+use super::rate::{Entry, Rates};
+use super::scope::{Scope, User};
 use crate::api::error::{ApiError, Failure};
 use crate::server::meter::Meter;
 use crate::server::redis::RedisClient;
@@ -21,44 +25,16 @@ use crate::server::redis::RedisClient;
 const INSTALMENTS: u64 = 16;
 const LARGEST_INSTALMENT: u64 = 256;
 
-#[derive(Default)]
-struct Count {
-    window: Option<(u64, u64)>,
-    used: u64,
-}
-
-/// What this replica has served.
-#[derive(Default)]
-struct Ledger(HashMap<(Arc<str>, Kind), Count>);
-
-impl Ledger {
-    fn take(&mut self, claim: &Claim) -> bool {
-        let count = self.0.entry((Arc::clone(&claim.tenant), claim.kind)).or_default();
-        if count.window != claim.window {
-            *count = Count { window: claim.window, used: 0 };
-        }
-        let fits = count.used + claim.amount <= claim.limit;
-        count.used += if fits { claim.amount } else { 0 };
-        fits
-    }
-
-    fn give_back(&mut self, claim: &Claim, amount: u64) {
-        let count = self.0.get_mut(&(Arc::clone(&claim.tenant), claim.kind));
-        if let Some(count) = count.filter(|count| count.window == claim.window) {
-            count.used = count.used.saturating_sub(amount);
-        }
-    }
-}
-
 #[derive(Clone)]
 pub struct Quotas {
     local: Arc<Mutex<Ledger>>,
+    rates: Rates,
     redis: Option<RedisClient>,
 }
 
 impl Quotas {
     pub fn new(redis: Option<RedisClient>) -> Self {
-        Self { local: Arc::default(), redis }
+        Self { local: Arc::default(), rates: Rates::new(redis.clone()), redis }
     }
 
     fn local(&self) -> MutexGuard<'_, Ledger> {
@@ -67,7 +43,7 @@ impl Quotas {
 
     async fn take(&self, claim: impl FnOnce() -> Option<Claim>) -> Result<Option<Hold>, ApiError> {
         let claim = {
-            // The clock is read under the lock, so that the ledger never goes back a window.
+            // The clock is read under the lock, so that the ledger never goes back a period.
             let mut local = self.local();
             match claim() {
                 Some(claim) if local.take(&claim) => claim,
@@ -118,58 +94,102 @@ impl Drop for Hold {
     }
 }
 
-/// What one request holds of its tenant's limits, until it is settled or dropped.
+/// What one request holds of the limits, until it is settled or dropped.
 pub struct QuotaGuard {
-    pub tenant: Arc<Tenant>,
+    account: Arc<Account>,
     quotas: Quotas,
     held: Mutex<Held>,
 }
 
 #[derive(Default)]
 struct Held {
-    concurrent: Option<Hold>,
-    request: Option<Hold>,
-    budget: Vec<Hold>,
+    concurrent: Vec<Hold>,
+    entries: Vec<Entry>,
+    /// Each instalment, in each budget.
+    instalments: Vec<Vec<Hold>>,
     meter: Option<Arc<Meter>>,
 }
 
 impl QuotaGuard {
-    pub fn new(quotas: Quotas, tenant: Arc<Tenant>) -> Self {
-        Self { tenant, quotas, held: Mutex::default() }
+    pub fn new(quotas: Quotas, account: Arc<Account>) -> Self {
+        Self { account, quotas, held: Mutex::default() }
+    }
+
+    pub fn tenant(&self) -> &Tenant {
+        &self.account.tenant
     }
 
     fn held(&self) -> MutexGuard<'_, Held> {
         self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Takes one of the tenant's concurrent requests, and one of its requests in this minute.
+    /// The tenant's come first, so that what they refuse never touches everybody's.
+    fn levels(&self) -> [(Scope, Limits); 2] {
+        [
+            (Scope::Tenant(self.tenant().clone()), self.account.limits),
+            (Scope::Global, self.account.global),
+        ]
+    }
+
+    pub fn smallest_budget(&self) -> Option<u64> {
+        self.levels().into_iter().filter_map(|(_, limits)| Some(limits.budget?.0.get())).min()
+    }
+
+    /// Takes one of the concurrent requests, and one of the minute's.
     pub async fn enter(&self) -> Result<(), ApiError> {
-        let (tenant, limits) = (&self.tenant, self.tenant.limits);
-        let one = |kind, limit: Option<_>, seconds| {
-            self.quotas.take(move || Some(Claim::new(tenant, kind, limit?, seconds, 1)))
-        };
-        self.held().concurrent = one(Kind::Concurrent, limits.concurrent_requests, None).await?;
-        self.held().request = one(Kind::Requests, limits.requests_per_minute, Some(60)).await?;
+        for (scope, limits) in self.levels() {
+            let hold = self
+                .quotas
+                .take(|| Some(Claim::new(&scope, limits.concurrent_requests?, None, 1)))
+                .await?;
+            self.held().concurrent.extend(hold);
+            self.count(scope, limits.requests_per_minute).await?;
+        }
+        Ok(())
+    }
+
+    /// Takes one of the `user`'s requests of the minute.
+    pub async fn enter_as(&self, user: Option<User>) -> Result<(), ApiError> {
+        let Some(user) = user else { return Ok(()) };
+        self.count(Scope::User(self.tenant().clone(), user), self.account.user_requests_per_minute)
+            .await
+    }
+
+    async fn count(&self, scope: Scope, limit: Option<NonZeroU64>) -> Result<(), ApiError> {
+        if let Some(limit) = limit {
+            let entry = self.quotas.rates.enter(scope, limit.get()).await?;
+            self.held().entries.push(entry);
+        }
         Ok(())
     }
 
     /// Sets aside so many more `tokens` before the request can use them, so that no budget is ever overdrawn.
     /// It will be charged what the `meter` counts.
     pub async fn reserve(&self, tokens: u64, meter: &Arc<Meter>) -> Result<(), ApiError> {
-        let hold = self.quotas.take(|| {
-            let (limit, seconds) = self.tenant.limits.budget?;
-            Some(Claim::new(&self.tenant, Kind::Tokens, limit, Some(seconds.get().into()), tokens))
-        });
-        let hold = hold.await?;
+        let mut holds: Vec<Hold> = Vec::new();
+        for (scope, limits) in self.levels() {
+            let claim = || {
+                limits.budget.map(|(limit, seconds)| {
+                    Claim::new(&scope, limit, Some(seconds.get().into()), tokens)
+                })
+            };
+            match self.quotas.take(claim).await {
+                Ok(hold) => holds.extend(hold),
+                Err(refusal) => {
+                    join_all(holds.into_iter().filter_map(|hold| hold.settle(0))).await;
+                    return Err(refusal);
+                }
+            }
+        }
         let mut held = self.held();
-        held.budget.extend(hold);
+        held.instalments.push(holds);
         held.meter = Some(Arc::clone(meter));
         Ok(())
     }
 
-    /// Keeps an `allowance` supplied from the budget, a small part at a time, until that runs out.
+    /// Keeps an `allowance` supplied from the budgets, a small part at a time, until one runs out.
     pub async fn supply(&self, allowance: &Allowance, meter: &Arc<Meter>) {
-        let limit = self.tenant.limits.budget.map_or(u64::MAX, |(limit, _)| limit.get());
+        let limit = self.smallest_budget().unwrap_or(u64::MAX);
         loop {
             allowance.exhausted().await;
             let mut tokens = (limit / INSTALMENTS).clamp(1, LARGEST_INSTALMENT);
@@ -184,53 +204,35 @@ impl QuotaGuard {
     }
 
     /// Gives back what was not used. It comes before the last of the answer, so that a client's
-    /// next request finds that free on any replica.
+    /// next request finds that free on any replica. One that was put off does not count towards the minute's.
     pub async fn settle(&self, failure: Option<Failure>) {
-        let put_off = failure.is_some_and(|failure| matches!(failure.status.as_u16(), 429 | 503));
-        futures::future::join_all(self.release(put_off)).await;
+        let mut entries = std::mem::take(&mut self.held().entries);
+        entries.retain(|_| {
+            failure.is_some_and(|failure| matches!(failure.status.as_u16(), 429 | 503))
+        });
+        let refunds = entries.into_iter().map(|entry| self.quotas.rates.refund(entry));
+        join(join_all(self.release()), join_all(refunds)).await;
     }
 
-    /// A request that was `put_off` does not count towards the minute's.
-    fn release(&self, put_off: bool) -> Vec<JoinHandle<()>> {
-        let Held { concurrent, request, budget, meter } = std::mem::take(&mut *self.held());
+    fn release(&self) -> Vec<JoinHandle<()>> {
+        let Held { concurrent, instalments, meter, .. } = std::mem::take(&mut *self.held());
         let mut unpaid = meter.map_or(0, |meter| meter.tokens().iter().sum());
-        let charge = |hold: Hold| {
-            let used = hold.claim.amount.min(unpaid);
+        let charge = |holds: Vec<Hold>| {
+            let used = holds.first().map_or(0, |hold| hold.claim.amount.min(unpaid));
             unpaid -= used;
-            hold.settle(used)
+            holds.into_iter().map(move |hold| hold.settle(used))
         };
-        let counts = [(concurrent, 0), (request, u64::from(!put_off))]
-            .map(|(hold, used)| hold?.settle(used));
-        budget.into_iter().map(charge).chain(counts).flatten().collect()
+        instalments
+            .into_iter()
+            .flat_map(charge)
+            .chain(concurrent.into_iter().map(|hold| hold.settle(0)))
+            .flatten()
+            .collect()
     }
 }
 
 impl Drop for QuotaGuard {
     fn drop(&mut self) {
-        self.release(false);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_window_renews_and_takes_no_refund_from_the_one_before() {
-        let (kind, limit) = (Kind::Tokens, 10);
-        let claim = |end, amount| Claim {
-            tenant: "a".into(),
-            kind,
-            window: Some((60, end)),
-            limit,
-            amount,
-        };
-        let mut ledger = Ledger::default();
-        assert!(ledger.take(&claim(60, 8)) && !ledger.take(&claim(60, 3)));
-        ledger.give_back(&claim(60, 8), 1);
-        assert!(ledger.take(&claim(60, 3)) && ledger.take(&claim(120, 10)));
-        ledger.give_back(&claim(60, 3), 3);
-        assert!(!ledger.take(&claim(120, 1)));
-        assert!(ledger.take(&Claim { tenant: "b".into(), ..claim(120, 10) }));
+        self.release();
     }
 }

@@ -43,6 +43,7 @@ pub async fn respond<B: Body>(mut request: AdmittedRequest) -> Result<Response, 
             off_thread(move || answer.whole().map(|whole| Json(whole).into_response())).await??
         );
     }
+    let memory = events.memory();
     let start = (events, answer, delivery.has_usage);
     let chunks =
         futures::stream::try_unfold(start, async |(mut events, mut answer, is_usage_due)| {
@@ -51,7 +52,7 @@ pub async fn respond<B: Body>(mut request: AdmittedRequest) -> Result<Response, 
             Ok((has_choice || is_usage_due)
                 .then(|| (answer.chunk(choice), (events, answer, is_usage_due && has_choice))))
         });
-    Ok(sse::respond(chunks, Some("[DONE]")).await?)
+    Ok(sse::respond(chunks, Some("[DONE]"), memory).await?)
 }
 
 /// Waits until a choice has more text or has ended. `None` once all have.

@@ -2,18 +2,18 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::Router;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
-use tokio::sync::oneshot;
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio_io_timeout::TimeoutStream;
 use vllm_inferencer::{InferenceError, Result};
+
+use super::connection::Host;
+use crate::server::memory::ClientMemory;
 
 /// Connections that the kernel holds until they are accepted. Beyond it, clients stall for a second.
 const BACKLOG: u32 = 4096;
@@ -21,15 +21,14 @@ const BACKLOG: u32 = 4096;
 /// How long to wait after `accept` fails, as it does while file descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// How long the last responses get to leave. Connections still open by then have sent no request.
-const CLOSE_TIME_LIMIT: Duration = Duration::from_secs(2);
-
 pub struct Listener(TcpListener);
 
 /// The accept loop, running.
 pub struct Connections {
-    stop: oneshot::Sender<()>,
     task: JoinHandle<()>,
+    host: Arc<Host>,
+    /// Each receiver is an open connection, and a change tells it to close.
+    open: watch::Sender<()>,
 }
 
 impl Listener {
@@ -50,34 +49,28 @@ impl Listener {
     }
 
     /// `patience` bounds the wait for a request's headers, and for a client to read.
-    pub fn serve(self, routes: Router, patience: Duration) -> Connections {
-        let (stop, stopped) = oneshot::channel();
-        let task = tokio::spawn(async move {
-            let open = GracefulShutdown::new();
-            tokio::select! {
-                () = self.accept_all(&routes, &open, patience) => {}
-                _ = stopped => {}
-            }
-            drop(self);
-            let _ = tokio::time::timeout(CLOSE_TIME_LIMIT, open.shutdown()).await;
-        });
-        Connections { stop, task }
+    pub fn serve(
+        self,
+        routes: Router,
+        patience: Duration,
+        memory: Arc<ClientMemory>,
+    ) -> Connections {
+        let (host, open) =
+            (Arc::new(Host { routes, patience, memory, cut: 0.into() }), watch::Sender::new(()));
+        Connections {
+            task: tokio::spawn(self.accept_all(Arc::clone(&host), open.clone())),
+            host,
+            open,
+        }
     }
 
-    async fn accept_all(&self, routes: &Router, open: &GracefulShutdown, patience: Duration) {
-        let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(patience);
+    async fn accept_all(self, host: Arc<Host>, open: watch::Sender<()>) {
         let mut failing = false;
         loop {
             match self.0.accept().await {
                 Ok((socket, _)) => {
                     failing = false;
-                    let _ = socket.set_nodelay(true);
-                    let mut socket = TimeoutStream::new(socket);
-                    socket.set_write_timeout(Some(patience));
-                    let socket = Box::pin(socket);
-                    let service = TowerToHyperService::new(routes.clone());
-                    tokio::spawn(open.watch(http.serve_connection(TokioIo::new(socket), service)));
+                    tokio::spawn(Arc::clone(&host).serve(socket, open.subscribe()));
                 }
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {
@@ -106,9 +99,16 @@ async fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
 }
 
 impl Connections {
+    /// How many answers have been cut off so far, because their clients did not read them.
+    pub fn cut_answers(&self) -> usize {
+        self.host.cut.load(Relaxed)
+    }
+
     /// Stops accepting, and waits for the responses under way to be written.
-    pub async fn close(self) {
-        let _ = self.stop.send(());
-        let _ = self.task.await;
+    pub async fn close(&mut self) {
+        self.task.abort();
+        let _ = (&mut self.task).await;
+        self.open.send_replace(());
+        self.open.closed().await;
     }
 }

@@ -1,0 +1,175 @@
+//! One file of the Hub over plain HTTP. hf-hub can neither resume that nor do without Xet.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::time::Duration;
+
+use reqwest::header::{ACCEPT_ENCODING, RANGE};
+use reqwest::redirect::Policy;
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
+use tokio::time::timeout;
+
+use super::environment::Environment;
+use super::failure::Failure;
+use crate::error::with_causes;
+
+const MOST_REDIRECTS: usize = 10;
+
+pub(super) struct RemoteFile<'a> {
+    environment: &'a Environment,
+    url: Url,
+}
+
+/// What the Hub says of a file.
+pub(super) struct Metadata {
+    pub commit: String,
+    pub checksum: String,
+    pub size: Option<u64>,
+    pub has_xet: bool,
+}
+
+fn broken(error: impl std::error::Error + 'static) -> Failure {
+    Failure::Transient(with_causes(&error))
+}
+
+fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+impl<'a> RemoteFile<'a> {
+    pub fn new(
+        environment: &'a Environment,
+        id: &str,
+        revision: &str,
+        name: &str,
+    ) -> Result<Self, Failure> {
+        let mut url = Url::parse(&environment.endpoint).map_err(broken)?;
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty()
+                .extend(id.split('/'))
+                .extend(["resolve", revision])
+                .extend(name.split('/'));
+        }
+        Ok(Self { environment, url })
+    }
+
+    /// reqwest keeps the token from any other host that a redirect names.
+    fn request(&self, method: Method, redirects: Policy) -> Result<RequestBuilder, Failure> {
+        let client = Client::builder().user_agent(concat!(
+            env!("CARGO_PKG_NAME"),
+            "/",
+            env!("CARGO_PKG_VERSION")
+        ));
+        let request =
+            client.redirect(redirects).build().map_err(broken)?.request(method, self.url.clone());
+        Ok(self
+            .environment
+            .token
+            .iter()
+            .fold(request.header(ACCEPT_ENCODING, "identity"), RequestBuilder::bearer_auth))
+    }
+
+    /// The address in an error may be a signed one.
+    async fn in_time<T>(
+        &self,
+        step: impl Future<Output = reqwest::Result<T>>,
+    ) -> Result<T, Failure> {
+        let limit = self.environment.stall_limit;
+        timeout(limit, step)
+            .await
+            .map_err(|_| Failure::stalled(limit))?
+            .map_err(|error| broken(error.without_url()))
+    }
+
+    /// `None` if the Hub has no such file.
+    pub async fn describe(&self) -> Result<Option<Metadata>, Failure> {
+        // A renamed repository redirects within the Hub. A redirect to the storage has the headers itself.
+        let within_the_hub = Policy::custom(|next| {
+            let is_own =
+                next.previous().first().is_some_and(|first| first.origin() == next.url().origin());
+            if is_own && next.previous().len() <= MOST_REDIRECTS {
+                next.follow()
+            } else {
+                next.stop()
+            }
+        });
+        let response = self.in_time(self.request(Method::HEAD, within_the_hub)?.send()).await?;
+        if response.status() == StatusCode::NOT_FOUND {
+            return Ok(None);
+        }
+        judge(&response)?;
+        let text = |name| header(&response, name);
+        let own_length = text("content-length").filter(|_| response.status().is_success());
+        Ok(Some(Metadata {
+            commit: text("x-repo-commit").unwrap_or_default().into(),
+            checksum: text("x-linked-etag")
+                .or(text("etag"))
+                .unwrap_or_default()
+                .trim_start_matches("W/")
+                .trim_matches('"')
+                .into(),
+            size: text("x-linked-size")
+                .or(own_length)
+                .and_then(|size| size.parse().ok())
+                .filter(|&size| size > 0),
+            has_xet: text("x-xet-hash").is_some(),
+        }))
+    }
+
+    /// Adds what the file at `path` lacks of this one, and tells `progress` how long it is.
+    pub async fn complete(
+        &self,
+        path: &Path,
+        size: Option<u64>,
+        progress: impl Fn(u64),
+    ) -> Result<(), Failure> {
+        let mut file = File::options().append(true).create(true).open(path)?;
+        let mut done = file.metadata()?.len();
+        if size.is_some_and(|size| done >= size) {
+            return Ok(());
+        }
+        let request = self.request(Method::GET, Policy::limited(MOST_REDIRECTS))?;
+        let request =
+            if done > 0 { request.header(RANGE, format!("bytes={done}-")) } else { request };
+        let mut response = self.in_time(request.send()).await?;
+        if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
+            return Ok(());
+        }
+        judge(&response)?;
+        // A server may ignore the range.
+        if !header(&response, "content-range")
+            .is_some_and(|range| range.starts_with(&format!("bytes {done}-")))
+        {
+            file.set_len(0)?;
+            done = 0;
+        }
+        while size.is_none_or(|size| done <= size)
+            && let Some(piece) = self.in_time(response.chunk()).await?
+        {
+            file.write_all(&piece)?;
+            done += piece.len() as u64;
+            progress(done);
+        }
+        Ok(())
+    }
+}
+
+fn judge(response: &Response) -> Result<(), Failure> {
+    // Such as `"resolvers";r=0;t=55`: none remain, for 55 seconds.
+    let limit = |name| {
+        header(response, "ratelimit")?
+            .split([';', ','])
+            .find_map(|part| part.trim().strip_prefix(name))
+    };
+    let wait = limit("t=").filter(|_| limit("r=") == Some("0")).or(header(response, "retry-after"));
+    let wait = wait.and_then(|seconds| seconds.trim().parse().ok()).map(Duration::from_secs);
+    match response.status().as_u16() {
+        200..=399 => Ok(()),
+        _ if header(response, "x-error-code") == Some("GatedRepo") => Err(Failure::Gated),
+        401 | 403 => Err(Failure::Forbidden),
+        429 => Err(Failure::Limited(wait)),
+        503 if wait.is_some() => Err(Failure::Limited(wait)),
+        _ => Err(Failure::Transient(format!("the server answered {}", response.status()))),
+    }
+}

@@ -1,0 +1,102 @@
+//! One connection's life, within the bounds on time and memory.
+
+use std::error::Error;
+use std::io::{self, ErrorKind};
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpStream;
+use tokio::sync::{Notify, watch};
+use tokio_io_timeout::TimeoutStream;
+use tokio_util::io::InspectReader;
+
+use crate::server::memory::ClientMemory;
+
+/// The most that hyper reads ahead, and so the limit on a request's line and headers.
+const LARGEST_HEAD: usize = 64 << 10;
+
+/// hyper's first two buffers, and the task.
+const IDLE_BYTES: usize = 20 << 10;
+
+/// When the server closes, a new connection gets this long to finish its headers.
+const LAST_CALL: Duration = Duration::from_secs(2);
+
+/// What the connections share.
+pub struct Host {
+    pub routes: Router,
+    pub patience: Duration,
+    pub memory: Arc<ClientMemory>,
+    /// Answers whose clients stopped reading.
+    pub cut: AtomicUsize,
+}
+
+impl Host {
+    /// Closes it if there is no memory for it, and once `closing` has changed and its answer is written.
+    pub async fn serve(self: Arc<Self>, socket: TcpStream, mut closing: watch::Receiver<()>) {
+        let memory = self.memory.hold(None);
+        if memory.grow(IDLE_BYTES).is_err() {
+            return;
+        }
+        let (since_request, has_request, overflowed) =
+            (AtomicUsize::new(0), AtomicBool::new(false), Notify::new());
+        // hyper's buffer doubles as it fills, and stays that large.
+        let count = |read: &[u8]| {
+            let buffered =
+                LARGEST_HEAD.min(since_request.fetch_add(read.len(), Relaxed) + read.len());
+            if memory.resize(|held| held.max(IDLE_BYTES + 2 * buffered)).is_err() {
+                overflowed.notify_one();
+            }
+        };
+        let routes = TowerToHyperService::new(self.routes.clone());
+        let service = service_fn(|request| {
+            since_request.store(0, Relaxed);
+            has_request.store(true, Relaxed);
+            routes.call(request)
+        });
+        let _ = socket.set_nodelay(true);
+        let mut socket = TimeoutStream::new(socket);
+        socket.set_write_timeout(Some(self.patience));
+        let mut http = http1::Builder::new();
+        // With `writev`, an answer is not copied, and so it counts until it is written.
+        http.timer(TokioTimer::new())
+            .header_read_timeout(self.patience)
+            .max_buf_size(LARGEST_HEAD)
+            .writev(true);
+        let mut served =
+            pin!(http.serve_connection(
+                TokioIo::new(InspectReader::new(Box::pin(socket), count)),
+                service
+            ));
+
+        let mut is_closing = false;
+        let outcome = loop {
+            tokio::select! {
+                outcome = &mut served => break outcome,
+                () = overflowed.notified() => return,
+                _ = closing.changed(), if !is_closing => {
+                    served.as_mut().graceful_shutdown();
+                    is_closing = true;
+                }
+                () = async { tokio::time::sleep(LAST_CALL).await }, if is_closing && !has_request.load(Relaxed) => {
+                    if !has_request.load(Relaxed) {
+                        return;
+                    }
+                }
+            }
+        };
+        let cause =
+            outcome.as_ref().err().and_then(|error| error.source()?.downcast_ref::<io::Error>());
+        self.cut.fetch_add(
+            cause.is_some_and(|cause| cause.kind() == ErrorKind::TimedOut).into(),
+            Relaxed,
+        );
+    }
+}

@@ -1,0 +1,177 @@
+//! One request's span, with the names of OpenTelemetry's conventions. No text of the request gets into it.
+
+use std::collections::HashMap;
+use std::time::{Instant, SystemTime};
+
+use axum::http::{HeaderMap, Method, StatusCode};
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry::trace::{Span, SpanKind, Status, TraceContextExt, Tracer};
+use opentelemetry::{Array, Context, KeyValue, Value};
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::SdkTracer;
+
+use crate::api::json::Rest;
+
+/// Fields of a body, each with its name below `gen_ai.request`. A later one wins.
+const COUNTS: [(&str, &str); 5] = [
+    ("max_tokens", "max_tokens"),
+    ("max_completion_tokens", "max_tokens"),
+    ("n", "choice.count"),
+    ("seed", "seed"),
+    ("top_k", "top_k"),
+];
+const SHARES: [&str; 4] = ["temperature", "top_p", "frequency_penalty", "presence_penalty"];
+
+/// W3C Trace Context asks for at least this much of `tracestate`.
+const LONGEST_HEADER: usize = 512;
+
+pub struct RequestSpan {
+    tracer: SdkTracer,
+    context: Context,
+    /// One moment by both clocks.
+    start: (Instant, SystemTime),
+    /// If its route runs a Model.
+    operation: Option<&'static str>,
+}
+
+/// How a request ended.
+pub struct Summary<'a> {
+    pub status: StatusCode,
+    pub error: Option<&'static str>,
+    pub tenant: Option<&'a str>,
+    pub model: Option<&'a str>,
+    pub tokens: Option<[u64; 2]>,
+    pub finish_reasons: Vec<&'static str>,
+    /// If it got as far as the Engine's queue: when it left that, and when it got its first and last Tokens.
+    pub marks: Option<[Option<Instant>; 3]>,
+}
+
+/// The caller's span, as its `traceparent` names it.
+pub fn parent(headers: &HeaderMap) -> Context {
+    let header = |name: &str| {
+        let text = headers.get(name)?.to_str().ok().filter(|text| text.len() <= LONGEST_HEADER)?;
+        Some((name.to_owned(), text.to_owned()))
+    };
+    let carrier: HashMap<_, _> =
+        ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
+    TraceContextPropagator::new().extract_with_context(&Context::new(), &carrier)
+}
+
+pub fn trace_id(context: &Context) -> Option<String> {
+    Some(context.span().span_context())
+        .filter(|span| span.is_valid())
+        .map(|span| span.trace_id().to_string())
+}
+
+impl RequestSpan {
+    pub fn start(
+        tracer: &SdkTracer,
+        parent: &Context,
+        method: &Method,
+        route: &str,
+        id: &str,
+    ) -> Self {
+        let operation = match route {
+            "/v1/chat/completions" => Some("chat"),
+            "/generate" | "/v1/completions" => Some("text_completion"),
+            "/v1/embeddings" => Some("embeddings"),
+            "/v1/rerank" | "/rerank" => Some("rerank"),
+            _ => None,
+        };
+        let method =
+            if [Method::GET, Method::POST].contains(method) { method.as_str() } else { "_OTHER" };
+        let mut texts = vec![
+            ("http.request.method", method),
+            ("http.route", route),
+            ("url.scheme", "http"),
+            ("vllm_inferencer.request_id", id),
+        ];
+        texts.extend(operation.into_iter().flat_map(|name| {
+            [("gen_ai.operation.name", name), ("gen_ai.provider.name", env!("CARGO_PKG_NAME"))]
+        }));
+        let start = (Instant::now(), SystemTime::now());
+        let span = tracer
+            .span_builder(format!("{method} {route}"))
+            .with_kind(SpanKind::Server)
+            .with_start_time(start.1);
+        let span = span.with_attributes(
+            texts.into_iter().map(|(name, text)| KeyValue::new(name, text.to_owned())),
+        );
+        Self {
+            context: parent.with_span(span.start_with_context(tracer, parent)),
+            tracer: tracer.clone(),
+            start,
+            operation,
+        }
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Takes only numbers.
+    pub fn note_settings(&self, body: &Rest) {
+        let count = |(field, name)| Some((name, Value::from(body.get(field)?.as_i64()?)));
+        let share = |name| Some((name, Value::from(body.get(name)?.as_f64()?)));
+        let settings: HashMap<_, _> = COUNTS
+            .into_iter()
+            .filter_map(count)
+            .chain(SHARES.into_iter().filter_map(share))
+            .collect();
+        self.context.span().set_attributes(
+            settings
+                .into_iter()
+                .map(|(name, value)| KeyValue::new(format!("gen_ai.request.{name}"), value)),
+        );
+    }
+
+    pub fn end(
+        &self,
+        Summary { status, error, tenant, model, tokens, finish_reasons, marks }: Summary,
+    ) {
+        let (span, end) = (self.context.span(), Instant::now());
+        let texts = [
+            ("error.type", error),
+            ("vllm_inferencer.tenant", tenant),
+            ("gen_ai.request.model", model),
+            ("gen_ai.response.model", model),
+        ];
+        span.set_attributes(
+            texts
+                .into_iter()
+                .filter_map(|(name, text)| Some(KeyValue::new(name, text?.to_owned()))),
+        );
+        span.set_attribute(KeyValue::new("http.response.status_code", i64::from(status.as_u16())));
+        let counts = ["gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens"]
+            .into_iter()
+            .zip(tokens.into_iter().flatten());
+        span.set_attributes(counts.map(|(name, count)| KeyValue::new(name, count as i64)));
+        if !finish_reasons.is_empty() {
+            let reasons = Array::String(finish_reasons.into_iter().map(Into::into).collect());
+            span.set_attribute(KeyValue::new(
+                "gen_ai.response.finish_reasons",
+                Value::Array(reasons),
+            ));
+        }
+        if let Some((operation, model)) = self.operation.zip(model) {
+            span.update_name(format!("{operation} {model}"));
+        }
+        if status.is_server_error() {
+            span.set_status(Status::error(error.unwrap_or_default()));
+        }
+
+        let time =
+            |instant: Instant| self.start.1 + instant.saturating_duration_since(self.start.0);
+        let mut from = Some(self.start.0);
+        for (name, until) in
+            ["queue", "prefill", "decode"].into_iter().zip(marks.into_iter().flatten())
+        {
+            let Some(from) = std::mem::replace(&mut from, until) else { break };
+            let phase = self.tracer.span_builder(name).with_start_time(time(from));
+            phase
+                .start_with_context(&self.tracer, &self.context)
+                .end_with_timestamp(time(until.unwrap_or(end)));
+        }
+        span.end_with_timestamp(time(end));
+    }
+}
