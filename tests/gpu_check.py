@@ -403,14 +403,14 @@ def main() -> None:
         made("llama", LLAMA, torch.float16)
         if "exact" in args.parts:
             for check in checks:
-                check.equality(SHAPES, max(args.streams))
+                check.equality(SHAPES, max(args.streams, default=128))
         for kernels in filter(KERNELS.__contains__, args.parts):
             for check in (qwen3, gpt2) if kernels == "reference" else checks:
                 check.correctness(kernels)
             gpt2.our_speeds(kernels, args.streams)
         if "large" in args.parts:
             large = made("qwen3", LARGE, torch.bfloat16)
-            large.equality([(LONG_PROMPT, 8)], min(16, max(args.streams)))
+            large.equality([(LONG_PROMPT, 8)], min(16, max(args.streams, default=16)))
             for kernels in ("exact", "tuned"):
                 large.large(kernels)
         for kernels in ("exact", "tuned") if "sanitizer" in args.parts else ():

@@ -2,12 +2,13 @@
 //!
 //! Plans start from the Models' own sizes. What is resident says little: a host program has its share.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::error::{InferenceError, Result};
-use crate::ops::Backend;
+use crate::ops::{Backend, Device};
 
 /// Bytes left aside for the program, the Tokenizer and activations.
 const OVERHEAD: u64 = 64 << 20;
@@ -34,9 +35,12 @@ fn container_limit(system: &mut System) -> Option<u64> {
     Some(system.process(pid)?.cgroup_limits().or_else(|| system.cgroup_limits())?.total_memory)
 }
 
-/// The Models that share one plan: those on the CPU, and those on the GPU.
+/// The Models that share one plan: those on the CPU, and those on each GPU.
 #[derive(Clone, Default)]
-pub(super) struct Ledger(Arc<Mutex<[Totals; 2]>>);
+pub(super) struct Ledger(Arc<Mutex<HashMap<Gpu, Totals>>>);
+
+/// `None` for the host.
+type Gpu = Option<Device>;
 
 #[derive(Clone, Copy, Default)]
 struct Totals {
@@ -55,13 +59,14 @@ impl Totals {
 }
 
 impl Ledger {
-    fn totals(&self) -> MutexGuard<'_, [Totals; 2]> {
+    fn totals(&self) -> MutexGuard<'_, HashMap<Gpu, Totals>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Refuses weights of so many `bytes` if they cannot fit beside the others.
     pub fn require_room(&self, backend: &dyn Backend, bytes: f64) -> Result<()> {
-        let (needed, taken) = (bytes / f64::from(1 << 20), self.totals()[0].bytes);
+        let (needed, taken) =
+            (bytes / f64::from(1 << 20), self.totals().entry(None).or_default().bytes);
         let problem = match backend.free_memory() {
             Some(free) if bytes + GPU_OVERHEAD as f64 > free as f64 => {
                 let narrower = match backend.has_cpu_bits() {
@@ -99,8 +104,8 @@ impl Ledger {
     /// It must come before the weights are placed.
     pub fn enter(&self, backend: &dyn Backend, bytes: u64, is_generator: bool) -> Share {
         let (free, generators) = (backend.free_memory(), u64::from(is_generator));
-        let place = usize::from(free.is_some());
-        let totals = &mut self.totals()[place];
+        let (place, mut all) = (free.map(|_| backend.device()), self.totals());
+        let totals = all.entry(place).or_default();
         if totals.models == 0 {
             totals.gpu_limit = free;
         }
@@ -114,7 +119,7 @@ impl Ledger {
 /// One Model's entry in a [`Ledger`], until it is dropped.
 pub(super) struct Share {
     ledger: Ledger,
-    place: usize,
+    place: Gpu,
     bytes: u64,
     generators: u64,
 }
@@ -122,20 +127,21 @@ pub(super) struct Share {
 impl Share {
     /// Its part of what all the weights leave for KV pools and copies, if that is known.
     pub fn spare(&self) -> Option<u64> {
-        let totals = self.ledger.totals()[self.place];
+        let totals = self.ledger.totals()[&self.place];
         let overhead = totals.gpu_limit.map_or(OVERHEAD, |_| totals.models * GPU_OVERHEAD);
         Some(totals.limit()?.saturating_sub(totals.bytes + overhead) / totals.generators.max(1))
     }
 
     /// Whether memory that was never touched costs nothing.
     pub fn is_lazy(&self) -> bool {
-        self.place == 0
+        self.place.is_none()
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let totals = &mut self.ledger.totals()[self.place];
+        let mut all = self.ledger.totals();
+        let totals = all.entry(self.place).or_default();
         totals.bytes -= self.bytes;
         totals.models -= 1;
         totals.generators -= self.generators;

@@ -10,7 +10,7 @@ const CUDA_BUILD: &str = "install the CUDA toolkit, then use `make run` or add `
                           to the cargo command";
 
 /// Where the Model runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
     /// The first GPU when the build and the machine have one, otherwise the CPU.

@@ -138,7 +138,7 @@ pub(super) fn places(sequences: &[SlotMapping]) -> (Vec<[u32; 3]>, Vec<u32>) {
 mod tests {
     use super::*;
 
-    const SOURCE: &str = include_str!("kernels.cu");
+    const SOURCE: &str = include_str!("common.cuh");
 
     #[test]
     fn buckets_are_few_and_waste_little() {
@@ -186,6 +186,16 @@ mod tests {
 
     #[test]
     fn no_load_can_be_moved_above_a_wait() {
-        assert!(!SOURCE.contains("__restrict") && !SOURCE.contains("__ldg"));
+        let folder = std::path::Path::new(file!()).with_file_name("");
+        for file in [&folder, &folder.join("exact")]
+            .into_iter()
+            .flat_map(|folder| folder.read_dir().unwrap())
+        {
+            let path = file.unwrap().path();
+            if path.extension().is_some_and(|kind| kind == "cu" || kind == "cuh") {
+                let source = std::fs::read_to_string(&path).unwrap();
+                assert!(!source.contains("__restrict") && !source.contains("__ldg"), "{path:?}");
+            }
+        }
     }
 }

@@ -79,7 +79,7 @@ __device__ inline void score_position(const Attending& a, const float (*queries)
 // A block for each tile, key head and THREADS of the `span` positions. The first of them also stores the
 // tile's keys and values. Positions of this pass are read from `qkv`, so that is no race.
 KERNEL score(float* scores, const float* qkv, float* pool, const Tile* tiles, const unsigned* tables, Int heads,
-             Int kv_heads, Int head_size, Int window, Int span, double scale) {
+             Int kv_heads, Int head_size, Int window, Int span, double scale, Int only_stores) {
     alignas(16) __shared__ float queries[LARGEST_HEAD][QUERIES];
     const Attending a(scores, tiles, tables, heads, kv_heads, head_size, window, span, int(span) / THREADS);
     const int size = head_size, count = a.tile.count, width = (heads + 2 * kv_heads) * size;
@@ -94,7 +94,7 @@ KERNEL score(float* scores, const float* qkv, float* pool, const Tile* tiles, co
         pool[a.values(position) + (k / LANES * BLOCK_SIZE + slot) * LANES + k % LANES] = fresh(a.row(q))[kv_heads * size + k];
     }
     const int start = a.start(0), end = a.end(count - 1), position = a.part * THREADS + threadIdx.x;
-    if (a.part * THREADS >= end || (a.part + 1) * THREADS <= start) return;
+    if (only_stores || a.part * THREADS >= end || (a.part + 1) * THREADS <= start) return;
     for (int at = threadIdx.x; at < count * size; at += THREADS) {
         const int q = at % count, k = at / count;
         queries[k][q] = qkv[Int(a.row(q)) * width + a.head(q) * size + k];

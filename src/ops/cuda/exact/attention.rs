@@ -71,11 +71,20 @@ impl Tiles {
         let fitting = (MOST_SCORES / each_query).max(QUERIES);
         let at_once = if self.queries <= fitting { all } else { fitting / QUERIES };
         let (_, scores) = pass.wide_output(1, self.queries.min(fitting) * each_query)?;
+        if window == SEES_ALL && at_once < all {
+            // The first tiles need the values of the last.
+            let words = words![
+                scores, qkv, pool, tiles, tables, heads, kv_heads, head_size, window, THREADS,
+                scale, 1_usize
+            ];
+            pass.kernel("score", all * kv_heads, words);
+        }
         for first in (0..all).step_by(at_once) {
             let (tiles, teams) =
                 (tiles.after(first * TILE_WORDS), at_once.min(all - first) * kv_heads);
             let words = words![
-                scores, qkv, pool, tiles, tables, heads, kv_heads, head_size, window, span, scale
+                scores, qkv, pool, tiles, tables, heads, kv_heads, head_size, window, span, scale,
+                0_usize
             ];
             pass.kernel("score", teams * (span / THREADS), words);
             let words =

@@ -194,6 +194,7 @@ fn attention_under_every_mask_reads_block_tables_and_nothing_uncommitted() {
         (2, 2, 18, 600, SlidingWindow(150)),
         (4, 2, 6, 40, SlidingWindow(1)),
         (2, 2, 20, 100, Bidirectional),
+        (2, 2, 5, 200, Bidirectional),
     ] {
         let shape = KvShape { layers: 2, heads, kv_heads, head_size };
         let (width, blocks) = (shape.qkv_width(), (known + 3_usize).div_ceil(BLOCK_SIZE) as u32);
