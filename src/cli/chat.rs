@@ -1,7 +1,7 @@
 //! `--chat` without a Prompt: a conversation at the terminal, or a message for each line of a pipe.
 
 use std::collections::VecDeque;
-use std::io::{IsTerminal, stdin};
+use std::io::{ErrorKind, IsTerminal, stdin};
 
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
@@ -84,6 +84,10 @@ impl Conversation {
                 Err(ReadlineError::Eof) => return Ok(()),
                 Err(ReadlineError::Interrupted) => {
                     say("Ctrl-D or /exit ends.");
+                    continue;
+                }
+                Err(ReadlineError::Io(error)) if error.kind() == ErrorKind::InvalidData => {
+                    say("That line was not UTF-8, and was not sent: set the terminal to UTF-8.");
                     continue;
                 }
                 Err(error) => return Err(failed(error)),

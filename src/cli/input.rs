@@ -13,6 +13,8 @@ use vllm_inferencer::{InferenceError, Result};
 /// Far more than any context holds. It keeps an endless pipe from filling the memory.
 pub const LARGEST_TEXT: usize = 16 << 20;
 
+const LONGEST_OPENING: usize = 1 << 20;
+
 /// A file, or stdin for `-`, opened past its byte-order mark.
 pub struct TextFile {
     path: PathBuf,
@@ -62,7 +64,7 @@ impl TextFile {
         open().map_err(|error| unreadable(path, error))
     }
 
-    /// Its first line that is not blank, and more after a lone bracket, as far as 4 KiB go. It is left to be read.
+    /// At least its first line that is not blank, or much of a JSON array. It is left to be read.
     pub fn opening(&mut self) -> Result<String> {
         let mut taken = Vec::new();
         let opening = loop {
@@ -72,10 +74,11 @@ impl TextFile {
             self.bytes.consume(count);
             let text = self.encoding.decode_without_bom_handling(&taken).0;
             let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-            if count == 0
-                || taken.len() >= 4096
-                || text.trim_start_matches(['[', '{', ' ', '\t', '\r', '\n']).contains(['\r', '\n'])
-            {
+            let is_array =
+                text.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
+            let has_line =
+                text.trim_start_matches(['[', '{', ' ', '\t', '\r', '\n']).contains(['\r', '\n']);
+            if count == 0 || taken.len() >= LONGEST_OPENING || has_line && !is_array {
                 break text.to_owned();
             }
         };

@@ -4,10 +4,12 @@ mod bounded;
 mod embedding;
 pub mod flags;
 mod generating;
+mod header;
 mod journal;
 mod layout;
 mod outcome;
 mod plan;
+mod quotes;
 mod row;
 mod source;
 mod survey;
@@ -124,7 +126,8 @@ fn answer_rows(
     mut done: usize,
     ahead: usize,
 ) -> Result<(impl Stream<Item = Answered>, thread::JoinHandle<Result<()>>)> {
-    let (mut sender, started) = mpsc::channel(0);
+    // Rows go on starting while the writer waits for the disk.
+    let (mut sender, started) = mpsc::channel(ahead);
     let mut visit = move |row| {
         if done > 0 {
             done -= 1;

@@ -90,12 +90,13 @@ impl Speaker {
         let shares = |labels| {
             block_on(labels::probabilities(&self.engine, context, (&response, &content), labels))
         };
+        let is_cut = self.is_structured && response.finish_reason == FinishReason::Length;
         let printed = Printed {
             response: &response,
-            probabilities: self.labels.as_deref().map(shares).transpose()?,
+            probabilities: self.labels.as_deref().filter(|_| !is_cut).map(shares).transpose()?,
         };
         print(format_args!("{}\n", if self.json { to_json(&printed)? } else { String::new() }))?;
-        if self.is_structured && response.finish_reason == FinishReason::Length {
+        if is_cut {
             tracing::warn!(
                 "the answer was cut, and may not have its form: raise --max-tokens or drop --stop"
             );

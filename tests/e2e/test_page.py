@@ -150,11 +150,14 @@ def test_any_model_that_generates_can_be_chosen(visit, tmp_path):
         page, case = visit(url), cases("tiny/plain.jsonl")[0]
         expect(page.locator("#choice option")).to_have_text(names[1:])
         expect(page.locator("#mode")).to_have_value("Chat")
+        generate(page, "Remember me", 2)
+        expect(page.get_by_role("status")).to_contain_text("Done.")
         page.locator("#choice").select_option(names[2])
         expect(page.locator("#mode")).to_be_hidden()
         generate(page, case["prompt"], case["max_tokens"])
-        expect(page.get_by_role("status")).to_contain_text("Done.")
-        assert page.get_by_label("Output").text_content() == case["prompt"] + case["completion"]
+        expect(page.get_by_label("Output")).to_have_text(case["prompt"] + case["completion"])
+        page.locator("#choice").select_option(names[1])
+        expect(page.locator(".user")).to_have_text("Remember me")
 
 
 def test_it_follows_a_server_that_stops_and_comes_back_with_another_model(visit, tmp_path):

@@ -20,7 +20,7 @@ def terminal(*flags):
 
 
 def type_in(child, keys):
-    """Once the editor has turned on bracketed paste. Its echo is read, or both sides would block."""
+    """Once the editor has turned on bracketed paste. Its echo is read, or both would block."""
     child.expect_exact("\x1b[?2004h")
     for at in range(0, len(keys), 200):
         child.send(keys[at : at + 200])
@@ -53,6 +53,12 @@ def test_a_paste_is_one_message_and_lines_can_be_edited_and_recalled():
         type_in(child, "\x04")
         child.expect(pexpect.EOF)
     assert child.exitstatus == 0
+
+
+def test_no_line_is_lost_where_the_terminal_does_not_mark_a_paste():
+    with terminal(*TINY, "--chat", "--json", "--max-tokens", "1") as child:
+        type_in(child, "one\rtwo\rthree\r")
+        child.expect(r'"text":"[^"]*one[^"]*two[^"]*three')
 
 
 def test_ctrl_c_stops_a_reply_and_the_conversation_goes_on():

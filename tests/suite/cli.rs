@@ -97,7 +97,7 @@ fn bad_usage_and_input_exit_with_2_and_print_no_result() {
         (&["--prompt-file", "/dev/zero"], &["over 16 MiB"]),
         (&["--prompt", "a", "--threads", "0"], &["--threads"]),
         (&["--prompt", "a", "--device", "tpu"], &["auto, cpu, cuda"]),
-        (&["--prompt", "a", "--kernels", "fast"], &["tuned or reference"]),
+        (&["--prompt", "a", "--kernels", "fast"], &["tuned, exact or reference"]),
         (&["--prompt", "a", "--revision", "main"], &["drop --revision"]),
         (&["--json"], &["--prompt"]),
         (&["--cors-origin", "example.com/app"], &["without a path"]),

@@ -95,11 +95,43 @@ fn a_broken_or_disguised_table_is_named() {
     let attempt = |name, bytes: &[u8]| job("plain", (name, bytes), "", &[]).0;
     attempt("t.csv", b"id,prompt\n1,a\n2,\"b\n3,c\n").fails(2, &["line 3", "never closed"]);
     attempt("t.csv", b"id,prompt\n1,a, and b\n2,c\n").fails(2, &["1 of 2", "line 2", "3 cells"]);
+    attempt("t.tsv", b"id\tprompt\n1\t\"a\n2\tb\n3\ta 5\" screen\n")
+        .fails(2, &["line 2", "closed before"]);
+    attempt("t.csv", b"id,prompt\n1,a\nid,prompt,team\n3,c,x\n").fails(2, &["2 of 3", "line 3"]);
+    attempt("t.csv", b"id,text,type\n1,a,prompt\n2,b,chat\n")
+        .fails(2, &["\"id\", \"text\", \"type\""]);
+    attempt("t.csv", b"text\nthe cat\n").fails(2, &["only \"text\""]);
     attempt("t.csv", b"id,prompt\n1,caf\xe9\n").fails(2, &["CSV UTF-8"]);
     attempt("t.csv", b"prompt,prompt\na,b\n").fails(2, &["several columns"]);
     attempt("t.xlsx", b"PK\x03\x04").fails(2, &["save it as CSV"]);
-    assert_mentions(&attempt("t.txt", b"id,text\n1,a\n").stderr, &["looks like a table"]);
+    for text in ["id,text\n1,a\n", "prompt\na\n", "id, prompt\n1, a\n", "[\n\"a\"\n]"] {
+        assert_mentions(&attempt("t.txt", text.as_bytes()).stderr, &["looks like a table"]);
+    }
     assert!(!attempt("t.txt", b"Well, a\nSo, b\n").stderr.contains("table"));
+}
+
+#[test]
+fn files_of_the_first_release_keep_their_answers_whatever_their_names() {
+    let (lines, json) = (
+        "the cat\nWell, a dog",
+        "{\"prompt\": \"the cat\", \"stop\": [\"custom_id\", \"body\"]}\n{\"prompt\": \"Well, a dog\"}",
+    );
+    for (name, text) in [("a.csv", lines), ("a.gz", lines), ("a.csv", json), ("a.jsonl", json)] {
+        assert_eq!(
+            each(&answers(name, text, &[]), "/text"),
+            each(&answers("a.txt", lines, &[]), "/text"),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_batch_file_is_known_by_its_first_object_however_long() {
+    let body = json!({"prompt": "a", "user": "a".repeat(50_000)});
+    let line = json!({"body": body, "custom_id": "x", "method": "POST", "url": "/v1/completions"});
+    for text in [line.to_string(), format!("{:#}", json!([line]))] {
+        assert_eq!(answers("b.json", &text, &[])[0]["response"]["status_code"], 200);
+    }
 }
 
 #[test]

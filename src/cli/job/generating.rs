@@ -9,7 +9,7 @@ use vllm_inferencer::{
 };
 
 use super::outcome::{Answerer, Outcome, Running, batch_body};
-use super::row::{Row, Task, as_text};
+use super::row::{Row, Task, as_text, is_same};
 use crate::api::error::ApiError;
 use crate::api::generate::GenerateBody;
 use crate::api::json::{self, Rest};
@@ -71,7 +71,7 @@ impl Answerer for Generating {
                 };
             }
         };
-        fields.shift_remove("id");
+        fields.retain(|name, _| !is_same(name, "id"));
         let is_openai = fields.iter().any(|(name, value)| match name.as_str() {
             "prompt" => value.is_array(),
             "logprobs" => value.is_number(),
@@ -85,6 +85,11 @@ impl Answerer for Generating {
         }
         if fields.get("messages").is_some_and(|messages| !messages.is_null()) {
             return self.openai::<ChatBody>(self.with_setting(fields), row.line, false);
+        }
+        if is_openai && self.setting.is_some() {
+            return Err(
+                InferenceError::invalid("prompt", "with --chat, prompt must be one text").into()
+            );
         }
         if is_openai {
             return self.openai::<CompletionBody>(fields, row.line, false);
@@ -242,12 +247,12 @@ impl FollowUp {
         if self.is_repeatable {
             fields.retain(|name, _| name != "time_ms" && name != "cached_tokens");
         }
-        if let Some((engine, context, labels)) = self.labels {
+        let is_cut = self.is_structured && response.finish_reason == FinishReason::Length;
+        if let Some((engine, context, labels)) = self.labels.filter(|_| !is_cut) {
             let shares =
                 labels::probabilities(&engine, context, (response, &answer), &labels).await?;
             fields.insert("probabilities".into(), Value::Object(shares));
         }
-        let is_cut = self.is_structured && response.finish_reason == FinishReason::Length;
         Ok(Outcome { fields, answer, is_cut, tokens: response.tokens_generated })
     }
 }

@@ -7,7 +7,7 @@
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -197,7 +197,10 @@ impl Journal {
         entry.sha256 = hex::encode(self.hash.clone().finalize());
         (entry.pending, entry.tally) = (rows, tally);
         let draft = beside(&self.path, "job.new");
-        let mut file = File::create(&draft)?;
+        // It holds rows, so it is as private as the output.
+        let mode = self.output.metadata()?.mode() & 0o777;
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
         let written =
             file.write_all(&serde_json::to_vec_pretty(entry)?).and_then(|()| file.sync_data());
         written

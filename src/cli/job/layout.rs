@@ -6,10 +6,10 @@ use csv::{QuoteStyle, WriterBuilder};
 use serde_json::{Value, json};
 use vllm_inferencer::{InferenceError, Result};
 
+use super::header::MOST_COLUMNS;
 use super::outcome::Outcome;
 use super::row::{Row, Task, as_text, free_name};
 use super::survey::Survey;
-use super::table::MOST_COLUMNS;
 use crate::api::error::ApiError;
 use crate::api::json::{self, Rest};
 

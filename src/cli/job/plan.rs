@@ -58,8 +58,8 @@ impl Plan {
             args.models.one(if args.embed { ModelKind::Embedder } else { ModelKind::Generator })?;
         let options = &mut setup.options;
         let ahead = (READ_AHEAD * options.max_batch).min(1 << 16);
-        // A few more rows are on their way between the threads.
-        (options.max_queue, options.queue_timeout) = (ahead + 4, None);
+        // As many again, and a few, are on their way between the threads.
+        (options.max_queue, options.queue_timeout) = (2 * ahead + 4, None);
         // Hashing the weights takes as long as loading them.
         let is_hashed = created.is_some() || format == Format::Batch;
         match args.embed {

@@ -13,8 +13,9 @@ use serde_json::Value;
 use vllm_inferencer::{InferenceError, Result};
 
 use super::bounded::Bounded;
+use super::header::SEPARATORS;
 use super::row::{PromptTemplate, Row, Task, is_same};
-use super::table::{self, SEPARATORS};
+use super::table;
 use crate::api::json::{self, Rest};
 use crate::cli::input::{TextFile, invalid};
 
@@ -60,15 +61,18 @@ impl Source {
         given: Option<Format>,
         template: Option<PromptTemplate>,
     ) -> Result<Self> {
-        if has_extension(path, &WORKBOOKS) || opening.starts_with("PK\u{3}\u{4}") {
+        let is_binary = opening.contains(['\0', char::REPLACEMENT_CHARACTER])
+            && has_extension(path, &WORKBOOKS);
+        if is_binary || opening.starts_with("PK\u{3}\u{4}") {
             return Err(invalid(path, "this is no text file: save it as CSV UTF-8, or unpack it"));
         }
-        let named =
-            [(&["csv", "tsv", "tab"], Format::Csv), (&["jsonl", "ndjson", "json"], Format::Json)];
-        let known = given.or(named
-            .into_iter()
-            .find(|(names, _)| has_extension(path, *names))
-            .map(|(_, format)| format));
+        let is_named_a_table = has_extension(path, &["csv", "tsv", "tab"]);
+        let is_plain = || opens_json(opening) || is_bare_sentences(opening);
+        let by_name = match is_named_a_table && (template.is_some() || !is_plain()) {
+            true => Some(Format::Csv),
+            false => has_extension(path, &["jsonl", "ndjson", "json"]).then_some(Format::Json),
+        };
+        let known = given.or(by_name);
         let first = opening.lines().next().unwrap_or_default();
         let has_prompt_column = SEPARATORS.into_iter().any(|separator| {
             let mut names = first.split(char::from(separator));
@@ -81,12 +85,15 @@ impl Source {
             () if template.is_some() || has_prompt_column => Format::Csv,
             () => Format::Text,
         });
-        // A batch's first line may be longer than the opening.
-        if format == Format::Json
-            && template.is_none()
-            && ["\"custom_id\"", "\"body\""].iter().all(|name| first.contains(name))
-        {
+        if format == Format::Json && template.is_none() && opens_batch(opening) {
             format = Format::Batch;
+        }
+        let is_header = first.split(SEPARATORS.map(char::from)).any(|name| is_same(name, "prompt"));
+        if known.is_none()
+            && format == Format::Text
+            && (is_named_a_table || is_header || first.trim() == "[")
+        {
+            warn_of_table(path);
         }
         let is_array = matches!(format, Format::Json | Format::Batch) && opening.starts_with('[');
         Ok(Self { path: path.into(), format, is_guess: known.is_none(), is_array, template })
@@ -120,7 +127,7 @@ impl Source {
                     if self.is_guess
                         && last_shape.replace(shape).is_some_and(|last| is_table(last, shape))
                     {
-                        self.warn_of_table();
+                        warn_of_table(&self.path);
                     }
                     Ok(self.filled(Row::of_text(line.number, text)))
                 }
@@ -135,17 +142,6 @@ impl Source {
             }
         }
         Ok(())
-    }
-
-    fn warn_of_table(&self) {
-        static WARNED: Once = Once::new();
-        WARNED.call_once(|| {
-            tracing::warn!(
-                "{} looks like a table, but each whole line is a Prompt: name a column with --prompt-column, \
-                 or set --input-format text if that is meant",
-                self.path.display()
-            );
-        });
     }
 
     /// An item at a time, so that its size does not matter.
@@ -211,6 +207,37 @@ impl Source {
 fn opens_json(text: &str) -> bool {
     let opening: String = text.chars().filter(|c| !c.is_whitespace()).take(3).collect();
     ["{\"", "{}", "[{\""].iter().any(|json| opening.starts_with(json))
+}
+
+fn opens_batch(opening: &str) -> bool {
+    let mut objects =
+        serde_json::Deserializer::from_str(opening.trim_start_matches('[')).into_iter::<Rest>();
+    objects
+        .next()
+        .and_then(Result::ok)
+        .is_some_and(|first| first.contains_key("custom_id") && first.contains_key("body"))
+}
+
+/// Whether nothing in `text` is like a header, a quoted cell or a separator.
+fn is_bare_sentences(text: &str) -> bool {
+    let is_bare = |line: &str| {
+        let mut cells = line.split(SEPARATORS.map(char::from));
+        !line.starts_with('"')
+            && !cells.any(|cell| is_same(cell, "prompt"))
+            && SEPARATORS.iter().all(|&one| count_of(one, line) == 0)
+    };
+    text.lines().next().is_some_and(|first| first.trim().contains(' ')) && text.lines().all(is_bare)
+}
+
+fn warn_of_table(path: &Path) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        tracing::warn!(
+            "{} looks like a table or a list, but each whole line is a Prompt: name a column with --prompt-column, \
+             or say what it is with --input-format",
+            path.display()
+        );
+    });
 }
 
 /// Prose has a space after its commas.

@@ -9,8 +9,8 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 use vllm_inferencer::{InferenceError, Result};
 
+use super::header::MOST_COLUMNS;
 use super::source::Source;
-use super::table::MOST_COLUMNS;
 use crate::cli::input::{TextFile, unreadable};
 
 #[derive(Default)]

@@ -1,107 +1,25 @@
-//! Tables as spreadsheets save them: any of the usual separators, and perhaps a title above the header.
+//! The rows of a table, as spreadsheets save it.
 
 use std::cell::Cell;
-use std::cmp::Reverse;
 use std::io::{Cursor, Read};
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::Once;
 
-use csv::{ByteRecord, ReaderBuilder};
+use csv::ByteRecord;
 use vllm_inferencer::{InferenceError, Result};
 
 use super::bounded::Bounded;
-use super::row::{PromptTemplate, Row, Task, free_name, is_same, no_column};
+use super::header::{self, cells, reader};
+use super::quotes::StrictQuotes;
+use super::row::{PromptTemplate, Row, Task, free_name};
 use crate::cli::input::{invalid, unreadable};
-
-pub const SEPARATORS: [u8; 4] = *b",;\t|";
 
 /// For a table of one column, whose cells need not quote any of the others.
 const NO_SEPARATOR: u8 = 0x1f;
 
-/// The header is looked for in so many bytes and rows.
+/// The header is looked for in so many bytes.
 const SAMPLE_BYTES: u64 = 256 << 10;
-const SAMPLE_ROWS: usize = 30;
-
-/// Excel's own limit.
-pub const MOST_COLUMNS: usize = 16_384;
-
-/// A last row of our own. The csv crate lets a quote that is never closed swallow the rest, and so this too.
-const END: &str = "\u{1}";
-
-fn reader<R: Read>(source: R, separator: u8) -> csv::Reader<R> {
-    ReaderBuilder::new().has_headers(false).flexible(true).delimiter(separator).from_reader(source)
-}
-
-fn cells(record: &ByteRecord) -> Vec<String> {
-    let mut cells: Vec<String> =
-        record.iter().map(|cell| String::from_utf8_lossy(cell).into()).collect();
-    while cells.pop_if(|cell| cell.trim().is_empty()).is_some() {}
-    cells
-}
-
-struct Header {
-    separator: u8,
-    /// How many records come before it.
-    place: usize,
-    names: Vec<String>,
-    /// With empty ones at its end.
-    width: usize,
-}
-
-/// The widest of the first rows that has the template's columns, under any separator.
-fn find_header(sample: &[u8], template: &PromptTemplate) -> Result<Header> {
-    let rows = SEPARATORS.into_iter().flat_map(|separator| {
-        let records =
-            reader(sample, separator).into_byte_records().map_while(Result::ok).take(SAMPLE_ROWS);
-        records.enumerate().map(move |(place, record)| Header {
-            separator,
-            place,
-            names: cells(&record),
-            width: record.len(),
-        })
-    });
-    let lacking = |header: &Header| {
-        template.columns().find(|wanted| !header.names.iter().any(|name| is_same(name, wanted)))
-    };
-    let rank = |header: &Header| {
-        let found = template
-            .columns()
-            .filter(|wanted| header.names.iter().any(|name| is_same(name, wanted)))
-            .count();
-        // Without them, it is only to be listed. Sentences with commas are no names.
-        let named = header
-            .names
-            .iter()
-            .filter(|name| found > 0 || !name.is_empty() && !name.starts_with(' '))
-            .count();
-        Reverse((found, named, Reverse(header.place), header.width))
-    };
-    let header = rows.min_by_key(rank).unwrap_or(Header {
-        separator: b',',
-        place: 0,
-        names: Vec::new(),
-        width: 0,
-    });
-    let refuse = |problem: String| Err(InferenceError::invalid("input", problem));
-    if let Some(name) = lacking(&header) {
-        return Err(no_column(name, &Vec::from_iter(header.names.iter().map(|name| name.trim()))));
-    }
-    for wanted in template.columns() {
-        let count = |alike: fn(&str, &str) -> bool| {
-            header.names.iter().filter(|name| alike(name, wanted)).count()
-        };
-        if count(is_same) > 1 && count(|name, wanted| name.trim() == wanted) != 1 {
-            return refuse(format!("several columns are named \"{wanted}\": rename all but one"));
-        }
-    }
-    if header.names.len() > MOST_COLUMNS {
-        return refuse(format!(
-            "it has {} columns, and may have {MOST_COLUMNS}",
-            header.names.len()
-        ));
-    }
-    Ok(header)
-}
 
 /// Gives `visit` each row that is not empty, and returns the separator.
 pub fn read(
@@ -120,7 +38,7 @@ pub fn read(
     if sample.contains(&0) {
         return Err(invalid(path, "has NUL characters, so it is no text: save it as CSV UTF-8"));
     }
-    let header = find_header(&sample, template).map_err(|error| invalid(path, error))?;
+    let header = header::find(&sample, template).map_err(|error| invalid(path, error))?;
     let mut columns = Vec::new();
     for (number, name) in (1..).zip(&header.names) {
         let name = if name.trim().is_empty() { &format!("column_{number}") } else { name.trim() };
@@ -129,8 +47,11 @@ pub fn read(
     let is_padded =
         header.names.len() > 1 && header.names[1..].iter().all(|name| name.starts_with(' '));
 
-    let whole = Cursor::new(sample).chain(source).chain(Cursor::new(format!("\n{END}\n")));
-    let mut reader = reader(whole, if header.width == 1 { NO_SEPARATOR } else { header.separator });
+    let separator = if header.width == 1 { NO_SEPARATOR } else { header.separator };
+    let mut reader = reader(
+        StrictQuotes::new(Cursor::new(sample).chain(source).chain(&b"\n"[..]), separator),
+        separator,
+    );
     let mut record = ByteRecord::new();
     for place in 0.. {
         if !reader.read_byte_record(&mut record).map_err(|error| invalid(path, error))? {
@@ -138,22 +59,20 @@ pub fn read(
         }
         taken.set(0);
         let breaks = record.as_slice().iter().filter(|&&byte| byte == b'\n').count();
-        let line = reader.position().line() as usize - breaks;
-        if record.as_slice().ends_with(format!("{END}\n").as_bytes()) {
-            return Err(invalid(
-                path,
-                format!("a quote in the row at line {line} is never closed: close or double it"),
-            ));
+        let (mut cells, line) = (cells(&record), reader.position().line() as usize - breaks - 1);
+        if place == header.place && place > 0 {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                tracing::warn!(
+                    "the header of {} is at line {line}, and what is above it is left out",
+                    path.display()
+                )
+            });
         }
-        let (mut cells, line) = (cells(&record), line - 1);
         // Files that were joined repeat their header.
         let is_header =
             || cells.iter().map(|cell| cell.trim_start_matches('\u{feff}')).eq(&header.names);
-        if place <= header.place
-            || cells.is_empty()
-            || cells == [END]
-            || columns.len() > 1 && is_header()
-        {
+        if place <= header.place || cells.is_empty() || columns.len() > 1 && is_header() {
             continue;
         }
         let problem = match cells.len() {
