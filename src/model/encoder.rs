@@ -206,7 +206,8 @@ impl Encoder {
 
     /// How many Tokens a pass should have, unless one text has more.
     pub(crate) fn pass_rows(&self) -> usize {
-        self.common.backend.profile().prefill_alone
+        // Encoders are narrow, so it takes more rows to outweigh what each operation costs.
+        self.common.backend.profile().prefill_alone.max(384)
     }
 
     /// Room for any pass. No layer needs another's keys and values, so they all use the same.

@@ -1,11 +1,12 @@
 //! Rows times panels of weights, with bias, activation and residual folded in.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::Cpu;
 use super::shared::{Shared, Unwritten};
 use super::simd::{LANES, Line, Simd, prefetch, vectorize};
-use super::tile::{Ahead, TILE_ROWS, occurs, tiles, two_panels_fit, with_height};
+use super::tile::{Ahead, TILE_ROWS, occurs, tiles, two_panels_fit, two_tiles_fit, with_height};
 
 /// Panels in one task of a product. A matrix is padded with zeros to whole groups.
 pub(super) const GROUP: usize = 2;
@@ -19,10 +20,13 @@ const BAND_BYTES: usize = 256 << 10;
 /// Weights in panels of 16 outputs, laid one after another.
 pub(super) trait Operand: Sync {
     /// What one step along a panel takes from each row.
-    type Input: Copy + Default + Send + Sync;
+    type Input: Copy + Send + Sync;
 
     /// The bytes of one step.
     const STEP_BYTES: usize;
+
+    /// Whether `tile` takes two full tiles as one.
+    const TAKES_TWO_TILES: bool = false;
 
     fn outputs(&self) -> usize;
 
@@ -89,15 +93,15 @@ pub(super) fn matmul<W: Operand>(
 
 /// Each tile's rows as one stream, value by value. Read in place, six rows a multiple of 4 KiB
 /// apart would fight over one set of the L1 cache.
-fn interleave<T: Copy + Default + Send + Sync>(
+fn interleave<T: Copy + Send + Sync>(
     cpu: &Cpu,
     x: &[T],
     depth: usize,
     bands: &[Range<usize>],
 ) -> Vec<T> {
     let tiles: Vec<_> = bands.iter().cloned().flat_map(tiles).collect();
-    let mut packed = vec![T::default(); x.len()];
-    let shared = Shared::new(&mut packed);
+    let mut packed = Vec::with_capacity(x.len());
+    let shared = Shared::new(packed.spare_capacity_mut());
     cpu.pool.run(tiles.len(), |tile| {
         let (start, height) = (tiles[tile].start * depth, tiles[tile].len());
         // SAFETY: tiles do not overlap.
@@ -105,10 +109,12 @@ fn interleave<T: Copy + Default + Send + Sync>(
         with_height!(height, R => {
             let rows: [&[T]; R] = std::array::from_fn(|r| &x[start + r * depth..][..depth]);
             for (k, values) in (0..depth).zip(packed.as_chunks_mut::<R>().0) {
-                *values = std::array::from_fn(|r| rows[r][k]);
+                *values = std::array::from_fn(|r| MaybeUninit::new(rows[r][k]));
             }
         });
     });
+    // SAFETY: the tiles cover every row, and each has written all its values.
+    unsafe { packed.set_len(x.len()) };
     packed
 }
 
@@ -195,7 +201,7 @@ impl<W: Operand> Product<'_, W> {
 
     #[inline(always)]
     fn sweep<S: Simd, const P: usize>(&self, s: S) {
-        let depth = self.weights.depth();
+        let (depth, mut sums) = (self.weights.depth(), [[[0.0; LANES]; 2 * TILE_ROWS]; P]);
         for first in (self.group * GROUP..).step_by(P).take(GROUP / P) {
             let tiles = tiles(self.rows.clone());
             // A lone tile with short steps fetches just ahead of itself. Others share out the next
@@ -206,29 +212,53 @@ impl<W: Operand> Product<'_, W> {
             } else {
                 P * depth * W::STEP_BYTES
             };
-            for (index, rows) in tiles.enumerate() {
+            let mut tiles = tiles.enumerate().peekable();
+            while let Some((index, mut rows)) = tiles.next() {
                 let mut ahead = Ahead { from: [std::ptr::null(); P], step };
+                // The taller tiles come first.
+                let may_double = const { W::TAKES_TWO_TILES && two_tiles_fit::<S>(P) };
+                if may_double
+                    && let Some((_, next)) = tiles.next_if(|(_, next)| next.len() == TILE_ROWS)
+                {
+                    (rows.end, ahead.step) = (next.end, 2 * step);
+                }
                 for (panel, from) in (first..).zip(&mut ahead.from) {
                     *from = self.weights.address(panel).wrapping_add(lead + index * depth * step);
                 }
                 self.out.prefetch(rows.clone(), first);
-                let mut sums = [[[0.0; LANES]; TILE_ROWS]; P];
-                with_height!(rows.len(), R => if const { occurs::<S>(R, P) } {
-                    let x = &self.x[rows.start * depth..];
-                    let tile = self.weights.tile::<S, R, P>(s, x, first, ahead);
-                    for r in 0..R {
-                        for p in 0..P {
-                            sums[p][r] = s.line(tile[r][p]);
-                        }
-                    }
+                let x = &self.x[rows.start * depth..];
+                if const { W::TAKES_TWO_TILES && two_tiles_fit::<S>(P) } && rows.len() > TILE_ROWS {
+                    keep(
+                        s,
+                        self.weights.tile::<S, { 2 * TILE_ROWS }, P>(s, x, first, ahead),
+                        &mut sums,
+                    );
                 } else {
-                    unreachable!()
-                });
+                    with_height!(rows.len(), R => if const { occurs::<S>(R, P) } {
+                        keep(s, self.weights.tile::<S, R, P>(s, x, first, ahead), &mut sums);
+                    } else {
+                        unreachable!()
+                    });
+                }
                 for (panel, sums) in (first..).zip(&sums) {
                     // SAFETY: each band and group belongs to one task.
                     unsafe { self.out.store(s, &sums[..rows.len()], rows.start, panel) };
                 }
             }
+        }
+    }
+}
+
+/// Puts a `tile`'s sums into memory, panel by panel, so that one copy of the code finishes every height.
+#[inline(always)]
+fn keep<S: Simd, const R: usize, const P: usize>(
+    s: S,
+    tile: [[S::F; P]; R],
+    sums: &mut [[Line; 2 * TILE_ROWS]; P],
+) {
+    for r in 0..R {
+        for p in 0..P {
+            sums[p][r] = s.line(tile[r][p]);
         }
     }
 }

@@ -10,7 +10,7 @@ use super::memory::Buffer;
 use super::pool::Pool;
 use super::shared::Shared;
 use super::simd::{LANES, Line, Simd, vectorize};
-use super::tile::{Ahead, Rows, accumulate};
+use super::tile::{Ahead, Rows, TILE_ROWS, accumulate};
 use super::widen::{Widen, pack, unpack, with_format};
 use crate::error::{InferenceError, Result};
 use crate::ops::{Format, Matrix, Order};
@@ -154,6 +154,7 @@ impl<W: Widen> Operand for Known<'_, W> {
     type Input = f32;
 
     const STEP_BYTES: usize = size_of::<Line>() / W::INPUTS_PER_LINE;
+    const TAKES_TWO_TILES: bool = true;
 
     fn outputs(&self) -> usize {
         self.0.outputs
@@ -182,7 +183,7 @@ impl<W: Widen> Operand for Known<'_, W> {
             *panel = self.0.stored(first_panel + p);
         }
         let mut sums = [[s.splat(0.0); P]; R];
-        let rows = Rows { values: x, row_step: 1, depth_step: R };
+        let rows = Rows { values: x, row_step: 1, depth_step: R.min(TILE_ROWS) };
         accumulate::<S, W, R, P>(s, &mut sums, rows, panels, self.0.inputs, ahead);
         sums
     }

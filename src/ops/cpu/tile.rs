@@ -8,7 +8,8 @@ use super::widen::Widen;
 /// The most rows in a tile. Six rows of 16 lanes take 12 of AVX2's 16 registers.
 pub(super) const TILE_ROWS: usize = 6;
 
-/// The left operand of a tile: value `k` of row `r` is at `r × row_step + k × depth_step`.
+/// The left operand of a tile: value `k` of row `r` is at `r × row_step + k × depth_step`. Rows beyond
+/// [`TILE_ROWS`] are a second such tile, straight after the first.
 #[derive(Clone, Copy)]
 pub(super) struct Rows<'a> {
     pub values: &'a [f32],
@@ -36,7 +37,9 @@ pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
 ) {
     const UNROLL: usize = 4;
     let Rows { values, row_step, depth_step } = rows;
-    assert!(depth > 0 && (R - 1) * row_step + (depth - 1) * depth_step < values.len());
+    let start_of = |r: usize| r % TILE_ROWS * row_step + r / TILE_ROWS * TILE_ROWS * depth;
+    assert!(depth > 0 && (R <= TILE_ROWS || row_step == 1));
+    assert!(start_of(R - 1) + (depth - 1) * depth_step < values.len());
     for panel in panels {
         assert!(panel.len() * W::INPUTS_PER_LINE >= depth);
     }
@@ -54,7 +57,7 @@ pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
             }
             for r in 0..R {
                 // SAFETY: as above.
-                let x = s.splat(unsafe { *values.as_ptr().add(r * row_step).add($k * depth_step) });
+                let x = s.splat(unsafe { *values.as_ptr().add(start_of(r)).add($k * depth_step) });
                 for p in 0..P {
                     held[r][p] = s.fma(x, weights[p], held[r][p]);
                 }
@@ -78,6 +81,11 @@ pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
 #[inline(always)]
 pub(super) const fn two_panels_fit<S: Simd>(rows: usize) -> bool {
     2 * rows <= S::ACCUMULATORS || 2 * TILE_ROWS <= S::ACCUMULATORS
+}
+
+/// Whether two full tiles fit the registers together. They then share each read of the weights.
+pub(super) const fn two_tiles_fit<S: Simd>(panels: usize) -> bool {
+    2 * TILE_ROWS * panels <= S::ACCUMULATORS
 }
 
 /// Whether rows can be split into a tile of this shape. Each one that cannot is a loop less to compile.
