@@ -70,7 +70,7 @@ async def long_prompts(server: Server) -> float:
 
 
 def run(work: Callable[[Server], Any], key: str | None) -> tuple[float, list[float]]:
-    """The rate of tenant a's `work`, and the times of the short requests with this `key` beside it."""
+    """The rate of tenant a's `work`, and the times of short requests with this `key`."""
 
     async def both(server: Server) -> tuple[float, list[float]]:
         times: list[float] = []

@@ -134,6 +134,11 @@ impl Scheduler {
         }
     }
 
+    #[cfg(test)]
+    pub fn charge(&mut self, tenant: &Tenant, tokens: usize) {
+        self.shares.charge(tenant, tokens);
+    }
+
     /// Empties the prefix cache of all that no sequence holds.
     #[cfg(test)]
     pub fn evict_all(&mut self) {
@@ -215,11 +220,10 @@ impl Scheduler {
 
     /// Starts the `tenant`'s waiting sequence that is `at` this place, if it can have a place and room for its Tokens.
     fn admit(&mut self, mut at: usize, tenant: &Tenant) -> bool {
-        if self.running.len() >= self.max_batch {
-            if !self.make_way(tenant, Room::Place) {
-                return false;
-            }
-            at += 1;
+        self.full =
+            self.running.len() >= self.max_batch && self.victim_for(tenant, Room::Place).is_none();
+        if self.full {
+            return false;
         }
         let (next, mut cache) = (&mut self.waiting[at], KvCache::default());
         if let Some(prefixes) = &self.prefixes {
@@ -232,25 +236,32 @@ impl Scheduler {
                 return false;
             }
         }
-        // With a block to spare for each of the others, or it would soon be preempted for them.
         let length = next.tokens.len();
-        while !(self.make_room(cache.missing(length) + self.running.len())
-            && self.pool.grow(&mut cache, length))
-        {
-            if !self.make_way(tenant, Room::Positions(length)) {
+        while let Some(lacking) = self.lack(&mut cache, length) {
+            let Some(victim) = self.victim_for(tenant, lacking) else {
+                self.full = true;
                 return false;
-            }
+            };
+            self.preempt(victim);
             at += 1;
         }
         self.running.extend(self.waiting.remove(at).map(|sequence| sequence.started(cache)));
         true
     }
 
-    /// Preempts a sequence of a tenant that holds more than its share of what this `tenant` lacks, if there is one.
-    fn make_way(&mut self, tenant: &Tenant, lacking: Room) -> bool {
-        let victim = self.policy().victim_for(tenant, lacking).filter(|_| self.max_batch > 1);
-        self.full = victim.is_none();
-        victim.inspect(|&index| self.preempt(index)).is_some()
+    /// What keeps a sequence of this `length` from starting. If nothing does, its `cache` has grown to that.
+    fn lack(&mut self, cache: &mut KvCache, length: usize) -> Option<Room> {
+        if self.running.len() >= self.max_batch {
+            return Some(Room::Place);
+        }
+        // With a block to spare for each of the others, or it would soon be preempted for them.
+        let fits = self.make_room(cache.missing(length) + self.running.len())
+            && self.pool.grow(cache, length);
+        (!fits).then_some(Room::Positions(length))
+    }
+
+    fn victim_for(&self, tenant: &Tenant, lacking: Room) -> Option<usize> {
+        self.policy().victim_for(tenant, lacking).filter(|_| self.max_batch > 1)
     }
 }
 

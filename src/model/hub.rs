@@ -176,7 +176,7 @@ impl Repository {
                 self.environment.cache.display()
             )));
         }
-        let staging = self.lock().map_err(|error| self.environment.cache_error(error))?;
+        let staging = self.lock(name).map_err(|error| self.environment.cache_error(error))?;
         // Another process may have fetched it while we waited.
         if self.cached(name).is_none() {
             let Some(staged) = self.download(name).run(&staging.folder)? else { return Ok(None) };
@@ -229,7 +229,7 @@ impl Repository {
                 return Err(file_error(&link, problem));
             }
             tracing::warn!("{} fails its checksum and will be fetched again", link.display());
-            let _lock = self.lock().map_err(|error| self.environment.cache_error(error))?;
+            let _lock = self.lock("").map_err(|error| self.environment.cache_error(error))?;
             remove_if_present(&link).map_err(|error| self.environment.cache_error(error))?;
             repaired = true;
         }
@@ -250,7 +250,7 @@ impl Repository {
     }
 
     /// Waits, for as long as it takes, until no other process downloads from this repository.
-    fn lock(&self) -> io::Result<Staging> {
+    fn lock(&self, name: &str) -> io::Result<Staging> {
         let locks = self.environment.cache.join(".locks").join(self.folder_name());
         fs::create_dir_all(&locks)?;
         let lock = File::create(locks.join("vllm_inferencer.lock"))?;
@@ -258,7 +258,10 @@ impl Repository {
             tracing::warn!("waiting for another process that is downloading {}", self.id);
             lock.lock()?;
         }
-        Ok(Staging { folder: locks.join("vllm_inferencer.staging"), _lock: lock })
+        Ok(Staging {
+            folder: locks.join(format!("vllm_inferencer.{}.staging", name.replace('/', "--"))),
+            _lock: lock,
+        })
     }
 
     /// Moves a verified file into the cache. Each step leaves the cache valid.
@@ -287,7 +290,7 @@ impl fmt::Display for Repository {
     }
 }
 
-/// The right to download from a repository, and a folder to do it in. An unfinished file stays there for the next run.
+/// The right to download from a repository, and a folder for one file. An unfinished file stays there for the next run.
 struct Staging {
     folder: PathBuf,
     _lock: File,

@@ -124,7 +124,7 @@ fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
         ));
         (state.commit, state.folder.clone())
     };
-    let path = request.split(' ').nth(1).unwrap();
+    let (path, port) = (request.split(' ').nth(1).unwrap(), socket.local_addr()?.port());
     // After /owner/name/resolve/revision/.
     let name = path.splitn(6, '/').last().unwrap();
     let mut begin = |status: u16, length: usize, etag: &str, more: &str| {
@@ -135,6 +135,21 @@ fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
         )
     };
 
+    // As a large file is: by two redirects to another origin, which must not get the token.
+    if path.starts_with("/stored/") && request.starts_with("GET") {
+        return begin(
+            302,
+            0,
+            "",
+            &format!("Location: http://localhost:{port}/hop/a/b/c/{name}\r\n"),
+        );
+    }
+    if path.starts_with("/hop/") {
+        return begin(302, 0, "", &format!("Location: /storage/a/b/c/{name}\r\n"));
+    }
+    if path.starts_with("/storage/") && head.iter().any(|line| line.contains("Bearer")) {
+        return begin(400, 0, "", "");
+    }
     if path.starts_with("/silent/") {
         return io::copy(&mut socket, &mut io::sink()).map(drop);
     }

@@ -46,6 +46,9 @@ fn unfinished_headers_and_bodies_count_and_leave_room_for_small_requests() {
         let crowd = Vec::from_iter((0..count).map(|_| sent(&server, &unfinished)));
         until(|| held_mib(&server) > 7.0);
         server.generate(&json!({"prompt": "a"})).ok();
+        if count > 100 {
+            server.post("/tokenize", &json!({"prompt": "a ".repeat(50_000)})).ok();
+        }
         assert!(held_mib(&server) < 14.0);
         drop(crowd);
         until(|| held_mib(&server) < 0.1);

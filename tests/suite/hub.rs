@@ -90,6 +90,16 @@ fn a_broken_transfer_goes_on_where_it_stopped_in_this_run_or_the_next() {
 }
 
 #[test]
+fn the_storage_gets_the_range_but_not_the_token() {
+    let hub = Hub::start("plain", &[Fault::Cut]);
+    assert_right(
+        run(hub.client(&GENERATE).args(["--model", "stored/tiny"]).env("HF_TOKEN", "hf_right")),
+        "plain",
+    );
+    assert_eq!(hub.requests(&["/storage/", " from "]), 1);
+}
+
+#[test]
 fn the_checksum_covers_what_was_resumed() {
     let hub = Hub::start("plain", &[Fault::Cut, Fault::WrongRange]);
     let first = run(&mut hub.client(&GENERATE));

@@ -53,6 +53,7 @@ impl Policy<'_> {
         waiting: &VecDeque<Sequence>,
         passed_over: &[Tenant],
     ) -> Option<usize> {
+        waiting.front()?;
         let prefilling =
             Vec::from_iter(self.running.iter().filter(|one| !one.is_decoding() && !one.is_paused));
         let budget = self.prefill_budget();
@@ -63,9 +64,13 @@ impl Policy<'_> {
             !passed_over.contains(next.tenant())
                 && ahead.map(|one| one.uncached()).sum::<usize>() < budget
         };
+        let held = self.holdings(Room::Positions(0));
+        let rank = |tenant: &Tenant| {
+            (self.shares.served(tenant), held.get(tenant).map_or(0, |&held| tenant.weighted(held)))
+        };
         (0..waiting.len())
             .filter(|&at| is_due(&waiting[at]))
-            .min_by_key(|&at| self.shares.served(waiting[at].tenant()))
+            .min_by_key(|&at| rank(waiting[at].tenant()))
     }
 
     /// The first tenant's sequences that are decoding all get their next Token. The other tenants' take turns if

@@ -39,6 +39,19 @@ fn a_newcomer_starts_at_once_whatever_another_tenant_has_filled() {
 }
 
 #[test]
+fn of_two_that_are_owed_alike_the_one_that_holds_nothing_goes_first() {
+    let mut rig = Rig::new(12, |_| {});
+    let _first = rig.of_tenant("a", 1000).submit(tokens(1, 70), 50, false);
+    rig.step();
+    let _others = rig.of_tenant("c", 1).flood(9, 60, 60);
+    (0..4).for_each(|_| _ = rig.step());
+    // The third is far ahead, so the first is owed all that a newcomer is.
+    rig.coordinator.scheduler.charge(&rig.tenant, 999);
+    let _too_long = rig.of_tenant("a", 1).submit(tokens(2, 120), 1, false);
+    assert_eq!(rig.of_tenant("b", 1).passes_for_a_short_one(), 3);
+}
+
+#[test]
 fn without_tenants_a_short_prompt_passes_those_that_wait_for_a_long_one_unless_the_batch_is_one() {
     for (max_batch, passes) in [(64, 3..4), (1, 100..999)] {
         let mut rig = Rig::new(999, |options| options.max_batch = max_batch);

@@ -54,20 +54,39 @@ impl<'a> RemoteFile<'a> {
         Ok(Self { environment, url })
     }
 
-    /// reqwest keeps the token from any other host that a redirect names.
-    fn request(&self, method: Method, redirects: Policy) -> Result<RequestBuilder, Failure> {
+    /// Asks for the file from a byte on. A renamed repository redirects within the Hub, and a large file to
+    /// the storage. `HEAD` stops before that, since the redirect has the file's headers.
+    async fn send(&self, method: Method, from: u64) -> Result<Response, Failure> {
         let client = Client::builder().user_agent(concat!(
             env!("CARGO_PKG_NAME"),
             "/",
             env!("CARGO_PKG_VERSION")
         ));
-        let request =
-            client.redirect(redirects).build().map_err(broken)?.request(method, self.url.clone());
-        Ok(self
-            .environment
-            .token
-            .iter()
-            .fold(request.header(ACCEPT_ENCODING, "identity"), RequestBuilder::bearer_auth))
+        // reqwest would send the token again from the second redirect on.
+        let (client, mut url) =
+            (client.redirect(Policy::none()).build().map_err(broken)?, self.url.clone());
+        let is_own = |url: &Url| url.origin() == self.url.origin();
+        for _ in 0..=MOST_REDIRECTS {
+            let request =
+                client.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
+            let request = self
+                .environment
+                .token
+                .iter()
+                .filter(|_| is_own(&url))
+                .fold(request, RequestBuilder::bearer_auth);
+            let request =
+                if from > 0 { request.header(RANGE, format!("bytes={from}-")) } else { request };
+            let response = self.in_time(request.send()).await?;
+            let next = header(&response, "location")
+                .filter(|_| response.status().is_redirection())
+                .and_then(|place| url.join(place).ok());
+            match next.filter(|next| method == Method::GET || is_own(next)) {
+                Some(next) => url = next,
+                None => return Ok(response),
+            }
+        }
+        Err(Failure::Transient("the server redirects for ever".into()))
     }
 
     /// The address in an error may be a signed one.
@@ -84,17 +103,7 @@ impl<'a> RemoteFile<'a> {
 
     /// `None` if the Hub has no such file.
     pub async fn describe(&self) -> Result<Option<Metadata>, Failure> {
-        // A renamed repository redirects within the Hub. A redirect to the storage has the headers itself.
-        let within_the_hub = Policy::custom(|next| {
-            let is_own =
-                next.previous().first().is_some_and(|first| first.origin() == next.url().origin());
-            if is_own && next.previous().len() <= MOST_REDIRECTS {
-                next.follow()
-            } else {
-                next.stop()
-            }
-        });
-        let response = self.in_time(self.request(Method::HEAD, within_the_hub)?.send()).await?;
+        let response = self.send(Method::HEAD, 0).await?;
         if response.status() == StatusCode::NOT_FOUND {
             return Ok(None);
         }
@@ -129,10 +138,7 @@ impl<'a> RemoteFile<'a> {
         if size.is_some_and(|size| done >= size) {
             return Ok(());
         }
-        let request = self.request(Method::GET, Policy::limited(MOST_REDIRECTS))?;
-        let request =
-            if done > 0 { request.header(RANGE, format!("bytes={done}-")) } else { request };
-        let mut response = self.in_time(request.send()).await?;
+        let mut response = self.send(Method::GET, done).await?;
         if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
             return Ok(());
         }

@@ -9,22 +9,27 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Bytes;
+use futures::{FutureExt, StreamExt};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpStream;
-use tokio::sync::{Notify, watch};
-use tokio_io_timeout::TimeoutStream;
-use tokio_util::io::InspectReader;
+use tokio::sync::watch;
+use tokio_io_timeout::TimeoutWriter;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::server::memory::ClientMemory;
 
 /// The most that hyper reads ahead, and so the limit on a request's line and headers.
 const LARGEST_HEAD: usize = 64 << 10;
 
-/// hyper's first two buffers, and the task.
-const IDLE_BYTES: usize = 20 << 10;
+/// Less than hyper's first buffer, so that no body makes that grow.
+const LARGEST_READ: usize = 4 << 10;
+
+/// Our buffer, hyper's first two, and the task.
+const IDLE_BYTES: usize = 24 << 10;
 
 /// When the server closes, a new connection gets this long to finish its headers.
 const LAST_CALL: Duration = Duration::from_secs(2);
@@ -40,47 +45,51 @@ pub struct Host {
 
 impl Host {
     /// Closes it if there is no memory for it, and once `closing` has changed and its answer is written.
-    pub async fn serve(self: Arc<Self>, socket: TcpStream, mut closing: watch::Receiver<()>) {
+    pub async fn serve(self: Arc<Self>, mut socket: TcpStream, mut closing: watch::Receiver<()>) {
         let memory = self.memory.hold(None);
         if memory.grow(IDLE_BYTES).is_err() {
             return;
         }
-        let (since_request, has_request, overflowed) =
-            (AtomicUsize::new(0), AtomicBool::new(false), Notify::new());
-        // hyper's buffer doubles as it fills, and stays that large.
-        let count = |read: &[u8]| {
-            let buffered =
-                LARGEST_HEAD.min(since_request.fetch_add(read.len(), Relaxed) + read.len());
-            if memory.resize(|held| held.max(IDLE_BYTES + 2 * buffered)).is_err() {
-                overflowed.notify_one();
+        let (head_bytes, has_request, is_handling) =
+            (AtomicUsize::new(0), AtomicBool::new(false), AtomicBool::new(false));
+        // A body counts as its tenant's. For a head, hyper's buffer doubles as it fills, and stays that large.
+        let count = |piece: Bytes| {
+            if !is_handling.load(Relaxed) {
+                let earlier = head_bytes.fetch_add(piece.len(), Relaxed);
+                memory
+                    .resize(|held| held.max(IDLE_BYTES + 2 * earlier))
+                    .map_err(io::Error::other)?;
             }
+            Ok(piece)
         };
         let routes = TowerToHyperService::new(self.routes.clone());
         let service = service_fn(|request| {
-            since_request.store(0, Relaxed);
+            head_bytes.store(0, Relaxed);
             has_request.store(true, Relaxed);
-            routes.call(request)
+            is_handling.store(true, Relaxed);
+            routes.call(request).inspect(|_| is_handling.store(false, Relaxed))
         });
         let _ = socket.set_nodelay(true);
-        let mut socket = TimeoutStream::new(socket);
-        socket.set_write_timeout(Some(self.patience));
+        let (reader, writer) = socket.split();
+        let reader = StreamReader::new(
+            ReaderStream::with_capacity(reader, LARGEST_READ).map(|piece| piece.and_then(count)),
+        );
+        let mut writer = TimeoutWriter::new(writer);
+        writer.set_timeout(Some(self.patience));
         let mut http = http1::Builder::new();
         // With `writev`, an answer is not copied, and so it counts until it is written.
         http.timer(TokioTimer::new())
             .header_read_timeout(self.patience)
             .max_buf_size(LARGEST_HEAD)
             .writev(true);
-        let mut served =
-            pin!(http.serve_connection(
-                TokioIo::new(InspectReader::new(Box::pin(socket), count)),
-                service
-            ));
+        let mut served = pin!(
+            http.serve_connection(TokioIo::new(tokio::io::join(reader, Box::pin(writer))), service)
+        );
 
         let mut is_closing = false;
         let outcome = loop {
             tokio::select! {
                 outcome = &mut served => break outcome,
-                () = overflowed.notified() => return,
                 _ = closing.changed(), if !is_closing => {
                     served.as_mut().graceful_shutdown();
                     is_closing = true;

@@ -12,8 +12,9 @@ use futures::{FutureExt, Stream, StreamExt};
 use serde::Serialize;
 use vllm_inferencer::Result;
 
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, Failure};
 use crate::server::memory::MemoryHold;
+use crate::server::middleware::request_log::RequestLog;
 
 /// The last tells nginx and its like to pass each event on at once.
 const HEADERS: [(HeaderName, &str); 3] = [
@@ -36,7 +37,7 @@ fn event(data: &impl Serialize) -> Result<Bytes> {
 pub async fn respond<T: Serialize + Send + 'static>(
     events: impl Stream<Item = Result<T>> + Send + 'static,
     closing: Option<&'static str>,
-    memory: Arc<MemoryHold>,
+    (memory, log): (Arc<MemoryHold>, Arc<RequestLog>),
 ) -> Result<Response> {
     let counting = Arc::clone(&memory);
     let mut events = Box::pin(events.fuse().map(move |data| {
@@ -52,7 +53,10 @@ pub async fn respond<T: Serialize + Send + 'static>(
             tokio::task::consume_budget().await;
             next = events.next().await;
         }
-        drop(events);
+        if let Some(Err(error)) = &next {
+            let _ = log.failure.set(Failure::of(error));
+        }
+        drop((events, log));
         let failure =
             next.and_then(Result::err).and_then(|error| event(&ApiError::from(error)).ok());
         let closing = closing.map(|words| format!("data: {words}\n\n").into());

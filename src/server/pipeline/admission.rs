@@ -27,7 +27,7 @@ pub struct AdmittedRequest {
     pub(super) state: Arc<AppState>,
     pub(super) quota: Arc<QuotaGuard>,
     pub(super) log: Arc<RequestLog>,
-    pub(super) memory: Arc<MemoryHold>,
+    pub memory: Arc<MemoryHold>,
     body: Vec<u8>,
     /// From parsing to the end of encoding.
     turn: Option<EncodingTurn>,

@@ -13,6 +13,7 @@ use crate::api::openai::answer::billed;
 use crate::server::blocking::off_thread;
 use crate::server::memory::MemoryHold;
 use crate::server::meter::Meter;
+use crate::server::middleware::request_log::RequestLog;
 use crate::server::response_cache::{Key, Transcript};
 
 pub struct EventStream {
@@ -107,8 +108,9 @@ impl EventStream {
         Ok(Self { source, unfinished, recording, allowance, request })
     }
 
-    pub fn memory(&self) -> Arc<MemoryHold> {
-        Arc::clone(&self.request.memory)
+    /// Where a stream of its events counts, and notes a failure.
+    pub fn accounts(&self) -> (Arc<MemoryHold>, Arc<RequestLog>) {
+        (Arc::clone(&self.request.memory), Arc::clone(&self.request.log))
     }
 
     /// As [`Batch::next_event`].

@@ -18,6 +18,9 @@ const IN_FLIGHT: usize = 32;
 /// What a text takes beside its vector and its Tokens, each with its segment.
 const TEXT_BYTES: usize = 192;
 
+/// A number of a vector, and its text in the answer.
+const NUMBER_BYTES: usize = 4 + 14;
+
 pub struct Vectors {
     pub each: Vec<Vec<f32>>,
     pub tokens: usize,
@@ -37,7 +40,7 @@ impl Vectors {
         let (tenant, arrived) = (request.quota.tenant().clone(), request.log.arrived);
         let (engine, fingerprint) =
             (model.encoder()?.for_tenant(&tenant), model.loaded()?.cache_fingerprint);
-        let vector_bytes = size_of::<f32>() * engine.dimensions();
+        let vector_bytes = NUMBER_BYTES * engine.dimensions();
         let validate = move || {
             let prepared = engine.prepare(&asked)?.arrived_at(arrived);
             let key = |text| Some(ResponseCache::vector_key(&fingerprint?, text, tenant.name()));

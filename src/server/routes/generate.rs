@@ -36,7 +36,7 @@ pub async fn generate(mut request: AdmittedRequest) -> Result<Reply, ApiError> {
             return Ok(Json(response).into_response());
         }
     }
-    let memory = events.memory();
+    let accounts = events.accounts();
     let events =
         futures::stream::unfold(events, async |mut rest| Some((rest.next_event().await?, rest)));
     let events = events.try_filter_map(async |(_, event)| {
@@ -46,5 +46,5 @@ pub async fn generate(mut request: AdmittedRequest) -> Result<Reply, ApiError> {
             _ => None,
         })
     });
-    Ok(sse::respond(events, None, memory).await?)
+    Ok(sse::respond(events, None, accounts).await?)
 }

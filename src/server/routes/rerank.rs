@@ -84,6 +84,8 @@ pub async fn rerank(
         "use_activation": [], "truncation_side": ["right"],
     });
     json::refuse_unsupported(&body.rest, &neutral, |_| "leave it out")?;
+    // Parsed, they may be far larger than the body that counts for them.
+    drop(body.rest);
     let text = |(GivenDocument::Text(text) | GivenDocument::Object(Document { text }))| text;
     let mut texts: Vec<String> =
         json::required("documents", body.documents)?.into_iter().map(text).collect();

@@ -18,6 +18,9 @@ use crate::server::pipeline::events::EventStream;
 /// A chunk with more scores than this is written off the HTTP threads.
 const FEW_SCORES: usize = 16;
 
+/// Each choice may repeat its Prompt's ids: as numbers, and as text.
+const ID_BYTES: usize = 4 + 7;
+
 pub async fn respond<B: Body>(mut request: AdmittedRequest) -> Result<Response, ApiError> {
     let body: B = request.parse().await?;
     let model = request.choose(body.options().model.as_deref(), ModelKind::Generator)?;
@@ -32,6 +35,10 @@ pub async fn respond<B: Body>(mut request: AdmittedRequest) -> Result<Response, 
         model: model.name.clone(),
         system_fingerprint: model.loaded()?.provenance.system_fingerprint.clone(),
     };
+    if delivery.has_ids && !B::Dialect::IS_CHAT {
+        let ids: usize = validated.prepared.prompt_ids().map(<[_]>::len).sum();
+        request.memory.grow(ID_BYTES * ids * validated.prepared.choices())?;
+    }
     let mut answer = Assembler::new(dialect, delivery, &validated.prepared, heading);
     let mut events = EventStream::start(request, validated).await?;
 
@@ -43,7 +50,7 @@ pub async fn respond<B: Body>(mut request: AdmittedRequest) -> Result<Response, 
             off_thread(move || answer.whole().map(|whole| Json(whole).into_response())).await??
         );
     }
-    let memory = events.memory();
+    let accounts = events.accounts();
     let start = (events, answer, delivery.has_usage);
     let chunks =
         futures::stream::try_unfold(start, async |(mut events, mut answer, is_usage_due)| {
@@ -52,7 +59,7 @@ pub async fn respond<B: Body>(mut request: AdmittedRequest) -> Result<Response, 
             Ok((has_choice || is_usage_due)
                 .then(|| (answer.chunk(choice), (events, answer, is_usage_due && has_choice))))
         });
-    Ok(sse::respond(chunks, Some("[DONE]"), memory).await?)
+    Ok(sse::respond(chunks, Some("[DONE]"), accounts).await?)
 }
 
 /// Waits until a choice has more text or has ended. `None` once all have.
