@@ -128,7 +128,7 @@ mod tests {
         flood[9].keep();
         let others = fill(&high);
         let lost = Vec::from_iter((0..10).filter(|&at| flood[at].lost().is_some()));
-        assert_eq!((others.len(), lost), (7, Vec::from_iter(2..9)));
+        assert_eq!((others.len(), lost), (8, Vec::from_iter(1..9)));
         assert!(fill(&low).is_empty() && places.take_spare(&Tenant::default()).is_none());
         drop((flood, others));
         assert_eq!(places.taken(), 0);

@@ -231,7 +231,8 @@ def test_the_response_cache_is_shared_bounded_and_only_for_the_same_model(tmp_pa
         assert lookup(1, 39)[0] == "hit"
         fleet.replicas[1].kill()
         fleet.replicas[1].wait()
-        fleet.start_replica(1, "--model", FIXTURES / "tiny/options", "--response-cache-ttl", "0.2")
+        fleet.flags[fleet.flags.index(TINY[1])] = FIXTURES / "tiny/options"
+        fleet.start_replica(1, "--response-cache-ttl", "0.2")
         assert lookup(1, 39)[0] == "miss"
         time.sleep(0.3)
         assert [lookup(1, 39)[0], lookup(0, 39)[0]] == ["miss", "hit"]

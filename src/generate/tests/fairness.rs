@@ -98,7 +98,7 @@ fn a_sequence_that_keeps_making_way_still_ends_even_without_a_prefix_cache() {
     let large = rig.of_tenant("a", 1).submit(tokens(1, 100), 28, false);
     rig.step();
     rig.of_tenant("b", 100);
-    (0..3).for_each(|_| _ = rig.passes_for_a_short_one());
+    (0..2000).take_while(|_| rig.passes_for_a_short_one() == 3).count();
     assert_eq!(rig.count(is_preemption), 1);
     assert_eq!(outcome(large).unwrap().tokens_generated, 28);
 }
