@@ -41,7 +41,9 @@ fn gives_the_recorded_answers(model: &str) {
         format!("{body}\n")
     };
     let input: String = all.iter().flat_map(|one| [line(one, true), line(one, false)]).collect();
-    for batch in ["1", "16"] {
+    // An emulator takes half an hour for each.
+    let batches = if std::env::var("EMULATED").is_ok() { &["1"][..] } else { &["1", "16"] };
+    for &batch in batches {
         let flags = ["--model", model, "--device", "cpu", "--max-batch", batch, "--input", "-"];
         let output = run_with_stdin(under_test().args(flags), input.as_bytes()).ok();
         let answers: Vec<Value> = output.lines().map(|line| line.parse().unwrap()).collect();
