@@ -161,8 +161,8 @@ $(TOOLS)/arm/ready:
 
 QEMU := qemu-aarch64 -L /usr/aarch64-linux-gnu
 ARM_CARGO := PATH=$(TOOLS)/arm/bin:$$PATH RUSTC_BOOTSTRAP=1 CARGO_TARGET_DIR=target/arm \
-  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc cargo -Zbuild-std
-ARM_LINUX := --target aarch64-unknown-linux-gnu
+  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc cargo
+ARM_LINUX := -Zbuild-std --target aarch64-unknown-linux-gnu
 
 # Builds for 64-bit Arm Linux. Under QEMU it runs the kernels' tests with and without the dot-product extension,
 # and the release's fixture. macOS is only type-checked, with no C compiled, since that would need Apple's SDK.
@@ -174,4 +174,4 @@ arm-check: $(TOOLS)/arm/ready
 	EMULATED="$(QEMU) -cpu neoverse-n1 target/arm/aarch64-unknown-linux-gnu/debug/vllm_inferencer" \
 	  $(CARGO) test --test suite -- release::
 	CC_aarch64_apple_darwin=true CXX_aarch64_apple_darwin=true AR_aarch64_apple_darwin=true \
-	  $(ARM_CARGO) clippy --target aarch64-apple-darwin -- -D warnings
+	  $(ARM_CARGO) clippy -Zbuild-std --target aarch64-apple-darwin -- -D warnings
