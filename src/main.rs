@@ -22,8 +22,8 @@ const EXAMPLES: &str = r#"Examples:
   vllm_inferencer -m HuggingFaceTB/SmolLM2-360M-Instruct --chat \
       -p "Summarise:" --prompt-file notes.txt
   vllm_inferencer -m HuggingFaceTB/SmolLM2-360M-Instruct --chat \
-      --input tickets.csv --prompt-template "Which team? {text}" \
-      --choice billing --choice shipping --output answers.csv
+      --input tickets.csv --output answers.csv --choice Payment --choice Delivery \
+      --prompt-template "Ticket: {text} Its topic in one word, Payment or Delivery?"
   vllm_inferencer --port 8080"#;
 
 /// Runs a language model. With a Prompt it prints the continuation; without one it serves
