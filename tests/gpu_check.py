@@ -225,7 +225,7 @@ class Check:
         flags = KERNELS[kernels]
         command = [*self.command, *flags, "--no-prefix-cache"]
         with serve([*command, "--no-kv-cache"]) as url:
-            self.solo(url, f"{kernels}, no KV Cache", SHAPES[2:5])
+            self.solo(url, f"{kernels}, no KV Cache", SHAPES[2:6])
         with serve([*self.command, *flags]) as url:
             self.solo(url, f"{kernels}, prefix cache", SHAPES[3:6])
             self.scored(url, kernels)
