@@ -24,7 +24,7 @@ mod ops;
 
 pub use embed::{EncodeRequest, EncoderEngine, EncoderOptions, PreparedTexts};
 pub use error::{InferenceError, Result};
-pub use fair::{FairShares, Tenant};
+pub use fair::{FairShares, MemoryBudget, MemoryHold, Tenant};
 pub use generate::{
     Allowance, Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Occupancy,
     Prepared, Progress, Prompt, ReplyParser, ReplyPart, Request, Response, Score, StructuredOutput,

@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use vllm_inferencer::Result;
+use vllm_inferencer::{MemoryBudget, Result};
 
 use super::encoding::EncodingQueue;
 use super::error;
-use super::memory::ClientMemory;
+use super::memory::client_budget;
 use super::metrics::Metrics;
 use super::options::ServerOptions;
 use super::redis::RedisClient;
@@ -35,7 +35,7 @@ pub struct AppState {
     pub response_cache: Option<ResponseCache>,
     pub redis: Option<RedisClient>,
     pub encoding: Arc<EncodingQueue>,
-    pub memory: Arc<ClientMemory>,
+    pub memory: Arc<MemoryBudget>,
     draining: AtomicBool,
     /// Carries nothing. Each receiver is an accepted request.
     accepted: watch::Sender<()>,
@@ -57,10 +57,7 @@ impl AppState {
         let cache = |life| ResponseCache::new(life, bytes, redis.clone());
         Ok(Self {
             models,
-            memory: ClientMemory::new(
-                (options.client_memory_mb as usize) << 20,
-                metrics.client_memory.clone(),
-            ),
+            memory: client_budget(options.client_memory_mb as usize, metrics.client_memory.clone()),
             metrics,
             queue_timeout: setups[0].options.queue_timeout,
             client_timeout: options.client_timeout,

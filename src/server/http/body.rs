@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use axum::body::Body;
 use futures::StreamExt;
+use vllm_inferencer::MemoryHold;
 
 use crate::api::error::ApiError;
 use crate::server::error;
-use crate::server::memory::MemoryHold;
 
 const LARGEST: usize = 2 << 20;
 

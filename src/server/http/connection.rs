@@ -19,8 +19,7 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_io_timeout::TimeoutWriter;
 use tokio_util::io::{ReaderStream, StreamReader};
-
-use crate::server::memory::ClientMemory;
+use vllm_inferencer::MemoryBudget;
 
 /// The most that hyper reads ahead, and so the limit on a request's line and headers.
 const LARGEST_HEAD: usize = 64 << 10;
@@ -38,7 +37,7 @@ const LAST_CALL: Duration = Duration::from_secs(2);
 pub struct Host {
     pub routes: Router,
     pub patience: Duration,
-    pub memory: Arc<ClientMemory>,
+    pub memory: Arc<MemoryBudget>,
     /// Answers whose clients stopped reading.
     pub cut: AtomicUsize,
 }

@@ -10,10 +10,9 @@ use axum::Router;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use vllm_inferencer::{InferenceError, Result};
+use vllm_inferencer::{InferenceError, MemoryBudget, Result};
 
 use super::connection::Host;
-use crate::server::memory::ClientMemory;
 
 /// Connections that the kernel holds until they are accepted. Beyond it, clients stall for a second.
 const BACKLOG: u32 = 4096;
@@ -53,7 +52,7 @@ impl Listener {
         self,
         routes: Router,
         patience: Duration,
-        memory: Arc<ClientMemory>,
+        memory: Arc<MemoryBudget>,
     ) -> Connections {
         let (host, open) =
             (Arc::new(Host { routes, patience, memory, cut: 0.into() }), watch::Sender::new(()));

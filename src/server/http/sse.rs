@@ -10,10 +10,10 @@ use axum::response::{IntoResponse, Response};
 use futures::channel::mpsc;
 use futures::{FutureExt, Stream, StreamExt};
 use serde::Serialize;
-use vllm_inferencer::Result;
+use vllm_inferencer::{MemoryHold, Result};
 
 use crate::api::error::{ApiError, Failure};
-use crate::server::memory::MemoryHold;
+use crate::server::memory::until_written;
 use crate::server::middleware::request_log::RequestLog;
 
 /// The last tells nginx and its like to pass each event on at once.
@@ -42,7 +42,7 @@ pub async fn respond<T: Serialize + Send + 'static>(
     let counting = Arc::clone(&memory);
     let mut events = Box::pin(events.fuse().map(move |data| {
         let bytes = event(&data?)?;
-        counting.grow(bytes.len() + EVENT_BYTES).map(|()| counting.until_written(bytes))
+        counting.grow(bytes.len() + EVENT_BYTES).map(|()| until_written(&counting, bytes))
     }));
     let ((sender, unread), mut next) =
         (mpsc::unbounded(), events.next().await.transpose()?.map(Ok));

@@ -6,10 +6,10 @@ use axum::body::{HttpBody, to_bytes};
 use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::Response;
-use vllm_inferencer::InferenceError;
+use vllm_inferencer::{InferenceError, MemoryHold};
 
 use crate::api::error::ApiError;
-use crate::server::memory::MemoryHold;
+use crate::server::memory::until_written;
 use crate::server::state::Shared;
 
 /// One of up to this size is part of its connection's cost, so that a refusal can always be sent.
@@ -27,5 +27,5 @@ pub async fn hold(state: Shared, request: Request, next: Next) -> Result<Respons
         .map_err(|error| InferenceError::HttpError(error.to_string()))?;
     let memory = memory.unwrap_or_else(|| state.memory.hold(None));
     memory.resize(|_| bytes.len())?;
-    Ok(Response::from_parts(head, memory.until_written(bytes).into()))
+    Ok(Response::from_parts(head, until_written(&memory, bytes).into()))
 }

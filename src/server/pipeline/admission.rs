@@ -6,14 +6,13 @@ use std::time::Duration;
 use axum::extract::{FromRequest, Request};
 use serde::de::DeserializeOwned;
 use utoipa::ToSchema;
-use vllm_inferencer::{Engine, InferenceError, ModelKind, Prepared};
+use vllm_inferencer::{Engine, InferenceError, MemoryHold, ModelKind, Prepared};
 
 use crate::api::error::ApiError;
 use crate::api::json;
 use crate::server::blocking::off_thread;
 use crate::server::encoding::EncodingTurn;
 use crate::server::http::body;
-use crate::server::memory::MemoryHold;
 use crate::server::metrics::ModelMetrics;
 use crate::server::middleware::request_log::RequestLog;
 use crate::server::registry::ServedModel;

@@ -5,13 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures::FutureExt;
 use futures::future::RemoteHandle;
-use vllm_inferencer::{Allowance, Batch, Event, Result};
+use vllm_inferencer::{Allowance, Batch, Event, MemoryHold, Result};
 
 use super::admission::{AdmittedRequest, Validated};
 use crate::api::error::{ApiError, Failure};
 use crate::api::openai::answer::billed;
 use crate::server::blocking::off_thread;
-use crate::server::memory::MemoryHold;
 use crate::server::meter::Meter;
 use crate::server::middleware::request_log::RequestLog;
 use crate::server::response_cache::{Key, Transcript};
