@@ -9,6 +9,7 @@ from typing import Any
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TOOLS = Path(sys.executable).parent
 FOLDER = Path(sys.prefix) / "models"
 OPENVINO_FOLDER = FOLDER / "SmolLM2-360M-Instruct-openvino"

@@ -20,12 +20,14 @@ import settings
 import single
 import structured
 import throughput
+import tool_loop
 from engines import THREADS
 
 PARTS: dict[str, Callable[[], None]] = {
     "real-size": real_size.real_size,
     "extraction": structured.extraction,
     "schemas": schemas.coverage,
+    "tool-loop": tool_loop.tool_loop,
     "embedding": embedding.embedding,
     "adapters": adapters.adapters,
     "jobs": jobs.jobs,
