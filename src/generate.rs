@@ -18,6 +18,7 @@ mod speculation;
 #[cfg(test)]
 mod tests;
 mod validate;
+mod wakeup;
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -46,6 +47,7 @@ use self::speculation::drafter::Drafter;
 use self::speculation::policy::Policy;
 use self::speculation::warmup::QuantizeQueue;
 use self::validate::Validator;
+use self::wakeup::Wakeup;
 use crate::error::{InferenceError, Result};
 use crate::fair::Tenant;
 use crate::model::{BlockPool, Model, Output, Seat, Tokenizer};
@@ -54,8 +56,9 @@ use crate::ops::{BLOCK_SIZE, Device, GpuMemory, KvStore, Weights};
 /// How long a new Engine waits for a request before it spends the time on building copies.
 const IDLE_BEFORE_COPYING: Duration = Duration::from_millis(50);
 
-/// How long to wait when every sequence is paused.
-const PAUSE: Duration = Duration::from_micros(500);
+/// When every sequence is paused, the engine sleeps until it is woken. After so long it looks for callers
+/// who have gone.
+const PAUSE: Duration = Duration::from_millis(20);
 
 /// The Inference Engine: a handle to the thread that runs the Model. Clones share that thread, which
 /// ends when the last handle is dropped and the accepted requests are done.
@@ -164,6 +167,18 @@ impl Engine {
         self.validator.limits.vocabulary
     }
 
+    /// `request` with the temperature, filters and repetition penalty that the checkpoint's
+    /// `generation_config.json` recommends, as far as it has any.
+    pub fn with_recommended_sampling(&self, mut request: Request) -> Request {
+        request.settings.sampling.adopt(&self.validator.recommended);
+        request
+    }
+
+    /// The Tokens with which a label of a [`StructuredOutput::Choice`] is scored and written.
+    pub fn label_tokens(&self, label: &str) -> Result<Vec<u32>> {
+        self.validator.compiler.spell_label(label)
+    }
+
     /// Waits until the engine thread has died, which only a bug causes. All requests fail from then
     /// on, so a server should exit.
     pub async fn failure(&self) -> InferenceError {
@@ -227,6 +242,7 @@ struct Coordinator {
     scheduler: Scheduler,
     copies: QuantizeQueue,
     seat: Seat,
+    wakeup: Wakeup,
 }
 
 impl Coordinator {
@@ -241,6 +257,7 @@ impl Coordinator {
         let kv_bytes = pool.free() * model.block_bytes();
         Ok(Self {
             store: model.kv_store(pool.free())?,
+            wakeup: load.wakeup.clone(),
             copies: QuantizeQueue::plan(&mut model, options, kv_bytes),
             scheduler: Scheduler::new(pool, reserve, options, model.profile(), load),
             seat: model.seat(),
@@ -286,7 +303,7 @@ impl Coordinator {
             self.execute(&scheduled);
         } else if self.scheduler.running.iter().any(|sequence| sequence.is_paused) {
             self.seat.rest();
-            thread::sleep(PAUSE);
+            self.wakeup.wait(PAUSE);
         }
     }
 
@@ -325,10 +342,11 @@ impl Coordinator {
 
     fn commit(&mut self, scheduled: &ScheduledSequence, outputs: Vec<Output>) {
         let sequence = &mut self.scheduler.running[scheduled.index];
+        let probed = sequence.probe().len();
         match sequence.accept(outputs, &self.model) {
             Ok(accepted) => {
-                let length = sequence.cache.len() + scheduled.tokens + accepted;
-                self.scheduler.commit(scheduled.index, length);
+                let length = sequence.cache.len() + scheduled.tokens - probed + accepted;
+                self.scheduler.commit(scheduled.index, length, probed);
             }
             Err(error) => sequence.fail(error),
         }

@@ -1,12 +1,14 @@
 //! The fields of a body that make a Prompt out of messages.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 use vllm_inferencer::{Chat, InferenceError, Result, ToolChoice};
 
 use crate::api::json::{self, Rest};
 use crate::api::sampling::Given;
+
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 #[derive(Deserialize, ToSchema)]
 pub struct Conversation {
@@ -15,7 +17,8 @@ pub struct Conversation {
     /// Up to 512 of `{"type": "function", "function": {"name", "description", "parameters"}}`.
     #[schema(value_type = Option<Vec<Object>>)]
     tools: Option<Vec<Rest>>,
-    /// `none`, `auto`, `required`, or `{"type": "function", "function": {"name"}}`.
+    /// `none`, `auto`, `required`, `{"type": "function", "function": {"name"}}`, or
+    /// `{"type": "allowed_tools", "allowed_tools": {"mode", "tools"}}`.
     tool_choice: Option<Value>,
     parallel_tool_calls: Option<bool>,
     /// For templates that cite them.
@@ -24,6 +27,9 @@ pub struct Conversation {
     /// Variables for the chat template, such as Qwen3's `enable_thinking`.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Rest>,
+    /// A variable for the chat template. It also sets `enable_thinking`, to false only for `none`.
+    #[schema(examples("low"))]
+    reasoning_effort: Option<String>,
     /// Whether the Prompt ends by opening the assistant's message.
     add_generation_prompt: Option<bool>,
     /// Go on with the last message instead of answering it.
@@ -112,13 +118,16 @@ fn read_call(call: &mut Value) -> Result<(), String> {
         Value::Object(_) => return Ok(()),
         Value::Null => Rest::new().into(),
         Value::String(text) if text.trim().is_empty() => Rest::new().into(),
-        other => serde_json::from_str::<Rest>(other.as_str().unwrap_or_default())
-            .map_err(|error| {
-                format!("has one of tool_calls whose arguments are not a JSON object ({error})")
-            })?
-            .into(),
+        // A call that Max Tokens cut comes back as it was sent.
+        Value::String(text) => {
+            serde_json::from_str(text).unwrap_or_else(|_| json!({"unparsed": text}))
+        }
+        other => other.clone(),
     };
-    Ok(())
+    arguments
+        .as_object()
+        .map(drop)
+        .ok_or("has one of tool_calls whose arguments are not a JSON object".into())
 }
 
 fn tool_choice(choice: Value) -> Result<ToolChoice> {
@@ -127,11 +136,23 @@ fn tool_choice(choice: Value) -> Result<ToolChoice> {
         (Some("none"), ..) => ToolChoice::None,
         (Some("required"), ..) => ToolChoice::Required,
         (_, Some("function"), Some(name)) => ToolChoice::Named(name.into()),
+        (_, Some("allowed_tools"), _) => allowed_tools(choice.get("allowed_tools").unwrap_or(&choice)).ok_or_else(|| {
+            let message = r#"tool_choice's allowed_tools must be {"mode": "auto" or "required", "tools": [{"type": "function", "function": {"name": ...}}]}"#;
+            InferenceError::invalid("tool_choice", message)
+        })?,
         _ => {
-            let message = r#"tool_choice must be none, auto, required or {"type": "function", "function": {"name": ...}}"#;
+            let message = r#"tool_choice must be none, auto, required, {"type": "function", "function": {"name": ...}} or of the type allowed_tools"#;
             return Err(InferenceError::invalid("tool_choice", message));
         }
     })
+}
+
+fn allowed_tools(fields: &Value) -> Option<ToolChoice> {
+    let name =
+        |tool: &Value| Some(tool.get("function").unwrap_or(tool)["name"].as_str()?.to_owned());
+    let names = fields["tools"].as_array()?.iter().map(name).collect::<Option<_>>()?;
+    let mode = fields["mode"].as_str().filter(|mode| ["auto", "required"].contains(mode))?;
+    Some(ToolChoice::Allowed { names, is_required: mode == "required" })
 }
 
 impl Conversation {
@@ -144,6 +165,18 @@ impl Conversation {
             .given(self.parallel_tool_calls, Chat::parallel_tool_calls)
             .given(self.add_generation_prompt, Chat::add_generation_prompt)
             .given(self.continue_final_message, Chat::continue_final_message);
+        if let Some(effort) = self.reasoning_effort {
+            if !EFFORTS.contains(&effort.as_str()) {
+                let message = format!(
+                    "reasoning_effort must be one of {}, not \"{effort:.60}\"",
+                    EFFORTS.join(", ")
+                );
+                return Err(InferenceError::invalid("reasoning_effort", message));
+            }
+            chat = chat
+                .variable("enable_thinking", effort != "none")
+                .variable("reasoning_effort", effort);
+        }
         for (name, value) in self.chat_template_kwargs.into_iter().flatten() {
             chat = chat.variable(name, value);
         }

@@ -24,6 +24,8 @@ pub struct GenerateBody {
     logprobs: Option<bool>,
     /// Answers with server-sent events: deltas, then the usual response.
     pub stream: Option<bool>,
+    /// Only requests with the same salt share cached Prompts, grammars and answers.
+    cache_salt: Option<String>,
     structured_outputs: Option<StructuredOutputs>,
     #[serde(flatten)]
     sampling: Sampling,
@@ -39,6 +41,7 @@ impl GenerateBody {
         let request = defaults
             .prompt(json::required("prompt", self.prompt)?)
             .given(self.max_tokens, Request::max_tokens)
+            .given(self.cache_salt.as_deref(), Request::cache_salt)
             .given(self.logprobs, Request::logprobs)
             .given(
                 self.structured_outputs.map(|form| form.read()).transpose()?,

@@ -1,8 +1,9 @@
 //! Reading a JSON body into its type, with errors that name the field.
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value, json};
+use serde_path_to_error::Segment;
 use utoipa::ToSchema;
 use vllm_inferencer::{InferenceError, Result};
 
@@ -21,13 +22,33 @@ pub fn object(body: &[u8]) -> Result<Rest> {
             format!("the body has over {MOST_CONTAINERS} objects and arrays: split the request");
         return Err(InferenceError::refused(None, "invalid_json", message));
     }
-    match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))? {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    match serde_json::from_slice(body).map_err(|error| unreadable(body, error))? {
         Value::Object(fields) => Ok(fields),
         _ => {
             let message = r#"the request must be a JSON object such as {"prompt": "Hello"}"#;
             Err(InferenceError::refused(None, "invalid_json", message))
         }
     }
+}
+
+/// The `error` in a `body`. If a string has half of a surrogate pair, as text that was cut in JavaScript
+/// may, the error names its field.
+fn unreadable(body: &[u8], error: serde_json::Error) -> InferenceError {
+    let is_well_formed = serde_json::from_slice::<IgnoredAny>(body).is_ok();
+    let placed = serde_path_to_error::deserialize::<_, Value>(
+        &mut serde_json::Deserializer::from_slice(body),
+    );
+    let Some(placed) = placed.err().filter(|_| is_well_formed) else { return error.into() };
+    let Some(Segment::Map { key }) = placed.path().iter().next() else { return error.into() };
+    let cause = match error.to_string() {
+        cause if cause.contains("surrogate") || cause.contains("hex escape") => {
+            "has half of a UTF-16 surrogate pair, so a character was cut in two: cut the text between characters".into()
+        }
+        cause => format!("cannot be read: {cause}"),
+    };
+    let message = format!("{:.200} {cause}", placed.path().to_string());
+    InferenceError::refused(Some(&format!("{key:.60}")), "invalid_json", message)
 }
 
 /// Every field of `T` must be optional, so that each can be tried alone. Null means absent.

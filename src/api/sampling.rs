@@ -8,7 +8,7 @@ use vllm_inferencer::{Chat, EncodeRequest, InferenceError, ModelLoader, Request,
 #[derive(clap::Args, Deserialize, Serialize, ToSchema)]
 #[group(requires = "generating")]
 pub struct Sampling {
-    /// How freely Tokens are drawn. 0 is Greedy Sampling and the default; on the OpenAI routes the default is 1 and the most is 2
+    /// How freely Tokens are drawn. 0 is Greedy Sampling and the default; on the OpenAI routes the default is the checkpoint's or else 1, and the most is 2
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     #[schema(minimum = 0)]
     pub temperature: Option<f64>,

@@ -103,7 +103,7 @@ impl Conversation {
                 _ => match self.take_turn(message, &mut interrupts) {
                     Err(error @ InferenceError::InvalidInput { .. }) => {
                         say(format_args!(
-                            "error: {}. That message was not sent; Up brings it back.",
+                            "error: {}. That turn is not kept; Up brings its message back.",
                             with_flags(error)
                         ));
                     }

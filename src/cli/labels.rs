@@ -26,7 +26,7 @@ pub async fn probabilities(
     let mut distinct: Vec<(&String, Vec<u32>)> = Vec::new();
     for label in labels {
         if distinct.iter().all(|(known, _)| *known != label) {
-            distinct.push((label, tokenizer.encode(label, false)?));
+            distinct.push((label, engine.label_tokens(label)?));
         }
     }
     let prompts =

@@ -97,9 +97,8 @@ impl Speaker {
         };
         print(format_args!("{}\n", if self.json { to_json(&printed)? } else { String::new() }))?;
         if is_cut {
-            tracing::warn!(
-                "the answer was cut, and may not have its form: raise --max-tokens or drop --stop"
-            );
+            let message = "the answer was cut before its form was complete: raise --max-tokens or drop --stop";
+            return Err(InferenceError::refused(None, "form_cut", message));
         }
         terminal::say_speed(
             &self.description,

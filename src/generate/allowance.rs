@@ -4,6 +4,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::Notify;
 
+use super::wakeup::Wakeup;
+
 /// How many more Tokens some sequences may generate between them. When none is left they pause, and once
 /// it is closed too they end with [`FinishReason::Length`](crate::FinishReason::Length). Clones share it.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +21,8 @@ struct Shared {
 struct Balance {
     tokens: usize,
     is_closed: bool,
+    /// That of the Engine in which a sequence waits for more.
+    waiting: Option<Wakeup>,
 }
 
 impl Allowance {
@@ -30,11 +34,14 @@ impl Allowance {
     pub fn grant(&self, tokens: usize) {
         let mut balance = self.balance();
         balance.tokens = balance.tokens.saturating_add(tokens);
+        balance.waiting.take().inspect(Wakeup::wake);
     }
 
     /// Says that no more will come.
     pub fn close(&self) {
-        self.balance().is_closed = true;
+        let mut balance = self.balance();
+        balance.is_closed = true;
+        balance.waiting.take().inspect(Wakeup::wake);
     }
 
     /// Whether it has been closed.
@@ -50,10 +57,11 @@ impl Allowance {
         }
     }
 
-    /// Takes one Token, if there is one. `None` if there never will be.
-    pub(super) fn take(&self) -> Option<bool> {
+    /// Takes one Token, if there is one. `None` if there never will be. Otherwise the next grant rings the `wakeup`.
+    pub(super) fn take(&self, wakeup: &Wakeup) -> Option<bool> {
         let mut balance = self.balance();
         let Some(left) = balance.tokens.checked_sub(1) else {
+            balance.waiting = Some(wakeup.clone());
             self.0.wanted.notify_one();
             return (!balance.is_closed).then_some(false);
         };

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::options::EngineOptions;
+use super::wakeup::Wakeup;
 use crate::fair::{Place, Places};
 use crate::model::KvCache;
 use crate::ops::BLOCK_SIZE;
@@ -31,6 +32,13 @@ pub(super) type QueuePermit = Arc<Place>;
 /// Positions of the KV pool that a waiting or running sequence may need, counted until this is dropped.
 pub(super) struct KvReservation(Arc<Load>, usize);
 
+impl KvReservation {
+    /// The wakeup of the Engine that the positions are in.
+    pub fn wakeup(&self) -> &Wakeup {
+        &self.0.wakeup
+    }
+}
+
 impl Drop for KvReservation {
     fn drop(&mut self) {
         self.0.reserved.fetch_sub(self.1, Relaxed);
@@ -41,6 +49,7 @@ impl Drop for KvReservation {
 pub(super) struct Load {
     max_batch: usize,
     pub places: Arc<Places>,
+    pub wakeup: Wakeup,
     blocks: usize,
     running: AtomicUsize,
     blocks_used: AtomicUsize,
@@ -54,7 +63,8 @@ impl Load {
             Places::new(options.max_batch + options.max_queue, "EngineOptions"),
         );
         let [running, blocks_used, reserved] = Default::default();
-        Arc::new(Self { max_batch, places, blocks, running, blocks_used, reserved })
+        let wakeup = Wakeup::default();
+        Arc::new(Self { max_batch, places, wakeup, blocks, running, blocks_used, reserved })
     }
 
     pub fn reserve(self: &Arc<Self>, positions: usize) -> KvReservation {

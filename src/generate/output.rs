@@ -1,5 +1,6 @@
 //! What one sequence tells its caller: text, scores, and how it ended.
 
+mod content;
 pub(super) mod detokenize;
 pub(super) mod stop;
 
@@ -7,9 +8,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::content::ContentStops;
 use self::detokenize::Detokenizer;
-use self::stop::StopMatcher;
 use super::event::{Event, EventSender, FinishReason, Generation, Response, Score};
+use super::grammar::compiled::Grammar;
+use super::reply::parser::ReplyParser;
 use super::request::Settings;
 use super::sampling::logprobs;
 use crate::error::InferenceError;
@@ -33,7 +36,9 @@ pub(super) struct OutputProcessor {
     settings: Arc<Settings>,
     events: EventSender,
     text: Detokenizer,
-    stops: StopMatcher,
+    stops: ContentStops,
+    /// A parser that has read nothing.
+    parser: ReplyParser,
     completion: String,
     /// Code points sent, counted as [`Score::offset`] is.
     sent: usize,
@@ -50,16 +55,23 @@ pub(super) struct Ending<'a> {
     pub cached_tokens: usize,
     pub took: Duration,
     pub seed: u64,
+    /// The grammar whose schemas a complete answer must meet.
+    pub grammar: Option<&'a Grammar>,
 }
 
 impl OutputProcessor {
-    pub fn new(prompt: Arc<EncodedPrompt>, settings: Arc<Settings>) -> (Self, Generation) {
+    pub fn new(
+        prompt: Arc<EncodedPrompt>,
+        settings: Arc<Settings>,
+        parser: ReplyParser,
+    ) -> (Self, Generation) {
         let (events, generation) = Generation::channel();
         let sent = if settings.echo { prompt.text.chars().count() } else { 0 };
         let processor = Self {
             events,
             text: prompt.unfinished.counting_from(sent),
-            stops: StopMatcher::default(),
+            stops: ContentStops::new(parser.clone()),
+            parser,
             completion: String::new(),
             sent,
             scores: VecDeque::new(),
@@ -73,6 +85,11 @@ impl OutputProcessor {
     /// Whether the caller has gone.
     pub fn is_abandoned(&self) -> bool {
         self.events.is_closed()
+    }
+
+    /// The parser that has read the completion so far.
+    pub fn reply(&self) -> &ReplyParser {
+        &self.stops.parser
     }
 
     /// Sends the Prompt with its `scores`, if it is to be echoed.
@@ -106,11 +123,9 @@ impl OutputProcessor {
 
     /// Sends what is sure to come before any stop string. True if one has come.
     fn say(&mut self, piece: &str, last: bool) -> bool {
-        let (mut text, stopped) = self.stops.push(&self.settings.stop, piece);
+        let (text, stopped) = self.stops.push(&self.settings.stop, piece, last);
         if stopped {
             self.text.flush();
-        } else if last {
-            text += &self.stops.flush();
         }
         if !text.is_empty() {
             self.completion.push_str(&text);
@@ -133,7 +148,7 @@ impl OutputProcessor {
     }
 
     pub fn finish(&mut self, ending: Ending) {
-        let Ending { generated, reason, end_token, cached_tokens, took, seed } = ending;
+        let Ending { generated, reason, end_token, cached_tokens, took, seed, grammar } = ending;
         // Bytes that only the Prompt left unfinished are no completion.
         let silent = generated.is_empty() && !self.settings.echo;
         let rest = if silent { String::new() } else { self.text.flush() };
@@ -155,7 +170,13 @@ impl OutputProcessor {
             seed: (!settings.sampling.is_greedy()).then_some(seed),
             end_token,
         };
-        self.send(Event::Done(response));
+        let Some(grammar) = grammar.filter(|_| finish_reason == FinishReason::Stop) else {
+            return self.send(Event::Done(response));
+        };
+        let events = self.events.clone();
+        grammar.validate(self.parser.clone(), response.completion.clone(), move |outcome| {
+            let _ = events.unbounded_send(outcome.map(|()| Event::Done(response)));
+        });
     }
 
     pub fn fail(&self, error: InferenceError) {

@@ -142,7 +142,8 @@ impl Prepared {
         let mut hash = Sha256::new_with_prefix(format!("{:?}", (owner, settings, self.choices)));
         for one in &self.prompts {
             let EncodedPrompt { text, ids, offsets, is_chat, unfinished: _ } = &*one.prompt;
-            hash.update(format!("{:?}", (text, ids, offsets, is_chat, one.max_tokens, &one.reply)));
+            let ending = (one.max_tokens, &one.end_tokens);
+            hash.update(format!("{:?}", (text, ids, offsets, is_chat, ending, &one.reply)));
         }
         Some(hash.finalize().into())
     }

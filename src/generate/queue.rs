@@ -21,6 +21,7 @@ impl Queue {
         let reservation = self.load.reserve(request.expected_positions());
         let (job, generation) = Job::new(request, (permit, reservation))?;
         self.jobs.send(job).map_err(|_| stopped())?;
+        self.load.wakeup.wake();
         Ok(generation)
     }
 }

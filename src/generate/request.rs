@@ -1,6 +1,7 @@
 //! What a caller asks for.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use super::EngineOptions;
 use super::event::FinishReason;
@@ -12,6 +13,7 @@ use crate::model::Chat;
 
 const DEFAULT_MAX_TOKENS: usize = 50;
 const MOST_ALTERNATIVES: usize = 20;
+const LONGEST_SALT: usize = 1024;
 const MOST_STOP_BYTES: usize = 16 << 10;
 
 /// In each of a request's lists of Token ids.
@@ -77,6 +79,9 @@ pub(super) struct Settings {
     pub stop_tokens: Vec<u32>,
     pub ignore_end: bool,
     pub structured: Option<StructuredOutput>,
+    /// The most Tokens of reasoning.
+    pub reasoning_budget: Option<usize>,
+    pub cache_salt: Option<Arc<str>>,
     pub skip_special: bool,
     pub token_events: bool,
     /// The alternatives of each generated Token's score, if they are not to be the likeliest.
@@ -146,6 +151,18 @@ impl Request {
         self
     }
 
+    /// Ends a chat's reasoning with `</think>` once that has so many `tokens`.
+    pub fn thinking_token_budget(mut self, tokens: usize) -> Self {
+        self.settings.reasoning_budget = Some(tokens);
+        self
+    }
+
+    /// Shares cached Prompts and grammars only with requests that have the same `salt`, of up to 1,024 bytes.
+    pub fn cache_salt(mut self, salt: &str) -> Self {
+        self.settings.cache_salt = Some(salt.into());
+        self
+    }
+
     /// From 0, which is Greedy Sampling and the default, to 100.
     pub fn temperature(mut self, temperature: f64) -> Self {
         self.settings.sampling.temperature = temperature;
@@ -204,7 +221,7 @@ impl Request {
     }
 
     /// Ends the completion just before the first of these strings that it comes to hold. They may
-    /// have 16 KiB in all, and empty ones are ignored.
+    /// have 16 KiB in all, and empty ones are ignored. A chat's reasoning and calls are not searched.
     pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.settings.stop = StopStrings::new(strings.into_iter().map(Into::into).collect());
         self
@@ -334,6 +351,13 @@ impl Settings {
         if bytes > MOST_STOP_BYTES {
             let message = format!("stop has {bytes} bytes, but may have {MOST_STOP_BYTES} in all");
             return Err(InferenceError::invalid("stop", message));
+        }
+        if let Some(salt) =
+            self.cache_salt.as_ref().filter(|salt| !(1..=LONGEST_SALT).contains(&salt.len()))
+        {
+            let message =
+                format!("cache_salt must have 1 to {LONGEST_SALT} bytes, not {}", salt.len());
+            return Err(InferenceError::invalid("cache_salt", message));
         }
         let sampling = &self.sampling;
         within("logprobs", self.scores.unwrap_or(0) as f64, 0.0..=MOST_ALTERNATIVES as f64)?;

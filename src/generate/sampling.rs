@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 pub(super) use self::gumbel::Draw;
 use self::gumbel::Race;
 use self::logprobs::likeliest;
+use crate::model::RecommendedSampling;
 use crate::ops::{self, TokenMask};
 
 /// Up to so many Tokens, sorting them is the quickest way to apply top-k.
@@ -63,12 +64,23 @@ impl Sampling {
         !self.logit_bias.is_empty() || penalties != (1.0, 0.0, 0.0)
     }
 
+    /// Takes the settings that a checkpoint recommends.
+    pub fn adopt(&mut self, recommended: &RecommendedSampling) {
+        self.temperature = recommended.temperature.unwrap_or(self.temperature);
+        self.top_k = recommended.top_k.unwrap_or(self.top_k);
+        self.top_p = recommended.top_p.unwrap_or(self.top_p);
+        self.min_p = recommended.min_p.unwrap_or(self.min_p);
+        self.repetition_penalty = recommended.repetition_penalty.unwrap_or(self.repetition_penalty);
+    }
+
+    /// The `logits` with the bias and the penalties.
+    pub fn adjusted<'a>(&self, logits: &'a [f32], draw: Draw) -> Cow<'a, [f32]> {
+        if self.adjusts() { self.adjust(logits.to_vec(), draw).into() } else { logits.into() }
+    }
+
     /// `None` if a logit is not finite.
     pub fn pick(&self, logits: &[f32], mask: Option<&TokenMask>, draw: Draw) -> Option<u32> {
-        let mut logits = match self.adjusts() {
-            true => Cow::Owned(self.adjust(logits.to_vec(), draw)),
-            false => Cow::Borrowed(logits),
-        };
+        let mut logits = self.adjusted(logits, draw);
         mask.inspect(|mask| mask.apply(logits.to_mut()));
         let best = ops::argmax(&logits);
         if self.is_greedy() || best.is_none() {

@@ -123,11 +123,12 @@ impl Scheduler {
         self.policy().share_pass()
     }
 
-    /// Declares the first `length` positions of a running sequence cached.
-    pub fn commit(&mut self, index: usize, length: usize) {
+    /// Declares the first `length` positions of a running sequence cached. Its pass also computed so many
+    /// `probed` positions, which are not kept.
+    pub fn commit(&mut self, index: usize, length: usize, probed: usize) {
         let sequence = &mut self.running[index];
         let full = sequence.cache.full_blocks().len();
-        self.shares.charge(sequence.tenant(), length - sequence.cache.len());
+        self.shares.charge(sequence.tenant(), length - sequence.cache.len() + probed);
         sequence.cache.commit(if self.keep_caches || !sequence.is_decoding() { length } else { 0 });
         if sequence.cache.full_blocks().len() > full {
             publish(&mut self.prefixes, sequence);
@@ -160,7 +161,7 @@ impl Scheduler {
     /// The pool holds any one sequence whole, so the oldest always goes on.
     fn grow_or_preempt(&mut self) {
         for sequence in &mut self.running {
-            sequence.cache.shrink(sequence.tokens.len() + sequence.draft.tokens.len());
+            sequence.cache.shrink(sequence.positions() + sequence.draft.tokens.len());
         }
         let mut index = 0;
         while index < self.running.len() {
@@ -192,7 +193,7 @@ impl Scheduler {
 
     /// Gives a running sequence room for its Tokens and so many `more`, if there is that.
     fn grow(&mut self, index: usize, more: usize) -> bool {
-        let positions = self.running[index].tokens.len() + more;
+        let positions = self.running[index].positions() + more;
         self.make_room(self.running[index].cache.missing(positions))
             && self.pool.grow(&mut self.running[index].cache, positions)
     }

@@ -1,26 +1,31 @@
 //! One sequence's life: it waits, takes in its Prompt, decodes and finishes, and may be preempted.
 
+mod choice;
+mod decode;
+
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::event::{FinishReason, Generation, Progress, Score};
+use super::grammar::compiled::Grammar;
 use super::grammar::guide::{Guidance, Guide};
+use super::grammar::labels::{LabelSearch, Labels};
 use super::load::{KvReservation, QueuePermit};
-use super::output::{Ending, OutputProcessor, not_finite};
-use super::sampling::logprobs;
+use super::output::{Ending, OutputProcessor};
+use super::reply::parser::ReplyParser;
 use super::speculation::drafter::Decoding;
 use super::speculation::policy::{AcceptanceStats, Draft};
 use super::validate::{Scope, ValidatedRequest};
 use crate::error::{InferenceError, Result};
 use crate::fair::Tenant;
-use crate::model::{KvCache, Model, Output, OutputKind, SequenceInput};
-use crate::ops::TokenMask;
+use crate::model::{KvCache, Output};
 
 /// What crosses to the engine thread, there to become a [`Sequence`].
 pub(super) struct Job {
     request: ValidatedRequest,
-    guide: Option<Guide>,
+    grammar: Option<Arc<Grammar>>,
     output: OutputProcessor,
     holds: (QueuePermit, KvReservation),
 }
@@ -31,11 +36,19 @@ impl Job {
         request: ValidatedRequest,
         holds: (QueuePermit, KvReservation),
     ) -> Result<(Self, Generation)> {
-        let guide =
-            request.grammar.as_ref().map(|grammar| grammar.wait().map(Guide::new)).transpose()?;
-        let (output, generation) =
-            OutputProcessor::new(Arc::clone(&request.prompt), Arc::clone(&request.settings));
-        Ok((Self { request, guide, output, holds }, generation))
+        let grammar = request.grammar.as_ref().map(|grammar| grammar.wait()).transpose()?;
+        let parser = ReplyParser::new(Arc::clone(&request.reply));
+        let (output, generation) = OutputProcessor::new(
+            Arc::clone(&request.prompt),
+            Arc::clone(&request.settings),
+            parser,
+        );
+        Ok((Self { request, grammar, output, holds }, generation))
+    }
+
+    #[cfg(test)]
+    pub fn block_grammar_threads(&self) -> impl Sized + use<> {
+        self.grammar.as_ref().map(|grammar| grammar.block_threads())
     }
 }
 
@@ -48,6 +61,27 @@ enum Status {
     /// It waits again, and will then prefill all that it has.
     Preempted,
     Finished,
+}
+
+/// How far a greedy choice of a label has come.
+enum Choice {
+    /// There is no such choice to make.
+    None,
+    /// The content has not begun.
+    Awaited(Arc<Labels>),
+    Searching(Box<Search>),
+    /// The label is among the forced Tokens, and the Generation ends after them.
+    Made,
+}
+
+struct Search {
+    labels: LabelSearch,
+    /// The Model's output for the label's first position.
+    first: Output,
+    /// A label's first Tokens, which the next pass computes after the sequence's own but does not keep.
+    probe: Vec<u32>,
+    /// How many of the probe's last positions need logits.
+    rows: usize,
 }
 
 pub(super) struct Sequence {
@@ -68,7 +102,13 @@ pub(super) struct Sequence {
     protected_until: usize,
     pub last_token: Option<Instant>,
     stats: AcceptanceStats,
+    grammar: Option<Arc<Grammar>>,
     guide: Option<RefCell<Guide>>,
+    choice: Choice,
+    /// Its next Tokens, whatever the Model says.
+    forced: VecDeque<u32>,
+    /// How many Tokens of reasoning it has generated.
+    reasoned: usize,
     /// Whether its allowance has been charged for its next Token.
     has_paid: bool,
     /// Whether it waits for its grammar or its allowance, and sits out the next pass.
@@ -78,7 +118,13 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(Job { request, guide, output, holds }: Job) -> Self {
+    pub fn new(Job { request, grammar, output, holds }: Job) -> Self {
+        let guide = grammar.clone().map(|grammar| {
+            let ends = [&request.end_tokens[..], &request.settings.stop_tokens].concat();
+            Guide::new(grammar, ends, holds.1.wakeup().clone())
+        });
+        let is_choosing = request.settings.sampling.is_greedy() && !request.reply.must_call();
+        let labels = grammar.as_ref().and_then(|grammar| grammar.labels.clone());
         let unscored =
             if request.settings.scores_prompt() { request.settings.unscored.max(1) } else { 0 };
         let blank = |&id: &u32| Score { id, logprob: None, alternatives: Vec::new(), offset: 0 };
@@ -93,7 +139,11 @@ impl Sequence {
             protected_until: 0,
             last_token: None,
             stats: AcceptanceStats::default(),
+            grammar,
             guide: guide.map(RefCell::new),
+            choice: labels.filter(|_| is_choosing).map_or(Choice::None, Choice::Awaited),
+            forced: VecDeque::new(),
+            reasoned: 0,
             has_paid: false,
             is_paused: false,
             holds: Some(holds),
@@ -123,7 +173,10 @@ impl Sequence {
     }
 
     /// Goes back to the queue without its cache.
-    pub fn preempted(self) -> Self {
+    pub fn preempted(mut self) -> Self {
+        if let Choice::Searching(search) = &mut self.choice {
+            search.probe.clear();
+        }
         self.observe(Progress::Preempted {});
         Self {
             status: Status::Preempted,
@@ -144,6 +197,9 @@ impl Sequence {
         self.is_paused = true;
         match guidance {
             Ok(Guidance::Pending) => {}
+            Ok(Guidance::Ready) if self.has_begun() && self.remaining() == 0 => {
+                self.finish(FinishReason::Length, None);
+            }
             Ok(Guidance::Ready) => match self.pay() {
                 Some(paid) => self.is_paused = !paid,
                 None => self.finish(FinishReason::Length, None),
@@ -155,21 +211,26 @@ impl Sequence {
 
     /// As [`Allowance::take`](super::Allowance::take), once for each Token.
     fn pay(&mut self) -> Option<bool> {
+        let metered = self.request.allowance.as_ref().zip(self.holds.as_ref());
         self.has_paid = self.has_paid
-            || self.request.allowance.as_ref().map_or(Some(true), |left| left.take())?;
+            || metered.map_or(Some(true), |(left, (_, kv))| left.take(kv.wakeup()))?;
         Some(self.has_paid)
-    }
-
-    /// Drafting has found these masks, so there is no wait.
-    fn mask_after(&self, drafts: &[u32]) -> Option<Arc<TokenMask>> {
-        self.guide.as_ref()?.borrow_mut().mask_after(drafts, &Default::default())
     }
 
     fn finish(&mut self, reason: FinishReason, end_token: Option<u32>) {
         self.end();
         let (generated, seed) = (&self.tokens[self.prompt_length()..], self.request.seed);
         let (cached_tokens, took) = (self.cached_tokens, self.request.arrived.elapsed());
-        self.output.finish(Ending { generated, reason, end_token, cached_tokens, took, seed });
+        let grammar = self.grammar.as_deref();
+        self.output.finish(Ending {
+            generated,
+            reason,
+            end_token,
+            cached_tokens,
+            took,
+            seed,
+            grammar,
+        });
     }
 
     pub fn fail(&mut self, error: InferenceError) {
@@ -189,7 +250,7 @@ impl Sequence {
     }
 
     pub fn scope(&self) -> Scope {
-        (self.request.owner.clone(), self.request.settings.adapter)
+        self.request.scope()
     }
 
     fn prompt_length(&self) -> usize {
@@ -239,8 +300,18 @@ impl Sequence {
         self.status == Status::Decoding
     }
 
+    /// The Tokens that its next pass computes after its own, to score a label.
+    pub fn probe(&self) -> &[u32] {
+        if let Choice::Searching(search) = &self.choice { &search.probe } else { &[] }
+    }
+
+    /// How many positions its cache needs for the next pass, without drafts.
+    pub fn positions(&self) -> usize {
+        self.tokens.len() + self.probe().len()
+    }
+
     pub fn uncached(&self) -> usize {
-        self.tokens.len() - self.cache.len()
+        self.positions() - self.cache.len()
     }
 
     /// Whether it has had its first Token.
@@ -261,111 +332,13 @@ impl Sequence {
     /// What drafts are made from, while it decodes.
     pub fn decoding(&self) -> Option<Decoding<'_>> {
         let (Self { request, tokens, cache, stats, .. }, guide) = (self, self.guide.as_ref());
-        (self.is_decoding() && !self.is_paused).then_some(Decoding {
+        let is_free = self.forced.is_empty() && !matches!(self.choice, Choice::Searching(_));
+        (self.is_decoding() && !self.is_paused && is_free).then_some(Decoding {
             request,
             tokens,
             cache,
             stats,
             guide,
         })
-    }
-
-    /// The next `count` Tokens that are not cached, then its drafts, with the outputs that it needs.
-    pub fn input(&self, count: usize) -> SequenceInput<'_> {
-        let (start, settings, drafts) =
-            (self.cache.len(), &self.request.settings, &self.draft.tokens);
-        let outputs = (start + count).saturating_sub(self.shareable().len()) + drafts.len();
-        let scored = settings.logprobs || settings.scores.is_some();
-        let kind = |drafted| match scored {
-            true => OutputKind::Logits,
-            false => self.request.picks_from(self.mask_after(&drafts[..drafted])),
-        };
-        let tokens = [&self.tokens[start..][..count], drafts].concat();
-        SequenceInput {
-            tokens,
-            cache: &self.cache,
-            start,
-            outputs: (0..outputs).map(kind).collect(),
-            adapter: settings.adapter,
-        }
-    }
-
-    /// Takes the outputs of a pass for as long as its draft had the Tokens that really came. Returns
-    /// how many it had.
-    pub fn accept(&mut self, outputs: Vec<Output>, model: &Model) -> Result<usize> {
-        let (known, draft) = (self.tokens.len(), &std::mem::take(&mut self.draft));
-        let mut outputs = outputs.into_iter();
-        if let Some(alternatives) = self.wants_scores() {
-            for (position, output) in (self.scores.len()..known).zip(&mut outputs) {
-                let logits = output.logits().unwrap_or_default();
-                let score = logprobs::score(logits, self.tokens[position], alternatives, 0);
-                self.scores.push(score.ok_or_else(|| not_finite(position - 1))?);
-            }
-        }
-        let (mut accepted, mut end) = (0, None);
-        for output in outputs {
-            self.status = Status::Decoding;
-            end = self.advance(&output, model)?;
-            match draft.tokens.get(accepted) {
-                Some(&guess)
-                    if end.is_none()
-                        && self.tokens[known + accepted] == guess
-                        && self.pay() == Some(true) =>
-                {
-                    accepted += 1
-                }
-                _ => break,
-            }
-        }
-        self.stats.note(draft, accepted);
-        if !draft.tokens.is_empty() {
-            self.observe(Progress::Drafts { proposed: draft.tokens.len(), accepted });
-        }
-        if let Some((reason, end_token)) = end {
-            self.finish(reason, end_token);
-        }
-        Ok(accepted)
-    }
-
-    /// Takes the Model's output for the last known position. If that ends the Generation, says why,
-    /// and with which end-of-text Token.
-    fn advance(
-        &mut self,
-        output: &Output,
-        model: &Model,
-    ) -> Result<Option<(FinishReason, Option<u32>)>> {
-        let token = self.request.pick(output, self.mask_after(&[]).as_deref(), &self.tokens);
-        let token = token.ok_or_else(|| not_finite(self.tokens.len() - 1))?;
-        if !self.has_begun() {
-            self.output.begin(&self.scores);
-        }
-        if self.remaining() > 0 {
-            let ending = self.request.ends_at(token, model);
-            let is_skipped =
-                self.request.settings.skip_special && model.tokenizer().is_special(token);
-            let silent = ending.is_some() || is_skipped || model.end_tokens.contains(&token);
-            let bytes = match silent {
-                true => Vec::new(),
-                false if self.request.prompt.is_chat && !self.has_begun() => {
-                    model.tokenizer().opening_bytes_of(token)?
-                }
-                false => model.tokenizer().bytes_of(token)?,
-            };
-            let now = Instant::now();
-            let last = self.last_token.replace(now);
-            let after = now - last.unwrap_or(self.request.arrived);
-            self.observe(Progress::Token { first: last.is_none(), after });
-            let stopped = self.output.push(token, &bytes, output.logits());
-            if let Some(reason) = ending {
-                return Ok(Some((reason, Some(token))));
-            }
-            self.tokens.push(token);
-            self.has_paid = false;
-            if stopped {
-                return Ok(Some((self.request.settings.stop_reason(), None)));
-            }
-            self.guide.iter_mut().for_each(|guide| guide.get_mut().commit(token));
-        }
-        Ok((self.remaining() == 0).then_some((FinishReason::Length, None)))
     }
 }

@@ -102,7 +102,7 @@ impl Rig {
 }
 
 fn outcome(generation: Generation) -> Result<Response> {
-    generation.response().now_or_never().expect("the Generation has ended")
+    futures::executor::block_on(generation.response())
 }
 
 #[derive(Clone, Debug)]
@@ -130,11 +130,11 @@ fn arrival() -> impl Strategy<Value = Arrival> {
     );
     let cancel = proptest::option::weighted(0.25, 0..12_usize);
     let scores = proptest::option::weighted(0.3, 0..4_usize);
-    let settings = (1..39_usize, 0..9, any::<u64>(), any::<[bool; 2]>(), scores);
+    let settings = (1..39_usize, 0..10, any::<u64>(), any::<[bool; 2]>(), scores);
     (0..6_usize, prompt, settings, cancel).prop_map(
         |(delay, prompt, (max_tokens, sampling, seed, [logprobs, echo], scores), cancel)| {
             // A form cannot follow part of a character.
-            let prompt = [prompt, vec![70; usize::from((3..6).contains(&sampling))]].concat();
+            let prompt = [prompt, vec![70; usize::from((3..7).contains(&sampling))]].concat();
             let request = Request::new(prompt)
                 .max_tokens(max_tokens)
                 .logprobs(logprobs)
@@ -149,6 +149,11 @@ fn arrival() -> impl Strategy<Value = Arrival> {
                 5 => {
                     request.structured(StructuredOutput::Regex("(the cat, ){2}[a-z ]{3,9}".into()))
                 }
+                6 => request.structured(StructuredOutput::Choice(
+                    ["the cat", "the cat sat on it", "the hat", "is not", "is"]
+                        .map(String::from)
+                        .into(),
+                )),
                 _ => request,
             };
             request.settings.scores = scores;
@@ -445,8 +450,7 @@ fn four_bit_drafts_save_passes_and_change_no_token() {
 fn forced_tokens_are_drafts_that_need_no_model() {
     let text = "the cat sat on a mat, and it is in a hat";
     let mut rig = speculating(testing::tiny(fastest()), Drafts::Ngram);
-    let generation =
-        rig.send(Request::new("a").structured(StructuredOutput::Choice(vec![text.into()])));
+    let generation = rig.send(Request::new("a").structured(StructuredOutput::Regex(text.into())));
     rig.run();
     let response = outcome(generation).unwrap();
     assert_eq!((response.completion.as_str(), response.finish_reason), (text, FinishReason::Stop));
@@ -455,17 +459,20 @@ fn forced_tokens_are_drafts_that_need_no_model() {
 }
 
 #[test]
-fn others_go_on_while_a_costly_grammar_thinks() {
-    // After one letter, it forces a billion.
-    let doubling: String = (0..30).map(|n| format!("r{n}: r{0} r{0}\n", n + 1)).collect();
-    let rules = format!("start: /[ab]/ r0\n{doubling}r30: LONG\nLONG: /x{{2000}}/");
+fn others_go_on_while_a_grammar_thinks_and_no_clock_fails_it() {
     let mut rig = Rig::new(32, |_| {});
-    let mut costly = rig.send(Request::new("a").structured(StructuredOutput::Lark(rules)));
+    let (job, slow) =
+        rig.job(Request::new("a").structured(StructuredOutput::Regex("[ab]{3}".into())));
+    let gate = job.block_grammar_threads();
+    rig.coordinator.scheduler.enqueue(job);
     let plain = rig.submit(tokens(1, 3), 5, false);
     assert_eq!([(); 5].map(|()| rig.step()), [&[1, 3][..], &[1], &[1], &[1], &[1]]);
     assert_eq!(outcome(plain).unwrap().tokens_generated, 5);
+    // However long a step takes, the answer is the same.
+    (0..120).for_each(|_| rig.coordinator.step());
+    drop(gate);
     rig.run();
-    assert!(costly.find_map(Result::err).unwrap().to_string().contains("too costly"));
+    assert_eq!(outcome(slow).unwrap().completion.len(), 3);
 }
 
 #[test]
@@ -503,7 +510,7 @@ fn drafts_stop_at_the_contexts_end_and_at_an_end_token() {
     }
     let whole = plain.answer(tokens(2, 9), 60, false).token_ids;
     for (at, &end) in whole.iter().enumerate().filter(|&(at, end)| !whole[..at].contains(end)) {
-        fast.coordinator.model.end_tokens = vec![end];
+        fast.validator.end_tokens = [end].into();
         let cut = fast.answer(tokens(2, 9), 60, false);
         assert_eq!((&cut.token_ids[..], cut.finish_reason), (&whole[..at], FinishReason::Stop));
     }

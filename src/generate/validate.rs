@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::allowance::Allowance;
-use super::event::{FinishReason, Observer};
+use super::event::Observer;
 use super::grammar::compiler::{Compilation, Compiler};
 use super::grammar::source::Source;
 use super::options::EngineOptions;
@@ -14,7 +14,7 @@ use super::request::{Length, Prompt, Settings, empty_prompt};
 use super::sampling::Draw;
 use crate::error::{InferenceError, Result};
 use crate::fair::Tenant;
-use crate::model::{Limits, Model, Output, OutputKind, Tokenizer};
+use crate::model::{Limits, Model, Output, OutputKind, RecommendedSampling, Tokenizer};
 use crate::ops::TokenMask;
 
 /// How many Tokens a sequence with a ceiling is expected to take, however high that is.
@@ -23,8 +23,13 @@ const USUAL_LENGTH: usize = 512;
 /// Seeds are drawn below this, so that every reader of JSON keeps all their digits.
 const SEEDS: u64 = 1 << 53;
 
-/// An owner and an adapter. Only sequences that have the same share keys and values.
-pub(super) type Scope = (Option<Arc<str>>, Option<usize>);
+/// Only sequences that have the same scope share keys and values.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(super) struct Scope {
+    owner: Option<Arc<str>>,
+    salt: Option<Arc<str>>,
+    adapter: Option<usize>,
+}
 
 /// One sequence that the Model can run.
 #[derive(Clone)]
@@ -33,6 +38,10 @@ pub(super) struct ValidatedRequest {
     pub settings: Arc<Settings>,
     pub reply: Arc<ReplyFormat>,
     pub grammar: Option<Arc<Compilation>>,
+    /// The end-of-text Tokens. In a chat the Tokenizer's is among them.
+    pub end_tokens: Arc<[u32]>,
+    /// The context, which scoring a choice's labels may use beyond Max Tokens.
+    pub context: usize,
     pub allowance: Option<Allowance>,
     pub max_tokens: usize,
     pub seed: u64,
@@ -48,6 +57,11 @@ pub(super) struct ValidatedRequest {
 }
 
 impl ValidatedRequest {
+    pub fn scope(&self) -> Scope {
+        let Settings { cache_salt, adapter, .. } = &*self.settings;
+        Scope { owner: self.owner.clone(), salt: cache_salt.clone(), adapter: *adapter }
+    }
+
     pub fn positions(&self) -> usize {
         self.prompt.ids.len() + self.max_tokens
     }
@@ -69,28 +83,23 @@ impl ValidatedRequest {
         }
     }
 
-    /// The Token after `tokens`, which start with the Prompt. `None` if the logits are not finite.
+    /// The place of the Token after `tokens`, which start with the Prompt.
+    pub fn draw<'a>(&self, tokens: &'a [u32]) -> Draw<'a> {
+        Draw { seed: self.seed, choice: self.choice, tokens, prompt_length: self.prompt.ids.len() }
+    }
+
+    /// The Token after `tokens`. `None` if the logits are not finite.
     pub fn pick(&self, output: &Output, mask: Option<&TokenMask>, tokens: &[u32]) -> Option<u32> {
-        let (seed, choice, prompt_length) = (self.seed, self.choice, self.prompt.ids.len());
         match output {
             Output::Argmax(token) => *token,
-            Output::Logits(logits) => self.settings.sampling.pick(
-                logits,
-                mask,
-                Draw { seed, choice, tokens, prompt_length },
-            ),
+            Output::Logits(logits) => self.settings.sampling.pick(logits, mask, self.draw(tokens)),
         }
     }
 
-    /// Why it ends if this `token` comes.
-    pub fn ends_at(&self, token: u32, model: &Model) -> Option<FinishReason> {
+    /// Whether `token` ends the Generation.
+    pub fn ends_at(&self, token: u32) -> bool {
         let goes_on = self.settings.ignore_end && self.grammar.is_none();
-        match model.end_tokens.contains(&token) && !goes_on {
-            true => Some(FinishReason::Stop),
-            false => {
-                self.settings.stop_tokens.contains(&token).then(|| self.settings.stop_reason())
-            }
-        }
+        self.end_tokens.contains(&token) && !goes_on || self.settings.stop_tokens.contains(&token)
     }
 }
 
@@ -101,13 +110,24 @@ pub(super) struct Validator {
     /// How many positions the whole KV pool holds.
     pub pool: usize,
     pub options: EngineOptions,
-    compiler: Compiler,
+    pub compiler: Compiler,
+    pub recommended: RecommendedSampling,
+    /// The Tokens that end a plain Prompt's completion, and a chat's.
+    pub end_tokens: Arc<[u32]>,
+    chat_end_tokens: Arc<[u32]>,
 }
 
 impl Validator {
     pub fn new(model: &Model, options: &EngineOptions, pool: usize) -> Self {
         let tokenizer = Arc::clone(model.tokenizer());
+        let known = |ids: &mut dyn Iterator<Item = u32>| {
+            ids.filter(|&id| (id as usize) < model.limits().vocabulary).collect()
+        };
+        let ends = || model.end_tokens.iter().copied();
         Self {
+            end_tokens: known(&mut ends()),
+            chat_end_tokens: known(&mut ends().chain(tokenizer.eos_id())),
+            recommended: model.recommended_sampling.clone(),
             tokenizer,
             limits: model.limits(),
             pool,
@@ -132,6 +152,9 @@ impl Validator {
         let settings = Arc::new(settings);
         let mut last: Option<(Arc<ReplyFormat>, _)> = None;
         let mut check = |prompt| {
+            let is_chat = matches!(prompt, Prompt::Chat(_));
+            let end_tokens =
+                Arc::clone(if is_chat { &self.chat_end_tokens } else { &self.end_tokens });
             let (prompt, reply) = self.encode(prompt, &settings)?;
             let max_tokens = self.max_tokens(prompt.ids.len(), settings.length)?;
             // The Prompts of a batch nearly always have one grammar, which may be large.
@@ -139,10 +162,9 @@ impl Validator {
                 Some(known) => known,
                 None => {
                     let source = Source::of(&reply, settings.structured.as_ref());
-                    (
-                        Arc::new(reply),
-                        source.map(|source| self.compiler.compile(source, tenant)).transpose()?,
-                    )
+                    let salt = settings.cache_salt.as_deref();
+                    let grammar = source.map(|source| self.compiler.compile(source, tenant, salt));
+                    (Arc::new(reply), grammar.transpose()?)
                 }
             };
             last = Some((Arc::clone(&reply), grammar.clone()));
@@ -151,6 +173,8 @@ impl Validator {
                 prompt: Arc::new(prompt),
                 reply,
                 grammar,
+                end_tokens,
+                context: self.context(),
                 allowance: None,
                 settings: Arc::clone(&settings),
                 seed: settings.sampling.seed.unwrap_or_else(|| rand::random_range(..SEEDS)),
@@ -221,30 +245,28 @@ impl Validator {
                 self.encode_text(text, add_special.unwrap_or(true), with_offsets)?
             }
             Prompt::Chat(chat) => {
-                let text = self.tokenizer.render(&chat)?;
+                let rendered = self.tokenizer.render_marked(&chat)?;
+                let (text, add_special) = (rendered.text(), add_special.unwrap_or(false));
                 reply = ReplyFormat::of(&chat, &text, &self.tokenizer, reply.is_structured)?;
-                EncodedPrompt {
-                    // A grammar has seen every byte, so none may be dropped.
-                    is_chat: !chat.continues && !reply.is_strict(),
-                    ..self.encode_text(text, add_special.unwrap_or(false), with_offsets)?
-                }
+                let encoded = if rendered.has_marks() {
+                    self.require_fitting(&text)?;
+                    let ids = self.tokenizer.encode_marked(&rendered, add_special)?;
+                    self.decode_ids(ids, with_offsets)?
+                } else {
+                    self.encode_text(text, add_special, with_offsets)?
+                };
+                // A grammar has seen every byte, so none may be dropped.
+                EncodedPrompt { is_chat: !chat.continues && !reply.is_strict(), ..encoded }
             }
             Prompt::Tokens(ids) => {
                 self.max_tokens(ids.len(), Length::UpTo(0))?;
-                let mut encoded = EncodedPrompt::default();
-                for (at, &id) in ids.iter().enumerate() {
-                    let spell =
-                        if at == 0 { Tokenizer::opening_bytes_of } else { Tokenizer::bytes_of };
-                    let (offset, piece) = encoded.unfinished.push(&spell(&self.tokenizer, id)?);
-                    encoded.offsets.extend(with_offsets.then_some(offset));
-                    encoded.text.push_str(&piece);
-                }
+                let encoded = self.decode_ids(ids, with_offsets)?;
                 if reply.is_structured && !encoded.unfinished.clone().flush().is_empty() {
                     let message =
                         "prompt ends inside a character, so no structured output can follow it";
                     return Err(InferenceError::invalid("prompt", message));
                 }
-                EncodedPrompt { ids, ..encoded }
+                encoded
             }
         };
         if encoded.ids.is_empty() {
@@ -254,13 +276,20 @@ impl Validator {
         Ok((encoded, reply))
     }
 
-    fn encode_text(
-        &self,
-        text: String,
-        add_special: bool,
-        with_offsets: bool,
-    ) -> Result<EncodedPrompt> {
-        // Encoding megabytes takes seconds, so what cannot fit is refused by its size alone.
+    /// The Prompt whose Tokens are `ids`.
+    fn decode_ids(&self, ids: Vec<u32>, with_offsets: bool) -> Result<EncodedPrompt> {
+        let mut encoded = EncodedPrompt::default();
+        for (at, &id) in ids.iter().enumerate() {
+            let spell = if at == 0 { Tokenizer::opening_bytes_of } else { Tokenizer::bytes_of };
+            let (offset, piece) = encoded.unfinished.push(&spell(&self.tokenizer, id)?);
+            encoded.offsets.extend(with_offsets.then_some(offset));
+            encoded.text.push_str(&piece);
+        }
+        Ok(EncodedPrompt { ids, ..encoded })
+    }
+
+    /// Encoding megabytes takes seconds, so a `text` that cannot fit is refused by its size or its start.
+    fn require_fitting(&self, text: &str) -> Result<()> {
         let (bytes, context) = (text.len(), self.context());
         if bytes > context && bytes > context * self.tokenizer.longest_token() {
             return Err(self.too_long(
@@ -271,7 +300,7 @@ impl Validator {
                 ),
             ));
         }
-        if self.tokenizer.is_far_over(&text, context)? {
+        if self.tokenizer.is_far_over(text, context)? {
             let limit = self.describe_context();
             return Err(self.too_long(
                 "prompt",
@@ -280,6 +309,16 @@ impl Validator {
                 ),
             ));
         }
+        Ok(())
+    }
+
+    fn encode_text(
+        &self,
+        text: String,
+        add_special: bool,
+        with_offsets: bool,
+    ) -> Result<EncodedPrompt> {
+        self.require_fitting(&text)?;
         let (ids, offsets) = match with_offsets {
             true => self.tokenizer.encode_with_offsets(&text, add_special)?,
             false => (self.tokenizer.encode(&text, add_special)?, Vec::new()),

@@ -60,7 +60,19 @@ impl Chat {
     /// Offers up to 512 tools, each in OpenAI's form. A call's arguments follow its tool's `parameters`,
     /// and a [`ReplyParser`](crate::ReplyParser) finds the calls in the completion.
     pub fn tools(mut self, tools: impl IntoIterator<Item = Value>) -> Self {
-        self.tools = tools.into_iter().collect();
+        // `function` is the only type, so some clients leave it out.
+        let typed = |tool| match tool {
+            Value::Object(fields) if fields.get("type").is_none_or(Value::is_null) => {
+                let others = fields.into_iter().filter(|(name, _)| name != "type");
+                [("type".into(), Value::from("function"))]
+                    .into_iter()
+                    .chain(others)
+                    .collect::<Map<_, _>>()
+                    .into()
+            }
+            tool => tool,
+        };
+        self.tools = tools.into_iter().map(typed).collect();
         self
     }
 

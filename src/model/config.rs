@@ -1,40 +1,22 @@
 //! The JSON files that describe a Model.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
+use regex::{Captures, Regex};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::files::{Files, file_error, read_text};
+use super::files::{file_error, read_text};
 use crate::error::{InferenceError, Result};
 
 /// No size in a real configuration comes near this, and below it products cannot overflow.
 const LARGEST_SIZE: usize = 1 << 24;
 
 const MOST_LAYERS: usize = 4096;
-
-/// Settings in `generation_config.json` that change what transformers generates, each with the
-/// number at which it does nothing. Those with NaN have none.
-const DECODING_SETTINGS: [(&str, f64); 16] = [
-    ("do_sample", 0.0),
-    ("temperature", 1.0),
-    ("top_k", 50.0),
-    ("top_p", 1.0),
-    ("repetition_penalty", 1.0),
-    ("no_repeat_ngram_size", 0.0),
-    ("num_beams", 1.0),
-    ("min_length", 0.0),
-    ("min_new_tokens", 0.0),
-    ("min_p", 0.0),
-    ("forced_bos_token_id", f64::NAN),
-    ("forced_eos_token_id", f64::NAN),
-    ("suppress_tokens", f64::NAN),
-    ("begin_suppress_tokens", f64::NAN),
-    ("bad_words_ids", f64::NAN),
-    ("sequence_bias", f64::NAN),
-];
 
 /// A JSON object from a file. Null counts as absent, and errors name the file and the key.
 pub(super) struct Config {
@@ -44,7 +26,10 @@ pub(super) struct Config {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        let values = serde_json::from_str(&read_text(path)?).map_err(|error| {
+        let text = read_text(path)?;
+        let values = serde_json::from_str(&text)
+            .or_else(|_| serde_json::from_str(&without_non_finite(&text)));
+        let values = values.map_err(|error| {
             file_error(path, format!("not a JSON object ({error}): mend it or copy it again"))
         })?;
         Ok(Self { path: path.to_owned(), values })
@@ -177,36 +162,14 @@ impl Config {
             Some(_) => Err(self.error(format!("{key} is not supported: use a Model without it"))),
         }
     }
-
-    fn end_tokens(&self) -> Result<Option<Vec<u32>>> {
-        match self.values.get("eos_token_id") {
-            Some(Value::Array(_)) => self.get("eos_token_id"),
-            _ => Ok(self.get("eos_token_id")?.map(|id| vec![id])),
-        }
-    }
-
-    fn warn_of_decoding_settings(&self) {
-        let active = |&(key, neutral): &(&'static str, f64)| {
-            let value = self.values.get(key).filter(|value| !value.is_null())?;
-            (value.as_f64().or(value.as_bool().map(f64::from)) != Some(neutral)).then_some(key)
-        };
-        let active: Vec<&str> = DECODING_SETTINGS.iter().filter_map(active).collect();
-        if !active.is_empty() {
-            tracing::warn!("not applied from {}: {}", self.path.display(), active.join(", "));
-        }
-    }
 }
 
-/// The Tokens that end a Generation: those of `generation_config.json`, else of `config.json`.
-pub(super) fn end_tokens(config: &Config, files: &Files) -> Result<Vec<u32>> {
-    let mut ends = None;
-    if let Some(path) = &files.generation_config {
-        let generation = Config::read(path)?;
-        generation.warn_of_decoding_settings();
-        ends = generation.end_tokens()?;
-    }
-    match ends {
-        Some(ends) => Ok(ends),
-        None => Ok(config.end_tokens()?.unwrap_or_default()),
-    }
+/// Python's `json` writes `Infinity` and `NaN`, which JSON lacks. They become null.
+fn without_non_finite(text: &str) -> Cow<'_, str> {
+    static STRING_OR_WORD: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"("(?:[^"\\]|\\.)*")|-?Infinity|NaN"#).expect("the regex is valid")
+    });
+    STRING_OR_WORD.replace_all(text, |found: &Captures| {
+        found.get(1).map_or("null", |string| string.as_str()).to_owned()
+    })
 }

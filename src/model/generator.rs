@@ -8,6 +8,7 @@ use super::common::Common;
 use super::decoder::Decoder;
 use super::fingerprint::Origin;
 use super::forward::{ForwardBatch, SequenceInput};
+use super::generation_config::RecommendedSampling;
 use super::head::{Head, Output};
 use super::quantize::{Copies, QuantizeStep};
 use super::tokenizer::Tokenizer;
@@ -21,6 +22,7 @@ pub struct Model {
     pub(super) profile: Profile,
     pub(super) decoder: Decoder,
     pub(crate) end_tokens: Vec<u32>,
+    pub(crate) recommended_sampling: RecommendedSampling,
     /// In the order of the decoder's.
     pub(super) adapters: Vec<Adapter>,
     /// Whether it was loaded as the first of those, so that requests get that one by default.

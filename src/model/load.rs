@@ -8,12 +8,13 @@ use std::thread;
 
 use super::checkpoint::Checkpoint;
 use super::common::Common;
-use super::config::{self, Config};
+use super::config::Config;
 use super::decoder::Decoder;
 use super::encoder::{Encoder, Stack};
 use super::families::Family;
 use super::files::Files;
 use super::fingerprint::Origin;
+use super::generation_config;
 use super::generator::{Adapter, Model};
 use super::hub;
 use super::kind::ModelKind;
@@ -181,7 +182,7 @@ impl Sources {
         target.resources.ledger.require_room(&*target.backend, least)?;
         let loras = self.loras()?;
         let files = self.files()?;
-        let end_tokens = config::end_tokens(&config, &files)?;
+        let (end_tokens, recommended_sampling) = generation_config::read(&config, &files)?;
         let origin = Origin::note(files.all(&path), self.base.revision());
         let more_bytes = loras.iter().map(Lora::loaded_bytes).sum();
         let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
@@ -200,7 +201,15 @@ impl Sources {
             adapters.push(Adapter { name: name.clone(), origin: lora.origin });
         }
         let (profile, is_adapter) = (common.backend.profile(), self.is_adapter);
-        let mut model = Model { common, profile, decoder, end_tokens, adapters, is_adapter };
+        let mut model = Model {
+            common,
+            profile,
+            decoder,
+            end_tokens,
+            recommended_sampling,
+            adapters,
+            is_adapter,
+        };
         if model.precision() == Precision::Int8 {
             // The layers made their own copies as they loaded. The head needs the whole Model first.
             model.quantize(QuantizeStep::Screen)?;

@@ -42,6 +42,7 @@ pub(super) struct Template {
 struct Habits {
     lists_tools: bool,
     writes_calls: bool,
+    takes_system_message: bool,
     /// `None` for a format that is not supported.
     format: Option<CallFormat>,
 }
@@ -93,6 +94,12 @@ impl Template {
         Self { source, compiled, for_tools: None, habits: OnceLock::new() }
     }
 
+    /// Whether the template, or its variant for tools, has `text` in it.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.source.contains(text)
+            || self.for_tools.as_ref().is_some_and(|other| other.mentions(text))
+    }
+
     fn variant(&self, chat: &Chat) -> &Self {
         self.for_tools.as_deref().filter(|_| !chat.tools.is_empty()).unwrap_or(self)
     }
@@ -115,7 +122,10 @@ impl Template {
                 let is_hermes = shown.contains("<tool_call>") && shown.contains(r#""arguments""#);
                 (is_hermes || !lists_tools && !writes_calls).then_some(CallFormat::Hermes)
             };
-            Habits { lists_tools, writes_calls, format }
+            let instructed = Chat::new().message("system", "probe_value").message("user", "a");
+            let takes_system_message =
+                self.run(&instructed, special).is_ok_and(|text| text.contains("probe_value"));
+            Habits { lists_tools, writes_calls, takes_system_message, format }
         })
     }
 
@@ -135,7 +145,10 @@ impl Template {
         Ok(Some(Calling {
             format,
             tools,
-            is_required: chat.tool_choice != ToolChoice::Auto,
+            is_required: !matches!(
+                chat.tool_choice,
+                ToolChoice::Auto | ToolChoice::Allowed { is_required: false, .. }
+            ),
             is_parallel,
         }))
     }
@@ -151,7 +164,8 @@ impl Template {
             adapted.messages = hermes::spell_out(&chat.messages);
         }
         if !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None && !habits().lists_tools {
-            hermes::describe(&chat.tools, &mut adapted.messages);
+            let role = if habits().takes_system_message { "system" } else { "user" };
+            hermes::describe(&chat.tools, role, &mut adapted.messages);
         }
         if !chat.continues {
             return template.run(&adapted, special);

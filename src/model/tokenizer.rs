@@ -1,5 +1,8 @@
 //! The Tokenizer, as `tokenizer.json` defines it.
 
+mod pieces;
+
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -7,18 +10,16 @@ use std::sync::OnceLock;
 
 use serde_json::Value;
 use tokenizers::normalizers::{Lowercase, Sequence};
-use tokenizers::{Decoder, Encoding, Token};
+use tokenizers::{AddedToken, Decoder, Encoding, Token};
 
 use super::chat::Chat;
 use super::config::Config;
+use super::control::{ControlTokens, MarkedText, REPLY_MARKERS};
 use super::files::{Files, file_error, read_text};
 use super::template::{self, SpecialTokens, Template};
 use super::tokenizer_class;
 use super::tools::Calling;
 use crate::error::{InferenceError, Result};
-
-/// Tokens that open and close reasoning and calls. They are text, even where a Tokenizer calls them special.
-const MARKERS: [&str; 5] = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"];
 
 /// What follows a cut in a text can change so many Tokens before it.
 const MARGIN: usize = 256;
@@ -37,6 +38,9 @@ pub struct Tokenizer {
     bytes: OnceLock<Vec<OnceLock<Box<[u8]>>>>,
     special: SpecialTokens,
     template: Option<Template>,
+    /// `chat_control_tokens` from the settings.
+    listed_controls: Option<Vec<String>>,
+    controls: OnceLock<Result<ControlTokens>>,
 }
 
 impl Tokenizer {
@@ -56,6 +60,8 @@ impl Tokenizer {
             bytes: OnceLock::new(),
             special: SpecialTokens::new(),
             template: None,
+            listed_controls: None,
+            controls: OnceLock::new(),
         })
     }
 
@@ -66,35 +72,46 @@ impl Tokenizer {
     /// Takes what `tokenizer_config.json` adds. The start Token in the Model's `config`, and its `ends`, stand in for the special
     /// Tokens that it does not name.
     pub(super) fn configure(&mut self, files: &Files, config: &Config, ends: &[u32]) -> Result<()> {
-        // A Model runs without this file, and Python may have written Infinity into it.
-        let warn = |error: &_| tracing::warn!("going on without the Tokenizer's settings: {error}");
-        let read = |path| Config::read(path).inspect_err(warn).ok();
-        let settings = files.tokenizer_config.as_deref().and_then(read);
+        let settings = files.tokenizer_config.as_deref().map(Config::read).transpose()?;
         self.follow_class(config, settings.as_ref())?;
         let mut start: Option<u32> = config.get("bos_token_id").unwrap_or(None);
         self.template = Template::find(files, settings.as_ref())?;
         if let Some(settings) = settings {
             self.name_special_tokens(&settings)?;
+            self.add_listed_tokens(&settings)?;
+            self.listed_controls = settings.get("chat_control_tokens")?;
             // Null says that there is no such Token.
             start = start.filter(|_| !settings.mentions("bos_token"));
         }
         if let Some(text) = start.and_then(|id| self.inner.id_to_token(id)) {
             self.special.entry("bos_token".into()).or_insert(text);
         }
-        match (self.eos_token(), ends.first()) {
-            (Some(text), _) => {
-                if let Some(id) = self.inner.token_to_id(text).filter(|id| !ends.contains(id)) {
-                    tracing::warn!(
-                        "the Tokenizer's end Token {text} ({id}) will not end a Generation, only \
-                         {ends:?} will: add it to eos_token_id in generation_config.json if it should"
-                    );
-                }
-            }
-            (None, Some(&end)) => {
-                self.special
-                    .extend(self.inner.id_to_token(end).map(|text| ("eos_token".into(), text)));
-            }
-            (None, None) => {}
+        if let Some(text) = ends.first().and_then(|&end| self.inner.id_to_token(end)) {
+            self.special.entry("eos_token".into()).or_insert(text);
+        }
+        Ok(())
+    }
+
+    /// Adds the Tokens that only the `settings` list, in the order of their ids, as transformers does.
+    fn add_listed_tokens(&mut self, settings: &Config) -> Result<()> {
+        let listed: BTreeMap<String, Value> =
+            settings.get("added_tokens_decoder")?.unwrap_or_default();
+        let known = self.inner.get_added_vocabulary().get_vocab();
+        let missing = |(id, token): (&String, &Value)| {
+            let content =
+                token["content"].as_str().filter(|&content| !known.contains_key(content))?;
+            let is_special =
+                token["special"] == true || self.special.values().any(|name| name == content);
+            let added = AddedToken::from(content, is_special)
+                .single_word(token["single_word"] == true)
+                .lstrip(token["lstrip"] == true)
+                .rstrip(token["rstrip"] == true)
+                .normalized(token["normalized"].as_bool().unwrap_or(!is_special));
+            Some((id.parse::<u32>().ok()?, added))
+        };
+        let missing = BTreeMap::from_iter(listed.iter().filter_map(missing));
+        if !missing.is_empty() {
+            guarded(|| self.inner.add_tokens(missing.into_values()))?;
         }
         Ok(())
     }
@@ -152,6 +169,10 @@ impl Tokenizer {
         self.special.get("eos_token").map(String::as_str)
     }
 
+    pub(crate) fn eos_id(&self) -> Option<u32> {
+        self.inner.token_to_id(self.eos_token()?)
+    }
+
     /// The Jinja source of the Model's chat template, if it has one.
     pub fn chat_template(&self) -> Option<&str> {
         self.template.as_ref().map(|template| template.source.as_str())
@@ -159,7 +180,28 @@ impl Tokenizer {
 
     /// The Prompt that the chat template makes of `chat`, with all its special Tokens.
     pub fn render(&self, chat: &Chat) -> Result<String> {
-        self.template()?.render(chat, &self.special)
+        Ok(self.render_marked(chat)?.text())
+    }
+
+    /// The Tokens of the Prompt that the chat template makes of `chat`. A special Token's name inside a
+    /// message is encoded as text.
+    pub fn encode_chat(&self, chat: &Chat, add_special_tokens: bool) -> Result<Vec<u32>> {
+        self.encode_marked(&self.render_marked(chat)?, add_special_tokens)
+    }
+
+    pub(crate) fn render_marked(&self, chat: &Chat) -> Result<MarkedText> {
+        let template = self.template()?;
+        let is_control = |token: &&AddedToken| match &self.listed_controls {
+            _ if token.special => true,
+            Some(listed) => listed.contains(&token.content),
+            None => !token.content.trim().is_empty() && template.mentions(&token.content),
+        };
+        let controls = self.controls.get_or_init(|| {
+            let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+            ControlTokens::new(added.filter(is_control).map(|token| token.content.as_str()))
+        });
+        let marked = controls.as_ref().map_err(Clone::clone)?.mark(chat);
+        template.render(&marked, &self.special).map(MarkedText)
     }
 
     pub(crate) fn calling(&self, chat: &Chat) -> Result<Option<Calling>> {
@@ -173,7 +215,7 @@ impl Tokenizer {
     /// Whether a Token is a signal to the Model, and no part of any text.
     pub(crate) fn is_special(&self, id: u32) -> bool {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id);
-        added.is_some_and(|token| token.special && !MARKERS.contains(&token.content.as_str()))
+        added.is_some_and(|token| token.special && !REPLY_MARKERS.contains(&token.content.as_str()))
     }
 
     /// The Tokens of `text`, with or without those that the Tokenizer puts around a Prompt.

@@ -22,6 +22,13 @@ pub enum ToolChoice {
     Required,
     /// It calls this one, once.
     Named(String),
+    /// It sees all the tools, but may call only those with these names.
+    Allowed {
+        /// The tools that it may call.
+        names: Vec<String>,
+        /// Whether it must call one.
+        is_required: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,6 +46,8 @@ pub(crate) struct Tool {
     pub name: String,
     /// A JSON Schema for objects.
     pub parameters: Value,
+    /// Whether a call must meet the whole schema. If not, the schema is enforced as far as a grammar can.
+    pub is_strict: bool,
 }
 
 /// The calls that a reply may make.
@@ -70,6 +79,20 @@ pub(super) fn callable(listed: &[Value], choice: &ToolChoice) -> Result<Vec<Tool
         ToolChoice::Auto => return Ok(tools),
         ToolChoice::None => return Ok(Vec::new()),
         ToolChoice::Required => "a call".into(),
+        ToolChoice::Allowed { names: allowed, is_required } => {
+            if let Some(name) = allowed.iter().find(|&name| !names.contains(name)) {
+                let message = format!(
+                    "tool_choice allows \"{name:.LONGEST_NAME$}\", but tools has none of that name"
+                );
+                return Err(InferenceError::invalid("tool_choice", message));
+            }
+            let allowed: HashSet<_> = allowed.iter().collect();
+            tools.retain(|tool| allowed.contains(&tool.name));
+            if !is_required {
+                return Ok(tools);
+            }
+            "a call".into()
+        }
         ToolChoice::Named(name) => {
             tools.retain(|tool| tool.name == *name);
             format!("a call of \"{name:.LONGEST_NAME$}\"")
@@ -104,20 +127,8 @@ impl Tool {
         if parameters.entry("type").or_insert("object".into()) != "object" {
             return Err(r#"must have parameters of the type "object""#.into());
         }
-        // A function cannot take arguments that it does not name, and small Models like to add some.
-        let is_simple = |(keyword, value): (&String, &Value)| match keyword.as_str() {
-            "required" => value.as_array().is_some_and(|names| {
-                names.iter().all(|name| {
-                    parameters["properties"].get(name.as_str().unwrap_or_default()).is_some()
-                })
-            }),
-            _ => ["type", "properties", "title", "description", "$schema", "$defs", "definitions"]
-                .contains(&keyword.as_str()),
-        };
-        if parameters.contains_key("properties") && parameters.iter().all(is_simple) {
-            parameters.insert("additionalProperties".into(), false.into());
-        }
-        Ok(Self { index, name: name.into(), parameters: parameters.into() })
+        let is_strict = function["strict"] == true;
+        Ok(Self { index, name: name.into(), parameters: parameters.into(), is_strict })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Which Tokens may come next.
 
 /// A bit for each Token. At least one is set.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct TokenMask {
     words: Vec<u32>,
     /// The Token, if there is just one.
@@ -16,6 +16,15 @@ impl TokenMask {
         let at = words.iter().position(|&word| word != 0)?;
         let is_alone = words.iter().map(|word| word.count_ones()).sum::<u32>() == 1;
         Some(Self { only: is_alone.then(|| 32 * at as u32 + words[at].trailing_zeros()), words })
+    }
+
+    /// The mask that also allows these `tokens`, which are in its vocabulary.
+    pub fn with(mut self, tokens: &[u32]) -> Self {
+        for &token in tokens {
+            self.only = self.only.filter(|&only| only == token);
+            self.words[token as usize / 32] |= 1 << (token % 32);
+        }
+        self
     }
 
     #[inline(always)]

@@ -164,12 +164,9 @@ fn end_tokens_come_from_the_generation_config_then_the_config() {
     };
     let generation = folder.path().join("generation_config.json");
     set(&generation, "eos_token_id", json!([319, end]));
-    set(&generation, "do_sample", json!(true));
+    set(&generation, "num_beams", json!(4));
     stops();
-    assert_mentions(
-        &generate(folder.path()).stderr,
-        &["not applied", "do_sample", "<|endoftext|>"],
-    );
+    assert_mentions(&generate(folder.path()).stderr, &["not applied", "num_beams"]);
 
     fs::remove_file(generation).unwrap();
     set(&folder.path().join("config.json"), "eos_token_id", json!(end));

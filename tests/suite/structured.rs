@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::common::server::Server;
-use crate::common::{binary, run, run_with_stdin, tiny_copy};
+use crate::common::{SMOLLM2, binary, run, run_with_stdin, tiny_copy};
 
 fn schema() -> Value {
     let inner = json!({"type": "array", "items": {"enum": ["é", 2]}, "minItems": 1, "maxItems": 2});
@@ -78,15 +78,13 @@ fn a_form_that_cannot_be_kept_is_refused_with_its_place() {
     let inside = |schema: Value| json!({"json": {"type": "object", "properties": {"ok": {}, "a/b": {"items": schema, "type": "array", "minItems": 1}}, "required": ["a/b"]}});
     let place = "#/properties/a~1b/items";
     for (form, words) in [
-        (inside(json!({"uniqueItems": true})), &[place, "uniqueItems"][..]),
-        (inside(json!({"type": "string", "format": "colour"})), &[place, "colour"]),
-        (inside(json!({"type": "string", "pattern": "(?=a)"})), &[place]),
+        (inside(json!({"type": "string", "pattern": "("})), &[place][..]),
+        (inside(json!({"type": "string", "minLength": 99_999})), &[place, "minLength"]),
         (inside(json!({"type": "strin"})), &[place, "strin"]),
-        (inside(json!({"type": "integer", "minimum": 3, "maximum": 2})), &[place, "Unsatisfiable"]),
+        (inside(json!({"type": "integer", "minimum": 3, "maximum": 2})), &[place, "unsatisfiable"]),
         (inside(json!({"$ref": "other.json#/x"})), &[place, "outside itself"]),
         (inside(json!({"$ref": "#/$defs/absent"})), &[place, "absent"]),
-        (inside(json!({"oneOf": [{"type": "number"}, {"type": "integer"}]})), &["oneOf", "anyOf"]),
-        (json!({"json": false}), &["Unsatisfiable"]),
+        (json!({"json": false}), &["unsatisfiable"]),
         (json!({"json": {"description": "a".repeat(1 << 20)}}), &["too large"]),
         (json!({"json": {"name": "x", "schema": {}}}), &["wrapped"]),
         (json!({"json": "{"}), &["not valid JSON"]),
@@ -161,10 +159,11 @@ fn the_flags_apply_to_a_prompt_a_chat_and_each_line_of_a_file() {
     let with = |flags: &[&str]| run(binary(&["--model", &model, "--prompt", "a"]).args(flags));
     assert_valid(&with(&["--json-schema", &schema().to_string()]).ok()[1..]);
     assert_eq!(with(&["--regex", "-x"]).ok(), "a-x\n");
-    assert!(with(&["--regex", "x{900}"]).stderr.contains("raise --max-tokens"));
+    let cut = with(&["--regex", "x{900}"]);
+    assert!(cut.code == Some(2) && cut.stderr.contains("raise --max-tokens"), "{}", cut.stderr);
     with(&["--regex", "a", "--choice", "a"]).fails(2, &["--regex", "--choice"]);
     with(&["--json-schema", "absent.json"]).fails(2, &["absent.json"]);
-    with(&["--json-schema", "{\"not\": {}}"]).fails(2, &["JSON Schema", "not"]);
+    with(&["--json-schema", "{\"not\": {}}"]).fails(2, &["JSON Schema", "unsatisfiable"]);
 
     let lines =
         b"{\"prompt\": \"a\"}\n{\"prompt\": \"a\", \"structured_outputs\": {\"regex\": \"7\"}}";
@@ -178,5 +177,106 @@ fn the_flags_apply_to_a_prompt_a_chat_and_each_line_of_a_file() {
     assert!(
         ["yes", "no"].contains(&answers[0]["completion"].as_str().unwrap())
             && answers[1]["completion"] == "7"
+    );
+}
+
+#[test]
+fn an_answer_that_breaks_its_schema_is_an_error_whole_and_streamed() {
+    let server = serve("llama");
+    let twice = json!({"type": "array", "prefixItems": [{"const": 1}, {"const": 1}], "minItems": 2, "maxItems": 2, "uniqueItems": true});
+    let one_key = json!({"type": "object", "patternProperties": {"^a$": {"const": 1}}, "minProperties": 2, "maxProperties": 2});
+    for (schema, keyword) in [(twice, "uniqueItems"), (one_key, "minProperties")] {
+        let mut body = json!({"prompt": "a", "structured_outputs": {"json": schema.to_string()}});
+        let reply = server.generate(&body);
+        reply.fails(400, None, &[keyword]);
+        assert_eq!(reply.json()["error"]["code"], "schema_not_met");
+        body["stream"] = true.into();
+        assert_eq!(
+            server.generate(&body).events().pop().unwrap()["error"]["code"],
+            "schema_not_met"
+        );
+    }
+}
+
+#[test]
+fn a_form_that_the_last_allowed_token_completes_ends_with_stop() {
+    let body = json!({"prompt": "a", "max_tokens": 1, "structured_outputs": {"regex": "[a-c]"}});
+    assert_eq!(serve("qwen2").generate(&body).ok()["finish_reason"], "stop");
+}
+
+#[test]
+fn a_digit_is_ascii_and_forced_text_has_the_tokenizers_own_tokens() {
+    let server = serve("llama");
+    let body = json!({"prompt": "a", "temperature": 2, "n": 16, "seed": 1, "max_tokens": 40, "structured_outputs": {"regex": r"\d{8}"}});
+    for choice in server.post("/v1/completions", &body).ok()["choices"].as_array().unwrap() {
+        assert!(choice["text"].as_str().unwrap().parse::<u32>().is_ok(), "{choice}");
+    }
+    // This vocabulary is SentencePiece's, with a Token for each byte beside those for letters.
+    let text = "it was the one ring";
+    let own = server
+        .post("/tokenize", &json!({"prompt": format!("\n{text}"), "add_special_tokens": false}))
+        .ok();
+    for form in [json!({"regex": text}), json!({"choice": [text]})] {
+        let answer = server.generate(&json!({"prompt": "a", "structured_outputs": form})).ok();
+        assert_eq!(
+            answer["token_ids"].as_array().unwrap()[..],
+            own["tokens"].as_array().unwrap()[2..],
+            "{form}"
+        );
+    }
+}
+
+#[test]
+fn many_grammars_that_force_long_texts_take_little_memory() {
+    let server = &serve("qwen3");
+    let ask = |count: usize| {
+        let form = json!({"regex": format!("a{{{count}}}")});
+        server.generate(&json!({"prompt": "a", "max_tokens": 4, "structured_outputs": form})).ok()
+    };
+    ask(3);
+    let before = server.resident_kib();
+    std::thread::scope(|scope| {
+        (0..64).for_each(|at| _ = scope.spawn(move || ask(150_000 + at / 2)))
+    });
+    assert!(
+        server.resident_kib() < before + (400 << 10),
+        "{} KiB from {before}",
+        server.resident_kib()
+    );
+}
+
+#[test]
+fn a_real_model_keeps_what_it_meant() {
+    let server = Server::spawn(&mut binary(&["--model", SMOLLM2])).ready();
+    let ask = |text: &str, mut body: Value| {
+        (body["messages"], body["temperature"]) =
+            (json!([{"role": "user", "content": text}]), json!(0));
+        body["max_tokens"] = 60.into();
+        server.post("/v1/chat/completions", &body).ok()["choices"][0]["message"].take()
+    };
+    let parsed = |text: &Value| text.as_str().unwrap().parse::<Value>().unwrap();
+    let copy = ask(
+        r#"Repeat this JSON exactly: {"name": "Jos\u00e9"}"#,
+        json!({"response_format": {"type": "json_object"}}),
+    );
+    assert_eq!(parsed(&copy["content"]), json!({"name": "José"}));
+
+    let properties = json!({"path": {"type": "string"}, "offset": {"type": "integer"}, "limit": {"type": "integer"}});
+    let function = json!({"name": "read_file", "parameters": {"type": "object", "properties": properties, "required": ["path"]}});
+    let tools =
+        json!({"tools": [{"type": "function", "function": function}], "tool_choice": "required"});
+    let call = ask("Call read_file with path a.txt, limit 5, offset 20.", tools);
+    assert_eq!(
+        parsed(&call["tool_calls"][0]["function"]["arguments"]),
+        json!({"path": "a.txt", "limit": 5, "offset": 20})
+    );
+
+    let mass = ask(
+        "What is the mass of the Sun in kg?",
+        json!({"structured_outputs": {"json": {"type": "number"}}}),
+    );
+    assert!(
+        parsed(&mass["content"]).is_number() && mass["content"].as_str().unwrap().len() < 25,
+        "{mass}"
     );
 }

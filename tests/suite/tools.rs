@@ -7,15 +7,16 @@ use crate::common::{assert_mentions, binary, fixture, set, tiny_copy};
 
 const CHAT: &str = "/v1/chat/completions";
 
-/// A tiny Model with a long context, and with this template of the fixtures or else its own.
+/// A tiny Model with a long context, and with this template, or that of the fixtures, or else a plain one.
 fn serve(template: Option<&str>) -> Server {
     let folder = tiny_copy("qwen2");
     set(&folder.path().join("config.json"), "max_position_embeddings", json!(4096));
     let opener = json!([{"id": 300, "content": "<tool_call>", "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false}]);
     set(&folder.path().join("tokenizer.json"), "added_tokens", opener);
     let plain = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
-    let source = template.map_or(plain.into(), |name| {
-        std::fs::read_to_string(fixture("templates").join(name)).unwrap()
+    let source = template.map_or(plain.into(), |name| match name.ends_with(".jinja") {
+        true => std::fs::read_to_string(fixture("templates").join(name)).unwrap(),
+        false => name.to_owned(),
     });
     std::fs::write(folder.path().join("chat_template.jinja"), source).unwrap();
     Server::spawn(binary(&["--model"]).arg(folder.path())).ready()
@@ -98,7 +99,14 @@ fn calls_follow_their_schemas_and_the_choice_in_every_format() {
             [["down"]; 8]
         );
 
-        required["stop"] = "\"n\"".into();
+        let mut allowed = required.clone();
+        let only = json!({"mode": "required", "tools": [{"type": "function", "function": {"name": "up"}}]});
+        allowed["tool_choice"] = json!({"type": "allowed_tools", "allowed_tools": only});
+        allowed["tools"][0].as_object_mut().unwrap().remove("type");
+        allowed["stop"] = json!(["\"n\"", "\n"]);
+        assert_eq!(calls(allowed), [["up"]; 8]);
+
+        required["max_tokens"] = 9.into();
         assert!(replies(&server, required).iter().all(|reply| reply["finish_reason"] == "length"));
         for choice in ["none", "auto"] {
             let mut body = asking(json!(choice));
@@ -157,13 +165,13 @@ fn a_template_without_tools_is_told_of_them_and_of_their_results() {
 #[test]
 fn bad_tools_are_refused_by_their_place() {
     let server = serve(None);
-    let with = |parameters: Value| json!([tool("a"), {"type": "function", "function": {"name": "b", "parameters": parameters}}]);
+    let with = |parameters: Value| json!([tool("a"), {"type": "function", "function": {"name": "b", "strict": true, "parameters": parameters}}]);
     let calling = |arguments: &str| json!([{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": arguments}}]}]);
     for (name, value, words) in [
         (
             "tools",
-            with(json!({"properties": {"x": {"not": {}}}})),
-            &["tools[1] (b)", "#/properties/x", "not"][..],
+            with(json!({"properties": {"x": {"type": "float"}}})),
+            &["tools[1] (b)", "#/properties/x", "float"][..],
         ),
         ("tools", with(json!({"type": "array"})), &["tools[1]", "object"]),
         ("tools", json!([tool("a"), tool("a")]), &["tools[1]", "rename"]),
@@ -176,5 +184,97 @@ fn bad_tools_are_refused_by_their_place() {
         let mut body = asking(json!("auto"));
         body[name] = value;
         server.post(CHAT, &body).fails(400, Some(name), words);
+    }
+}
+
+fn prompt_of(server: &Server, body: &Value) -> String {
+    let tokens = server.post("/tokenize", body).ok()["tokens"].take();
+    server.post("/detokenize", &json!({"tokens": tokens})).ok()["prompt"].as_str().unwrap().into()
+}
+
+#[test]
+fn a_tool_that_is_not_strict_is_never_refused_for_its_schema() {
+    let server = serve(None);
+    let broken = [
+        json!({"type": "float"}),
+        json!({"$ref": "https://example.com/other.json"}),
+        json!({"$ref": "#/$defs/absent"}),
+        json!({"type": "string", "pattern": "(", "minLength": "3"}),
+        json!({"type": "string", "format": "date", "maxLength": 3}),
+        json!({"type": "integer", "minimum": 3, "maximum": 2}),
+        json!({"type": "string", "minLength": 99_999}),
+        json!(7),
+    ];
+    for schema in broken {
+        let mut body = asking(json!({"type": "function", "function": {"name": "up"}}));
+        body["tools"][1]["function"]["parameters"] =
+            json!({"properties": {"x": schema}, "required": ["x"]});
+        (body["tool_choice"], body["max_tokens"], body["n"]) =
+            (json!("required"), json!(60), json!(2));
+        server.post(CHAT, &body).ok();
+    }
+}
+
+#[test]
+fn only_a_strict_tools_call_must_meet_its_whole_schema() {
+    let (server, mut body) =
+        (serve(None), asking(json!({"type": "function", "function": {"name": "up"}})));
+    body["tools"][0]["function"]["parameters"]["not"] = json!({"required": ["n"]});
+    assert_eq!(server.post(CHAT, &body).ok()["choices"][0]["finish_reason"], "tool_calls");
+    body["tools"][0]["function"]["strict"] = true.into();
+    server.post(CHAT, &body).fails(400, None, &["tools[0] (up)", "keyword not"]);
+}
+
+#[test]
+fn tools_work_with_a_template_that_has_no_system_role_and_strict_turns() {
+    let template = "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}\
+        {{ raise_exception('roles must alternate') }}{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    let (server, mut body) = (serve(Some(template)), asking(json!("auto")));
+    let cut = json!({"id": "a", "type": "function", "function": {"name": "up", "arguments": "{\"text\": \"The sea"}});
+    body["messages"] = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Wait."},
+        {"role": "assistant", "tool_calls": [cut]}, {"role": "tool", "content": "A"}, {"role": "user", "content": "And?"}]);
+    let prompt = prompt_of(&server, &body);
+    assert_mentions(
+        &prompt,
+        &[
+            "[user]You can call",
+            "directly.\n\nHi[assistant]Wait.\n\n<tool_call>",
+            "The sea",
+            "Now answer",
+            "\n\nAnd?",
+        ],
+    );
+}
+
+#[test]
+fn reasoning_can_be_switched_hidden_and_bounded_and_stop_strings_spare_it() {
+    let template =
+        "{{ reasoning_effort }}{{ '</think>' if enable_thinking is false else '<think>' }}";
+    let server = serve(Some(template));
+    let mut body = json!({"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "max_tokens": 40});
+    for (effort, prompt) in [("none", "none</think>"), ("low", "low<think>")] {
+        body["reasoning_effort"] = effort.into();
+        assert_eq!(prompt_of(&server, &body), prompt);
+    }
+    let letter = server.post("/tokenize", &json!({"prompt": "x"})).ok()["tokens"][0].to_string();
+    (body["logit_bias"], body["thinking_token_budget"]) = (json!({letter: 100}), json!(3));
+    body["stop"] = "xx".into();
+    let stopped =
+        json!({"content": "", "reasoning_content": "xxx", "calls": [], "finish_reason": "stop"});
+    assert_eq!(replies(&server, body.clone()), [stopped]);
+
+    (body["include_reasoning"], body["stop"]) = (false.into(), "\n\n".into());
+    body["structured_outputs"] = json!({"choice": ["yes", "x, y"]});
+    let hidden =
+        json!({"content": "x, y", "reasoning_content": null, "calls": [], "finish_reason": "stop"});
+    body["structured_outputs"]["choice"][0] = "no way at all".into();
+    assert_eq!(replies(&server, body.clone()), [hidden]);
+
+    for (field, value) in
+        [("reasoning_effort", json!("some")), ("thinking_token_budget", json!(-2))]
+    {
+        let mut body = body.clone();
+        body[field] = value;
+        server.post(CHAT, &body).fails(400, Some(field), &[field]);
     }
 }

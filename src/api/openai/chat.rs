@@ -10,7 +10,7 @@ use crate::api::conversation::Conversation;
 use crate::api::error::ApiError;
 use crate::api::json::Rest;
 
-/// Null means absent, and unknown fields are ignored. The temperature is 1 by default, and at most 2.
+/// Null means absent, and unknown fields are ignored. Sampling is the checkpoint's by default, or else at temperature 1.
 #[derive(Deserialize, ToSchema)]
 #[schema(examples(json!({"messages": [{"role": "user", "content": "Name a colour."}]})))]
 pub struct ChatBody {
@@ -26,6 +26,11 @@ pub struct ChatBody {
     /// How many of the likeliest Tokens to list at each position. It needs `logprobs`.
     #[schema(maximum = 20)]
     top_logprobs: Option<usize>,
+    /// With false, the reply has no `reasoning_content`. The Model still reasons.
+    include_reasoning: Option<bool>,
+    /// The most Tokens of reasoning, after which `</think>` is forced. -1 means no limit.
+    #[schema(minimum = -1)]
+    thinking_token_budget: Option<i64>,
     #[serde(flatten)]
     options: Options,
     #[serde(flatten)]
@@ -41,7 +46,11 @@ impl Body for ChatBody {
     }
 
     fn dialect(&self, engine: &Engine) -> Chatting {
-        Chatting { engine: engine.clone(), scored: self.logprobs == Some(true) }
+        Chatting {
+            engine: engine.clone(),
+            scored: self.logprobs == Some(true),
+            shows_reasoning: self.include_reasoning != Some(false),
+        }
     }
 
     fn prepare(self, engine: &Engine, defaults: Defaults) -> Result<Prepared, ApiError> {
@@ -51,6 +60,13 @@ impl Body for ChatBody {
         let mut request = options
             .request(&self.rest, defaults.request)?
             .ceiling(max_tokens.or(defaults.max_tokens));
+        if let Some(budget) = self.thinking_token_budget.filter(|&budget| budget != -1) {
+            let message = format!("thinking_token_budget must be at least -1, not {budget}");
+            let tokens = budget
+                .try_into()
+                .map_err(|_| InferenceError::invalid("thinking_token_budget", message))?;
+            request = request.thinking_token_budget(tokens);
+        }
         if logprobs == Some(true) {
             request = request.scores(top_logprobs.unwrap_or(0));
         } else if top_logprobs > Some(0) {
@@ -179,6 +195,7 @@ struct TokenLogprob {
 pub struct Chatting {
     engine: Engine,
     scored: bool,
+    shows_reasoning: bool,
 }
 
 impl Chatting {
@@ -217,6 +234,7 @@ impl Dialect for Chatting {
         let ChoiceDelta { index, continues, text, scores, parts, calls, ending, .. } = delta;
         let logprobs = self.logprobs(if text.is_empty() { Vec::new() } else { scores })?;
         let mut delta = ChatMessage::of(parts, calls.unwrap_or(0));
+        delta.reasoning_content.take_if(|_| !self.shows_reasoning);
         delta.role = (!continues).then_some("assistant");
         // A reply that is nothing but calls has no content, however it is joined.
         if calls.is_none_or(|calls| calls == 0 && ending.finish_reason.is_some()) {

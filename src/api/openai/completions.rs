@@ -13,7 +13,7 @@ use crate::api::sampling::Given;
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-/// Null means absent, and unknown fields are ignored. The temperature is 1 by default, and at most 2.
+/// Null means absent, and unknown fields are ignored. Sampling is the checkpoint's by default, or else at temperature 1.
 #[derive(Deserialize, ToSchema)]
 #[schema(examples(json!({"prompt": "Once upon a time", "max_tokens": 3, "logprobs": 2})))]
 pub struct CompletionBody {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use utoipa::ToSchema;
-use vllm_inferencer::{InferenceError, Request, Result, StructuredOutput};
+use vllm_inferencer::{Engine, InferenceError, Request, Result, StructuredOutput};
 
 use crate::api::json::{self, Rest};
 use crate::api::sampling::{Given, Sampling};
@@ -37,6 +37,8 @@ pub struct Options {
     logprob_token_ids: Option<Vec<u32>>,
     /// Adds `prompt_token_ids` and `token_ids`.
     return_token_ids: Option<bool>,
+    /// Only requests with the same salt share cached Prompts, grammars and answers.
+    cache_salt: Option<String>,
     response_format: Option<ResponseFormat>,
     structured_outputs: Option<StructuredOutputs>,
     #[serde(flatten)]
@@ -63,8 +65,11 @@ pub struct Defaults {
 impl Defaults {
     pub const TEMPERATURE: f64 = 1.0;
 
-    pub fn openai() -> Self {
-        Self { request: Request::new("").temperature(Self::TEMPERATURE), max_tokens: None }
+    /// OpenAI's temperature, unless the checkpoint recommends its own sampling.
+    pub fn openai(engine: &Engine) -> Self {
+        let request =
+            engine.with_recommended_sampling(Request::new("").temperature(Self::TEMPERATURE));
+        Self { request, max_tokens: None }
     }
 }
 
@@ -125,6 +130,7 @@ impl Options {
             .given(self.skip_special_tokens, Request::skip_special_tokens)
             .given(self.logprob_token_ids.clone(), Request::logprob_token_ids)
             .given(self.return_token_ids, Request::token_events)
+            .given(self.cache_salt.as_deref(), Request::cache_salt)
             .given(self.structured()?, Request::structured)
             .given(self.add_special_tokens, Request::add_special_tokens);
         self.sampling.apply(request)
@@ -147,7 +153,7 @@ impl Options {
         let neutral = serde_json::json!({
             "suffix": [""], "best_of": [1, self.choices()],
             "tools": [[]], "functions": [[]], "tool_choice": ["none", "auto"], "function_call": ["none", "auto"],
-            "modalities": [["text"]], "audio": [], "web_search_options": [], "reasoning_effort": ["none"],
+            "modalities": [["text"]], "audio": [], "web_search_options": [], "reasoning_effort": ["none"], "thinking_token_budget": [-1],
             "typical_p": [1], "min_tokens": [0], "use_beam_search": [false], "length_penalty": [1],
             "allowed_token_ids": [], "bad_words": [[]],
             "include_stop_str_in_output": [false], "truncate_prompt_tokens": [], "prompt_logprobs": [],

@@ -5,8 +5,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::state::{DEAD_END, State, Step};
+use super::compiled::Grammar;
+use super::parser::Stuck;
+use super::state::{State, Step, Walk};
 use crate::error::{InferenceError, Result};
+use crate::generate::wakeup::Wakeup;
 use crate::ops::TokenMask;
 
 /// Where a sequence stands.
@@ -21,7 +24,7 @@ pub(crate) enum Guidance {
 enum Place {
     Computing(Step),
     Known(Arc<State>),
-    Failed(String),
+    Failed(Stuck),
 }
 
 pub(crate) struct Guide {
@@ -34,25 +37,38 @@ pub(crate) struct Guide {
 impl Place {
     fn state(&mut self) -> Option<&Arc<State>> {
         if let Self::Computing(step) = self {
-            *self =
-                step.wait(step.due)?.map_or_else(Self::Failed, |state| Self::Known(state.into()));
+            *self = step.wait()?.map_or_else(Self::Failed, |state| Self::Known(state.into()));
         }
         if let Self::Known(state) = self { Some(state) } else { None }
     }
 }
 
 impl Guide {
-    pub fn new(first: Arc<State>) -> Self {
-        Self { here: Place::Known(first), ahead: VecDeque::new() }
+    /// Any of the `ends` may come where the text may end. Each finished step rings the `wakeup`.
+    pub fn new(grammar: Arc<Grammar>, ends: Vec<u32>, wakeup: Wakeup) -> Self {
+        let first = State::first(Walk { grammar, ends, wakeup });
+        Self { here: Place::Known(Arc::new(first)), ahead: VecDeque::new() }
+    }
+
+    /// Whether the text so far has its whole form.
+    pub fn may_end(&self) -> bool {
+        matches!(&self.here, Place::Known(state) if state.may_end)
+    }
+
+    #[cfg(test)]
+    pub fn keeps_its_parser(&self) -> bool {
+        matches!(&self.here, Place::Known(state) if state.keeps_its_parser())
     }
 
     pub fn poll(&mut self) -> Result<Guidance> {
         let is_complete = self.here.state().map(|state| state.mask.is_none());
         if let Place::Failed(cause) = &self.here {
-            let message = match cause.as_str() {
-                DEAD_END => "the grammar led to a place where no Token can follow: mend it".into(),
-                _ => {
-                    format!("the grammar is too costly to follow here ({cause:.300}): simplify it")
+            let message = match cause {
+                Stuck::DeadEnd => {
+                    "the grammar led to a place where no Token can follow: mend it".into()
+                }
+                Stuck::TooCostly(cause) => {
+                    format!("the grammar is too costly to follow here ({cause}): simplify it")
                 }
             };
             return Err(InferenceError::refused(None, "invalid_grammar", message));
@@ -72,7 +88,8 @@ impl Guide {
         let mut state = Arc::clone(self.here.state()?);
         for (at, &token) in drafts.iter().enumerate() {
             if self.ahead.get(at).is_none_or(|(tried, _)| *tried != token) {
-                let may_wait = !state.is_costly && !patience.get().is_zero();
+                let may_wait =
+                    !state.is_costly && !state.ends_at(token) && !patience.get().is_zero();
                 state.mask.as_ref().filter(|mask| may_wait && mask.allows(token))?;
                 let (start, mut place) = (Instant::now(), Place::Computing(state.after(token)));
                 place.state();

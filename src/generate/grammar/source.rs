@@ -1,115 +1,169 @@
 //! The grammar of a whole reply: reasoning, then content or calls.
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use llguidance::regex_to_lark;
+use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::schema::{self, one_of, quoted, validator};
 use super::structured::StructuredOutput;
-use crate::error::InferenceError;
+use crate::error::{InferenceError, Result};
 use crate::generate::reply::format::{
     Continuation, END_THINK, NAME, Reasoning, ReplyFormat, THINK,
 };
+use crate::generate::reply::parser::{ReplyParser, ReplyPart};
 use crate::model::{CallFormat, Calling};
 
 /// Calls in one reply. A small Model may otherwise repeat a call until the context is full.
 const MOST_CALLS: usize = 16;
 
 /// A part of a grammar that the user wrote.
+#[derive(Clone, Serialize)]
 pub(crate) struct Part {
-    /// The field that it came from.
-    pub param: &'static str,
-    /// What an error calls it.
-    pub title: String,
-    pub grammar: GrammarWithLexer,
+    /// What an error calls the part.
+    title: String,
+    /// The tool whose arguments the part describes. `None` for the content.
+    tool: Option<String>,
+    form: Form,
 }
 
+#[derive(Clone, Serialize)]
+enum Form {
+    /// An answer must meet a schema that `is_strict`. Any other only steers the answer.
+    Schema {
+        schema: Value,
+        is_strict: bool,
+    },
+    Choice(Vec<String>),
+    Lark(String),
+}
+
+#[derive(Serialize)]
 pub(crate) struct Source {
     /// The rules that join the parts, unless there is only the content.
     frame: Option<String>,
+    /// The content's part, if there is one, then each tool's.
     pub parts: Vec<Part>,
 }
 
 impl Part {
-    fn new(
-        param: &'static str,
-        title: impl Into<String>,
-        name: &str,
-        grammar: GrammarWithLexer,
-    ) -> Self {
-        Self {
-            param,
-            title: title.into(),
-            grammar: GrammarWithLexer { name: Some(name.into()), ..grammar },
+    fn content(structured: &StructuredOutput) -> Self {
+        let strict = |schema| ("the JSON Schema", Form::Schema { schema, is_strict: true });
+        let (title, form) = match structured {
+            StructuredOutput::JsonObject => strict(json!({"type": "object"})),
+            StructuredOutput::JsonSchema(schema) => strict(schema.clone()),
+            StructuredOutput::Regex(regex) => {
+                ("the regex", Form::Lark(format!("start: /{}/", regex_to_lark(regex, "d"))))
+            }
+            StructuredOutput::Choice(texts) => ("the choice", Form::Choice(texts.clone())),
+            StructuredOutput::Lark(rules) => ("the grammar", Form::Lark(rules.clone())),
+        };
+        Self { title: title.into(), tool: None, form }
+    }
+
+    /// The part's own grammar. Lowering a schema stops early once the grammar no longer `is_wanted`.
+    pub fn lark(&self, is_wanted: &dyn Fn() -> bool) -> Result<String> {
+        match &self.form {
+            Form::Schema { schema, is_strict } => schema::to_lark(schema, *is_strict, is_wanted)
+                .map_err(|refusal| {
+                    let (place, problem) = (refusal.place, refusal.problem);
+                    self.refusal(format_args!("cannot be used at #{place:.300}: {problem:.600}"))
+                }),
+            Form::Choice(texts) => Ok(format!(
+                "start: CHOICE\nCHOICE: {}",
+                one_of(texts.iter().map(|text| quoted(text)))
+            )),
+            Form::Lark(rules) => Ok(rules.clone()),
         }
     }
 
-    fn content(structured: &StructuredOutput) -> Self {
-        let (title, grammar) = match structured {
-            StructuredOutput::JsonObject => {
-                ("the JSON Schema", json_grammar(&json!({"type": "object"})))
-            }
-            StructuredOutput::JsonSchema(schema) => ("the JSON Schema", json_grammar(schema)),
-            StructuredOutput::Regex(regex) => ("the regex", GrammarWithLexer::from_regex(regex)),
-            StructuredOutput::Choice(texts) => {
-                let rule = format!(
-                    "start: CHOICE\nCHOICE: {}",
-                    one_of(texts.iter().map(|text| quoted(text)))
-                );
-                ("the choice", GrammarWithLexer::from_lark(rule))
-            }
-            StructuredOutput::Lark(rules) => {
-                ("the grammar", GrammarWithLexer::from_lark(rules.clone()))
-            }
-        };
-        Self::new("structured_outputs", title, "content", grammar)
+    /// What stands in for a tool that is not strict, when the tool's own schema cannot be used.
+    pub fn loosened(&self) -> Option<Self> {
+        let any_object = Form::Schema { schema: json!({"type": "object"}), is_strict: false };
+        matches!(self.form, Form::Schema { is_strict: false, .. }).then(|| Self {
+            title: self.title.clone(),
+            tool: self.tool.clone(),
+            form: any_object,
+        })
+    }
+
+    pub fn is_schema(&self) -> bool {
+        matches!(self.form, Form::Schema { .. })
+    }
+
+    fn strict_schema(&self) -> Option<&Value> {
+        if let Form::Schema { schema, is_strict: true } = &self.form { Some(schema) } else { None }
     }
 
     pub fn refusal(&self, problem: impl std::fmt::Display) -> InferenceError {
-        InferenceError::refused(
-            Some(self.param),
-            "invalid_grammar",
-            format!("{} {problem}", self.title),
-        )
+        let param = if self.tool.is_some() { "tools" } else { "structured_outputs" };
+        InferenceError::refused(Some(param), "invalid_grammar", format!("{} {problem}", self.title))
     }
-}
-
-/// JSON gets one space after `,` and `:`, and no other. So a Model cannot pad for ever, and all that
-/// stands between two values is forced.
-fn json_grammar(schema: &Value) -> GrammarWithLexer {
-    let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
-    schema["x-guidance"] =
-        json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
-    GrammarWithLexer::from_json_schema(schema)
-}
-
-fn quoted(text: &str) -> String {
-    Value::from(text).to_string()
-}
-
-fn one_of(options: impl Iterator<Item = String>) -> String {
-    options.collect::<Vec<_>>().join(" | ")
 }
 
 impl Source {
     /// `None` if nothing constrains the reply.
     pub fn of(format: &ReplyFormat, structured: Option<&StructuredOutput>) -> Option<Self> {
-        let mut parts = Vec::from_iter(structured.map(Part::content));
-        for (at, tool) in format.calling.iter().flat_map(|calling| &calling.tools).enumerate() {
-            let title = format!("the schema of tools[{}] ({})", tool.index, tool.name);
-            parts.push(Part::new(
-                "tools",
-                title,
-                &format!("arguments{at}"),
-                json_grammar(&tool.parameters),
-            ));
-        }
+        let tools = format.calling.iter().flat_map(|calling| &calling.tools).map(|tool| Part {
+            title: format!("the schema of tools[{}] ({})", tool.index, tool.name),
+            tool: Some(tool.name.clone()),
+            form: Form::Schema { schema: tool.parameters.clone(), is_strict: tool.is_strict },
+        });
+        let parts = Vec::from_iter(structured.map(Part::content).into_iter().chain(tools));
         let is_framed = format.calling.is_some() || format.reasoning != Reasoning::None;
         (!parts.is_empty()).then(|| Self { frame: is_framed.then(|| frame(format)), parts })
     }
 
-    pub fn grammar(&self) -> TopLevelGrammar {
-        let parts = self.parts.iter().map(|part| part.grammar.clone());
+    /// The whole grammar, given the Lark of each part.
+    pub fn grammar(&self, larks: &[String]) -> TopLevelGrammar {
+        let first_tool = usize::from(self.parts[0].tool.is_none());
+        let named = |(at, lark): (usize, &String)| GrammarWithLexer {
+            name: Some(
+                at.checked_sub(first_tool).map_or("content".into(), |at| format!("arguments{at}")),
+            ),
+            ..GrammarWithLexer::from_lark(lark.clone())
+        };
         let frame = self.frame.clone().map(GrammarWithLexer::from_lark);
-        TopLevelGrammar { grammars: frame.into_iter().chain(parts).collect(), max_tokens: None }
+        let grammars = frame.into_iter().chain(larks.iter().enumerate().map(named)).collect();
+        TopLevelGrammar { grammars, max_tokens: None }
+    }
+
+    /// The labels, if the content is a choice.
+    pub fn labels(&self) -> Option<&[String]> {
+        if let Form::Choice(labels) = &self.parts[0].form { Some(labels) } else { None }
+    }
+
+    pub fn has_strict_schema(&self) -> bool {
+        self.parts.iter().any(|part| part.strict_schema().is_some())
+    }
+
+    /// Fails with `schema_not_met` if the content or a call in a finished `completion` breaks its schema.
+    /// A call that was cut is not judged, since the reply then ends with `length`.
+    pub fn validate(&self, mut parser: ReplyParser, completion: &str) -> Result<()> {
+        let mut answers = vec![(None, String::new())];
+        for part in parser.push(completion).into_iter().chain(parser.finish()) {
+            match (part, answers.last_mut()) {
+                (ReplyPart::Call(tool), _) => answers.push((Some(tool), String::new())),
+                (ReplyPart::Content(text) | ReplyPart::Arguments(text), Some((_, json))) => {
+                    *json += &text
+                }
+                _ => {}
+            }
+        }
+        for (tool, json) in answers.iter().skip(parser.calls().min(1)).filter(|_| !parser.is_cut())
+        {
+            if let Some(part) = self.parts.iter().find(|part| part.tool == *tool)
+                && let Some(cause) =
+                    part.strict_schema().and_then(|schema| validator::violation(schema, json))
+            {
+                let message = format!(
+                    "the answer does not meet {}: {cause}. Say so in the Prompt, or sample another answer",
+                    part.title
+                );
+                return Err(InferenceError::refused(None, "schema_not_met", message));
+            }
+        }
+        Ok(())
     }
 }
 

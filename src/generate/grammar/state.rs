@@ -1,128 +1,161 @@
 //! A place in a grammar, and the step to the next one.
 //!
-//! llguidance bounds most of its work, but has no clock. So each step runs on a thread of its own, and
-//! whoever wants its result waits only as long as it can afford.
+//! Steps run on the grammars' threads, and the engine waits for one only as long as it can afford. So a
+//! clock decides which pass a sequence joins, but never what it answers.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use llguidance::{CancellationHandle, Matcher};
+use llguidance::CancellationHandle;
 
+use super::compiled::Grammar;
+use super::parser::{Next, Parser, Stuck};
+use crate::fair::MemoryHold;
+use crate::generate::wakeup::Wakeup;
 use crate::ops::TokenMask;
 
 /// Most steps take under a millisecond. One that takes longer than this is costly.
-pub(super) const PATIENCE: Duration = Duration::from_millis(5);
+const PATIENCE: Duration = Duration::from_millis(5);
 
-/// llguidance's words for a place where no Token is allowed.
-pub(super) const DEAD_END: &str = "NoExtensionBias";
+/// A lexer caches every state that a mask has tried. Once it has grown by this much and by half, the
+/// sequence starts from a fresh one and replays its Tokens.
+const GROWTH: usize = 4 << 20;
 
-const LONGEST_STEP: Duration = Duration::from_secs(2);
+/// What all the states of one sequence share.
+pub(super) struct Walk {
+    pub grammar: Arc<Grammar>,
+    /// The Tokens that may come wherever the text may end.
+    pub ends: Vec<u32>,
+    pub wakeup: Wakeup,
+}
 
-const STACK_BYTES: usize = 32 << 20;
-
-/// Steps of costly grammars take turns, so that all of them together have at most one core.
-static SLOW_LANE: Mutex<()> = Mutex::new(());
-
-pub(crate) struct State {
-    matcher: Matcher,
-    vocabulary: usize,
-    /// Whether other sequences have this state too, as they do a grammar's first.
-    is_shared: bool,
+pub(super) struct State {
+    walk: Arc<Walk>,
+    tokens: Vec<u32>,
+    /// `None` at the start, and when the memory for grammars is used up. The next step then replays the Tokens.
+    kept: Option<Kept>,
     /// `None` once the text is complete.
     pub mask: Option<Arc<TokenMask>>,
+    pub may_end: bool,
     pub is_costly: bool,
 }
 
-/// A state that is being computed. Dropping it stops the work.
+#[derive(Clone)]
+struct Kept {
+    parser: Parser,
+    /// States that share a lexer share its hold.
+    hold: Arc<MemoryHold>,
+    /// The size at which the parser is replaced.
+    ceiling: usize,
+}
+
+/// A state that is being computed. Dropping the step stops the work.
 pub(super) struct Step {
-    outcome: mpsc::Receiver<Result<State, String>>,
-    /// When it got its turn.
-    began: Arc<OnceLock<Instant>>,
-    cancellation: Option<CancellationHandle>,
+    outcome: mpsc::Receiver<Result<State, Stuck>>,
+    cancellation: Arc<Cancellation>,
     /// Until when it is worth waiting for.
-    pub due: Instant,
+    due: Instant,
+}
+
+/// The handle of the parser that a step is using, or `None` once the step is dropped.
+struct Cancellation(Mutex<Option<CancellationHandle>>);
+
+impl Cancellation {
+    /// Makes a later cancellation stop the `parser`. Fails if that has come already.
+    fn watch(&self, parser: &mut Parser) -> Result<(), Stuck> {
+        let mut handle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *handle.as_mut().ok_or(Stuck::TooCostly("nobody waits for it".into()))? =
+            parser.cancellation();
+        Ok(())
+    }
 }
 
 impl State {
-    /// The step to a grammar's first state.
-    pub(super) fn first(matcher: Matcher, vocabulary: usize) -> Step {
-        Self { matcher, vocabulary, is_shared: false, mask: None, is_costly: false }.step(None)
+    pub fn first(walk: Walk) -> Self {
+        let next = walk.grammar.first.clone();
+        Self::new(Arc::new(walk), Vec::new(), next)
+    }
+
+    fn new(walk: Arc<Walk>, tokens: Vec<u32>, Next { mask, may_end }: Next) -> Self {
+        let mask = mask.map(|mask| Arc::new(if may_end { mask.with(&walk.ends) } else { mask }));
+        Self { walk, tokens, kept: None, mask, may_end, is_costly: false }
+    }
+
+    /// Whether `token` would end the text here.
+    pub fn ends_at(&self, token: u32) -> bool {
+        self.may_end && self.walk.ends.contains(&token)
     }
 
     /// The step over a Token that the mask allows.
-    pub(super) fn after(&self, token: u32) -> Step {
-        // Clones share a lexer, which grows with use.
-        let matcher = if self.is_shared { self.matcher.deep_clone() } else { self.matcher.clone() };
-        Self { matcher, mask: None, ..*self }.step(Some(token))
-    }
-
-    fn step(mut self, token: Option<u32>) -> Step {
-        self.matcher = self.matcher.into_cancellable();
-        let ((report, outcome), began) = (mpsc::channel(), Arc::<OnceLock<_>>::default());
+    pub fn after(self: &Arc<Self>, token: u32) -> Step {
+        let (report, outcome) = mpsc::channel();
+        let cancellation = Arc::new(Cancellation(Mutex::new(Some(Default::default()))));
         let due = Instant::now() + if self.is_costly { Duration::ZERO } else { PATIENCE };
-        let step = Step {
-            outcome,
-            began: Arc::clone(&began),
-            cancellation: self.matcher.cancellation_handle(),
-            due,
-        };
-        // If no thread can start, the channel closes and says so.
-        let _ = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES).spawn(
-            move || {
-                let _turn = self.is_costly.then(|| SLOW_LANE.lock());
-                let began = began.get_or_init(Instant::now);
-                let next = self.advance(token);
-                let _ = report
-                    .send(next.map(|next| Self { is_costly: began.elapsed() > PATIENCE, ..next }));
-            },
-        );
+        let step = Step { outcome, cancellation: Arc::clone(&cancellation), due };
+        let (state, Grammar { runtime, tenant, .. }) = (Arc::clone(self), &*self.walk.grammar);
+        let pool = if self.is_costly { &runtime.workers.slow } else { &runtime.workers.quick };
+        pool.spawn(tenant, move || {
+            let start = Instant::now();
+            let next = state.advance(token, &cancellation);
+            let _ = report
+                .send(next.map(|next| Self { is_costly: start.elapsed() > PATIENCE, ..next }));
+            state.walk.wakeup.wake();
+        });
         step
     }
 
-    fn advance(mut self, token: Option<u32>) -> Result<Self, String> {
-        let first_line =
-            |error: &dyn ToString| error.to_string().lines().next().unwrap_or_default().to_owned();
-        self.matcher.consume_tokens(token.as_slice()).map_err(|error| first_line(&error))?;
-        self.mask = None;
-        if !self.matcher.is_stopped() {
-            let mut allowed = self.matcher.compute_mask().map_err(|error| first_line(&error))?;
-            let may_end = self.matcher.is_accepting().map_err(|error| first_line(&error))?;
-            if !may_end {
-                // A Lark rule can take one as its own end, but it would end the whole Generation.
-                let tokens = self.matcher.tok_env().map_err(|error| first_line(&error))?;
-                tokens.tok_trie().eos_tokens().iter().for_each(|&end| allowed.disallow_token(end));
+    fn advance(&self, token: u32, cancellation: &Cancellation) -> Result<Self, Stuck> {
+        let Grammar { parser: first, runtime, tenant, .. } = &*self.walk.grammar;
+        let tokens = [&self.tokens[..], &[token]].concat();
+        let feed = |parser: &mut Parser, tokens| {
+            cancellation.watch(parser)?;
+            parser.advance(tokens, &runtime.vocabulary)
+        };
+        let go_on = |mut kept: Kept| {
+            let next = feed(&mut kept.parser, &tokens[self.tokens.len()..]).ok()?;
+            (kept.parser.bytes() <= kept.ceiling).then_some((kept, next))
+        };
+        // What a lexer has cached depends on the drafts that were tried. So only a replay may fail a sequence.
+        let (kept, next) = match self.kept.clone().and_then(go_on) {
+            Some(advanced) => advanced,
+            None => {
+                let mut parser = first.detached();
+                let next = feed(&mut parser, &tokens)?;
+                let hold = runtime.workers.memory.hold(Some(tenant.clone()));
+                (Kept { ceiling: parser.bytes() * 3 / 2 + GROWTH, parser, hold }, next)
             }
-            self.mask = TokenMask::new(allowed.as_slice(), self.vocabulary).map(Arc::new);
-            if self.mask.is_none() && !may_end {
-                return Err(DEAD_END.into());
-            }
-        }
-        if let Some(error) = self.matcher.get_error() {
-            return Err(first_line(&error));
-        }
-        Ok(Self { is_shared: token.is_none(), ..self })
+        };
+        let (bytes, state) = (kept.parser.bytes(), Self::new(Arc::clone(&self.walk), tokens, next));
+        Ok(Self { kept: kept.hold.resize(|_| bytes).is_ok().then_some(kept), ..state })
+    }
+
+    #[cfg(test)]
+    pub fn keeps_its_parser(&self) -> bool {
+        self.kept.is_some()
     }
 }
 
 impl Step {
-    /// The outcome, if that comes by the `deadline`. It is given only once.
-    pub fn wait(&mut self, deadline: Instant) -> Option<Result<State, String>> {
-        match self.outcome.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+    /// The outcome, if that comes while it is worth waiting for. It is given only once.
+    pub fn wait(&mut self) -> Option<Result<State, Stuck>> {
+        match self.outcome.recv_timeout(self.due.saturating_duration_since(Instant::now())) {
             Ok(outcome) => {
-                self.cancellation = None;
+                // The new state has the parser now, and must not be cancelled with the step.
+                self.cancellation.0.lock().unwrap_or_else(PoisonError::into_inner).take();
                 Some(outcome)
             }
-            Err(RecvTimeoutError::Disconnected) => Some(Err("its thread failed".into())),
-            Err(RecvTimeoutError::Timeout) => (self.began.get()?.elapsed() > LONGEST_STEP)
-                .then(|| Err(format!("one Token takes it over {} s", LONGEST_STEP.as_secs()))),
+            Err(RecvTimeoutError::Disconnected) => {
+                Some(Err(Stuck::TooCostly("its thread failed".into())))
+            }
+            Err(RecvTimeoutError::Timeout) => None,
         }
     }
 }
 
 impl Drop for Step {
     fn drop(&mut self) {
-        self.cancellation.iter().for_each(CancellationHandle::cancel);
+        let handle = self.cancellation.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        handle.inspect(CancellationHandle::cancel);
     }
 }

@@ -21,11 +21,12 @@ const LONGEST_RULES: usize = 128 << 10;
 pub enum StructuredOutput {
     /// Any JSON object.
     JsonObject,
-    /// JSON that this schema allows, on one line, with its properties in the schema's order.
+    /// JSON that this schema allows, on one line. An answer that breaks the schema fails with the code
+    /// `schema_not_met`.
     JsonSchema(Value),
     /// Text that this expression matches from end to end, in the syntax of the `regex` crate.
     Regex(String),
-    /// One of these texts.
+    /// One of these texts. Greedy Sampling takes the one that is likeliest as a whole.
     Choice(Vec<String>),
     /// Text of this grammar, in llguidance's dialect of Lark.
     Lark(String),

@@ -1,5 +1,8 @@
 //! Replies fed through their grammar and their parser, which must agree.
 
+mod bounds;
+mod schemas;
+
 use std::sync::Arc;
 
 use proptest::prelude::*;
@@ -24,7 +27,7 @@ fn with_tools(format: CallFormat, is_required: bool, reasoning: Reasoning) -> Re
     ReplyFormat { reasoning, calling: Some(calling), is_structured: false }
 }
 
-fn settle(guide: &mut Guide) -> Guidance {
+pub(super) fn settle(guide: &mut Guide) -> Guidance {
     std::iter::repeat_with(|| guide.poll().unwrap()).find(|now| *now != Guidance::Pending).unwrap()
 }
 
@@ -35,11 +38,22 @@ fn allows(
     form: Option<&StructuredOutput>,
     text: &str,
 ) -> bool {
-    let compiled = Compiler::new(model)
-        .compile(Source::of(format, form).unwrap(), &Default::default())
-        .unwrap();
-    let (mut guide, mut rest) = (Guide::new(compiled.wait().unwrap()), text.as_bytes());
-    while settle(&mut guide) == Guidance::Ready {
+    follows(&mut guide(&Compiler::new(model), model, format, form), model, text)
+}
+
+pub(super) fn guide(
+    compiler: &Compiler,
+    model: &Model,
+    format: &ReplyFormat,
+    form: Option<&StructuredOutput>,
+) -> Guide {
+    let compiled = compiler.compile(Source::of(format, form).unwrap(), &Default::default(), None);
+    Guide::new(compiled.unwrap().wait().unwrap(), model.end_tokens.clone(), Default::default())
+}
+
+pub(super) fn follows(guide: &mut Guide, model: &Model, text: &str) -> bool {
+    let mut rest = text.as_bytes();
+    while settle(guide) == Guidance::Ready {
         let mask = guide.mask_after(&[], &Default::default()).unwrap();
         let spelled = (1..320)
             .filter(|&id| mask.allows(id))
@@ -186,18 +200,4 @@ fn where_a_reply_is_cut_into_pieces_makes_no_difference() {
         let whole = pieces.concat();
         prop_assert_eq!(parse(&formats[at], whole.split_inclusive(|_| true)), parse(&formats[at], [&*whole]));
     });
-}
-
-#[test]
-fn compiled_grammars_are_kept_within_a_bound() {
-    let compiler = Compiler::new(&testing::tiny(fastest()));
-    let compile = |number: usize| {
-        let source =
-            Source::of(&ReplyFormat::default(), Some(&StructuredOutput::Regex(number.to_string())));
-        compiler.compile(source.unwrap(), &Default::default()).unwrap()
-    };
-    let first = compile(0);
-    assert!(first.wait().is_ok() && Arc::ptr_eq(&first, &compile(0)));
-    (1..=32).for_each(|number| assert!(compile(number).wait().is_ok()));
-    assert!(!Arc::ptr_eq(&first, &compile(0)));
 }

@@ -8,45 +8,68 @@ use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use crate::error::{InferenceError, Result};
 use crate::model::Tokenizer;
 
-/// At 1 to 2 KB each, these bound the memory of one sequence's lexer.
-const MOST_LEXER_STATES: usize = 50_000;
+/// Enough for the longest string whose characters are counted, at a state for each byte.
+const MOST_LEXER_STATES: usize = 100_000;
 
-#[derive(Clone)]
+/// The options that the parser follows at one place, and all that it may try for one Token.
+const MOST_ITEMS_IN_A_ROW: usize = 8192;
+const MOST_ITEMS_IN_A_STEP: usize = 250_000;
+
 pub(super) struct Vocabulary {
-    pub tokenizer: Arc<Tokenizer>,
+    pub factory: ParserFactory,
+    /// With the first, llguidance gives text that a grammar forces the Tokenizer's own Tokens.
+    pub forcing: TokEnv,
+    pub not_forcing: TokEnv,
     pub size: usize,
-    pub end_tokens: Vec<u32>,
 }
 
 impl Vocabulary {
-    pub fn factory(&self) -> Result<ParserFactory> {
-        let mut ends: Vec<u32> =
-            self.end_tokens.iter().copied().filter(|&id| (id as usize) < self.size).collect();
+    pub fn new(tokenizer: &Arc<Tokenizer>, size: usize, end_tokens: &[u32]) -> Result<Self> {
+        let mut ends =
+            Vec::from_iter(end_tokens.iter().copied().filter(|&id| (id as usize) < size));
         let word = |id: u32| {
-            let is_special = self.tokenizer.is_special(id) || ends.contains(&id);
+            let is_special = tokenizer.is_special(id) || ends.contains(&id);
             let marker = is_special.then_some(TokTrie::SPECIAL_TOKEN_MARKER);
-            Ok(marker.into_iter().chain(self.tokenizer.bytes_of(id)?).collect())
+            Ok(marker.into_iter().chain(tokenizer.bytes_of(id)?).collect())
         };
-        let mut words: Vec<Vec<u8>> = (0..self.size as u32).map(word).collect::<Result<_>>()?;
+        let mut words: Vec<Vec<u8>> = (0..size as u32).map(word).collect::<Result<_>>()?;
         if ends.is_empty() {
             // The library needs one. It lies beyond every mask.
-            ends.push(self.size as u32);
+            ends.push(size as u32);
             words.push(b"\xff<end>".into());
         }
-        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, ends[0]), &words)
-            .with_eos_tokens(&ends);
-        let tokens: TokEnv = Arc::new(Tokens { trie, tokenizer: Arc::clone(&self.tokenizer) });
-        let mut factory = ParserFactory::new_simple(&tokens)
+        let info = TokRxInfo::new(words.len() as u32, ends[0]);
+        let trie = Arc::new(TokTrie::from(&info, &words).with_eos_tokens(&ends));
+        let [forcing, not_forcing] = [true, false].map(|is_forcing| -> TokEnv {
+            Arc::new(Tokens {
+                trie: Arc::clone(&trie),
+                tokenizer: Arc::clone(tokenizer),
+                is_forcing,
+            })
+        });
+        let mut factory = ParserFactory::new_simple(&forcing)
             .map_err(|error| InferenceError::TokenizationError(error.to_string()))?;
         let limits = factory.quiet().limits_mut();
         (limits.max_lexer_states, limits.verbose_errors) = (MOST_LEXER_STATES, false);
-        Ok(factory)
+        (limits.max_items_in_row, limits.step_max_items) =
+            (MOST_ITEMS_IN_A_ROW, MOST_ITEMS_IN_A_STEP);
+        Ok(Self { factory, forcing, not_forcing, size })
+    }
+
+    /// The Tokens with which a choice's label is written. An empty label is the end of the text.
+    pub fn spell_label(&self, label: &str) -> Vec<u32> {
+        let end = self.forcing.eos_token();
+        match label {
+            "" => Vec::from_iter(Some(end).filter(|&end| (end as usize) < self.size)),
+            _ => self.forcing.tokenize_bytes(label.as_bytes()),
+        }
     }
 }
 
 struct Tokens {
-    trie: TokTrie,
+    trie: Arc<TokTrie>,
     tokenizer: Arc<Tokenizer>,
+    is_forcing: bool,
 }
 
 impl TokenizerEnv for Tokens {
@@ -54,15 +77,18 @@ impl TokenizerEnv for Tokens {
         &self.trie
     }
 
-    /// Text that a grammar forces gets the Tokenizer's own Tokens, unless those spell something else, as
-    /// they do after normalising or with a special Token's name in it.
+    fn tokenize_is_canonical(&self) -> bool {
+        self.is_forcing
+    }
+
+    /// The Tokenizer's own Tokens, unless those spell something else, as they may after normalising.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
         self.trie.tokenize_with_greedy_fallback(bytes, |text| {
             let spells_it = |ids: &Vec<u32>| {
                 ids.iter().all(|&id| (id as usize) < self.trie.vocab_size())
                     && ids.iter().flat_map(|&id| self.trie.token(id)).eq(text.as_bytes())
             };
-            let own = self.tokenizer.encode(text, false).ok().filter(spells_it);
+            let own = self.tokenizer.encode_continuation(text).ok().filter(spells_it);
             own.unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()))
         })
     }

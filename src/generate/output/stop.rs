@@ -55,7 +55,7 @@ impl StopMatcher {
         (self.held.drain(..safe).collect(), false)
     }
 
-    pub fn flush(&mut self) -> String {
+    fn flush(&mut self) -> String {
         self.open.clear();
         std::mem::take(&mut self.held)
     }

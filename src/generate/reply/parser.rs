@@ -27,6 +27,10 @@ pub struct ReplyParser {
     /// Text whose meaning depends on what follows.
     held: String,
     calls: usize,
+    /// The bytes of the completion so far.
+    length: usize,
+    /// Where in the completion the content starts, once that is certain.
+    content_start: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,21 +60,36 @@ impl ReplyParser {
             Reasoning::Begun => Stage::OpeningReasoning,
         };
         let openings = format.openings().into_iter().map(|opening| opening.text).collect();
-        Self { format, openings, stage, held: String::new(), calls: 0 }
+        Self {
+            format,
+            openings,
+            stage,
+            held: String::new(),
+            calls: 0,
+            length: 0,
+            content_start: None,
+        }
     }
 
     /// Takes more of the completion, and gives the parts that are now certain.
     pub fn push(&mut self, text: &str) -> Vec<ReplyPart> {
         self.held.push_str(text);
+        self.length += text.len();
         let mut parts = Vec::new();
         while let Some(next) = self.advance(&mut parts) {
             self.stage = next;
+            if next == Stage::Content {
+                self.content_start = Some(self.decided());
+            }
         }
         parts
     }
 
     /// Gives what was held back, once the completion has ended.
     pub fn finish(&mut self) -> Option<ReplyPart> {
+        if matches!(self.stage, Stage::BeforeReasoning | Stage::BeforeContent) {
+            self.content_start = Some(self.decided());
+        }
         let held = Some(std::mem::take(&mut self.held)).filter(|held| !held.is_empty());
         match self.stage {
             Stage::Reasoning => held.map(ReplyPart::Reasoning),
@@ -96,6 +115,30 @@ impl ReplyParser {
             Stage::Header => self.calls == 0,
             _ => self.format.must_call(),
         }
+    }
+
+    /// How many bytes of the completion have a certain meaning.
+    pub(crate) fn decided(&self) -> usize {
+        self.length - self.held.len()
+    }
+
+    pub(crate) fn content_start(&self) -> Option<usize> {
+        self.content_start
+    }
+
+    /// Whether the next text would be the first of the content, unless that text opens reasoning or a call.
+    pub(crate) fn is_before_content(&self) -> bool {
+        let is_early = matches!(self.stage, Stage::BeforeReasoning | Stage::BeforeContent);
+        is_early && self.held.is_empty() || self.content_start == Some(self.length)
+    }
+
+    pub(crate) fn is_reasoning(&self) -> bool {
+        matches!(self.stage, Stage::OpeningReasoning | Stage::Reasoning)
+    }
+
+    /// Whether the opening of a call has come.
+    pub(crate) fn is_calling(&self) -> bool {
+        matches!(self.stage, Stage::Header | Stage::Arguments { .. })
     }
 
     /// Uses up what it can of the held text. Gives the next stage, if this one has ended.

@@ -117,12 +117,12 @@ mod tests {
         let (tokens, mut cache) = (tokens(fills), KvCache::default());
         assert!(pool.grow(&mut cache, tokens.len()));
         cache.commit(tokens.len());
-        prefixes.publish((None, None), &tokens, &[], &mut cache);
+        prefixes.publish(Scope::default(), &tokens, &[], &mut cache);
         cache
     }
 
     fn hits(prefixes: &PrefixCache, fills: &[u32]) -> usize {
-        prefixes.lookup((None, None), &tokens(fills)).len() / BLOCK_SIZE
+        prefixes.lookup(Scope::default(), &tokens(fills)).len() / BLOCK_SIZE
     }
 
     #[test]
@@ -134,7 +134,7 @@ mod tests {
         assert_eq!(hits(&prefixes, &[1, 2, 4, 5]), 3);
         assert_eq!(hits(&prefixes, &[1, 3]), 1);
         assert_eq!(hits(&prefixes, &[2, 3]), 0);
-        assert_eq!(prefixes.lookup((None, None), &tokens(&[1, 2])[..31]).len(), BLOCK_SIZE);
+        assert_eq!(prefixes.lookup(Scope::default(), &tokens(&[1, 2])[..31]).len(), BLOCK_SIZE);
     }
 
     #[test]

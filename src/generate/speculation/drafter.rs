@@ -71,8 +71,8 @@ impl Growing<'_> {
     }
 
     /// Adds the Model's `token`, unless the drafts must end before it.
-    fn push(&mut self, token: Option<u32>, model: &Model) -> bool {
-        let token = token.filter(|&token| self.sequence.request.ends_at(token, model).is_none());
+    fn push(&mut self, token: Option<u32>) -> bool {
+        let token = token.filter(|&token| !self.sequence.request.ends_at(token));
         let allowed = self.allowed(token.into_iter().collect());
         self.tokens.extend(&allowed);
         match allowed.is_empty() {
@@ -83,12 +83,12 @@ impl Growing<'_> {
     }
 
     /// Tokens that the grammar forces are certain, so they may go beyond the goal.
-    fn push_forced(&mut self, model: &Model) {
+    fn push_forced(&mut self) {
         let Decoding { request, cache, .. } = self.sequence;
         while self.tokens.len() < cache.capacity().min(request.positions() - 1)
             && self.drafts().len() < LONGEST_DRAFT
             && let Some(token) = self.mask_after(&[]).and_then(|mask| mask.only)
-            && self.push(Some(token), model)
+            && self.push(Some(token))
         {}
     }
 }
@@ -119,7 +119,7 @@ impl Drafter<'_> {
                 stored: known - 1,
                 patience,
             };
-            one.push_forced(self.model);
+            one.push_forced();
             growing.push(one);
         }
         // A pass that fails here has only cost its drafts.
@@ -179,11 +179,11 @@ impl Drafter<'_> {
             for (row, (output, mask)) in outputs.iter().zip(masks).enumerate() {
                 one.stored = one.tokens.len();
                 let token = one.sequence.request.pick(output, mask.as_deref(), &one.tokens);
-                if !one.push(token, self.model) || token.as_ref() != guess.get(row) {
+                if !one.push(token) || token.as_ref() != guess.get(row) {
                     break;
                 }
             }
-            one.push_forced(self.model);
+            one.push_forced();
         }
         Ok(true)
     }

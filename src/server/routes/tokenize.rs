@@ -49,17 +49,22 @@ pub async fn tokenize(
     let body: TokenizeBody = request.parse().await?;
     let engine = state.models.find(body.model.as_deref())?.runner()?.clone();
     let encode = request.encode(move || {
-        let is_chat = body.conversation.messages.is_some();
-        let prompt = match body.prompt {
-            Some(_) if is_chat => {
-                Err(InferenceError::invalid("prompt", "give prompt or messages, not both"))
+        let (tokenizer, add_special) = (engine.tokenizer(), body.add_special_tokens);
+        let tokens = match (body.prompt, body.conversation.messages.is_some()) {
+            (Some(_), true) => {
+                Err(InferenceError::invalid("prompt", "give prompt or messages, not both"))?
             }
-            None if is_chat => engine.tokenizer().render(&body.conversation.into_chat()?),
-            prompt => json::required("prompt", prompt),
-        }?;
-        check_length(if is_chat { "messages" } else { "prompt" }, prompt.len(), "bytes")?;
-        let tokens =
-            engine.tokenizer().encode(&prompt, body.add_special_tokens.unwrap_or(!is_chat))?;
+            (None, true) => {
+                let chat = body.conversation.into_chat()?;
+                check_length("messages", tokenizer.render(&chat)?.len(), "bytes")?;
+                tokenizer.encode_chat(&chat, add_special.unwrap_or(false))?
+            }
+            (prompt, false) => {
+                let prompt = json::required("prompt", prompt)?;
+                check_length("prompt", prompt.len(), "bytes")?;
+                tokenizer.encode(&prompt, add_special.unwrap_or(true))?
+            }
+        };
         Ok(Tokenized { count: tokens.len(), tokens, max_model_len: engine.max_sequence_length() })
     });
     Ok(Json(encode.await?))

@@ -26,7 +26,7 @@ pub async fn respond<B: Body>(mut request: AdmittedRequest) -> Result<Response, 
     let model = request.choose(body.options().model.as_deref(), ModelKind::Generator)?;
     let (dialect, delivery) = (body.dialect(model.engine()?), body.options().delivery());
     let validated =
-        request.validate(&model, |engine| body.prepare(engine, Defaults::openai())).await;
+        request.validate(&model, |engine| body.prepare(engine, Defaults::openai(engine))).await;
     let validated =
         validated.map_err(|error| error.renaming("structured_outputs", delivery.form_field))?;
     let heading = Heading {

@@ -1,0 +1,165 @@
+//! A compiled grammar, and how a source becomes one.
+
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+
+use super::labels::Labels;
+use super::parser::{Next, Parser, Stuck};
+use super::source::{Part, Source};
+use super::vocabulary::Vocabulary;
+use super::workers::Workers;
+use crate::error::{InferenceError, Result};
+use crate::fair::{MemoryHold, Tenant};
+use crate::generate::reply::parser::ReplyParser;
+
+/// The rules and symbols that llguidance keeps for each byte of Lark.
+const BYTES_FOR_LARK: usize = 40;
+
+/// The memory that a byte of JSON takes once it is parsed.
+pub(super) const BYTES_FOR_SOURCE: usize = 32;
+
+/// What every grammar of an Engine is built with and runs on.
+#[derive(Clone)]
+pub(super) struct Runtime {
+    pub vocabulary: Arc<Vocabulary>,
+    pub workers: Arc<Workers>,
+}
+
+pub(crate) struct Grammar {
+    source: Arc<Source>,
+    /// Before the first Token. It is only ever cloned.
+    pub(super) parser: Parser,
+    pub(super) first: Next,
+    pub labels: Option<Arc<Labels>>,
+    pub(super) runtime: Runtime,
+    pub(super) tenant: Tenant,
+    pub(super) bytes: usize,
+    _hold: Arc<MemoryHold>,
+}
+
+/// A request for a [`Grammar`].
+pub(super) struct Order {
+    pub source: Arc<Source>,
+    /// The length of the source as JSON.
+    pub source_bytes: usize,
+    pub tenant: Tenant,
+}
+
+impl Grammar {
+    /// Stops early, with any error, once the grammar no longer `is_wanted`.
+    pub(super) fn compile(
+        order: Order,
+        runtime: Runtime,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Self> {
+        let (Order { source, source_bytes, tenant }, vocabulary) = (order, &*runtime.vocabulary);
+        let (parser, first, lark_bytes) =
+            Builder { source: &source, vocabulary, is_wanted }.build()?;
+        let labels = source
+            .labels()
+            .map(|texts| Arc::new(Labels::new(texts, |text| vocabulary.spell_label(text))));
+        let bytes = parser.bytes()
+            + BYTES_FOR_LARK * lark_bytes
+            + BYTES_FOR_SOURCE * source_bytes
+            + labels.as_ref().map_or(0, |labels| labels.bytes());
+        let hold = runtime.workers.memory.hold(Some(tenant.clone()));
+        hold.grow(bytes)?;
+        Ok(Self { source, parser, first, labels, runtime, tenant, bytes, _hold: hold })
+    }
+
+    /// Keeps its tenant's steps waiting until the result is dropped.
+    #[cfg(test)]
+    pub fn block_threads(&self) -> Vec<std::sync::mpsc::Sender<()>> {
+        let block = |_| {
+            let (gate, wait) = std::sync::mpsc::channel();
+            self.runtime.workers.quick.spawn(&self.tenant, move || _ = wait.recv());
+            gate
+        };
+        (0..64).map(block).collect()
+    }
+
+    /// Validates a finished `completion` on another thread, and calls `report` with the outcome. If there
+    /// is no schema to meet, `report` is called at once.
+    pub fn validate(
+        &self,
+        parser: ReplyParser,
+        completion: String,
+        report: impl FnOnce(Result<()>) + Send + 'static,
+    ) {
+        if !self.source.has_strict_schema() {
+            return report(Ok(()));
+        }
+        // The task keeps its pool alive, since the Engine may end first.
+        let (source, workers) = (Arc::clone(&self.source), Arc::clone(&self.runtime.workers));
+        self.runtime.workers.slow.spawn(&self.tenant, move || {
+            report(source.validate(parser, &completion));
+            drop(workers);
+        });
+    }
+}
+
+struct Builder<'a> {
+    source: &'a Source,
+    vocabulary: &'a Vocabulary,
+    is_wanted: &'a dyn Fn() -> bool,
+}
+
+impl Builder<'_> {
+    /// The parser at the start, what may come first, and the length of all the Lark.
+    ///
+    /// A tool that is not strict never fails. If its schema cannot be used, its arguments are any object.
+    fn build(&self) -> Result<(Parser, Next, usize)> {
+        let parts = &self.source.parts;
+        let loosen = |part: &Part, error| part.loosened().ok_or(error)?.lark(self.is_wanted);
+        let lower = |part: &Part| part.lark(self.is_wanted).or_else(|error| loosen(part, error));
+        let mut larks: Vec<String> = parts.iter().map(lower).collect::<Result<_>>()?;
+        let whole = |larks: &[String]| {
+            let largest = (0..parts.len()).max_by_key(|&at| larks[at].len()).unwrap_or_default();
+            let (parser, first) = self.start(self.source.grammar(larks), &parts[largest])?;
+            Ok((parser, first, larks.iter().map(String::len).sum()))
+        };
+        let mut outcome = whole(&larks);
+        if outcome.is_err() {
+            for (part, lark) in parts.iter().zip(&mut larks) {
+                if let Err(error) = self.start(TopLevelGrammar::from_lark(lark.clone()), part) {
+                    *lark = loosen(part, error)?;
+                }
+            }
+            outcome = whole(&larks);
+        }
+        if outcome.is_err() {
+            // Each part works alone, so together they are too large.
+            for (part, lark) in parts.iter().zip(&mut larks) {
+                if let Some(loose) = part.loosened() {
+                    *lark = loose.lark(self.is_wanted)?;
+                }
+            }
+            outcome = whole(&larks);
+        }
+        outcome
+    }
+
+    /// An error blames the `part`.
+    fn start(&self, grammar: TopLevelGrammar, part: &Part) -> Result<(Parser, Next)> {
+        if !(self.is_wanted)() {
+            return Err(InferenceError::GenerationError("nobody waits for the grammar".into()));
+        }
+        let too_costly = |cause: &str| match part.is_schema() {
+            true => part.refusal(format_args!(
+                "is too costly: use fewer properties, options or patterns ({cause:.300})"
+            )),
+            false => part.refusal(format_args!("is too costly ({cause}): simplify it")),
+        };
+        let mut parser =
+            Parser::new(self.vocabulary, grammar).map_err(|cause| match part.is_schema() {
+                true => too_costly(cause.lines().next().unwrap_or_default()),
+                false => part.refusal(format_args!("cannot be used: {cause:.600}")),
+            })?;
+        match parser.advance(&[], self.vocabulary) {
+            Ok(first) => Ok((parser, first)),
+            Err(Stuck::DeadEnd) => Err(part.refusal("is unsatisfiable: it allows no text")),
+            Err(Stuck::TooCostly(cause)) => Err(too_costly(&cause)),
+        }
+    }
+}

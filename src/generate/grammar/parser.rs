@@ -1,0 +1,172 @@
+//! llguidance's parser, with bounds on its work and its memory that do not depend on a clock.
+
+use std::panic::AssertUnwindSafe;
+
+use llguidance::api::{StopReason, TopLevelGrammar};
+use llguidance::derivre::NextByte;
+use llguidance::earley::{self, ParserRecognizer};
+use llguidance::toktrie::{Recognizer, TokTrie};
+use llguidance::{CancellationHandle, TokenParser, panic_utils};
+
+use super::vocabulary::Vocabulary;
+use crate::ops::TokenMask;
+
+/// For one parser, with its lexer.
+const LARGEST_PARSER_MIB: usize = 64;
+
+/// llguidance parses all the text that a grammar forces at once, and a small grammar can force gigabytes.
+/// Forced text that is longer than this is found a Token at a time.
+const LONGEST_FORCED: usize = 4096;
+
+/// An item with its parameter, in vectors that double as they grow.
+const BYTES_OF_AN_ITEM: usize = 32;
+
+/// Why a parser cannot go on.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Stuck {
+    /// No Token may follow, and the text may not end.
+    DeadEnd,
+    /// llguidance's words, or ours, for the limit that was reached.
+    TooCostly(String),
+}
+
+/// What may come next.
+#[derive(Clone)]
+pub(super) struct Next {
+    /// `None` if no more text can follow. End Tokens are not in it.
+    pub mask: Option<TokenMask>,
+    pub may_end: bool,
+}
+
+/// Clones share a lexer, which grows with use.
+#[derive(Clone)]
+pub(super) struct Parser {
+    inner: TokenParser,
+    /// The Earley items of the text so far.
+    items: usize,
+}
+
+fn first_line(error: impl ToString) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
+}
+
+/// Runs llguidance, which panics at some of its limits.
+fn guarded<T>(call: impl FnOnce() -> Result<T, Stuck>) -> Result<T, Stuck> {
+    panic_utils::catch_unwind(AssertUnwindSafe(|| Ok(call())))
+        .unwrap_or_else(|panic| Err(costly(panic)))
+}
+
+fn costly(error: impl ToString) -> Stuck {
+    let cause = first_line(error);
+    // The advice that follows is for those who write their own Lark.
+    Stuck::TooCostly(format!("{:.300}", cause.split("; ").next().unwrap_or_default()))
+}
+
+impl Parser {
+    /// Fails with llguidance's message. A warning means that something would be ignored, so it fails too.
+    pub fn new(vocabulary: &Vocabulary, grammar: TopLevelGrammar) -> Result<Self, String> {
+        let created = panic_utils::catch_unwind(AssertUnwindSafe(|| {
+            let mut inner = vocabulary.factory.create_parser(grammar)?;
+            inner.start_without_prompt();
+            Ok(inner)
+        }));
+        let mut inner = created.map_err(|error| {
+            let cause = error.root_cause().to_string();
+            cause.split("\n<backtrace>").next().unwrap_or_default().to_owned()
+        })?;
+        inner.grammar_warnings().pop().map_or(Ok(Self { inner, items: 0 }), Err)
+    }
+
+    /// A clone with a lexer of its own.
+    pub fn detached(&self) -> Self {
+        Self { inner: self.inner.deep_clone(), ..*self }
+    }
+
+    pub fn cancellation(&mut self) -> CancellationHandle {
+        self.inner.enable_cancellation()
+    }
+
+    /// The memory of its lexer and its chart. The lexer's tables double as they grow.
+    pub fn bytes(&self) -> usize {
+        2 * self.inner.parser.lexer_stats().num_bytes + BYTES_OF_AN_ITEM * self.items
+    }
+
+    /// Takes `tokens` that the masks allowed, and finds what may follow them.
+    pub fn advance(&mut self, tokens: &[u32], vocabulary: &Vocabulary) -> Result<Next, Stuck> {
+        guarded(|| {
+            let before = self.inner.parser_stats().all_items;
+            for &token in tokens {
+                self.inner.consume_token(token).map_err(costly)?;
+            }
+            if !tokens.is_empty() && self.inner.check_stop().map_err(costly)? {
+                return Ok(Next { mask: None, may_end: true });
+            }
+            if forces_little(&mut self.inner.parser) {
+                self.inner.token_env = vocabulary.forcing.clone();
+                self.inner.force_bytes();
+            } else {
+                self.inner.token_env = vocabulary.not_forcing.clone();
+            }
+            self.items += self.inner.parser_stats().all_items - before;
+            let next = self.next(vocabulary)?;
+            match self.bytes() <= LARGEST_PARSER_MIB << 20 {
+                true => Ok(next),
+                false => Err(costly(format_args!("it takes over {LARGEST_PARSER_MIB} MiB"))),
+            }
+        })
+    }
+
+    fn next(&mut self, vocabulary: &Vocabulary) -> Result<Next, Stuck> {
+        let may_end = self.inner.is_accepting();
+        let mask = match self.inner.compute_mask() {
+            Ok(mut allowed) => {
+                // A Lark rule can take an end Token as its own end, but that would end the whole Generation.
+                let ends = vocabulary.forcing.tok_trie().eos_tokens();
+                ends.iter().for_each(|&end| allowed.disallow_token(end));
+                TokenMask::new(allowed.as_slice(), vocabulary.size)
+            }
+            Err(_) if self.inner.stop_reason() == StopReason::NoExtensionBias => None,
+            Err(error) => return Err(costly(error)),
+        };
+        if mask.is_none() && !may_end { Err(Stuck::DeadEnd) } else { Ok(Next { mask, may_end }) }
+    }
+}
+
+/// Whether the text that the grammar forces next is known to be no longer than [`LONGEST_FORCED`].
+fn forces_little(parser: &mut earley::Parser) -> bool {
+    let forced = |parser: &mut earley::Parser| match parser.is_accepting() {
+        true => None,
+        false => parser.with_recognizer(only_byte),
+    };
+    // Text that was forced earlier is parsed to its end already.
+    if !parser.currently_forced_bytes().is_empty() || forced(parser).is_none() {
+        return true;
+    }
+    let mut ahead = parser.clone();
+    for _ in 0..LONGEST_FORCED {
+        match forced(&mut ahead) {
+            None => return true,
+            Some(TokTrie::SPECIAL_TOKEN_MARKER) => break,
+            Some(byte) if ahead.apply_token(&[byte], u32::MAX).is_err() => break,
+            Some(_) => {}
+        }
+    }
+    false
+}
+
+/// The byte that must come next, if only one may.
+fn only_byte(recognizer: &mut ParserRecognizer) -> Option<u8> {
+    let state = recognizer.lexer_state();
+    if let NextByte::ForcedByte(byte) = recognizer.lexer_mut().next_byte(state) {
+        return Some(byte);
+    }
+    recognizer.trie_started("only_byte");
+    let mut allowed = (0..=u8::MAX).filter(|&byte| {
+        let is_allowed = recognizer.try_push_byte(byte);
+        recognizer.pop_bytes(is_allowed.into());
+        is_allowed
+    });
+    let only = allowed.next().filter(|_| allowed.next().is_none());
+    recognizer.trie_finished();
+    only
+}

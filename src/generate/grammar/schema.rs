@@ -1,0 +1,42 @@
+//! JSON Schemas: the grammar that steers an answer, and the validator that judges it afterwards.
+//!
+//! llguidance compiles schemas too, but fixes the order of properties, lets numbers run on for ever and
+//! refuses many keywords. So the schema is lowered to Lark here. The grammar enforces what it can, and
+//! the validator catches the rest.
+
+mod array;
+mod conjunction;
+mod fault;
+mod lark;
+mod lowering;
+mod members;
+mod number;
+mod object;
+mod pattern;
+mod references;
+mod string;
+pub(super) mod validator;
+
+use serde_json::Value;
+
+use self::fault::{Fault, Refusal};
+pub(super) use self::lark::{one_of, quoted};
+use self::lowering::Lowering;
+use self::references::References;
+
+/// The Lark grammar of the JSON that `schema` allows. A schema that `is_strict` must also be one that
+/// the validator accepts. In any other, what cannot be understood allows everything.
+pub(super) fn to_lark(
+    schema: &Value,
+    is_strict: bool,
+    is_wanted: &dyn Fn() -> bool,
+) -> Result<String, Refusal> {
+    let placed = |fault: Fault| fault.placed_in(schema);
+    let registry = references::registry(schema);
+    let references = References::resolve(schema, registry.as_ref());
+    if is_strict {
+        references.require_all().map_err(placed)?;
+        validator::build(schema)?;
+    }
+    Lowering::new(references, is_strict, is_wanted).grammar(schema).map_err(placed)
+}

@@ -1,0 +1,51 @@
+//! Why no grammar comes of a schema.
+
+use serde_json::Value;
+
+/// A problem with one of the schemas inside a schema.
+#[derive(Clone)]
+pub(super) struct Fault<'a> {
+    pub schema: &'a Value,
+    pub problem: String,
+    /// If not, the schema only allows no value, and another option may do.
+    pub is_fatal: bool,
+}
+
+/// A problem and its place, as a user is told.
+pub(crate) struct Refusal {
+    /// A JSON Pointer.
+    pub place: String,
+    pub problem: String,
+}
+
+impl<'a> Fault<'a> {
+    pub fn fatal(schema: &'a Value, problem: String) -> Self {
+        Self { schema, problem, is_fatal: true }
+    }
+
+    pub fn placed_in(self, root: &Value) -> Refusal {
+        Refusal { place: pointer(root, self.schema).unwrap_or_default(), problem: self.problem }
+    }
+}
+
+/// What an option gives, or `None` if no value can meet it.
+pub(super) fn possible<'a, T>(outcome: Result<T, Fault<'a>>) -> Result<Option<T>, Fault<'a>> {
+    match outcome {
+        Err(fault) if !fault.is_fatal => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Where `part` lies inside `whole`.
+fn pointer(whole: &Value, part: &Value) -> Option<String> {
+    let below = |step: &str, child| {
+        let rest = pointer(child, part)?;
+        Some(format!("/{}{rest}", step.replace('~', "~0").replace('/', "~1")))
+    };
+    match whole {
+        _ if std::ptr::eq(whole, part) => Some(String::new()),
+        Value::Object(members) => members.iter().find_map(|(name, child)| below(name, child)),
+        Value::Array(items) => (0..).zip(items).find_map(|(at, item)| below(&at.to_string(), item)),
+        _ => None,
+    }
+}

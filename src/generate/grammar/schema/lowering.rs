@@ -1,0 +1,218 @@
+//! From a schema to a rule for each of its values.
+//!
+//! JSON gets one space after `,` and `:`, and no other. So a Model cannot pad for ever, and all that
+//! stands between two values is forced.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value;
+
+use super::conjunction::{Conjunction, TYPES, list};
+use super::fault::{Fault, possible};
+use super::lark::{Rules, literal, one_of};
+use super::references::References;
+use super::{number, string};
+
+/// Schemas visited, which takes under a second, and the size of the grammar.
+const MOST_WORK: usize = 1 << 20;
+const LARGEST_GRAMMAR: usize = 4 << 20;
+
+/// Several `anyOf`s on one value multiply. Past so many combinations, the rest are left to the validator.
+const MOST_COMBINATIONS: usize = 64;
+
+/// Keywords that do not restrict a value themselves.
+const INERT: [&str; 9] = [
+    "$comment",
+    "$defs",
+    "$ref",
+    "$schema",
+    "allOf",
+    "default",
+    "definitions",
+    "description",
+    "title",
+];
+
+/// What makes two conjunctions the same: the addresses of their schemas and decisions, and `needs_tags`.
+type Key = (Vec<*const Value>, Vec<*const Value>, bool);
+
+pub(super) struct Lowering<'a> {
+    pub rules: Rules,
+    references: References<'a>,
+    /// The rule of each conjunction that is lowered, or is being lowered.
+    known: HashMap<Key, Result<String, Fault<'a>>>,
+    is_strict: bool,
+    is_wanted: &'a dyn Fn() -> bool,
+    work: usize,
+}
+
+impl<'a> Lowering<'a> {
+    pub fn new(
+        references: References<'a>,
+        is_strict: bool,
+        is_wanted: &'a dyn Fn() -> bool,
+    ) -> Self {
+        let (rules, known) = Default::default();
+        Self { rules, references, known, is_strict, is_wanted, work: 0 }
+    }
+
+    pub fn grammar(mut self, root: &'a Value) -> Result<String, Fault<'a>> {
+        let start = self.value(&[root])?;
+        self.spend(0)?;
+        Ok(format!("start: {start}\n{}", self.rules.text))
+    }
+
+    /// Counts `work` against the bound on it.
+    pub fn spend(&mut self, work: usize) -> Result<(), Fault<'a>> {
+        self.work += work;
+        if self.work <= MOST_WORK && self.rules.text.len() <= LARGEST_GRAMMAR && (self.is_wanted)()
+        {
+            return Ok(());
+        }
+        let problem = "it is too large: use fewer properties, patterns or nested options";
+        Err(Fault::fatal(&Value::Null, problem.into()))
+    }
+
+    /// The rule for a value that meets all the `schemas`.
+    pub fn value(&mut self, schemas: &[&'a Value]) -> Result<String, Fault<'a>> {
+        let conjunction = self.conjunction(schemas)?;
+        self.rule(conjunction, 1)
+    }
+
+    /// The rule for a value that cannot be left out. Only a strict schema is refused for an impossible one.
+    pub fn needed_value(&mut self, schemas: &[&'a Value]) -> Result<String, Fault<'a>> {
+        match self.value(schemas) {
+            Err(fault) if !fault.is_fatal && !self.is_strict => self.value(&[]),
+            outcome => outcome,
+        }
+    }
+
+    pub fn conjunction(&mut self, schemas: &[&'a Value]) -> Result<Conjunction<'a>, Fault<'a>> {
+        self.with(Conjunction::default(), schemas)
+    }
+
+    /// The `conjunction` with `more` schemas, and with those that they include.
+    fn with(
+        &mut self,
+        mut conjunction: Conjunction<'a>,
+        more: &[&'a Value],
+    ) -> Result<Conjunction<'a>, Fault<'a>> {
+        let addresses = conjunction.schemas.iter().map(|&schema| std::ptr::from_ref(schema));
+        let mut seen: HashSet<_> = addresses.collect();
+        self.spend(seen.len())?;
+        let mut pending = Vec::from_iter(more.iter().rev().copied());
+        while let Some(schema) = pending.pop() {
+            self.spend(1)?;
+            let not = &schema["not"];
+            if schema == false || not == true || not.as_object().is_some_and(|not| not.is_empty()) {
+                let alone = Conjunction { schemas: vec![schema], ..conjunction };
+                return Err(alone.unsatisfiable("it allows no value"));
+            }
+            let Some(members) = schema.as_object().filter(|_| seen.insert(schema)) else {
+                continue;
+            };
+            if members.keys().any(|keyword| !INERT.contains(&keyword.as_str())) {
+                conjunction.schemas.push(schema);
+            }
+            pending.extend(list(&schema["allOf"]).iter().rev());
+            pending.extend(self.references.target(schema));
+        }
+        Ok(conjunction)
+    }
+
+    /// `combinations` is the number of options, of which the `conjunction` is one, that its value has so far.
+    fn rule(
+        &mut self,
+        conjunction: Conjunction<'a>,
+        combinations: usize,
+    ) -> Result<String, Fault<'a>> {
+        let Conjunction { schemas, decided, needs_tags } = &conjunction;
+        let addresses = schemas.iter().map(|&schema| std::ptr::from_ref(schema)).collect();
+        let key = (addresses, decided.clone(), *needs_tags);
+        if let Some(known) = self.known.get(&key) {
+            return known.clone();
+        }
+        let name = self.rules.reserve();
+        self.known.insert(key.clone(), Ok(name.clone()));
+        match self.options(&conjunction, combinations) {
+            Ok(options) => self.rules.define(&name, &one_of(options)),
+            Err(fault) => {
+                // A recursive schema may have used the name already.
+                self.rules.define(&name, r#""null""#);
+                self.known.insert(key, Err(fault.clone()));
+                return Err(fault);
+            }
+        }
+        Ok(name)
+    }
+
+    /// The alternatives of a rule. If none is possible, the first one's fault.
+    fn options(
+        &mut self,
+        conjunction: &Conjunction<'a>,
+        combinations: usize,
+    ) -> Result<Vec<String>, Fault<'a>> {
+        let is_affordable = |&(_, options): &(_, &Value)| {
+            combinations == 1 || combinations * list(options).len() <= MOST_COMBINATIONS
+        };
+        let mut outcomes = Vec::new();
+        if let Some((keyword, options)) = conjunction.undecided().find(is_affordable) {
+            let mut rest = conjunction.clone();
+            rest.decided.push(options);
+            rest.needs_tags |= keyword == "oneOf";
+            for option in list(options) {
+                let narrowed = self.with(rest.clone(), &[option]);
+                let combinations = combinations * list(options).len();
+                outcomes.push(narrowed.and_then(|narrowed| self.rule(narrowed, combinations)));
+            }
+        } else if let Some(values) = conjunction.literals() {
+            self.spend(conjunction.all("enum").map(|values| list(values).len()).sum())?;
+            let (scalars, nested): (Vec<_>, Vec<_>) =
+                values.into_iter().partition(|value| !value.is_array() && !value.is_object());
+            outcomes.extend(nested.into_iter().map(literal).map(Ok));
+            if !scalars.is_empty() {
+                outcomes.push(Ok(self.rules.terminal(one_of(scalars.into_iter().map(literal)))));
+            }
+        } else {
+            for kind in types(conjunction) {
+                outcomes.push(self.of_type(conjunction, kind));
+            }
+        }
+        let first = outcomes.first().and_then(|first| first.clone().err());
+        let options = outcomes.into_iter().map(possible).filter_map(Result::transpose);
+        Some(options.collect::<Result<Vec<_>, _>>()?)
+            .filter(|options| !options.is_empty())
+            .ok_or_else(|| {
+                first
+                    .unwrap_or_else(|| conjunction.unsatisfiable("no type or listed value is left"))
+            })
+    }
+
+    fn of_type(&mut self, conjunction: &Conjunction<'a>, kind: &str) -> Result<String, Fault<'a>> {
+        match kind {
+            "null" => Ok(r#""null""#.into()),
+            "boolean" => Ok(self.rules.terminal(r#""true" | "false""#.into())),
+            "integer" | "number" => number::lower(&mut self.rules, conjunction, kind == "integer"),
+            "string" => string::lower(&mut self.rules, conjunction),
+            "array" => self.array(conjunction),
+            _ => self.object(conjunction),
+        }
+    }
+}
+
+/// The types to write. A schema that names none, but has properties or items, means an object or an array.
+fn types(conjunction: &Conjunction) -> Vec<&'static str> {
+    let mut types = Vec::from_iter(TYPES.into_iter().filter(|kind| conjunction.allows_type(kind)));
+    if types.contains(&"number") {
+        types.retain(|&kind| kind != "integer");
+    }
+    let is_implied = |kind: &&str| match *kind {
+        "object" => conjunction.has("properties") || conjunction.has("required"),
+        "array" => conjunction.has("items") || conjunction.has("prefixItems"),
+        _ => false,
+    };
+    if !conjunction.has("type") && types.iter().any(is_implied) {
+        types.retain(is_implied);
+    }
+    types
+}

@@ -1,0 +1,191 @@
+//! The grammar of a number: within its bounds, and with no more digits than a double can use.
+
+use serde_json::{Value, json};
+
+use super::conjunction::Conjunction;
+use super::fault::Fault;
+use super::lark::{Rules, one_of};
+
+/// A number's digits, without its sign. 40 of them hold any 128-bit integer.
+const WHOLE: &str = r"/0|[1-9][0-9]{0,39}/";
+const DECIMAL: &str =
+    r"/0(\.0{0,20}[0-9]{1,17})?|[1-9][0-9]{0,15}(\.[0-9]{1,16})?|[1-9][0-9]{16,39}/";
+const MANTISSA: &str = r"/[1-9](\.[0-9]{1,16})?/";
+
+/// The magnitudes that [`DECIMAL`] can spell, beside 0.
+const SMALLEST_DECIMAL: f64 = 1e-37;
+const LARGEST_DECIMAL: f64 = 1e40;
+
+/// A multiple that has no bounds of its own stays exact as a double.
+const LARGEST_MULTIPLE: f64 = 1e15;
+
+/// One of a schema's bounds.
+struct Bound<'a> {
+    value: &'a serde_json::Number,
+    is_exclusive: bool,
+}
+
+/// The bounds under `inclusive` and `exclusive`. In draft 4 the second is a flag on the first.
+fn bounds<'a>(conjunction: &Conjunction<'a>, [inclusive, exclusive]: [&str; 2]) -> Vec<Bound<'a>> {
+    let own = |&schema: &&'a Value| {
+        let bound = |keyword: &str, is_exclusive| {
+            Some(Bound { value: schema.get(keyword)?.as_number()?, is_exclusive })
+        };
+        [bound(inclusive, schema[exclusive] == true), bound(exclusive, true)]
+    };
+    conjunction.schemas.iter().flat_map(own).flatten().collect()
+}
+
+impl Bound<'_> {
+    fn double(&self) -> f64 {
+        self.value.as_f64().unwrap_or_default()
+    }
+
+    /// The lowest integer that meets it, once it is multiplied by `sign`.
+    fn least_integer(&self, sign: i128) -> i128 {
+        let double = self.double() * sign as f64;
+        let exact = self.value.as_i128().map(|exact| exact * sign);
+        match self.is_exclusive {
+            true => exact.unwrap_or(double.floor() as i128).saturating_add(1),
+            false => exact.unwrap_or(double.ceil() as i128),
+        }
+    }
+
+    /// The lowest double that meets it, once it is multiplied by `sign`.
+    fn least_double(&self, sign: f64) -> f64 {
+        let double = self.double() * sign;
+        if self.is_exclusive { double.next_up() } else { double }
+    }
+}
+
+pub(super) fn lower<'a>(
+    rules: &mut Rules,
+    conjunction: &Conjunction<'a>,
+    is_integer: bool,
+) -> Result<String, Fault<'a>> {
+    let lower = bounds(conjunction, ["minimum", "exclusiveMinimum"]);
+    let upper = bounds(conjunction, ["maximum", "exclusiveMaximum"]);
+    let step = conjunction.all("multipleOf").find_map(Value::as_f64);
+    let is_integer = is_integer || step.is_some_and(|step| step.fract() == 0.0);
+    let is_enforceable = |step: &f64| (1e-6..1e6).contains(step) && step.to_string().len() < 10;
+    // Each side is a range of magnitudes: of the numbers with no sign, and of those with a minus.
+    let sides = if is_integer {
+        let least = |bounds: &[Bound], sign| bounds.iter().map(|one| one.least_integer(sign)).max();
+        let (low, high) = (least(&lower, 1), least(&upper, -1));
+        let side = |least: Option<i128>, opposite: Option<i128>, floor: i128| {
+            let (least, most) = (least.unwrap_or(0).max(floor), opposite.map(i128::saturating_neg));
+            most.is_none_or(|most| least <= most).then(|| within(WHOLE, least, most))
+        };
+        [side(low, high, 0), side(high, low, 1)]
+    } else {
+        let least = |bounds: &[Bound], sign| {
+            bounds.iter().map(|one| one.least_double(sign)).fold(f64::MIN, f64::max)
+        };
+        let (low, high) = (least(&lower, 1.0), -least(&upper, -1.0));
+        [(high >= 0.0, low, high), (low < 0.0, -high, -low)].map(|(is_reached, least, most)| {
+            (is_reached && low <= high).then(|| doubles(least.max(0.0).abs(), most.abs()))
+        })
+    };
+    let [positive, negative] = sides;
+    let options = positive.into_iter().chain(negative.map(|digits| format!(r#""-" ({digits})"#)));
+    match (one_of(options), step.filter(|&step| step != 1.0).filter(is_enforceable)) {
+        (none, _) if none.is_empty() => {
+            Err(conjunction.unsatisfiable("no number lies between its minimum and its maximum"))
+        }
+        (terminal, None) => Ok(rules.terminal(terminal)),
+        (_, Some(step)) => {
+            let least = |bounds: &[Bound], sign: f64| {
+                let margin = |one: &Bound| if one.is_exclusive { step / 2.0 } else { 0.0 };
+                let each = bounds.iter().map(|one| one.double() * sign + margin(one));
+                each.fold(-LARGEST_MULTIPLE, f64::max)
+            };
+            let (low, high) = (least(&lower, 1.0), -least(&upper, -1.0));
+            if (low / step - 1e-9).ceil() > (high / step + 1e-9).floor() {
+                return Err(conjunction.unsatisfiable("no multiple lies between its bounds"));
+            }
+            let kind = if is_integer { "integer" } else { "number" };
+            let schema = json!({"type": kind, "multipleOf": step, "minimum": low, "maximum": high});
+            Ok(rules.delegated(schema))
+        }
+    }
+}
+
+/// The terminal for the magnitudes from `least` to `most`, with or without an exponent.
+fn doubles(least: f64, most: f64) -> String {
+    let decimal = |shape| {
+        let low = if least > 0.0 { least.clamp(SMALLEST_DECIMAL, LARGEST_DECIMAL) } else { 0.0 };
+        let high = if most < SMALLEST_DECIMAL { 0.0 } else { most };
+        within(shape, low, Some(high).filter(|&high| high < LARGEST_DECIMAL))
+    };
+    let mut options = vec![decimal(DECIMAL)];
+    if least == 0.0 && most == f64::MAX {
+        options.push(format!("{DECIMAL} /[eE][+-]?[0-9]{{1,2}}/"));
+    }
+    // In an everyday range an exponent must not be a way back into it. Else a Model that starts to write
+    // 8 where the most is 1 would have to go on with "e-1".
+    let is_everyday = least < 1e6 && most > 1e-6;
+    if most >= f64::MIN_POSITIVE && !(is_everyday && (most < 1.0 || least >= 10.0)) {
+        let mantissa = if is_everyday { decimal(MANTISSA) } else { MANTISSA.into() };
+        options.extend(scientific(&mantissa, least.max(f64::MIN_POSITIVE), most));
+    }
+    one_of(options)
+}
+
+/// The terminals for a `mantissa` and an exponent that together lie from `least` to `most`.
+fn scientific(mantissa: &str, least: f64, most: f64) -> Vec<String> {
+    let [(low, first), (high, last)] = [least, most].map(|bound| {
+        let text = format!("{bound:e}");
+        let (digits, exponent) = text.split_once('e').unwrap_or_default();
+        (digits.to_owned(), exponent.parse::<i32>().unwrap_or_default())
+    });
+    let exponents = |from: i32, to: i32| {
+        let up = (to >= 0).then(|| format!(r"/\+?0?/ ({})", within(WHOLE, from.max(0), Some(to))));
+        let down =
+            (from < 0).then(|| format!("/-0?/ ({})", within(WHOLE, -to.min(-1), Some(-from))));
+        format!("/[eE]/ ({})", one_of(up.into_iter().chain(down)))
+    };
+    let decades = match last - first {
+        0 => vec![(within(mantissa, &low, Some(&high)), first, first)],
+        _ => vec![
+            (within(mantissa, &low, None), first, first),
+            (mantissa.to_owned(), first + 1, last - 1),
+            (within(mantissa, "0", Some(&high)), last, last),
+        ],
+    };
+    let spelled = |(mantissa, from, to)| format!("({mantissa}) {}", exponents(from, to));
+    decades.into_iter().filter(|(_, from, to)| from <= to).map(spelled).collect()
+}
+
+/// The terminal for the numbers of a `shape` from `least` to `most`, which print as plain decimals.
+fn within<T: ToString>(shape: &str, least: T, most: Option<T>) -> String {
+    let (least, mut terminal) = (least.to_string(), shape.to_owned());
+    if least != "0" {
+        terminal += &format!(" & /{}/", above(&least, true));
+    }
+    terminal.extend(most.map(|most| format!(" & ~/{}/", above(&most.to_string(), false))));
+    terminal
+}
+
+/// A regex for the plain decimals above `bound`, and for `bound` itself if `or_equal`.
+fn above(bound: &str, or_equal: bool) -> String {
+    const FRACTION: &str = r"(\.[0-9]*)?";
+    let point = bound.find('.').unwrap_or(bound.len());
+    let prefix = |length: usize| bound[..length].replace('.', r"\.");
+    let mut options = vec![format!("[0-9]{{{},}}{FRACTION}", point + 1)];
+    // A larger number of the same length agrees up to some digit, and has a higher one there.
+    for (at, digit) in bound.bytes().enumerate().filter(|(_, digit)| matches!(digit, b'0'..=b'8')) {
+        let rest = match point.checked_sub(at + 1) {
+            Some(digits) => format!("[0-9]{{{digits}}}{FRACTION}"),
+            None => "[0-9]*".into(),
+        };
+        options.push(format!("{}[{}-9]{rest}", prefix(at), char::from(digit + 1)));
+    }
+    let further_digits = match (or_equal, point == bound.len()) {
+        (true, true) => FRACTION,
+        (true, false) => "[0-9]*",
+        (false, true) => r"\.0*[1-9][0-9]*",
+        (false, false) => "0*[1-9][0-9]*",
+    };
+    options.push(prefix(bound.len()) + further_digits);
+    options.join("|")
+}

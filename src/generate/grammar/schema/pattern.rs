@@ -1,0 +1,173 @@
+//! A schema's `pattern`, which is about a string's characters, as a regex over its JSON spelling.
+
+use std::ops::RangeInclusive;
+
+use fancy_regex::{Assertion, Expr, LookAround, Regex, RegexBuilder};
+use regex_syntax::hir::{Class, HirKind};
+
+/// Any one character of a JSON string. A pair of surrogates is one character, and half a pair is none.
+pub(super) const CHARACTER: &str = concat!(
+    r#"(?:[^"\\\x00-\x1F\x7F]|\\["\\\/bfnrt]|\\u(?:[0-9a-cefA-CEF][0-9a-fA-F]{3}"#,
+    r"|[dD][0-7][0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))",
+);
+
+const SHORT_ESCAPES: [(char, &str); 7] = [
+    ('"', "\""),
+    ('\\', r"\\"),
+    ('\x08', "b"),
+    ('\x0c', "f"),
+    ('\n', "n"),
+    ('\r', "r"),
+    ('\t', "t"),
+];
+
+/// The characters that a Model may spell as `\uXXXX`.
+const ESCAPABLE: [RangeInclusive<u32>; 3] = [0..=0x1f, 0x7f..=0xd7ff, 0xe000..=0xffff];
+
+/// A pattern whose regex would be longer is left to the validator.
+const LONGEST_REGEX: usize = 256 << 10;
+
+/// The pattern as a regex over plain text.
+pub(super) fn matcher(pattern: &str) -> Option<Regex> {
+    let translated = jsonschema_regex::to_rust_regex(pattern).ok()?;
+    RegexBuilder::new(&translated).delegate_size_limit(LONGEST_REGEX).build().ok()
+}
+
+/// The Lark terminal for JSON strings that hold a match, or `None` if the pattern cannot be read.
+///
+/// A look-ahead right after `^` is enforced. Any other look-around, back-reference or word boundary
+/// allows more than it should, and the validator has the last word.
+pub(super) fn terminal(pattern: &str) -> Option<String> {
+    let tree = Expr::parse_tree(&jsonschema_regex::to_rust_regex(pattern).ok()?).ok()?.expr;
+    let string = |expr, start| Some(format!(r#"/"{}"/"#, spell(expr, Edges { start, end: true })?));
+    let mut terminal = string(&tree, true)?;
+    if let Expr::Concat(parts) = &tree
+        && let [Expr::Assertion(Assertion::StartText), rest @ ..] = &parts[..]
+    {
+        for part in rest {
+            match part {
+                Expr::LookAround(ahead, LookAround::LookAhead) => {
+                    terminal += &format!(" & {}", string(ahead, false)?);
+                }
+                Expr::LookAround(ahead, LookAround::LookAheadNeg) if is_exact(ahead) => {
+                    terminal += &format!(" & ~{}", string(ahead, false)?);
+                }
+                _ => break,
+            }
+        }
+    }
+    Some(terminal).filter(|terminal| terminal.len() <= LONGEST_REGEX)
+}
+
+/// Whether [`spell`] keeps the meaning of `expr`. Negating a looser regex would forbid valid strings.
+fn is_exact(expr: &Expr) -> bool {
+    match expr {
+        Expr::Concat(parts) | Expr::Alt(parts) => parts.iter().all(is_exact),
+        Expr::Group(inner) => is_exact(inner),
+        Expr::Repeat { child, .. } => is_exact(child),
+        Expr::Assertion(anchor) => matches!(anchor, Assertion::StartText | Assertion::EndText),
+        Expr::Empty | Expr::Any { .. } | Expr::Literal { .. } | Expr::Delegate { .. } => true,
+        _ => false,
+    }
+}
+
+/// Which edges of the whole pattern an expression touches. Any text may lie beyond an edge with no anchor.
+#[derive(Clone, Copy, Default)]
+struct Edges {
+    start: bool,
+    end: bool,
+}
+
+fn spell(expr: &Expr, edges: Edges) -> Option<String> {
+    let padding = |is_open: bool| if is_open { format!("{CHARACTER}*") } else { String::new() };
+    let core = match expr {
+        Expr::Concat(parts) => {
+            let edges_at = |at| Edges {
+                start: edges.start && at == 0,
+                end: edges.end && at + 1 == parts.len(),
+            };
+            return joined(
+                parts.iter().enumerate().map(|(at, part)| spell(part, edges_at(at))),
+                "",
+            );
+        }
+        Expr::Alt(options) => return joined(options.iter().map(|one| spell(one, edges)), "|"),
+        Expr::Group(inner) => return spell(inner, edges),
+        Expr::AtomicGroup(inner) => return spell(inner, edges),
+        Expr::Assertion(Assertion::StartText) => return Some(padding(edges.end)),
+        Expr::Assertion(Assertion::EndText) => return Some(padding(edges.start)),
+        Expr::Empty | Expr::Assertion(_) | Expr::LookAround(..) => String::new(),
+        Expr::Repeat { child, lo, hi, .. } => {
+            let most = if *hi == usize::MAX { String::new() } else { hi.to_string() };
+            format!("(?:{}){{{lo},{most}}}", spell(child, Edges::default())?)
+        }
+        Expr::Any { newline: true, .. } => CHARACTER.into(),
+        Expr::Any { .. } => class(".", false)?,
+        Expr::Delegate { inner, casei } => class(inner, *casei)?,
+        Expr::Literal { val, casei } => {
+            let one = |c: char| class(&regex_syntax::escape(&c.to_string()), *casei);
+            joined(val.chars().map(one), "")?
+        }
+        _ => padding(true),
+    };
+    Some(format!("{}{core}{}", padding(edges.start), padding(edges.end)))
+}
+
+fn joined(parts: impl Iterator<Item = Option<String>>, separator: &str) -> Option<String> {
+    let mut length = 0;
+    let is_short = |part: &String| {
+        length += part.len();
+        length <= LONGEST_REGEX
+    };
+    let parts = parts.scan(is_short, |is_short, part| Some(part.filter(is_short)));
+    Some(format!("(?:{})", parts.collect::<Option<Vec<_>>>()?.join(separator)))
+}
+
+/// The JSON spellings of the characters that the regex `one` matches.
+fn class(one: &str, ignores_case: bool) -> Option<String> {
+    let mut parser = regex_syntax::ParserBuilder::new().case_insensitive(ignores_case).build();
+    let ranges: Vec<RangeInclusive<u32>> = match parser.parse(one).ok()?.into_kind() {
+        HirKind::Class(Class::Unicode(class)) => {
+            class.iter().map(|range| range.start().into()..=range.end().into()).collect()
+        }
+        HirKind::Literal(bytes) => {
+            let only = str::from_utf8(&bytes.0).ok()?.parse::<char>().ok()?.into();
+            vec![only..=only]
+        }
+        _ => return None,
+    };
+    let within = |bounds: &[RangeInclusive<u32>]| {
+        let pairs = ranges.iter().flat_map(|range| bounds.iter().map(move |bound| (range, bound)));
+        let cut = pairs.map(|(a, b)| (*a.start().max(b.start()), *a.end().min(b.end())));
+        Vec::from_iter(cut.filter(|(low, high)| low <= high))
+    };
+    let plain = within(&[0x20..=0x21, 0x23..=0x5b, 0x5d..=0x7e, 0x80..=char::MAX.into()]);
+    let plain: String =
+        plain.iter().map(|(low, high)| format!(r"\x{{{low:x}}}-\x{{{high:x}}}")).collect();
+    let mut spellings = Vec::from_iter((!plain.is_empty()).then(|| format!("[{plain}]")));
+    let has = |c: char| ranges.iter().any(|range| range.contains(&c.into()));
+    let short: String =
+        SHORT_ESCAPES.iter().filter(|(c, _)| has(*c)).map(|(_, letter)| *letter).collect();
+    spellings.extend((!short.is_empty()).then(|| format!(r"\\[{short}]")));
+    let escaped = within(&ESCAPABLE);
+    spellings.extend((!escaped.is_empty()).then(|| format!(r"\\u{}", hexadecimal(&escaped, 0, 4))));
+    Some(format!("(?:{})", spellings.join("|")))
+}
+
+/// A regex for the last `digits` hexadecimal digits of the numbers in `ranges` that begin as `base` does.
+fn hexadecimal(ranges: &[(u32, u32)], base: u32, digits: u32) -> String {
+    let unit = 1 << (4 * (digits - 1));
+    let (mut whole, mut options) = (String::new(), Vec::new());
+    for digit in 0..16 {
+        let (first, last) = (base + digit * unit, base + (digit + 1) * unit - 1);
+        match ranges.get(ranges.partition_point(|&(_, high)| high < first)) {
+            Some(&(low, high)) if low <= first && last <= high => whole += &format!("{digit:x}"),
+            Some(&(low, _)) if low <= last => {
+                options.push(format!("{digit:x}{}", hexadecimal(ranges, first, digits - 1)));
+            }
+            _ => {}
+        }
+    }
+    options.extend((!whole.is_empty()).then(|| format!("[{whole}][0-9a-f]{{{}}}", digits - 1)));
+    format!("(?i:{})", options.join("|"))
+}

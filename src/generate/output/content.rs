@@ -1,0 +1,55 @@
+//! Following a reply as it grows, so that stop strings end only its content.
+
+use super::stop::{StopMatcher, StopStrings};
+use crate::generate::reply::parser::{ReplyParser, ReplyPart};
+
+pub(crate) struct ContentStops {
+    pub parser: ReplyParser,
+    matcher: StopMatcher,
+    /// The end of the completion, which is held back.
+    unsent: String,
+    /// The bytes of the completion before that.
+    sent: usize,
+    /// The bytes of content that are sure to come before any stop string.
+    cleared: usize,
+    is_stopped: bool,
+}
+
+impl ContentStops {
+    pub fn new(parser: ReplyParser) -> Self {
+        let (matcher, unsent) = Default::default();
+        Self { parser, matcher, unsent, sent: 0, cleared: 0, is_stopped: false }
+    }
+
+    /// Takes a `piece` of the completion. Gives the text that is now sure to come before any of the
+    /// `stops`, and whether one has come.
+    pub fn push(&mut self, stops: &StopStrings, piece: &str, is_last: bool) -> (String, bool) {
+        if self.is_stopped {
+            return (String::new(), true);
+        }
+        let mut parts = self.parser.push(piece);
+        if stops.bytes == 0 {
+            return (piece.into(), false);
+        }
+        if is_last && !self.parser.is_calling() {
+            parts.extend(self.parser.finish());
+        }
+        self.unsent += piece;
+        for part in parts {
+            if let (ReplyPart::Content(text), false) = (part, self.is_stopped) {
+                let (cleared, is_stopped) = self.matcher.push(stops, &text);
+                (self.cleared, self.is_stopped) = (self.cleared + cleared.len(), is_stopped);
+            }
+        }
+        let end = match self.parser.content_start() {
+            _ if !self.is_stopped && (is_last || self.parser.is_calling()) => {
+                self.sent + self.unsent.len()
+            }
+            Some(start) => start + self.cleared,
+            None => self.parser.decided(),
+        };
+        let text = self.unsent.drain(..end - self.sent).collect();
+        self.sent = end;
+        (text, self.is_stopped)
+    }
+}

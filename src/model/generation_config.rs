@@ -1,0 +1,77 @@
+//! What `generation_config.json` says: the end Tokens, and how to sample.
+
+use std::ops::RangeInclusive;
+
+use serde_json::Value;
+
+use super::config::Config;
+use super::files::Files;
+use crate::error::Result;
+
+/// Settings that change what transformers generates and that we lack, each with the number at which it
+/// does nothing. Those with NaN have none.
+const UNSUPPORTED: [(&str, f64); 10] = [
+    ("no_repeat_ngram_size", 0.0),
+    ("num_beams", 1.0),
+    ("min_length", 0.0),
+    ("min_new_tokens", 0.0),
+    ("forced_bos_token_id", f64::NAN),
+    ("forced_eos_token_id", f64::NAN),
+    ("suppress_tokens", f64::NAN),
+    ("begin_suppress_tokens", f64::NAN),
+    ("bad_words_ids", f64::NAN),
+    ("sequence_bias", f64::NAN),
+];
+
+/// The sampling settings that a checkpoint's authors recommend.
+#[derive(Clone, Default)]
+pub(crate) struct RecommendedSampling {
+    pub temperature: Option<f64>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
+    pub repetition_penalty: Option<f64>,
+}
+
+/// The Tokens that end a Generation, from `generation_config.json` or else the Model's `config`, and the
+/// recommended sampling.
+pub(super) fn read(config: &Config, files: &Files) -> Result<(Vec<u32>, RecommendedSampling)> {
+    let Some(path) = &files.generation_config else {
+        return Ok((end_tokens(config)?.unwrap_or_default(), RecommendedSampling::default()));
+    };
+    let generation = Config::read(path)?;
+    let is_active = |&(key, neutral): &(&'static str, f64)| {
+        let value: Value = generation.get(key).ok()??;
+        (value.as_f64().or(value.as_bool().map(f64::from)) != Some(neutral)).then_some(key)
+    };
+    let active = Vec::from_iter(UNSUPPORTED.iter().filter_map(is_active));
+    if !active.is_empty() {
+        tracing::warn!("not applied from {}: {}", path.display(), active.join(", "));
+    }
+    let number = |key: &str, range: RangeInclusive<f64>| match generation.get::<f64>(key)? {
+        Some(number) if !range.contains(&number) => Err(generation.error(format!(
+            "{key} is {number}, outside {} to {}",
+            range.start(),
+            range.end()
+        ))),
+        number => Ok(number),
+    };
+    let sampling = RecommendedSampling {
+        temperature: number("temperature", 0.0..=100.0)?,
+        // Both 0 and -1 mean all.
+        top_k: generation.get::<f64>("top_k")?.map(|count| count as usize),
+        top_p: number("top_p", 0.0..=1.0)?,
+        min_p: number("min_p", 0.0..=1.0)?,
+        repetition_penalty: number("repetition_penalty", 0.01..=100.0)?,
+    };
+    let ends =
+        end_tokens(&generation)?.map_or_else(|| end_tokens(config), |ends| Ok(Some(ends)))?;
+    Ok((ends.unwrap_or_default(), sampling))
+}
+
+fn end_tokens(file: &Config) -> Result<Option<Vec<u32>>> {
+    match file.get("eos_token_id")? {
+        Some(Value::Array(_)) => file.get("eos_token_id"),
+        _ => Ok(file.get("eos_token_id")?.map(|id| vec![id])),
+    }
+}
