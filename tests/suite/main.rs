@@ -22,6 +22,7 @@ mod operations;
 mod quality;
 mod registry;
 mod release;
+mod released_jobs;
 mod resuming;
 mod retrieval;
 mod sampling;

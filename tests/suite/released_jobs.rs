@@ -1,0 +1,101 @@
+//! Jobs that commit 2a253fc began and could not finish. Every later release must resume them.
+
+use std::fs;
+
+use serde::Deserialize;
+use tempfile::TempDir;
+
+use crate::common::{Run, assert_mentions, binary, fixture, records, run};
+
+/// A line of the fixture, which `record_jobs.py` wrote.
+#[derive(Deserialize)]
+struct Recorded {
+    input_name: String,
+    input_text: String,
+    output_name: String,
+    flags: String,
+    journal: String,
+    /// The output when the job stopped, inside a row.
+    written: String,
+    /// What the released binary added when it resumed the job.
+    rest: String,
+}
+
+struct ReleasedJob {
+    recorded: Recorded,
+    folder: TempDir,
+}
+
+impl ReleasedJob {
+    fn named(name: &str) -> Self {
+        let case = records("released_jobs.jsonl").into_iter().find(|case| case["name"] == name);
+        let recorded = Recorded::deserialize(case.unwrap()).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name: &str, text| fs::write(folder.path().join(name), text).unwrap();
+        write(&recorded.input_name, &recorded.input_text);
+        write(&recorded.output_name, &recorded.written);
+        write(&format!("{}.job", recorded.output_name), &recorded.journal);
+        std::os::unix::fs::symlink(fixture("tiny"), folder.path().join("tiny")).unwrap();
+        Self { recorded, folder }
+    }
+
+    fn resume(&self, more_flags: &[&str]) -> Run {
+        let Recorded { input_name, output_name, flags, .. } = &self.recorded;
+        run(binary(&["--input", input_name, "--output", output_name, "--device", "cpu"])
+            .args(flags.split(' '))
+            .args(more_flags)
+            .current_dir(&self.folder))
+    }
+
+    fn output(&self) -> String {
+        fs::read_to_string(self.folder.path().join(&self.recorded.output_name)).unwrap()
+    }
+
+    /// The output that the released binary finished the job with.
+    fn released_output(&self) -> String {
+        format!("{}{}", self.recorded.written, self.recorded.rest)
+    }
+}
+
+#[test]
+fn a_job_that_no_correction_touches_ends_with_the_released_bytes_and_no_warning() {
+    for (name, code) in [
+        ("lines", 0),
+        ("csv", 2),
+        ("tsv", 2),
+        ("batch", 0),
+        ("vectors", 0),
+        ("vector table", 2),
+        ("vector batch", 0),
+        ("adapter", 0),
+    ] {
+        let job = ReleasedJob::named(name);
+        for _ in 0..2 {
+            let resumed = job.resume(&[]);
+            assert_eq!(resumed.code, Some(code), "{name}: {resumed:?}");
+            assert_mentions(&resumed.stderr, &["are done already"]);
+            assert!(!resumed.stderr.contains("WARN"), "{name}: {resumed:?}");
+            assert_eq!(job.output(), job.released_output(), "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_job_that_a_correction_touches_keeps_its_rows_and_gets_the_rest() {
+    for name in [
+        "chat batch",
+        "azure",
+        "cut",
+        "phones",
+        "digits",
+        "unnamed",
+        "sentences",
+        "table as lines",
+        "quotes",
+    ] {
+        let job = ReleasedJob::named(name);
+        assert_mentions(&job.resume(&[]).stderr, &["are done already"]);
+        assert!(job.output().starts_with(&job.recorded.written), "{name}");
+        assert_eq!(job.output().lines().count(), job.released_output().lines().count(), "{name}");
+    }
+}
