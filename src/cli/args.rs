@@ -68,7 +68,7 @@ pub struct Args {
     #[arg(long)]
     pub chat: bool,
 
-    /// How many Tokens to generate at most [default: 50, or with --chat until the context is full]
+    /// How many Tokens to generate at most [default: 50, or with --chat until the context is full, up to 2048 for a row of --input]
     #[arg(long, value_name = "N", requires = "generating", allow_negative_numbers = true)]
     pub max_tokens: Option<usize>,
 

@@ -38,7 +38,7 @@ impl TextFile {
     }
 
     /// What is read from `source`, under the name of `path`.
-    pub fn of(path: &Path, source: File) -> Result<Self> {
+    pub fn of(path: &Path, source: impl Read + Send + 'static) -> Result<Self> {
         let open = || {
             let mut source: Box<dyn Read + Send> = Box::new(source);
             let mut opening = Vec::new();

@@ -1,249 +1,219 @@
 //! `--input`: a file's rows through an Engine, answered in the same order.
 
 mod bounded;
+mod cells;
+mod corrections;
+mod disguise;
 mod embedding;
+mod entry;
 pub mod flags;
 mod generating;
 mod header;
 mod journal;
 mod layout;
 mod outcome;
+mod pass;
 mod plan;
+mod privacy;
 mod quotes;
+mod reading;
+mod reread;
+mod retry;
 mod row;
+mod sheet;
 mod source;
 mod survey;
 mod table;
 
-use std::ops::ControlFlow;
+use std::fs::File;
 use std::path::Path;
-use std::pin::pin;
-use std::thread;
 use std::time::Instant;
 
-use futures::channel::mpsc;
-use futures::executor::block_on;
-use futures::future;
-use futures::{FutureExt, SinkExt, Stream, StreamExt};
-use indicatif::ProgressBar;
+use serde::Deserialize;
 use serde_json::json;
 use vllm_inferencer::{InferenceError, Result, StructuredOutput};
 
-use self::journal::{Journal, Tally};
-use self::layout::{Layout, Table};
-use self::outcome::{Answerer, Outcome};
+use self::entry::Tally;
+use self::journal::{Journal, Start};
+use self::layout::Layout;
+use self::pass::{Runner, unwritable};
 use self::plan::Plan;
-use self::row::Row;
-use self::source::{Format, Source, WORKBOOKS, has_extension};
-use self::survey::{Rereadable, Survey, no_prompts};
+use self::reading::{Format, Reading, Stated, TABLES, WORKBOOKS, has_extension};
+use self::reread::Rereadable;
+use self::retry::EarlierOutput;
+use self::sheet::Sheet;
+use self::survey::{Survey, no_prompts};
 use super::args::Args;
 use super::input::{self, TextFile};
 use super::interrupt::Interrupts;
 use super::terminal::{self, count};
-use crate::api::error::ApiError;
 use crate::api::json;
 
-type Answered = (Row, Result<Outcome, ApiError>);
-
 pub fn run(args: &Args, path: &Path) -> Result<()> {
-    let (file, output) =
-        (input::open(path)?, args.job.output.as_deref().filter(|&output| output != "-"));
-    let identity = file.try_clone()?;
-    let detect = |text: &mut TextFile| {
-        Source::detect(path, &text.opening()?, args.job.input_format, args.job.template()?)
-    };
-    // A pipe's rows are answered as they come, unless they must be known again later.
-    let (text, source, survey) = if output.is_some() || file.metadata()?.is_file() {
-        let file = Rereadable::new(path, file)?;
-        let source = detect(&mut TextFile::of(path, file.again()?)?)?;
-        let survey = Survey::of(path, &file, &source)?;
-        (TextFile::of(path, file.again()?)?, source, Some(survey))
-    } else {
+    let file = input::open(path)?;
+    let output = args.job.output.as_deref().filter(|&output| output != "-");
+    if args.job.retry_failed && output.is_none() {
+        let message = "--retry-failed needs an earlier run's file: name it with --output";
+        return Err(InferenceError::invalid("output", message));
+    }
+    // A pipe's rows are answered as they come, unless a resumed run must know them again.
+    if output.is_none() && !file.metadata()?.is_file() {
         let mut text = TextFile::of(path, file)?;
-        let source = detect(&mut text)?;
-        (text, source, None)
+        let reading = detect(args, path, &mut text, None)?;
+        return conclude(path, run_to_stdout(args, reading, text, None)?, false);
+    }
+    let input = Rereadable::new(path, file.try_clone()?)?;
+    let tally = match output {
+        Some(output) => run_to_file(args, (path, &file), &input, output),
+        None => detect(args, path, &mut input.text()?, None).and_then(|reading| {
+            let total = Survey::of(&reading, input.text()?)?.rows;
+            run_to_stdout(args, reading, input.text()?, Some(total))
+        }),
     };
-    let layout = layout(args, source.format, output.zip(survey.as_ref()))?;
-
-    let mut journal =
-        output.map(|output| Journal::open(output, &identity, args.job.overwrite)).transpose()?;
-    if let Some((journal, survey)) = journal.as_mut().zip(survey.as_ref()) {
-        let own = json!({"the input's content": survey.sha256, "--input-format": format!("{:?}", source.format)});
-        journal
-            .require(json::fields_of(&own)?.into_iter().chain(plan::settings(args)?).collect())?;
-    }
-    let Plan { answerer, description, ahead, settings } =
-        Plan::new(args, source.format, journal.as_ref().map(Journal::created))?;
-    journal.as_mut().map_or(Ok(()), |journal| journal.require(settings))?;
-
-    let (tally, total) = (
-        journal.as_ref().map(Journal::tally).cloned().unwrap_or_default(),
-        survey.map(|survey| survey.rows),
-    );
-    if let Some(total) = total.filter(|_| tally.rows > 0) {
-        terminal::say(format_args!("{} of {total} rows are done already", tally.rows));
-    }
-    let (answers, reader) = answer_rows(text, source, answerer, tally.rows, ahead)?;
-    let (bar, start) = (terminal::row_bar(tally.rows, total), Instant::now());
-    let mut writer = Writer { layout, journal, tally, total, tokens: 0, bar };
-    let outcome = writer.write_all(answers, ahead);
-    writer.bar.finish_and_clear();
-    outcome?;
-    reader.join().unwrap_or_else(|_| Err(InferenceError::IoError("reading crashed".into())))?;
-    terminal::say_speed(&description, writer.tokens, start.elapsed());
-    conclude(path, writer.tally, total)
-}
-
-fn layout(args: &Args, format: Format, output: Option<(&Path, &Survey)>) -> Result<Layout> {
-    match output {
-        Some((path, _)) if has_extension(path, &WORKBOOKS) => Err(InferenceError::invalid(
-            "output",
-            format!("{} cannot be written: name it .csv, .tsv or .jsonl", path.display()),
-        )),
-        Some((path, survey)) if has_extension(path, &["csv", "tsv", "tab"]) => {
-            let schema = if let Some(StructuredOutput::JsonSchema(schema)) = args.form.read()? {
-                Some(schema)
-            } else {
-                None
-            };
-            Table::new(
-                survey,
-                !has_extension(path, &["csv"]),
-                schema.as_ref(),
-                args.labels().unwrap_or_default(),
-            )
-            .map(Layout::Table)
-        }
-        _ => Ok(if format == Format::Batch { Layout::Batch } else { Layout::Lines }),
-    }
-}
-
-/// The answers to all rows after those that are `done`, with so many under way, and the thread that reads them.
-fn answer_rows(
-    text: TextFile,
-    source: Source,
-    answerer: Box<dyn Answerer>,
-    mut done: usize,
-    ahead: usize,
-) -> Result<(impl Stream<Item = Answered>, thread::JoinHandle<Result<()>>)> {
-    // Rows go on starting while the writer waits for the disk.
-    let (mut sender, started) = mpsc::channel(ahead);
-    let mut visit = move |row| {
-        if done > 0 {
-            done -= 1;
-            return ControlFlow::Continue(());
-        }
-        let running = answerer.start(&row).unwrap_or_else(|error| future::err(error).boxed());
-        block_on(sender.send(running.map(|outcome| (row, outcome))))
-            .map_or(ControlFlow::Break(()), ControlFlow::Continue)
-    };
-    let reader = thread::Builder::new().name("reader".into());
-    Ok((started.buffered(ahead), reader.spawn(move || source.read(text, &mut visit).map(drop))?))
-}
-
-struct Writer {
-    layout: Layout,
-    /// Without one, it writes to stdout.
-    journal: Option<Journal>,
-    tally: Tally,
-    total: Option<usize>,
-    tokens: usize,
-    bar: ProgressBar,
-}
-
-impl Writer {
-    fn write_all(&mut self, answers: impl Stream<Item = Answered>, ahead: usize) -> Result<()> {
-        let mut groups = pin!(answers.ready_chunks(ahead));
-        if self.journal.is_none() {
-            while let Some(group) = block_on(groups.next()) {
-                let (lines, tally) = self.lay_out(group)?;
-                self.bar.suspend(|| terminal::print(lines))?;
-                self.advance(tally);
+    if input.has_changed() || tally.is_ok() && input.is_outdated() {
+        let remedy = match output {
+            Some(_) => {
+                "add --overwrite to answer the new content, or restore the file and run the same command"
             }
-            return Ok(());
-        }
-        let (mut interrupts, opening) = (Interrupts::catch()?, self.layout.opening()?);
-        self.record(|journal| journal.begin(opening))?;
-        loop {
-            let group = match interrupts.unless_interrupted(groups.next()) {
-                None => return Err(self.stopped("interrupted", "")),
-                Some(None) => break,
-                Some(Some(group)) => group,
-            };
-            let (lines, tally) = self.lay_out(group)?;
-            self.record(|journal| journal.append(lines, tally.clone()))?;
-            self.advance(tally);
-        }
-        let tally = self.tally.clone();
-        self.record(|journal| journal.append(String::new(), tally))
-    }
-
-    fn record(&mut self, write: impl FnOnce(&mut Journal) -> std::io::Result<()>) -> Result<()> {
-        let outcome = self.journal.as_mut().map_or(Ok(()), write);
-        outcome.map_err(|error| {
-            self.stopped(&format!("cannot write --output ({error})"), "mend that, and ")
-        })
-    }
-
-    fn stopped(&self, cause: &str, first: &str) -> InferenceError {
-        let (done, total) = (self.tally.rows, self.total.unwrap_or_default());
-        InferenceError::IoError(format!(
-            "{cause} after {done} of {total} rows: {first}run the same command to go on"
-        ))
-    }
-
-    /// The lines of a `group` of rows, and how far the job is with them.
-    fn lay_out(&mut self, group: Vec<Answered>) -> Result<(String, Tally)> {
-        let (mut lines, mut tally) = (String::new(), self.tally.clone());
-        for (row, outcome) in group {
-            tally.rows += 1;
-            match &outcome {
-                Ok(outcome) => {
-                    self.tokens += outcome.tokens;
-                    tally.cut += usize::from(outcome.is_cut);
-                }
-                Err(error) => {
-                    tally.failed += 1;
-                    tally.has_fault |= !error.status.is_client_error();
-                    tally
-                        .first_failure
-                        .get_or_insert_with(|| format!("line {}: {}", row.line, error.message()));
-                }
-            }
-            lines += &self.layout.line(row, outcome)?;
-        }
-        Ok((lines, tally))
-    }
-
-    fn advance(&mut self, tally: Tally) {
-        self.bar.set_position(tally.rows as u64);
-        self.tally = tally;
-    }
-}
-
-fn conclude(
-    path: &Path,
-    Tally { rows, failed, cut, first_failure, has_fault }: Tally,
-    total: Option<usize>,
-) -> Result<()> {
-    if cut > 0 {
-        tracing::warn!(
-            "{} ran out of Tokens before the form was complete: raise --max-tokens",
-            count(cut, "answer")
-        );
-    }
-    let failures = format!(
-        "{failed} of {rows} Prompts failed, the first at {}",
-        first_failure.unwrap_or_default()
-    );
-    match (rows, failed) {
-        _ if total.is_some_and(|total| total != rows) => Err(InferenceError::IoError(format!(
-            "{} changed while it was read: run it again",
+            None => "run the same command to answer the new content",
+        };
+        return Err(InferenceError::IoError(format!(
+            "{} changed during the job, and only rows of its old content were answered: {remedy}",
             path.display()
-        ))),
+        )));
+    }
+    conclude(path, tally?, output.is_some())
+}
+
+fn detect(
+    args: &Args,
+    path: &Path,
+    text: &mut TextFile,
+    version_1_format: Option<Format>,
+) -> Result<Reading> {
+    let (format, quotes, template) = (args.job.input_format, args.job.quotes, args.job.template()?);
+    Reading::detect(path, &text.opening()?, Stated { format, quotes, template, version_1_format })
+}
+
+fn run_to_stdout(
+    args: &Args,
+    reading: Reading,
+    text: TextFile,
+    total: Option<usize>,
+) -> Result<Tally> {
+    let Plan { answerer, description, ahead, .. } =
+        Plan::new(args, reading.format, None, args.max_tokens)?;
+    let (layout, start) = (json_layout(reading.format), Instant::now());
+    let mut runner = Runner { reading, layout, answerer, ahead, tokens: 0 };
+    let tally = runner.print(text, total)?;
+    terminal::say_speed(&description, runner.tokens, start.elapsed());
+    Ok(tally)
+}
+
+fn run_to_file(
+    args: &Args,
+    (path, file): (&Path, &File),
+    input: &Rereadable,
+    output: &Path,
+) -> Result<Tally> {
+    let start = match &args.job {
+        job if job.overwrite => Start::Overwrite,
+        job if job.retry_failed => Start::RetryFailed,
+        _ => Start::Resume,
+    };
+    let version_1_format = journal::peek(output)
+        .filter(|entry| start != Start::Overwrite && entry.version_1_rows.is_some())
+        .filter(|entry| *entry.setting("input_sha256") == input.sha256)
+        .and_then(|entry| Format::deserialize(entry.setting("input_format")).ok());
+    let reading = detect(args, path, &mut input.text()?, version_1_format)?;
+    let survey = Survey::of(&reading, input.text()?)?;
+    let mut layout = file_layout(args, reading.format, output, &survey)?;
+
+    let mut journal = Journal::open(output, file, start)?;
+    let own = json!({"input_sha256": input.sha256, "input_format": reading.format});
+    journal.require(json::fields_of(&own)?.into_iter().chain(plan::settings(args)?).collect())?;
+    let chosen_limit = usize::deserialize(journal.entry().setting("max_tokens")).ok();
+    let Plan { answerer, model, description, ahead, settings } =
+        Plan::new(args, reading.format, Some(journal.entry().created), chosen_limit)?;
+    journal.require(settings)?;
+    journal.name_model(model);
+
+    let (done, total) = (journal.tally().rows, survey.rows);
+    let (mut interrupts, began) = (Interrupts::catch()?, Instant::now());
+    begin(&mut journal, &layout, layout.opening()?, total)?;
+    if done > 0 {
+        terminal::say(format_args!("{done} of {total} rows are done already"));
+    }
+    corrections::review(args, journal.entry(), (&reading, input.text()?), (output, &mut layout))?;
+
+    let mut runner = Runner { reading, layout, answerer, ahead, tokens: 0 };
+    if start == Start::RetryFailed && journal.tally().failed > 0 {
+        terminal::say(format_args!("retrying {}", count(journal.tally().failed, "failed row")));
+        let mut draft = journal.draft()?;
+        let copied = draft.tally().rows;
+        if copied > 0 {
+            terminal::say(format_args!("an earlier retry got through {copied} of {done} rows"));
+        }
+        let earlier = EarlierOutput::open(args, output, &runner.layout, copied)?;
+        begin(&mut draft, &runner.layout, earlier.opening.clone(), done)?;
+        runner.write(input.text()?, &mut draft, done, Some(earlier), &mut interrupts)?;
+        journal.replace_with(draft).map_err(|error| unwritable(error, done, total))?;
+    }
+    runner.write(input.text()?, &mut journal, total, None, &mut interrupts)?;
+
+    let speed = terminal::speed(&description, runner.tokens, began.elapsed());
+    match journal.tally().guarded_cells {
+        0 => terminal::say(speed),
+        cells => terminal::say(format_args!(
+            "{speed}. An apostrophe keeps {} from running as a formula",
+            count(cells, "cell")
+        )),
+    }
+    Ok(journal.tally().clone())
+}
+
+fn begin(journal: &mut Journal, layout: &Layout, opening: String, total: usize) -> Result<()> {
+    let tally = Tally { guarded_cells: layout.guarded_cells(&opening), ..Tally::default() };
+    let done = journal.tally().rows;
+    journal.begin(opening, tally).map_err(|error| unwritable(error, done, total))
+}
+
+fn json_layout(format: Format) -> Layout {
+    if format == Format::Batch { Layout::Batch } else { Layout::Lines }
+}
+
+fn file_layout(args: &Args, format: Format, output: &Path, survey: &Survey) -> Result<Layout> {
+    if has_extension(output, &WORKBOOKS) {
+        let message =
+            format!("{} cannot be written: name it .csv, .tsv or .jsonl", output.display());
+        return Err(InferenceError::invalid("output", message));
+    }
+    if !has_extension(output, &TABLES) {
+        return Ok(json_layout(format));
+    }
+    let schema = match args.form.read()? {
+        Some(StructuredOutput::JsonSchema(schema)) => Some(schema),
+        _ => None,
+    };
+    let (has_tabs, labels) = (!has_extension(output, &["csv"]), args.labels().unwrap_or_default());
+    Sheet::new(survey, has_tabs, schema.as_ref(), labels).map(Layout::Table)
+}
+
+/// The job fails if any row did.
+fn conclude(path: &Path, tally: Tally, can_retry: bool) -> Result<()> {
+    let Tally { rows, failed, cut, first_failure, has_fault, .. } = tally;
+    let mut message = format!("{failed} of {rows} Prompts failed");
+    message.extend(first_failure.map(|failure| format!(", the first at {failure}")));
+    if can_retry && cut > 0 {
+        message +=
+            ". To run only the failed rows again, add --retry-failed and a higher --max-tokens";
+    } else if can_retry && has_fault {
+        message += ". To run only the failed rows again, add --retry-failed";
+    }
+    match (rows, failed) {
         (0, _) => Err(no_prompts(path)),
         (_, 0) => Ok(()),
-        _ if has_fault => Err(InferenceError::GenerationError(failures)),
-        _ => Err(InferenceError::invalid("input", failures)),
+        _ if has_fault => Err(InferenceError::GenerationError(message)),
+        _ => Err(InferenceError::invalid("input", message)),
     }
 }

@@ -2,15 +2,21 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, PoisonError};
+use std::thread;
 use std::time::Duration;
 
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use vllm_inferencer::{DownloadProgress, InferenceError, Result};
 
 use crate::api::flags::with_flags;
 use crate::logging::is_json;
 use crate::logging::stderr::Stderr;
+
+/// The waits between a log's progress lines double from the first to the longest.
+const FIRST_PROGRESS_WAIT: Duration = Duration::from_secs(5);
+const LONGEST_PROGRESS_WAIT: Duration = Duration::from_secs(60);
 
 /// Writes to stdout at once. If the reader has gone, the program ends quietly.
 pub fn print(text: impl Display) -> Result<()> {
@@ -51,9 +57,13 @@ pub fn count(number: usize, thing: &str) -> String {
 
 /// The closing line: what ran where, and how fast.
 pub fn say_speed(model: &str, tokens: usize, time: Duration) {
+    say(speed(model, tokens, time));
+}
+
+pub fn speed(model: &str, tokens: usize, time: Duration) -> String {
     let seconds = time.as_secs_f64().max(1e-3);
     let (counted, speed) = (count(tokens, "Token"), tokens as f64 / seconds);
-    say(format_args!("{model}: {counted} in {seconds:.2} s, {speed:.1} Tokens/s"));
+    format!("{model}: {counted} in {seconds:.2} s, {speed:.1} Tokens/s")
 }
 
 /// Shows each download as a bar, or as one line where stderr is not a terminal.
@@ -75,18 +85,55 @@ pub fn download_bar() -> impl Fn(DownloadProgress) + Send + Sync {
     }
 }
 
-/// Progress through a `total` of rows, or through a pipe, of which some are `done` already.
-pub fn row_bar(done: usize, total: Option<usize>) -> ProgressBar {
-    let bar = match total {
-        Some(total) => {
-            styled(ProgressBar::new(total as u64), "{pos} of {len} rows [{wide_bar}] {eta} left")
+/// A job's progress: a bar on a terminal, and otherwise a line now and then. Dropping it ends both.
+pub struct RowProgress {
+    pub bar: ProgressBar,
+    _stops_lines: mpsc::Sender<()>,
+}
+
+impl RowProgress {
+    /// Of a `total` of rows, or of a pipe, some are `done` already.
+    pub fn start(done: usize, total: Option<usize>) -> Result<Self> {
+        let bar = match total {
+            Some(total) => styled(
+                ProgressBar::new(total as u64),
+                "{pos} of {len} rows [{wide_bar}] {eta} left",
+            ),
+            None => styled(ProgressBar::no_length(), "{pos} rows in {elapsed}"),
+        };
+        let bar = bar.with_position(done as u64);
+        bar.reset_eta();
+        bar.tick();
+        let (stops_lines, stopped) = mpsc::channel();
+        if bar.is_hidden() {
+            let (bar, mut wait) = (bar.clone(), FIRST_PROGRESS_WAIT);
+            thread::Builder::new().name("progress".into()).spawn(move || {
+                while stopped.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
+                    say(progress_line(&bar, done as u64));
+                    wait = (2 * wait).min(LONGEST_PROGRESS_WAIT);
+                }
+            })?;
         }
-        None => styled(ProgressBar::no_length(), "{pos} rows in {elapsed}"),
-    };
-    let bar = bar.with_position(done as u64);
-    bar.reset_eta();
-    bar.tick();
-    bar
+        Ok(Self { bar, _stops_lines: stops_lines })
+    }
+}
+
+impl Drop for RowProgress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+/// The time left is known once this run has added to the rows that were `done` before it.
+fn progress_line(bar: &ProgressBar, done: u64) -> String {
+    let (rows, seconds) = (bar.position(), bar.elapsed().as_secs());
+    match bar.length() {
+        Some(total) if rows > done => {
+            format!("{rows} of {total} rows after {seconds} s, {} left", HumanDuration(bar.eta()))
+        }
+        Some(total) => format!("{rows} of {total} rows after {seconds} s"),
+        None => format!("{} after {seconds} s", count(rows as usize, "row")),
+    }
 }
 
 fn styled(bar: ProgressBar, template: &str) -> ProgressBar {

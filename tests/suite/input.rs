@@ -142,3 +142,17 @@ fn json_after_a_plain_first_line_is_an_error_unless_the_format_is_given() {
     let as_text = run_with_stdin(on_tiny("-").args(["--input-format", "text"]), input).ok();
     assert!(field(&as_text, "text")[1].as_str().unwrap().starts_with('{'));
 }
+
+#[test]
+fn a_log_gets_a_progress_line_while_no_row_ends() {
+    let mut child = on_tiny("-").stdin(Stdio::piped()).spawn().unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    stdin.write_all(b"a\n").unwrap();
+    let log = BufReader::new(child.stderr.take().unwrap());
+    let reader =
+        std::thread::spawn(|| log.lines().any(|line| line.unwrap().starts_with("1 row after ")));
+    crate::common::server::until(|| reader.is_finished());
+    assert!(reader.join().unwrap());
+    drop(stdin);
+    assert!(child.wait().unwrap().success());
+}

@@ -5,10 +5,15 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::common::server::Server;
-use crate::common::{Run, assert_mentions, binary, run, tiny};
+use crate::common::{Run, binary, run, tiny};
 
 /// The run, and what it wrote to the file `output`, if one is named.
-fn job(model: &str, (name, bytes): (&str, &[u8]), output: &str, flags: &[&str]) -> (Run, String) {
+pub fn job(
+    model: &str,
+    (name, bytes): (&str, &[u8]),
+    output: &str,
+    flags: &[&str],
+) -> (Run, String) {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join(name), bytes).unwrap();
     let mut command = binary(&["--model", &tiny(model), "--input", name]);
@@ -20,19 +25,19 @@ fn job(model: &str, (name, bytes): (&str, &[u8]), output: &str, flags: &[&str]) 
     (run, fs::read_to_string(folder.path().join(output)).unwrap_or_default())
 }
 
-fn records(text: &str) -> Vec<Value> {
+pub fn records(text: &str) -> Vec<Value> {
     text.lines().map(|line| line.parse().unwrap()).collect()
 }
 
-fn answers(name: &str, text: &str, flags: &[&str]) -> Vec<Value> {
+pub fn answers(name: &str, text: &str, flags: &[&str]) -> Vec<Value> {
     records(&job("qwen3", (name, text.as_bytes()), "", flags).0.ok())
 }
 
-fn each(records: &[Value], pointer: &str) -> Value {
+pub fn each(records: &[Value], pointer: &str) -> Value {
     records.iter().map(|record| record.pointer(pointer).cloned().unwrap_or_default()).collect()
 }
 
-fn table(text: &str, separator: u8) -> Vec<Vec<String>> {
+pub fn table(text: &str, separator: u8) -> Vec<Vec<String>> {
     let mut reader = csv::ReaderBuilder::new();
     let reader = reader.has_headers(false).delimiter(separator).from_reader(text.as_bytes());
     reader.into_records().map(|row| row.unwrap().iter().map(String::from).collect()).collect()
@@ -104,25 +109,86 @@ fn a_broken_or_disguised_table_is_named() {
     attempt("t.csv", b"id,prompt\n1,caf\xe9\n").fails(2, &["CSV UTF-8"]);
     attempt("t.csv", b"prompt,prompt\na,b\n").fails(2, &["several columns"]);
     attempt("t.xlsx", b"PK\x03\x04").fails(2, &["save it as CSV"]);
-    for text in ["id,text\n1,a\n", "prompt\na\n", "id, prompt\n1, a\n", "[\n\"a\"\n]"] {
-        assert_mentions(&attempt("t.txt", text.as_bytes()).stderr, &["looks like a table"]);
-    }
-    assert!(!attempt("t.txt", b"Well, a\nSo, b\n").stderr.contains("table"));
 }
 
 #[test]
-fn files_of_the_first_release_keep_their_answers_whatever_their_names() {
-    let (lines, json) = (
-        "the cat\nWell, a dog",
-        "{\"prompt\": \"the cat\", \"stop\": [\"custom_id\", \"body\"]}\n{\"prompt\": \"Well, a dog\"}",
-    );
-    for (name, text) in [("a.csv", lines), ("a.gz", lines), ("a.csv", json), ("a.jsonl", json)] {
-        assert_eq!(
-            each(&answers(name, text, &[]), "/text"),
-            each(&answers("a.txt", lines, &[]), "/text"),
-            "{name}"
-        );
+fn a_file_named_as_a_table_is_always_a_table() {
+    let attempt = |name, text: &str, flags| job("plain", (name, text.as_bytes()), "", flags).0;
+    let reviews = "Customer review\nIt was great";
+    for name in ["t.csv", "t.tsv"] {
+        let refused = attempt(name, reviews, &[]);
+        refused.fails(2, &["only \"Customer review\"", "--prompt-column", "--input-format text"]);
+        assert_eq!(refused.stdout, "");
     }
+    attempt("t.csv", "{\"prompt\": \"a\"}", &[]).fails(2, &["no column \"prompt\""]);
+    let found = answers("t.csv", reviews, &["--prompt-column", "customer review"]);
+    assert_eq!(each(&found, "/row/Customer review"), json!(["It was great"]));
+}
+
+#[test]
+fn a_table_is_never_answered_as_lines_unless_that_is_asked_for() {
+    let tables = [
+        "id,text\n1,a\n",
+        "1\ta\n2\tb\n",
+        "Tickets\nid;text\n1;a\n2;b\n",
+        "Tickets\nid,prompt\n1,a\n",
+        "prompt\na\n",
+        "id, prompt\n1, a\n",
+        "[\n\"a\"\n]",
+        "[\"a\", \"b\"]",
+    ];
+    for text in tables {
+        let (refused, _) = job("plain", ("t.txt", text.as_bytes()), "", &[]);
+        refused.fails(2, &["look like a table", "--input-format"]);
+        assert_eq!(refused.stdout, "");
+        assert_eq!(answers("t.txt", text, &["--input-format", "text"]).len(), text.lines().count());
+    }
+    for prose in ["Well, a\nSo, b\n", "Add 1,000\nAdd 2,500\n", "a\nb\nf(x,y)\ng(x,y)\n"] {
+        assert_eq!(answers("t.txt", prose, &[]).len(), prose.lines().count());
+    }
+}
+
+#[test]
+fn rows_above_a_single_columns_header_are_not_dropped_as_a_title() {
+    job("plain", ("t.csv", b"quick\nfast\nprompt\nswift\n"), "", &[])
+        .0
+        .fails(2, &["line 3 may be the header", "--input-format text"]);
+    assert_eq!(each(&answers("t.csv", "Words\n\nprompt\nswift\n", &[]), "/line"), json!([4]));
+}
+
+#[test]
+fn a_tsv_whose_quotes_read_both_ways_is_refused_until_the_flag_says_which() {
+    let texts = ["\"Never again", "fine", "the screen is 15\""];
+    let numbered = format!("id\tprompt\n1\t{}\n2\t{}\n3\t{}\n", texts[0], texts[1], texts[2]);
+    for text in [numbered, format!("prompt\r\n{}", texts.join("\r\n"))] {
+        let (refused, _) = job("plain", ("t.tsv", text.as_bytes()), "", &[]);
+        refused.fails(2, &["quote", "line 2", "--quotes csv", "--quotes literal"]);
+        assert_eq!(refused.stdout, "");
+        let literal = answers("t.tsv", &text, &["--quotes", "literal"]);
+        assert_eq!(each(&literal, "/row/prompt"), json!(texts));
+        assert_eq!(each(&literal, "/line"), json!([2, 3, 4]));
+        assert_eq!(answers("t.tsv", &text, &["--quotes", "csv"]).len(), 1);
+    }
+}
+
+#[test]
+fn a_batch_lines_url_may_be_another_providers() {
+    let line =
+        |url, body: &Value| format!("{}\n", json!({"custom_id": "a", "url": url, "body": body}));
+    let (chat, text) =
+        (json!({"messages": [{"role": "user", "content": "Hi"}]}), json!({"prompt": "Hi"}));
+    let batch = [
+        line("/chat/completions", &chat),
+        line("/openai/deployments/a/chat/completions?api-version=1", &chat),
+        line("completions/", &text),
+    ];
+    assert_eq!(
+        each(&answers("b.jsonl", &batch.concat(), &[]), "/response/body/object"),
+        json!(["chat.completion", "chat.completion", "text_completion"])
+    );
+    let vectors = line("/embeddings", &json!({"input": "Hi"}));
+    let found = records(&job("bert", ("b.jsonl", vectors.as_bytes()), "", &["--embed"]).0.ok());
+    assert_eq!(found[0]["response"]["body"]["data"][0]["object"], "embedding");
 }
 
 #[test]
@@ -199,14 +265,14 @@ fn the_flags_of_a_chat_apply_to_every_kind_of_row() {
 
 #[test]
 fn a_table_has_the_inputs_columns_the_answer_its_properties_and_the_error() {
-    let schema = r#"{"type": "object", "properties": {"id": {"const": -3}, "sum": {"const": "=1+1"}}, "required": ["id", "sum"], "additionalProperties": false}"#;
+    let schema = r#"{"type": "object", "properties": {"id": {"const": -3}, "sum": {"const": "=A+1"}}, "required": ["id", "sum"], "additionalProperties": false}"#;
     let input = "\u{feff}id;prompt\n007;\"a\nb\"\n8;\n".as_bytes();
     let (run, written) =
         job("plain", ("t.csv", input), "out.csv", &["--json-schema", schema, "--max-tokens", "40"]);
     run.fails(2, &["1 of 2"]);
     let expected = [
         ["id", "prompt", "answer", "id_2", "sum", "error"],
-        ["007", "a\nb", r#"{"id": -3, "sum": "=1+1"}"#, "-3", "'=1+1", ""],
+        ["007", "a\nb", r#"{"id": -3, "sum": "=A+1"}"#, "-3", "'=A+1", ""],
         ["8", "", "", "", "", "prompt is empty in this row"],
     ];
     assert_eq!(table(written.strip_prefix('\u{feff}').unwrap(), b';'), expected);

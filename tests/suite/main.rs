@@ -14,6 +14,8 @@ mod first_run;
 mod flags;
 mod hub;
 mod input;
+mod job_data;
+mod job_failures;
 mod jobs;
 mod lifecycle;
 mod model;

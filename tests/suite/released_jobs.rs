@@ -6,6 +6,7 @@ use serde::Deserialize;
 use tempfile::TempDir;
 
 use crate::common::{Run, assert_mentions, binary, fixture, records, run};
+use crate::jobs::table;
 
 /// A line of the fixture, which `record_jobs.py` wrote.
 #[derive(Deserialize)]
@@ -81,21 +82,66 @@ fn a_job_that_no_correction_touches_ends_with_the_released_bytes_and_no_warning(
 }
 
 #[test]
-fn a_job_that_a_correction_touches_keeps_its_rows_and_gets_the_rest() {
-    for name in [
-        "chat batch",
-        "azure",
-        "cut",
-        "phones",
-        "digits",
-        "unnamed",
-        "sentences",
-        "table as lines",
-        "quotes",
-    ] {
+fn a_job_that_a_correction_touches_keeps_its_rows_gets_the_rest_and_says_so() {
+    let cases: [(&str, &[&str]); 9] = [
+        ("chat batch", &["special Tokens", "end Token", "stop strings", "generation_config.json"]),
+        ("azure", &["url lacks /v1"]),
+        ("cut", &["regular expressions"]),
+        ("phones", &["apostrophe"]),
+        ("digits", &["keep their digits"]),
+        ("unnamed", &["past the header's last name"]),
+        ("sentences", &["first line is no Prompt"]),
+        ("table as lines", &["look like a table"]),
+        ("quotes", &["--quotes literal"]),
+    ];
+    for (name, corrections) in cases {
         let job = ReleasedJob::named(name);
-        assert_mentions(&job.resume(&[]).stderr, &["are done already"]);
-        assert!(job.output().starts_with(&job.recorded.written), "{name}");
-        assert_eq!(job.output().lines().count(), job.released_output().lines().count(), "{name}");
+        // The second run reads the migrated journal.
+        for _ in 0..2 {
+            let log = job.resume(&[]).stderr;
+            assert_mentions(&log, &["are done already", "earlier release", "--overwrite"]);
+            assert_mentions(&log, corrections);
+            assert!(!log.contains("tools"), "{log}");
+            assert!(job.output().starts_with(&job.recorded.written), "{name}");
+            assert_eq!(
+                job.output().lines().count(),
+                job.released_output().lines().count(),
+                "{name}"
+            );
+        }
+        assert!(!job.resume(&["--overwrite"]).stderr.contains("earlier release"), "{name}");
     }
+}
+
+#[test]
+fn the_remaining_rows_are_corrected_but_keep_the_tables_columns() {
+    let last_row = |name| {
+        let job = ReleasedJob::named(name);
+        job.resume(&[]);
+        // The reader refuses rows of different widths.
+        table(&job.output(), b',').pop().unwrap()
+    };
+    assert_eq!(last_row("phones")[0], "+44 39");
+    assert_eq!(last_row("unnamed")[..2], ["hi", "cat"]);
+}
+
+#[test]
+fn a_released_jobs_failed_and_cut_rows_can_be_retried() {
+    let job = ReleasedJob::named("cut");
+    job.resume(&[]).fails(2, &["16 of 16", "--retry-failed"]);
+    job.resume(&["--retry-failed", "--max-tokens", "30"]).ok();
+    assert_eq!(job.output().matches(r#""finish_reason":"stop""#).count(), 16);
+
+    let job = ReleasedJob::named("azure");
+    job.resume(&["--retry-failed"]).ok();
+    assert_eq!(job.output().matches(r#""status_code":200"#).count(), 8);
+}
+
+#[test]
+fn a_released_job_still_refuses_changed_settings() {
+    let job = ReleasedJob::named("adapter");
+    job.resume(&["--max-tokens", "5", "--stop", "a"]).fails(2, &["Changed: --max-tokens; --stop."]);
+    job.resume(&["--lora", "b=tiny/lora/gpt2"]).fails(2, &["the adapters; --lora"]);
+    assert_eq!(job.output(), job.recorded.written);
+    ReleasedJob::named("lines").resume(&["--model", "tiny/llama"]).fails(2, &["the Model"]);
 }

@@ -1,8 +1,10 @@
 //! `--output`: the same command goes on after any end.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, Stdio};
 
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::common::server::until;
@@ -64,6 +66,17 @@ impl Job {
     }
 }
 
+pub fn send(signal: &str, child: &Child) {
+    run(Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())])).ok();
+}
+
+/// The binary, whose files may have so many `blocks` of 512 bytes.
+pub fn with_size_limit(blocks: usize) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", &format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$@\""), "sh", BINARY]);
+    command
+}
+
 #[test]
 fn however_a_job_is_stopped_it_ends_as_an_unbroken_one() {
     for output in ["out.csv", "out.jsonl"] {
@@ -72,19 +85,12 @@ fn however_a_job_is_stopped_it_ends_as_an_unbroken_one() {
 
         // A limit on the size of files fails writes as a full disk does, in the middle of a row.
         for blocks in [1, 9, 10] {
-            let mut limited = Command::new("sh");
-            limited.args([
-                "-c",
-                &format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$@\""),
-                "sh",
-                BINARY,
-            ]);
-            run(&mut job.with_flags(limited))
+            run(&mut job.with_flags(with_size_limit(blocks)))
                 .fails(1, &["cannot write --output", "of 2000 rows", "same command"]);
         }
         for signal in ["KILL", "INT", "KILL", "TERM"] {
             let child = job.under_way();
-            run(Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())])).ok();
+            send(signal, &child);
             let stopped = Run::from(child.wait_with_output().unwrap());
             if signal == "INT" {
                 stopped.fails(1, &["interrupted after", "of 2000 rows"]);
@@ -104,8 +110,8 @@ fn a_change_is_refused_by_name_and_touches_nothing() {
     job.run(&[]).ok();
     let written = job.written();
     job.run(&["--seed", "2", "--stop", "a"]).fails(2, &["--seed", "--stop", "--overwrite"]);
-    job.run(&["--max-tokens", "3"]).fails(2, &["Changed: --max-tokens."]);
-    job.run(&["--model", &tiny("llama")]).fails(2, &["the Model"]);
+    job.run(&["--max-tokens", "3"]).fails(2, &["Changed: --max-tokens.", "--retry-failed"]);
+    job.run(&["--model", &tiny("llama")]).fails(2, &["the Model", &tiny("plain")]);
     fs::write(job.folder.path().join("in.csv"), "prompt\na").unwrap();
     job.run(&[]).fails(2, &["the input's content"]);
     assert!(job.written() == written);
@@ -138,4 +144,87 @@ fn two_runs_cannot_write_one_file() {
     first.kill().unwrap();
     first.wait().unwrap();
     assert_mentions(&second.stderr, &["another run"]);
+}
+
+#[test]
+fn an_input_that_is_saved_again_stops_the_job_and_both_remedies_work() {
+    // The input is several times what a run reads ahead.
+    let table = |word: &str| {
+        let rows = (0..1000).map(|id| format!("{word} {id},{}\n", "0".repeat(400)));
+        "prompt,note\n".to_owned() + &String::from_iter(rows)
+    };
+    let job_of = |text: &str| {
+        let job = Job::new(0, "out.csv");
+        fs::write(job.folder.path().join("in.csv"), text).unwrap();
+        job
+    };
+    let (old, new) = (table("old"), table("new"));
+    let [old_answers, new_answers] = [&old, &new].map(|text| {
+        let unbroken = job_of(text);
+        unbroken.run(&["--max-batch", "64"]).ok();
+        unbroken.written()
+    });
+    for saved_as in ["in.csv", "replacement.csv"] {
+        let job = job_of(&old);
+        let [input, saved] = ["in.csv", saved_as].map(|name| job.folder.path().join(name));
+        let child = job.under_way();
+        send("STOP", &child);
+        fs::write(&saved, &new).and_then(|()| fs::rename(&saved, &input)).unwrap();
+        send("CONT", &child);
+        Run::from(child.wait_with_output().unwrap())
+            .fails(1, &["in.csv changed during the job", "--overwrite", "restore the file"]);
+        assert!(old_answers.starts_with(&job.written()));
+
+        fs::write(&input, &old).unwrap();
+        job.run(&["--max-batch", "64"]).ok();
+        assert!(job.written() == old_answers);
+        fs::write(&input, &new).unwrap();
+        job.run(&["--max-batch", "64", "--overwrite"]).ok();
+        assert!(job.written() == new_answers);
+    }
+}
+
+#[test]
+fn the_output_and_the_journal_are_no_more_readable_than_the_input() {
+    let job = Job::new(8, "out.csv");
+    let path = |name| job.folder.path().join(name);
+    let set_mode =
+        |name, mode| fs::set_permissions(path(name), Permissions::from_mode(mode)).unwrap();
+    let modes = || {
+        ["out.csv", "out.csv.job"]
+            .map(|name| path(name).metadata().unwrap().permissions().mode() & 0o777)
+    };
+    let usual = path("in.csv").metadata().unwrap().permissions().mode() & 0o777;
+    for (input, allowed) in [(0o400, 0o600), (0o640, 0o660), (0o644, 0o666)] {
+        set_mode("in.csv", input);
+        let _ = fs::remove_file(path("out.csv"));
+        job.run(&[]).fails(2, &["1 of 8"]);
+        assert_eq!(modes(), [usual & allowed; 2]);
+    }
+    set_mode("in.csv", 0o600);
+    for flags in [&[][..], &["--overwrite"], &["--retry-failed"]] {
+        fs::write(path("out.csv.job.new"), "left by a kill").unwrap();
+        ["out.csv", "out.csv.job", "out.csv.job.new"]
+            .into_iter()
+            .for_each(|name| set_mode(name, 0o644));
+        job.run(flags).fails(2, &["1 of 8"]);
+        assert_eq!(modes(), [0o600; 2]);
+    }
+}
+
+#[test]
+fn the_journal_has_stable_keys_and_names_the_model() {
+    let job = Job::new(3, "out.csv");
+    job.run(&[]).ok();
+    let path = job.folder.path().join("out.csv.job");
+    let journal: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    assert_eq!(journal["vllm_inferencer_job"], 2);
+    assert_eq!(journal["model"], json!({"id": tiny("plain"), "revision": null}));
+    let keys = Vec::from_iter(journal["settings"].as_object().unwrap().keys().map(String::as_str));
+    assert_eq!(
+        keys.join(" "),
+        "input_sha256 input_format max_tokens temperature seed model_fingerprint context_tokens"
+    );
+    crate::common::set(&path, "vllm_inferencer_job", json!(3));
+    job.run(&[]).fails(2, &["no job that this release can read"]);
 }

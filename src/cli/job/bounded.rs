@@ -5,17 +5,16 @@ use std::io::{self, Read};
 
 use crate::cli::input::LARGEST_TEXT;
 
-/// Fails once a row has taken too many bytes, and gives every kind of line ending as LF.
+/// Fails once a row has taken too many bytes.
 pub struct Bounded<'a, R> {
     source: R,
     /// The parser's user sets it to 0 after each row.
     taken: &'a Cell<usize>,
-    after_carriage_return: bool,
 }
 
 impl<'a, R> Bounded<'a, R> {
     pub fn new(source: R, taken: &'a Cell<usize>) -> Self {
-        Self { source, taken, after_carriage_return: false }
+        Self { source, taken }
     }
 }
 
@@ -28,19 +27,8 @@ impl<R: Read> Read for Bounded<'_, R> {
             );
             return Err(io::Error::other(problem));
         }
-        loop {
-            let (count, mut kept) = (self.source.read(buffer)?, 0);
-            for at in 0..count {
-                let byte = buffer[at];
-                let is_second = std::mem::replace(&mut self.after_carriage_return, byte == b'\r')
-                    && byte == b'\n';
-                buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
-                kept += usize::from(!is_second);
-            }
-            if kept > 0 || count == 0 {
-                self.taken.update(|taken| taken + kept);
-                return Ok(kept);
-            }
-        }
+        let count = self.source.read(buffer)?;
+        self.taken.update(|taken| taken + count);
+        Ok(count)
     }
 }

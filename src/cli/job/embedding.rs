@@ -11,7 +11,7 @@ use crate::api::json;
 use crate::api::openai::embeddings::Embeddings;
 use crate::setup::Setup;
 
-/// The flags' part in every row.
+/// Embeds rows, with the CLI's flags as defaults.
 pub struct Embedding {
     pub setup: Setup,
     pub engine: EncoderEngine,
@@ -30,11 +30,11 @@ impl Answerer for Embedding {
                     None,
                 );
             }
-            Task::Batch => json::typed(batch_body(&row.fields, &["/v1/embeddings"])?.0)?,
-            Task::Body => self.with_one_text(json::typed(row.fields.clone())?)?,
+            Task::Batch(line) => json::typed(batch_body(line, &["/v1/embeddings"])?.0)?,
+            Task::Body(body) => self.with_one_text(json::typed(body.clone())?)?,
         };
         let is_base64 =
-            matches!(row.task, Ok(Task::Batch)).then(|| body.is_base64()).transpose()?;
+            matches!(row.task, Ok(Task::Batch(_))).then(|| body.is_base64()).transpose()?;
         self.run(&body.into_request(Some(&self.defaults), self.truncates)?, is_base64)
     }
 }

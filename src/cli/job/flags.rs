@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use vllm_inferencer::{InferenceError, Result};
 
+use super::quotes::Quotes;
+use super::reading::Format;
 use super::row::PromptTemplate;
-use super::source::Format;
 
 #[derive(clap::Args)]
 #[group(requires = "input")]
@@ -13,6 +14,10 @@ pub struct JobFlags {
     /// What --input is [default: by the file's extension, else by its first line]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     pub input_format: Option<Format>,
+
+    /// What a quote at the start of a table's cell means [default: csv, but a TSV file that reads both ways is refused]
+    #[arg(long, value_name = "MEANING", ignore_case = true)]
+    pub quotes: Option<Quotes>,
 
     /// The column that holds each row's Prompt [default: prompt]
     #[arg(long, value_name = "NAME")]
@@ -29,6 +34,10 @@ pub struct JobFlags {
     /// Start --output again, whatever it holds
     #[arg(long, requires = "output")]
     pub overwrite: bool,
+
+    /// Run the failed rows of --output again, with another --max-tokens if one is given. Other rows are kept
+    #[arg(long, requires = "output", conflicts_with = "overwrite")]
+    pub retry_failed: bool,
 }
 
 impl JobFlags {

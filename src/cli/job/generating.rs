@@ -4,22 +4,27 @@ use std::sync::LazyLock;
 
 use futures::FutureExt;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use vllm_inferencer::{
     Engine, Event, FinishReason, InferenceError, Prepared, Prompt, ReplyPart, Request, Response,
 };
 
+use super::cells::is_same;
 use super::outcome::{Answerer, Outcome, Running, batch_body};
-use super::row::{Row, Task, as_text, is_same};
+use super::row::{Row, Task, as_text, sets, sets_form, sets_limit};
 use crate::api::error::ApiError;
 use crate::api::generate::GenerateBody;
 use crate::api::json::{self, Rest};
-use crate::api::openai::answer::{Assembler, Body, Heading};
+use crate::api::openai::answer::{Assembler, Body, Dialect, Heading};
 use crate::api::openai::chat::ChatBody;
 use crate::api::openai::completions::CompletionBody;
 use crate::api::openai::options::Defaults;
 use crate::cli::form::Setting;
 use crate::cli::labels;
 use crate::setup::Setup;
+
+/// Max Tokens for a chat that sets none. A reply that loops would otherwise run until the context is full.
+pub const CHAT_MAX_TOKENS: usize = 2048;
 
 /// The fields by which a body is one of `/v1/completions`, and not of `/generate`.
 static OPENAI_FIELDS: LazyLock<Vec<String>> = LazyLock::new(|| {
@@ -30,7 +35,7 @@ static OPENAI_FIELDS: LazyLock<Vec<String>> = LazyLock::new(|| {
     theirs
 });
 
-/// The flags' part in every row.
+/// Runs rows, with the CLI's flags as defaults.
 pub struct Generating {
     pub setup: Setup,
     pub base: Engine,
@@ -38,6 +43,8 @@ pub struct Generating {
     pub usual: Engine,
     pub defaults: Request,
     pub max_tokens: Option<usize>,
+    /// Whether the job was begun with `--max-tokens`, so that replies of that length are wanted.
+    pub has_chosen_limit: bool,
     pub has_temperature: bool,
     pub is_structured: bool,
     /// With `--chat`.
@@ -56,16 +63,12 @@ impl Answerer for Generating {
     fn start(&self, row: &Row) -> Result<Running, ApiError> {
         let mut fields = match row.task.as_ref().map_err(InferenceError::clone)? {
             Task::Line(text) | Task::Made(text) => {
-                return self.plain(
-                    &self.usual,
-                    self.defaults.clone().prompt(self.prompt(text)),
-                    true,
-                );
+                let request = self.defaults.clone().prompt(self.prompt(text));
+                return self.plain(&self.usual, request, true, self.has_chosen_limit);
             }
-            Task::Body => row.fields.clone(),
-            Task::Batch => {
-                return match batch_body(&row.fields, &["/v1/chat/completions", "/v1/completions"])?
-                {
+            Task::Body(body) => body.clone(),
+            Task::Batch(line) => {
+                return match batch_body(line, &["/v1/chat/completions", "/v1/completions"])? {
                     (body, 0) => self.openai::<ChatBody>(self.with_setting(body), row.line, true),
                     (body, _) => self.openai::<CompletionBody>(body, row.line, true),
                 };
@@ -83,7 +86,7 @@ impl Answerer for Generating {
         {
             fields.insert("messages".into(), json!([{"role": "user", "content": text}]));
         }
-        if fields.get("messages").is_some_and(|messages| !messages.is_null()) {
+        if sets(&fields, "messages") {
             return self.openai::<ChatBody>(self.with_setting(fields), row.line, false);
         }
         if is_openai && self.setting.is_some() {
@@ -94,12 +97,13 @@ impl Answerer for Generating {
         if is_openai {
             return self.openai::<CompletionBody>(fields, row.line, false);
         }
-        let has_own_form = fields.get("structured_outputs").is_some_and(|form| !form.is_null());
+        let has_own_form = sets_form(&fields);
+        let has_chosen_limit = self.has_chosen_limit || sets_limit(&fields);
         let body: GenerateBody = json::typed(fields)?;
         let (engine, text) =
             (self.engine(body.model.as_deref())?.0, body.prompt.clone().unwrap_or_default());
         let request = body.into_request(self.defaults.clone())?.prompt(self.prompt(&text));
-        self.plain(&engine, request, !has_own_form)
+        self.plain(&engine, request, !has_own_form, has_chosen_limit)
     }
 }
 
@@ -140,7 +144,9 @@ impl Generating {
         engine: &Engine,
         request: Request,
         has_our_form: bool,
+        has_chosen_limit: bool,
     ) -> Result<Running, ApiError> {
+        let must_end = self.setting.is_some() && !has_chosen_limit;
         let prepared = engine.prepare(request, 1)?;
         let (parser, follow_up) =
             (prepared.reply_parser(0), self.follow_up(engine, &prepared, has_our_form));
@@ -151,10 +157,18 @@ impl Generating {
                 let parts = parser.into_iter().flat_map(|mut parser| {
                     parser.push(&response.completion).into_iter().chain(parser.finish())
                 });
-                let answer = parts.filter_map(|part| {
-                    if let ReplyPart::Content(text) = part { Some(text) } else { None }
-                });
-                return follow_up.outcome(&response, answer.collect()).await;
+                let (mut answer, mut has_reasoning) = (String::new(), false);
+                for part in parts {
+                    match part {
+                        ReplyPart::Content(text) => answer += &text,
+                        ReplyPart::Reasoning(_) => has_reasoning = true,
+                        _ => {}
+                    }
+                }
+                let is_cut = response.finish_reason == FinishReason::Length
+                    && (must_end || has_reasoning && answer.is_empty());
+                let outcome = follow_up.outcome(&response, answer).await?;
+                return Ok(Outcome { is_cut: is_cut || outcome.is_cut, ..outcome });
             }
             Err(no_answer())
         };
@@ -171,10 +185,11 @@ impl Generating {
         if is_batch && self.setup.adapters.is_empty() {
             fields.shift_remove("model");
         }
-        let has_own_form = fields.iter().any(|(name, form)| match name.as_str() {
-            "response_format" => form["type"].as_str().is_some_and(|kind| kind != "text"),
-            _ => name == "structured_outputs" && !form.is_null(),
-        });
+        let has_own_form = sets_form(&fields);
+        let has_chosen_limit = self.has_chosen_limit || sets_limit(&fields);
+        let must_end =
+            self.is_structured || has_own_form || B::Dialect::IS_CHAT && !has_chosen_limit;
+        let max_tokens = self.max_tokens.or(B::Dialect::IS_CHAT.then_some(CHAT_MAX_TOKENS));
         let body: B = json::typed(fields)?;
         let (engine, adapter) = self.engine(body.options().model.as_deref())?;
         let (dialect, delivery) = (body.dialect(&engine), body.options().delivery());
@@ -183,9 +198,7 @@ impl Generating {
             request = request.temperature(Defaults::TEMPERATURE);
         }
         let rename = |error: ApiError| error.renaming("structured_outputs", delivery.form_field);
-        let prepared = body
-            .prepare(&engine, Defaults { request, max_tokens: self.max_tokens })
-            .map_err(rename)?;
+        let prepared = body.prepare(&engine, Defaults { request, max_tokens }).map_err(rename)?;
         let fingerprint = self.fingerprints.iter().find(|(name, _)| name.as_deref() == adapter);
         let heading = Heading {
             request_id: line.to_string(),
@@ -197,6 +210,7 @@ impl Generating {
         };
         let mut assembler = Assembler::new(dialect, delivery, &prepared, heading);
         let follow_up = self.follow_up(&engine, &prepared, !has_own_form);
+        let row_hash = row_hash(line, &prepared);
         let mut batch = prepared.start().map_err(|error| rename(error.into()))?;
         let running = async move {
             let (mut first, mut tokens) = (None, 0);
@@ -209,6 +223,9 @@ impl Generating {
                 assembler.push(index, event);
             }
             let mut whole = json::fields_of(&assembler.whole()?)?;
+            let choices = whole["choices"].as_array_mut().map_or(&mut [][..], Vec::as_mut_slice);
+            name_calls(choices, &row_hash);
+            let is_cut = choices.iter().any(|choice| is_cut(choice, must_end));
             let choice = &whole["choices"][0];
             let said =
                 [&choice["text"], &choice["message"]["tool_calls"], &choice["message"]["content"]];
@@ -216,6 +233,7 @@ impl Generating {
                 said.into_iter().find(|said| !said.is_null()).map(as_text).unwrap_or_default();
             let mut outcome = Outcome {
                 tokens,
+                is_cut,
                 ..follow_up.outcome(&first.ok_or_else(no_answer)?, answer).await?
             };
             if is_batch {
@@ -229,8 +247,33 @@ impl Generating {
     }
 }
 
+/// Whether a choice ran out of Tokens inside a call, before any content, or although it `must_end` by itself.
+fn is_cut(choice: &Value, must_end: bool) -> bool {
+    let message = &choice["message"];
+    let has_only_reasoning =
+        message["reasoning_content"].is_string() && as_text(&message["content"]).is_empty();
+    choice["finish_reason"] == "length"
+        && (must_end || has_only_reasoning || message["tool_calls"].is_array())
+}
+
+/// Includes the Prompt, so that the next turn of a conversation gets other call ids on the same line.
+fn row_hash(line: usize, prepared: &Prepared) -> Sha256 {
+    let mut hash = Sha256::new_with_prefix((line as u64).to_le_bytes());
+    prepared.prompt_ids().flatten().for_each(|id| hash.update(id.to_le_bytes()));
+    hash
+}
+
+/// Replaces the random ids of tool calls, so that a resumed job has the bytes of an unbroken one.
+fn name_calls(choices: &mut [Value], row_hash: &Sha256) {
+    let lists = choices.iter_mut().filter_map(|choice| choice.pointer_mut("/message/tool_calls"));
+    for (number, call) in (0_u64..).zip(lists.filter_map(Value::as_array_mut).flatten()) {
+        let hash = row_hash.clone().chain_update(number.to_le_bytes()).finalize();
+        call["id"] = format!("call_{}", hex::encode(&hash[..8])).into();
+    }
+}
+
 fn no_answer() -> ApiError {
-    InferenceError::GenerationError("it ended without an answer".into()).into()
+    InferenceError::GenerationError("the Generation ended without an answer".into()).into()
 }
 
 /// What is done with a row's response.

@@ -6,7 +6,9 @@ use std::io::Read;
 use csv::{ByteRecord, ReaderBuilder};
 use vllm_inferencer::{InferenceError, Result};
 
-use super::row::{PromptTemplate, is_same, no_column};
+use super::cells::is_same;
+use super::quotes::Quotes;
+use super::row::{PromptTemplate, no_column};
 
 pub const SEPARATORS: [u8; 4] = *b",;\t|";
 
@@ -16,12 +18,14 @@ const SAMPLE_ROWS: usize = 30;
 /// Excel's own limit.
 pub const MOST_COLUMNS: usize = 16_384;
 
-pub fn reader<R: Read>(source: R, separator: u8) -> csv::Reader<R> {
-    ReaderBuilder::new().has_headers(false).flexible(true).delimiter(separator).from_reader(source)
+pub fn reader<R: Read>(source: R, separator: u8, quotes: Quotes) -> csv::Reader<R> {
+    let mut builder = ReaderBuilder::new();
+    builder.has_headers(false).flexible(true).delimiter(separator);
+    builder.quoting(quotes != Quotes::Literal).from_reader(source)
 }
 
-/// Without the empty ones at its end.
-pub fn cells(record: &ByteRecord) -> Vec<String> {
+/// The record's cells, up to the last that is not blank.
+pub fn filled_cells(record: &ByteRecord) -> Vec<String> {
     let mut cells: Vec<String> =
         record.iter().map(|cell| String::from_utf8_lossy(cell).into()).collect();
     while cells.pop_if(|cell| cell.trim().is_empty()).is_some() {}
@@ -34,7 +38,7 @@ pub struct Header {
     /// How many records come before it.
     pub place: usize,
     pub names: Vec<String>,
-    /// With empty ones at its end.
+    /// How many columns there are, with unnamed ones at the end.
     pub width: usize,
 }
 
@@ -68,14 +72,16 @@ impl Header {
 }
 
 /// In the `sample` of a file, under any separator.
-pub fn find(sample: &[u8], template: &PromptTemplate) -> Result<Header> {
+pub fn find(sample: &[u8], template: &PromptTemplate, quotes: Quotes) -> Result<Header> {
     let readings = SEPARATORS.map(|separator| {
-        let records =
-            reader(sample, separator).into_byte_records().map_while(Result::ok).take(SAMPLE_ROWS);
+        let records = reader(sample, separator, quotes)
+            .into_byte_records()
+            .map_while(Result::ok)
+            .take(SAMPLE_ROWS);
         Vec::from_iter(records.enumerate().map(|(place, record)| Header {
             separator,
             place,
-            names: cells(&record),
+            names: filled_cells(&record),
             width: record.len(),
         }))
     });
@@ -105,7 +111,7 @@ pub fn find(sample: &[u8], template: &PromptTemplate) -> Result<Header> {
     }
     if header.names.len() > MOST_COLUMNS {
         return refuse(format!(
-            "it has {} columns, and may have {MOST_COLUMNS}",
+            "the table has {} columns, and may have {MOST_COLUMNS}",
             header.names.len()
         ));
     }

@@ -1,76 +1,74 @@
 //! `--output`, written so that the same command can go on with it after any end.
 //!
-//! Before rows are appended, a file beside it is replaced by one that has the hash of all that came before,
-//! and those rows themselves. So whatever stops a run, the output is that hash's bytes and then some of
-//! those rows' bytes. Anything else is not ours, and nothing is ever cut off.
+//! Before rows are appended, the journal beside the output is replaced by one that has the hash of all
+//! earlier bytes, and the new rows themselves. So whatever stops a run, the output is the hashed bytes and
+//! then some of the new rows' bytes. Any other content is not ours, and nothing is ever cut off.
+//!
+//! `--retry-failed` writes a draft, which is an output with a journal of its own, and then renames the
+//! draft over the output. During that rename the journal describes both files.
 
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use vllm_inferencer::{InferenceError, Result};
 
-use super::survey::hash_all;
-use crate::api::clock::now;
+use super::entry::{Entry, ModelName, Progress, Tally};
+use super::privacy::Readers;
 use crate::api::json::Rest;
 
-const VERSION: u32 = 1;
+/// The settings that `--retry-failed` may change, since a row can fail on them.
+const LIMITS: [&str; 4] = ["max_tokens", "max_tokens_limit", "context_tokens", "truncate"];
 
-/// How far a job has come.
-#[derive(Clone, Default, Deserialize, Serialize)]
-pub struct Tally {
-    pub rows: usize,
-    pub failed: usize,
-    /// Answers that ran out of Tokens before their form was complete.
-    pub cut: usize,
-    pub first_failure: Option<String>,
-    /// Whether any failure was not the input's fault.
-    pub has_fault: bool,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-struct Entry {
-    vllm_inferencer_job: u32,
-    /// When it was first started, in seconds since 1970.
-    created: u64,
-    /// All that decides the output, each by the name that a user knows it by.
-    settings: Rest,
-    /// With the pending rows.
-    tally: Tally,
-    length: u64,
-    sha256: String,
-    pending: String,
-}
+const REMEDY: &str = "name another --output, or add --overwrite to start again";
 
 pub struct Journal {
     path: PathBuf,
     output: File,
+    /// Those of the input.
+    readers: Readers,
     entry: Entry,
     /// Of all the output, once the pending rows are in it.
     hash: Sha256,
-    /// The end of those rows, which the output still lacks.
+    /// The end of the pending rows, which the output still lacks.
     missing: Vec<u8>,
     is_new: bool,
+    /// This run's values of the [`LIMITS`], if it retries failed rows.
+    retry_limits: Option<Rest>,
 }
 
-fn beside(path: &Path, ending: &str) -> PathBuf {
-    path.with_added_extension(ending)
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    Resume,
+    Overwrite,
+    RetryFailed,
+}
+
+fn journal_path(output: &Path) -> PathBuf {
+    output.with_added_extension("job")
+}
+
+/// Beside the file that any link leads to, so that a rename replaces that file.
+fn draft_path(output: &Path) -> io::Result<PathBuf> {
+    Ok(output.canonicalize()?.with_added_extension("job.retry"))
 }
 
 fn refuse(path: &Path, problem: impl Display) -> InferenceError {
     InferenceError::invalid("output", format!("{} {problem}", path.display()))
 }
 
+/// The journal of a job that has written to `output`, unchecked. [`Journal::open`] reports what is wrong.
+pub fn peek(output: &Path) -> Option<Entry> {
+    output.metadata().ok().filter(|metadata| metadata.len() > 0)?;
+    Entry::parse(&fs::read(journal_path(output)).ok()?)
+}
+
 impl Journal {
     /// Changes nothing yet, but for making an empty file.
-    pub fn open(path: &Path, input: &File, overwrite: bool) -> Result<Self> {
-        let unusable = |error| {
-            refuse(path, format_args!("cannot be written ({error}): name another --output"))
-        };
+    pub fn open(path: &Path, input: &File, start: Start) -> Result<Self> {
         if let Ok((own, input)) = path.metadata().and_then(|own| Ok((own, input.metadata()?))) {
             if (own.dev(), own.ino()) == (input.dev(), input.ino()) {
                 return Err(refuse(path, "is the input: name another --output"));
@@ -82,67 +80,78 @@ impl Journal {
                 ));
             }
         }
-        let output =
-            File::options().read(true).append(true).create(true).open(path).map_err(unusable)?;
+        if start == Start::RetryFailed && !path.metadata().is_ok_and(|own| own.len() > 0) {
+            let problem = "has no rows to retry: name a job's --output, or drop --retry-failed";
+            return Err(refuse(path, problem));
+        }
+        let mut journal = Self::lock(path, Readers::of(input)?)?;
+        journal.retry_limits = (start == Start::RetryFailed).then(Rest::new);
+        if start != Start::Overwrite
+            && let Some(entry) = journal.read_entry()?
+        {
+            journal.go_on_from(entry)?;
+        }
+        Ok(journal)
+    }
+
+    fn lock(path: &Path, readers: Readers) -> Result<Self> {
+        let mut options = File::options();
+        options.read(true).append(true).create(true).mode(readers.creation_mode());
+        let output = options.open(path).map_err(|error| {
+            refuse(path, format_args!("cannot be written ({error}): name another --output"))
+        })?;
         if let Err(fs::TryLockError::WouldBlock) = output.try_lock() {
             return Err(refuse(path, "is being written by another run: wait for that, or stop it"));
         }
-        let entry = Entry { vllm_inferencer_job: VERSION, created: now(), ..Entry::default() };
-        let mut this = Self {
+        Ok(Self {
             path: path.into(),
             output,
-            entry,
+            readers,
+            entry: Entry::new(),
             hash: Sha256::new(),
             missing: Vec::new(),
             is_new: true,
-        };
-        if !overwrite {
-            this.find_earlier_run()?;
-        }
-        Ok(this)
+            retry_limits: None,
+        })
     }
 
-    fn find_earlier_run(&mut self) -> Result<()> {
-        const REMEDY: &str = "name another --output, or add --overwrite to start again";
-        let (path, length) = (&beside(&self.path, "job"), self.output.metadata()?.len());
-        let entry = match fs::read(path) {
-            Ok(bytes) => serde_json::from_slice::<Entry>(&bytes)
-                .ok()
-                .filter(|entry| entry.vllm_inferencer_job == VERSION),
-            Err(error) if error.kind() == ErrorKind::NotFound && length == 0 => return Ok(()),
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                return Err(refuse(
-                    &self.path,
-                    format_args!(
-                        "exists, and no {} says that it is ours: {REMEDY}",
-                        path.display()
-                    ),
-                ));
+    /// `None` if no earlier run has written anything.
+    fn read_entry(&self) -> Result<Option<Entry>> {
+        let (path, is_empty) = (&journal_path(&self.path), self.output.metadata()?.len() == 0);
+        match fs::read(path).map(|bytes| Entry::parse(&bytes)) {
+            Ok(Some(entry)) => Ok((!is_empty).then_some(entry)),
+            Ok(None) => {
+                Err(refuse(path, format_args!("is no job that this release can read: {REMEDY}")))
             }
-            Err(error) => return Err(refuse(path, format_args!("cannot be read: {error}"))),
-        };
-        let entry = entry.ok_or_else(|| {
-            refuse(path, format_args!("is not a job of this program's version: {REMEDY}"))
-        })?;
-        if length == 0 {
-            return Ok(());
-        }
-        let hashed = hash_all(&mut self.hash, (&self.output).take(entry.length))?;
-        let mut tail = Vec::new();
-        (&self.output).take(entry.pending.len() as u64 + 1).read_to_end(&mut tail)?;
-        let is_whole =
-            hashed == entry.length && hex::encode(self.hash.clone().finalize()) == entry.sha256;
-        let Some(missing) = entry.pending.as_bytes().strip_prefix(&tail[..]).filter(|_| is_whole)
-        else {
-            return Err(refuse(
+            Err(error) if error.kind() == ErrorKind::NotFound && is_empty => Ok(None),
+            Err(error) if error.kind() == ErrorKind::NotFound => Err(refuse(
                 &self.path,
-                format_args!("has changed since it was written: {REMEDY}"),
-            ));
-        };
-        self.hash.update(&entry.pending);
-        (self.missing, self.is_new) = (missing.into(), false);
-        self.entry = entry;
-        Ok(())
+                format_args!("exists, and no {} says that it is ours: {REMEDY}", path.display()),
+            )),
+            Err(error) => Err(refuse(path, format_args!("cannot be read: {error}"))),
+        }
+    }
+
+    /// Takes over from the run that wrote the `entry`, if the output is as that run left it.
+    fn go_on_from(&mut self, mut entry: Entry) -> Result<()> {
+        for progress in
+            [entry.replacement.take(), Some(entry.progress.clone())].into_iter().flatten()
+        {
+            (&self.output).rewind()?;
+            let (mut hash, mut tail) = (Sha256::new(), Vec::new());
+            let hashed = hash_all(&mut hash, (&self.output).take(progress.length))?;
+            (&self.output).take(progress.pending.len() as u64 + 1).read_to_end(&mut tail)?;
+            if (hashed, &hex::encode(hash.clone().finalize()))
+                == (progress.length, &progress.sha256)
+                && let Some(missing) = progress.pending.as_bytes().strip_prefix(&tail[..])
+            {
+                (self.missing, self.is_new) = (missing.into(), false);
+                self.hash = hash.chain_update(&progress.pending);
+                self.entry = Entry { progress, ..entry };
+                return Ok(());
+            }
+        }
+        Err(refuse(&self.path, format_args!("has changed since it was written: {REMEDY}")))
     }
 
     /// Notes these `settings`, or refuses those that an earlier run had otherwise. Null is the same as absent.
@@ -151,62 +160,137 @@ impl Journal {
             self.entry.settings.extend(settings.into_iter().filter(|(_, value)| !value.is_null()));
             return Ok(());
         }
-        let was = |name: &String| self.entry.settings.get(name).cloned().unwrap_or_default();
-        let changed: Vec<&str> = settings
-            .iter()
-            .filter(|(name, value)| was(name) != **value)
-            .map(|(name, _)| &**name)
-            .collect();
+        let mut changed = Vec::new();
+        for (key, value) in settings {
+            match &mut self.retry_limits {
+                Some(limits) if LIMITS.contains(&key.as_str()) => _ = limits.insert(key, value),
+                _ if *self.entry.setting(&key) != value => changed.push(key),
+                _ => {}
+            }
+        }
         if changed.is_empty() {
             return Ok(());
         }
+        let retry = match changed.iter().all(|key| LIMITS.contains(&key.as_str())) {
+            true => "add --retry-failed to use it for the failed and the remaining rows, ",
+            false => "",
+        };
         Err(refuse(
             &self.path,
             format_args!(
-                "was begun with other settings, so it cannot go on. Changed: {}. Put that back as {} has it, name \
-             another --output, or add --overwrite to start again",
-                changed.join(", "),
-                beside(&self.path, "job").display()
+                "was begun with other settings, so it cannot go on. Changed: {}. Put that back as {} has \
+                 it, {retry}{REMEDY}",
+                Vec::from_iter(changed.iter().map(|key| self.entry.describe(key))).join("; "),
+                journal_path(&self.path).display()
             ),
         ))
     }
 
+    /// Records the Model's name, unless an earlier run has.
+    pub fn name_model(&mut self, model: ModelName) {
+        self.entry.model.get_or_insert(model);
+    }
+
+    pub fn entry(&self) -> &Entry {
+        &self.entry
+    }
+
     pub fn tally(&self) -> &Tally {
-        &self.entry.tally
+        &self.entry.progress.tally
     }
 
-    pub fn created(&self) -> u64 {
-        self.entry.created
-    }
-
-    /// Makes the output whole, or starts it with the `opening`.
-    pub fn begin(&mut self, opening: String) -> io::Result<()> {
+    /// Makes the output whole, or starts it with the `opening`, which has this `tally`.
+    pub fn begin(&mut self, opening: String, tally: Tally) -> io::Result<()> {
+        self.readers.restrict(&self.output).map_err(|error| {
+            io::Error::other(format!("it cannot be made as private as the input: {error}"))
+        })?;
+        let draft = draft_path(&self.path)?;
+        if self.is_new || !draft.exists() {
+            // An abandoned retry's files hold rows too.
+            [journal_path(&draft), draft].iter().for_each(|path| _ = fs::remove_file(path));
+        }
         if !self.is_new {
-            return self.output.write_all(&self.missing);
+            return self.output.write_all(&std::mem::take(&mut self.missing));
         }
         self.output.set_len(0)?;
-        self.append(opening, Tally::default())
+        self.append(opening, tally)
     }
 
     /// Adds some `rows`, with which the job has come as far as the `tally` says.
     pub fn append(&mut self, rows: String, tally: Tally) -> io::Result<()> {
-        // The entry must not vouch for bytes that a power cut could still take.
+        // The journal must not vouch for bytes that a power cut could still take.
         self.output.sync_data()?;
-        let entry = &mut self.entry;
-        entry.length += entry.pending.len() as u64;
-        entry.sha256 = hex::encode(self.hash.clone().finalize());
-        (entry.pending, entry.tally) = (rows, tally);
-        let draft = beside(&self.path, "job.new");
-        // It holds rows, so it is as private as the output.
-        let mode = self.output.metadata()?.mode() & 0o777;
-        let mut file =
-            File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
-        let written =
-            file.write_all(&serde_json::to_vec_pretty(entry)?).and_then(|()| file.sync_data());
-        written
-            .and_then(|()| fs::rename(&draft, beside(&self.path, "job")))
-            .inspect_err(|_| _ = fs::remove_file(&draft))?;
-        self.hash.update(&entry.pending);
-        self.output.write_all(entry.pending.as_bytes())
+        let Progress { length, pending, .. } = &self.entry.progress;
+        let (length, sha256) = (length + pending.len() as u64, self.sha256());
+        self.entry.progress = Progress { tally, length, sha256, pending: rows };
+        self.save()?;
+        self.hash.update(&self.entry.progress.pending);
+        self.output.write_all(self.entry.progress.pending.as_bytes())
     }
+
+    fn sha256(&self) -> String {
+        hex::encode(self.hash.clone().finalize())
+    }
+
+    fn save(&self) -> io::Result<()> {
+        let next = self.path.with_added_extension("job.new");
+        // The journal holds rows, so it is as private as the output. A leftover file may not be.
+        let (readers, _) = (Readers::of(&self.output)?, fs::remove_file(&next));
+        let mut file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(readers.creation_mode())
+            .open(&next)?;
+        let mut write = || {
+            readers.restrict(&file)?;
+            file.write_all(&serde_json::to_vec_pretty(&self.entry)?)?;
+            file.sync_data()?;
+            fs::rename(&next, journal_path(&self.path))
+        };
+        write().inspect_err(|_| _ = fs::remove_file(&next))
+    }
+
+    /// The draft for a retry of this output, which must be whole. A draft that was begun for the same output
+    /// and limits goes on.
+    pub fn draft(&self) -> Result<Self> {
+        let mut draft = Self::lock(&draft_path(&self.path)?, Readers::of(&self.output)?)?;
+        draft.entry.settings = self.retry_limits.clone().unwrap_or_default();
+        draft.entry.settings.insert("retried_sha256".into(), self.sha256().into());
+        if let Ok(Some(entry)) = draft.read_entry()
+            && entry.settings == draft.entry.settings
+        {
+            // A damaged draft is simply written again.
+            let _ = draft.go_on_from(entry);
+        }
+        Ok(draft)
+    }
+
+    /// Puts a finished `draft` in the output's place.
+    pub fn replace_with(&mut self, draft: Self) -> io::Result<()> {
+        let target = self.path.canonicalize()?;
+        // Each step must be on the disk before the next, whatever happens to the power.
+        let sync_folder =
+            |file: &Path| File::open(file.parent().unwrap_or(file)).and_then(|one| one.sync_all());
+        self.output.sync_data()?;
+        draft.output.sync_data()?;
+        self.entry.replacement = Some(draft.entry.progress.clone());
+        self.save()?;
+        sync_folder(&journal_path(&self.path).canonicalize()?)?;
+        fs::rename(&draft.path, &target)?;
+        sync_folder(&target)?;
+        (self.output, self.hash) = (draft.output, draft.hash);
+        (self.entry.progress, self.entry.replacement) = (draft.entry.progress, None);
+        self.save()?;
+        fs::remove_file(journal_path(&draft.path))
+    }
+}
+
+/// Adds all that is left of the `source` to the `hash`, and says how many bytes that was.
+fn hash_all(hash: &mut Sha256, mut source: impl Read) -> io::Result<u64> {
+    let (mut piece, mut total) = (vec![0; 1 << 16], 0);
+    while let count @ 1.. = source.read(&mut piece)? {
+        hash.update(&piece[..count]);
+        total += count as u64;
+    }
+    Ok(total)
 }

@@ -13,7 +13,7 @@ pub struct Outcome {
     pub fields: Rest,
     /// What a table has of it: the reply without any reasoning.
     pub answer: String,
-    /// Whether it ran out of Tokens before its form was complete.
+    /// Whether the answer ran out of Tokens before it was usable, which fails the row.
     pub is_cut: bool,
     /// Those that count towards the speed.
     pub tokens: usize,
@@ -21,9 +21,36 @@ pub struct Outcome {
 
 pub type Running = BoxFuture<'static, Result<Outcome, ApiError>>;
 
+/// A row that has run. A cut answer has both an outcome and an error.
+pub struct Answered {
+    pub row: Row,
+    pub outcome: Option<Outcome>,
+    pub error: Option<ApiError>,
+}
+
+impl Answered {
+    pub fn new(row: Row, result: Result<Outcome, ApiError>) -> Self {
+        let cut = || {
+            let message = "the answer was cut: raise --max-tokens or drop --stop";
+            InferenceError::refused(Some("max_tokens"), "answer_cut", message).into()
+        };
+        match result {
+            Ok(outcome) => Self { row, error: outcome.is_cut.then(cut), outcome: Some(outcome) },
+            Err(error) => Self { row, outcome: None, error: Some(error) },
+        }
+    }
+}
+
 /// Starts rows on an Engine.
-pub trait Answerer: Send {
+pub trait Answerer: Send + Sync {
     fn start(&self, row: &Row) -> Result<Running, ApiError>;
+}
+
+/// Whether a batch line's `url` names the `route`. Azure's and other providers' have another prefix than
+/// `/v1` or none, and may have a query.
+pub fn names_route(url: &str, route: &str) -> bool {
+    let path = url.split('?').next().unwrap_or_default().trim_end_matches('/');
+    format!("/{path}").ends_with(route.trim_start_matches("/v1"))
 }
 
 /// The body of a batch file's line, which must be for one of the `routes`, and which that is.
@@ -36,7 +63,8 @@ pub fn batch_body(fields: &Rest, routes: &[&str]) -> Result<(Rest, usize), Infer
     if text("method").is_some_and(|method| !method.eq_ignore_ascii_case("POST")) {
         return Err(refuse("method", "POST"));
     }
-    let route = routes.iter().position(|&route| Some(route) == text("url"));
+    let route =
+        routes.iter().position(|route| text("url").is_some_and(|url| names_route(url, route)));
     let expected =
         || format!("{} for this Model. /v1/embeddings goes with --embed", routes.join(" or "));
     let route = route.ok_or_else(|| refuse("url", &expected()))?;

@@ -1,13 +1,18 @@
 //! From the flags to what answers a job's rows.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
-use vllm_inferencer::{InferenceError, ModelKind, Result, StructuredOutput};
+use vllm_inferencer::{InferenceError, ModelKind, Request, Result, StructuredOutput};
 
 use super::embedding::Embedding;
-use super::generating::Generating;
+use super::entry::ModelName;
+use super::generating::{CHAT_MAX_TOKENS, Generating};
 use super::outcome::Answerer;
-use super::source::Format;
+use super::quotes::Quotes;
+use super::reading::Format;
 use crate::api::json::{self, Rest};
+use crate::api::sampling::Given;
 use crate::cli::args::Args;
 use crate::cli::{embed, hints};
 use crate::setup::Setup;
@@ -15,10 +20,9 @@ use crate::setup::Setup;
 /// Rows read ahead, as a multiple of the batch: enough to keep it full while a long Generation holds up the output.
 const READ_AHEAD: usize = 4;
 
-const MODEL: &str = "the Model (its files, adapters, --precision or kernels)";
-
 pub struct Plan {
-    pub answerer: Box<dyn Answerer>,
+    pub answerer: Arc<dyn Answerer>,
+    pub model: ModelName,
     pub description: String,
     /// How many rows may be under way.
     pub ahead: usize,
@@ -26,7 +30,7 @@ pub struct Plan {
     pub settings: Rest,
 }
 
-/// The flags that decide a job's output.
+/// The flags that decide a job's output, under the journal's keys.
 pub fn settings(args: &Args) -> Result<Rest> {
     let (schema, regex, choice) = match args.form.read()? {
         Some(StructuredOutput::JsonSchema(schema)) => (Some(schema.to_string()), None, None),
@@ -37,6 +41,7 @@ pub fn settings(args: &Args) -> Result<Rest> {
     let own = json!({
         "json_schema": schema, "regex": regex, "choice": choice, "max_tokens": args.max_tokens,
         "prompt_column": args.job.prompt_column, "prompt_template": args.job.prompt_template,
+        "literal_quotes": args.job.quotes == Some(Quotes::Literal),
         "chat": args.chat, "logprobs": args.logprobs, "embed": args.embed, "truncate": args.embed && args.truncate,
     });
     let groups = [
@@ -45,15 +50,26 @@ pub fn settings(args: &Args) -> Result<Rest> {
         json::fields_of(&args.sampling),
         json::fields_of(&args.vectors),
     ];
-    let flag = |(name, value): (String, Value)| {
-        (format!("--{}", name.replace('_', "-")), if value == false { Value::Null } else { value })
-    };
-    Ok(groups.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().map(flag).collect())
+    let false_as_null =
+        |(key, value): (String, Value)| (key, if value == false { Value::Null } else { value });
+    Ok(groups
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?
+        .into_iter()
+        .flatten()
+        .map(false_as_null)
+        .collect())
 }
 
 impl Plan {
-    /// Loads the Model. `created` is there if the output is to be the same in every run.
-    pub fn new(args: &Args, format: Format, created: Option<u64>) -> Result<Self> {
+    /// Loads the Model. `created` is there if the output is to be the same in every run. `chosen_limit` is
+    /// the `--max-tokens` that the job was begun with, which only a retry may override.
+    pub fn new(
+        args: &Args,
+        format: Format,
+        created: Option<u64>,
+        chosen_limit: Option<usize>,
+    ) -> Result<Self> {
         let mut setup =
             args.models.one(if args.embed { ModelKind::Embedder } else { ModelKind::Generator })?;
         let options = &mut setup.options;
@@ -64,7 +80,9 @@ impl Plan {
         let is_hashed = created.is_some() || format == Format::Batch;
         match args.embed {
             true => Self::embedding(args, setup, ahead, is_hashed),
-            false => Self::generating(args, setup, ahead, (is_hashed, created), format),
+            false => {
+                Self::generating(args, setup, ahead, (is_hashed, created), format, chosen_limit)
+            }
         }
     }
 
@@ -72,12 +90,13 @@ impl Plan {
         let encoder = setup.loader.load_encoder()?;
         let system_fingerprint =
             is_hashed.then(|| encoder.system_fingerprint()).transpose()?.unwrap_or_default();
-        let settings = json::fields_of(&json!({MODEL: system_fingerprint}))?;
+        let settings = json::fields_of(&json!({"model_fingerprint": system_fingerprint}))?;
+        let model = ModelName::new(encoder.name(), encoder.revision());
         let (description, engine) = (encoder.to_string(), embed::start(args, &setup, encoder)?);
         let (defaults, truncates) = (args.vectors.clone(), args.truncate);
         let answerer =
-            Box::new(Embedding { setup, engine, defaults, truncates, system_fingerprint });
-        Ok(Self { answerer, description, ahead, settings })
+            Arc::new(Embedding { setup, engine, defaults, truncates, system_fingerprint });
+        Ok(Self { answerer, model, description, ahead, settings })
     }
 
     fn generating(
@@ -86,8 +105,13 @@ impl Plan {
         ahead: usize,
         (is_hashed, created): (bool, Option<u64>),
         format: Format,
+        chosen_limit: Option<usize>,
     ) -> Result<Self> {
-        let defaults = args.request("-")?;
+        let max_tokens = args.max_tokens.or(chosen_limit);
+        let defaults = match args.chat {
+            true => args.request("-")?.ceiling(max_tokens.or(Some(CHAT_MAX_TOKENS))),
+            false => args.request("-")?.given(max_tokens, Request::max_tokens),
+        };
         defaults.check_without_model(&setup.options)?;
         let (model, mut fingerprints) = (setup.loader.load()?, Vec::new());
         if is_hashed {
@@ -99,6 +123,7 @@ impl Plan {
                 ));
             }
         }
+        let name = ModelName::new(model.name(), model.revision());
         let (description, base) = (model.to_string(), setup.start_engine(model)?);
         let usual = args.models.default_engine(&base)?;
         // What is wrong with every row is said once.
@@ -123,18 +148,21 @@ impl Plan {
             _ => {}
         }
         let usual_adapter = args.models.default_adapter().map(str::to_owned);
+        let adapters = fingerprints.get(1..).filter(|adapters| !adapters.is_empty());
         let settings = json::fields_of(&json!({
-            MODEL: fingerprints,
-            "--lora": usual_adapter,
-            "--max-tokens-limit": setup.options.ceiling_limit,
-            "the context, which --kv-cache-mb limits": base.max_sequence_length(),
+            "model_fingerprint": fingerprints.first().map(|(_, fingerprint)| fingerprint),
+            "adapter_fingerprints": adapters,
+            "lora": usual_adapter,
+            "max_tokens_limit": setup.options.ceiling_limit,
+            "context_tokens": base.max_sequence_length(),
         }))?;
-        let answerer = Box::new(Generating {
+        let answerer = Arc::new(Generating {
             setup,
             base,
             usual,
             defaults,
-            max_tokens: args.max_tokens,
+            max_tokens,
+            has_chosen_limit: chosen_limit.is_some(),
             has_temperature: args.sampling.temperature.is_some(),
             is_structured: args.form.is_given(),
             setting: args.chat.then(|| args.setting.clone()),
@@ -144,6 +172,6 @@ impl Plan {
             fingerprints,
             usual_adapter,
         });
-        Ok(Self { answerer, description, ahead, settings })
+        Ok(Self { answerer, model: name, description, ahead, settings })
     }
 }

@@ -1,69 +1,90 @@
-//! One row of a job's input, and how its fields make a Prompt.
+//! One row of a job's input, and how its cells make a Prompt.
+
+use std::borrow::Cow;
 
 use regex::Regex;
 use serde_json::Value;
 use vllm_inferencer::{InferenceError, Result};
 
+use super::cells::{Cell, Cells};
 use crate::api::json::Rest;
 
+/// The fields by which a body sets its own Max Tokens.
+const LIMIT_FIELDS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
+
 pub struct Row {
-    /// Where it starts in the file, from 1. In a JSON array, its number.
+    /// Where the row starts in the file, from 1. In a JSON array, the item's number.
     pub line: usize,
     /// A table's cells, an object's members, or a plain line as `prompt`.
-    pub fields: Rest,
+    pub cells: Cells,
     pub task: Result<Task>,
 }
 
 pub enum Task {
     /// A line of a text file.
     Line(String),
-    /// A Prompt that was made of the row's fields.
+    /// A Prompt that was made of the row's cells.
     Made(String),
-    /// The fields are a body of one of the routes.
-    Body,
-    /// The fields are a line of an OpenAI batch file.
-    Batch,
+    /// A body of one of the routes.
+    Body(Rest),
+    /// A line of an OpenAI batch file.
+    Batch(Rest),
 }
 
 impl Row {
     pub fn of_text(line: usize, text: String) -> Self {
-        Self {
-            line,
-            fields: [("prompt".into(), text.clone().into())].into_iter().collect(),
-            task: Ok(Task::Line(text)),
-        }
+        let cells = Cells(vec![("prompt".into(), Cell::Text(text.clone()))]);
+        Self { line, cells, task: Ok(Task::Line(text)) }
     }
 
     pub fn failed(line: usize, error: InferenceError) -> Self {
-        Self { line, fields: Rest::new(), task: Err(error) }
+        Self { line, cells: Cells::default(), task: Err(error) }
     }
 
-    pub fn id(&self) -> Option<&Value> {
-        self.fields
-            .get("id")
-            .or_else(|| self.fields.iter().find(|(name, _)| is_same("id", name)).map(|(_, id)| id))
+    /// The request body, if the row is one or holds one.
+    pub fn body(&self) -> Option<&Rest> {
+        match &self.task {
+            Ok(Task::Body(body)) => Some(body),
+            Ok(Task::Batch(line)) => line.get("body")?.as_object(),
+            _ => None,
+        }
+    }
+
+    /// Removes the body's own Max Tokens, so that `--max-tokens` applies.
+    pub fn drop_own_limit(&mut self) {
+        let body = match &mut self.task {
+            Ok(Task::Body(body)) => Some(body),
+            Ok(Task::Batch(line)) => line.get_mut("body").and_then(Value::as_object_mut),
+            _ => None,
+        };
+        if let Some(body) = body {
+            body.retain(|name, _| !LIMIT_FIELDS.contains(&name.as_str()));
+        }
     }
 }
 
-/// Whether two columns' names differ only in case and in spaces around them.
-pub fn is_same(one: &str, other: &str) -> bool {
-    one.trim().to_lowercase() == other.trim().to_lowercase()
+/// Whether the `body` has a value other than null for the field.
+pub fn sets(body: &Rest, field: &str) -> bool {
+    body.get(field).is_some_and(|value| !value.is_null())
 }
 
-/// A field as a spreadsheet's cell would have it.
+pub fn sets_limit(body: &Rest) -> bool {
+    LIMIT_FIELDS.iter().any(|field| sets(body, field))
+}
+
+/// Whether the `body` asks for structured output of its own.
+pub fn sets_form(body: &Rest) -> bool {
+    let kind = body.get("response_format").and_then(|format| format["type"].as_str());
+    sets(body, "structured_outputs") || kind.is_some_and(|kind| kind != "text")
+}
+
+/// A value of an answer as a table's cell has it.
 pub fn as_text(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),
         other => other.to_string(),
     }
-}
-
-/// `name`, with a number if that is `taken`.
-pub fn free_name(name: &str, taken: &[String]) -> String {
-    let mut names =
-        [name.to_owned()].into_iter().chain((2..).map(|number| format!("{name}_{number}")));
-    names.find(|name| !taken.contains(name)).unwrap_or_default()
 }
 
 /// Text with columns' names in it.
@@ -105,16 +126,15 @@ impl PromptTemplate {
         self.parts.iter().map(|(_, name)| name.as_str())
     }
 
-    pub fn fill(&self, fields: &Rest) -> Result<String> {
+    /// The Prompt for these `cells`, each of which goes through `prepare` first.
+    pub fn fill(&self, cells: &Cells, prepare: fn(&str) -> Cow<str>) -> Result<String> {
         let (mut prompt, mut is_blank) = (String::new(), true);
         for (before, name) in &self.parts {
-            let alike =
-                || fields.iter().find(|(known, _)| is_same(known, name)).map(|(_, value)| value);
-            let known = || Vec::from_iter(fields.keys().map(String::as_str));
-            let cell =
-                as_text(fields.get(name).or_else(alike).ok_or_else(|| no_column(name, &known()))?);
+            let known = || Vec::from_iter(cells.0.iter().map(|(name, _)| name.as_str()));
+            let cell = cells.find(name).ok_or_else(|| no_column(name, &known()))?.text();
             is_blank &= cell.trim().is_empty();
-            prompt.extend([before, &cell].map(String::as_str));
+            prompt += before;
+            prompt += &prepare(cell);
         }
         if is_blank {
             let message =

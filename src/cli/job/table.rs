@@ -1,19 +1,20 @@
 //! The rows of a table, as spreadsheets save it.
 
-use std::cell::Cell;
+use std::borrow::Cow;
 use std::io::{Cursor, Read};
-use std::ops::ControlFlow;
-use std::path::Path;
 use std::sync::Once;
 
 use csv::ByteRecord;
 use vllm_inferencer::{InferenceError, Result};
 
 use super::bounded::Bounded;
-use super::header::{self, cells, reader};
-use super::quotes::StrictQuotes;
-use super::row::{PromptTemplate, Row, Task, free_name};
+use super::cells::{Cell, Cells, ColumnNames};
+use super::header::{self, Header, MOST_COLUMNS, filled_cells};
+use super::quotes::{Quotes, StrictQuotes};
+use super::reading::{Reading, has_extension};
+use super::row::{PromptTemplate, Row, Task};
 use crate::cli::input::{invalid, unreadable};
+use crate::cli::terminal;
 
 /// For a table of one column, whose cells need not quote any of the others.
 const NO_SEPARATOR: u8 = 0x1f;
@@ -23,78 +24,155 @@ const SAMPLE_BYTES: u64 = 256 << 10;
 
 /// Gives `visit` each row that is not empty, and returns the separator.
 pub fn read(
-    path: &Path,
+    reading: &Reading,
     source: impl Read,
-    template: &PromptTemplate,
-    visit: &mut dyn FnMut(Row) -> ControlFlow<()>,
+    visit: &mut dyn FnMut(Row) -> Result<()>,
 ) -> Result<u8> {
-    let (taken, mut sample) = (Cell::new(0), Vec::new());
+    let (path, quotes) = (&reading.path, reading.quotes.unwrap_or(Quotes::Csv));
+    let template = reading.template.clone().unwrap_or_else(|| PromptTemplate::column("prompt"));
+    let (taken, mut sample) = (std::cell::Cell::new(0), Vec::new());
     let mut source = Bounded::new(source, &taken);
-    source
-        .by_ref()
-        .take(SAMPLE_BYTES)
-        .read_to_end(&mut sample)
-        .map_err(|error| unreadable(path, error))?;
+    let sampled = source.by_ref().take(SAMPLE_BYTES).read_to_end(&mut sample);
+    sampled.map_err(|error| unreadable(path, error))?;
     if sample.contains(&0) {
         return Err(invalid(path, "has NUL characters, so it is no text: save it as CSV UTF-8"));
     }
-    let header = header::find(&sample, template).map_err(|error| invalid(path, error))?;
-    let mut columns = Vec::new();
-    for (number, name) in (1..).zip(&header.names) {
-        let name = if name.trim().is_empty() { &format!("column_{number}") } else { name.trim() };
-        columns.push(free_name(name, &columns));
-    }
-    let is_padded =
-        header.names.len() > 1 && header.names[1..].iter().all(|name| name.starts_with(' '));
+    let header = header::find(&sample, &template, quotes).map_err(|error| invalid(path, error))?;
+    let mut columns = Columns::new(&header);
+    // CSV has a standard for quotes. Programs that separate with tabs or bars often write none.
+    let may_be_unquoted = reading.quotes.is_none()
+        && (matches!(header.separator, b'\t' | b'|')
+            || header.width == 1 && has_extension(path, &["tsv", "tab"]));
 
     let separator = if header.width == 1 { NO_SEPARATOR } else { header.separator };
-    let mut reader = reader(
-        StrictQuotes::new(Cursor::new(sample).chain(source).chain(&b"\n"[..]), separator),
-        separator,
-    );
-    let mut record = ByteRecord::new();
+    let bytes = Cursor::new(sample).chain(source).chain(&b"\n"[..]);
+    let mut reader = header::reader(StrictQuotes::new(bytes, separator, quotes), separator, quotes);
+    let (mut record, mut lone_returns, mut last_title_line) = (ByteRecord::new(), 0, None);
     for place in 0.. {
         if !reader.read_byte_record(&mut record).map_err(|error| invalid(path, error))? {
             break;
         }
         taken.set(0);
-        let breaks = record.as_slice().iter().filter(|&&byte| byte == b'\n').count();
-        let (mut cells, line) = (cells(&record), reader.position().line() as usize - breaks - 1);
-        if place == header.place && place > 0 {
-            static WARNED: Once = Once::new();
-            WARNED.call_once(|| {
-                tracing::warn!(
-                    "the header of {} is at line {line}, and what is above it is left out",
-                    path.display()
-                )
-            });
+        let feeds = record.as_slice().iter().filter(|&&byte| byte == b'\n').count();
+        let line = reader.position().line() as usize - feeds - 1 + lone_returns;
+        lone_returns += record.iter().map(count_lone_returns).sum::<usize>();
+        let filled = filled_cells(&record);
+        if place < header.place && !filled.is_empty() {
+            last_title_line = Some(line);
+        }
+        if let Some(title_line) = last_title_line.filter(|_| place == header.place) {
+            skip_title(reading, &header, title_line, line)?;
         }
         // Files that were joined repeat their header.
-        let is_header =
-            || cells.iter().map(|cell| cell.trim_start_matches('\u{feff}')).eq(&header.names);
-        if place <= header.place || cells.is_empty() || columns.len() > 1 && is_header() {
+        let is_header = header.names.len() > 1
+            && filled.iter().map(|cell| cell.trim_start_matches('\u{feff}')).eq(&header.names);
+        if place <= header.place || filled.is_empty() || is_header {
             continue;
         }
-        let problem = match cells.len() {
-            _ if str::from_utf8(record.as_slice()).is_err() => {
-                Some("is not UTF-8: save the file as CSV UTF-8".into())
-            }
-            count if count > columns.len() => Some(format!(
-                "has {count} cells under {} names: name each column, and quote cells that hold the separator",
-                columns.len()
-            )),
-            _ => None,
-        };
-        cells.resize(columns.len(), String::new());
-        let value = |cell: String| if is_padded { cell.trim().into() } else { cell.into() };
-        let fields = columns.iter().cloned().zip(cells.into_iter().map(value)).collect();
-        let task = match problem {
-            Some(problem) => Err(InferenceError::invalid("input", format!("this row {problem}"))),
-            None => template.fill(&fields).map(Task::Made),
-        };
-        if visit(Row { line, fields, task }).is_break() {
-            break;
+        if may_be_unquoted && is_also_several_rows(&record, separator, &header) {
+            reading.doubt(
+                format_args!(
+                    "the quote that starts a cell at line {line} may enclose a cell of several lines, or \
+                     be part of the text of one row among several"
+                ),
+                "set --quotes csv for one cell, or --quotes literal for several rows",
+            )?;
         }
+        let cells = columns.cells(&record, filled.len());
+        let refuse = |problem| Err(InferenceError::invalid("input", format!("this row {problem}")));
+        let task = match filled.len() {
+            _ if record.iter().any(|cell| str::from_utf8(cell).is_err()) => {
+                refuse("is not UTF-8: save the file as CSV UTF-8".into())
+            }
+            count if count > header.width.min(MOST_COLUMNS) => refuse(format!(
+                "has {count} cells under {} names: name each column, and quote cells that hold the separator",
+                header.names.len()
+            )),
+            _ => template.fill(&cells, with_line_feeds).map(Task::Made),
+        };
+        visit(Row { line, cells, task })?;
     }
     Ok(header.separator)
+}
+
+/// A title is narrower than its table. Above a single column, only an empty line tells it from a row.
+fn skip_title(reading: &Reading, header: &Header, title_line: usize, line: usize) -> Result<()> {
+    static SAID: Once = Once::new();
+    if header.width == 1 && title_line + 1 == line {
+        return reading.doubt(
+            format_args!("line {line} may be the header below a title, or one row among others"),
+            "make the header the first line, or set --input-format text for one Prompt a line",
+        );
+    }
+    let path = reading.path.display();
+    SAID.call_once(|| {
+        terminal::say(format_args!("{path} has a title, and its header at line {line}"))
+    });
+    Ok(())
+}
+
+/// Whether a `record` spans lines, each of which would be a whole row if its quotes were text.
+fn is_also_several_rows(record: &ByteRecord, separator: u8, header: &Header) -> bool {
+    let is_break = |byte: &u8| matches!(byte, b'\r' | b'\n');
+    if !record.as_slice().iter().any(is_break) {
+        return false;
+    }
+    let joined = Vec::from_iter(record).join(&separator);
+    joined.split(is_break).filter(|line| !line.is_empty()).all(|line| {
+        let cells = line.split(|&byte| byte == separator).count();
+        (header.names.len()..=header.width).contains(&cells)
+    })
+}
+
+/// The csv crate counts lines by LF alone.
+fn count_lone_returns(cell: &[u8]) -> usize {
+    cell.split(|&byte| byte == b'\r').skip(1).filter(|after| !after.starts_with(b"\n")).count()
+}
+
+/// A table gives the same Prompts whichever system saved it.
+fn with_line_feeds(cell: &str) -> Cow<'_, str> {
+    if cell.contains('\r') {
+        cell.replace("\r\n", "\n").replace('\r', "\n").into()
+    } else {
+        cell.into()
+    }
+}
+
+/// The names of a table's columns. One past the header's last name exists once a row has a cell there.
+struct Columns {
+    names: Vec<String>,
+    unique: ColumnNames,
+    /// How many columns every row has.
+    named: usize,
+    /// Whether a space follows each separator, and so belongs to the separator.
+    is_padded: bool,
+}
+
+impl Columns {
+    fn new(Header { names, .. }: &Header) -> Self {
+        let is_padded = names.len() > 1 && names[1..].iter().all(|name| name.starts_with(' '));
+        let unique = ColumnNames::default();
+        let mut columns = Self { names: Vec::new(), unique, named: names.len(), is_padded };
+        names.iter().for_each(|name| columns.push(name.trim()));
+        columns
+    }
+
+    fn push(&mut self, name: &str) {
+        let numbered = format!("column_{}", self.names.len() + 1);
+        self.names.push(self.unique.take(if name.is_empty() { &numbered } else { name }));
+    }
+
+    /// The cells of a `record`, whose last one that is not blank is number `filled`.
+    fn cells(&mut self, record: &ByteRecord, filled: usize) -> Cells {
+        let count = filled.max(self.named).min(MOST_COLUMNS);
+        (self.names.len()..count).for_each(|_| self.push(""));
+        let cell = |(at, name): (usize, &String)| {
+            let text = String::from_utf8_lossy(record.get(at).unwrap_or_default());
+            (
+                name.clone(),
+                Cell::Text(if self.is_padded { text.trim().into() } else { text.into() }),
+            )
+        };
+        Cells(self.names[..count].iter().enumerate().map(cell).collect())
+    }
 }

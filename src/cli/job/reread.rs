@@ -1,0 +1,126 @@
+//! An input that is read several times, and must be the same each time.
+
+use std::fs::File;
+use std::hash::{DefaultHasher, Hasher};
+use std::io::{self, Cursor, Read, Seek};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sha2::{Digest, Sha256};
+use vllm_inferencer::Result;
+
+use crate::cli::input::{TextFile, unreadable};
+
+/// Each block is checked before any row is made of it, at the cost of 8 bytes of memory.
+const BLOCK_BYTES: usize = 64 << 10;
+
+pub struct Rereadable {
+    path: PathBuf,
+    /// Whether the file is the one at `path`, and neither stdin nor a copy.
+    is_named: bool,
+    content: Arc<Content>,
+    pub sha256: String,
+}
+
+struct Content {
+    file: File,
+    /// Stdin may stand in the middle of its file.
+    start: u64,
+    /// Of each block as it was first read. The last block is empty.
+    checksums: Vec<u64>,
+    has_changed: AtomicBool,
+}
+
+impl Rereadable {
+    /// Reads the `file` once. Anything but a regular file is first copied to a temporary one.
+    pub fn new(path: &Path, mut file: File) -> Result<Self> {
+        let read = || {
+            let is_regular = file.metadata()?.is_file();
+            let start = if is_regular { file.stream_position()? } else { 0 };
+            if !is_regular {
+                let mut copy = tempfile::tempfile()?;
+                io::copy(&mut file, &mut copy)?;
+                file = copy;
+            }
+            let (mut hash, mut checksums) = (Sha256::new(), Vec::new());
+            for index in 0.. {
+                let block = read_block(&file, start, index)?;
+                hash.update(&block);
+                checksums.push(checksum(&block));
+                if block.is_empty() {
+                    break;
+                }
+            }
+            Ok(Self {
+                path: path.into(),
+                is_named: is_regular && path != "-" && start == 0,
+                content: Arc::new(Content { file, start, checksums, has_changed: false.into() }),
+                sha256: hex::encode(hash.finalize()),
+            })
+        };
+        read().map_err(|error| unreadable(path, error))
+    }
+
+    /// The text from its start. Reading it fails at the first block that has changed.
+    pub fn text(&self) -> Result<TextFile> {
+        let content = Arc::clone(&self.content);
+        TextFile::of(&self.path, Checked { content, next_block: 0, block: Cursor::default() })
+    }
+
+    /// Whether a reading has met a changed block.
+    pub fn has_changed(&self) -> bool {
+        self.content.has_changed.load(Relaxed)
+    }
+
+    /// Whether the path now holds other content. An editor may replace the file, which no reading notices.
+    pub fn is_outdated(&self) -> bool {
+        let differs = |file: File| {
+            self.content.checksums.iter().enumerate().any(|(index, &first)| {
+                read_block(&file, 0, index).is_ok_and(|block| checksum(&block) != first)
+            })
+        };
+        self.is_named && self.path.is_file() && File::open(&self.path).is_ok_and(differs)
+    }
+}
+
+fn read_block(file: &File, start: u64, index: usize) -> io::Result<Vec<u8>> {
+    let (mut block, mut filled) = (vec![0; BLOCK_BYTES], 0);
+    let offset = start + (index * BLOCK_BYTES) as u64;
+    while let count @ 1.. = file.read_at(&mut block[filled..], offset + filled as u64)? {
+        filled += count;
+    }
+    block.truncate(filled);
+    Ok(block)
+}
+
+fn checksum(block: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(block);
+    hasher.finish()
+}
+
+struct Checked {
+    content: Arc<Content>,
+    next_block: usize,
+    block: Cursor<Vec<u8>>,
+}
+
+impl Read for Checked {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Content { file, start, checksums, has_changed } = &*self.content;
+        if self.block.position() == self.block.get_ref().len() as u64
+            && let Some(&first) = checksums.get(self.next_block)
+        {
+            let block = read_block(file, *start, self.next_block)?;
+            if checksum(&block) != first {
+                has_changed.store(true, Relaxed);
+                return Err(io::Error::other("the file changed while it was read"));
+            }
+            (self.block, self.next_block) = (Cursor::new(block), self.next_block + 1);
+        }
+        self.block.read(buffer)
+    }
+}

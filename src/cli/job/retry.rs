@@ -1,0 +1,45 @@
+//! `--retry-failed`: which rows of an output to keep, and which to run again.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+
+use vllm_inferencer::Result;
+
+use super::layout::Layout;
+use super::row::{Row, sets_form};
+use crate::cli::args::Args;
+
+/// Reads an output's records in step with the input's rows.
+pub struct EarlierOutput {
+    records: BufReader<File>,
+    layout: Layout,
+    pub opening: String,
+    /// Whether a flag gives every row a form.
+    has_form: bool,
+    /// Whether `--max-tokens` is given. The input cannot be edited, so the flag overrides a row's own limit.
+    overrides_limit: bool,
+}
+
+impl EarlierOutput {
+    /// Stands after the first `skipped` rows.
+    pub fn open(args: &Args, path: &Path, layout: &Layout, skipped: usize) -> Result<Self> {
+        let mut records = BufReader::new(File::open(path)?);
+        let opening = layout.read_opening(&mut records)?;
+        (0..skipped).try_for_each(|_| layout.read_record(&mut records).map(drop))?;
+        let (has_form, overrides_limit) = (args.form.is_given(), args.max_tokens.is_some());
+        Ok(Self { records, layout: layout.clone(), opening, has_form, overrides_limit })
+    }
+
+    /// The next record, which is the `row`'s, if it is to be kept. Otherwise the row is made ready to run again.
+    pub fn keep(&mut self, row: &mut Row) -> Result<Option<String>> {
+        let record = self.layout.read_record(&mut self.records)?;
+        if !self.layout.is_failure(&record, self.has_form || row.body().is_some_and(sets_form))? {
+            return Ok(Some(record));
+        }
+        if self.overrides_limit {
+            row.drop_own_limit();
+        }
+        Ok(None)
+    }
+}
