@@ -117,7 +117,9 @@ fn a_failed_generation_exits_with_1() {
 #[test]
 fn a_missing_or_empty_file_is_an_error() {
     run(&mut on_tiny("no-such-file")).fails(2, &["no-such-file", "readable file"]);
-    run_file("empty.txt", b"\n\n").fails(2, &["no Prompts"]);
+    for name in ["empty.txt", "empty.csv"] {
+        run_file(name, b"\n\n").fails(2, &["no Prompts"]);
+    }
 }
 
 #[test]

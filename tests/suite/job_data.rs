@@ -85,7 +85,7 @@ fn a_cell_under_no_name_is_kept() {
     assert_eq!(rows[1][..4], ["hello", "cat", "dog", ""]);
 }
 
-/// Naming these took time cubic in their number: hours, where this test takes a moment.
+/// Searching a list for each free name takes cubic time, with which this test would seem to hang.
 #[test]
 fn the_most_columns_may_all_have_one_name() {
     let input = format!("prompt,a_3{}\nhi,1{}\n", ",a".repeat(16_382), ",2".repeat(16_382));

@@ -169,6 +169,12 @@ fn a_tsv_whose_quotes_read_both_ways_is_refused_until_the_flag_says_which() {
         assert_eq!(each(&literal, "/line"), json!([2, 3, 4]));
         assert_eq!(answers("t.tsv", &text, &["--quotes", "csv"]).len(), 1);
     }
+    // Quotes may also join two cells, or rows that leave out their empty last cell.
+    for rows in ["1\t\"Big\t15\"\n", "1\t\"Big\n2\t15\"\n"] {
+        let text = format!("id\tprompt\tnote\n{rows}");
+        job("plain", ("t.tsv", text.as_bytes()), "", &[]).0.fails(2, &["--quotes literal"]);
+    }
+    assert_eq!(answers("t.tsv", "id\tprompt\n1\t\"a\tb\"\n", &[])[0]["row"]["prompt"], "a\tb");
 }
 
 #[test]

@@ -24,12 +24,15 @@ pub fn reader<R: Read>(source: R, separator: u8, quotes: Quotes) -> csv::Reader<
     builder.quoting(quotes != Quotes::Literal).from_reader(source)
 }
 
-/// The record's cells, up to the last that is not blank.
-pub fn filled_cells(record: &ByteRecord) -> Vec<String> {
-    let mut cells: Vec<String> =
-        record.iter().map(|cell| String::from_utf8_lossy(cell).into()).collect();
-    while cells.pop_if(|cell| cell.trim().is_empty()).is_some() {}
-    cells
+/// How many cells the record has, up to the last that is not blank.
+pub fn count_filled(record: &ByteRecord) -> usize {
+    let is_blank = |cell: &&[u8]| String::from_utf8_lossy(cell).trim().is_empty();
+    record.len() - record.iter().rev().take_while(is_blank).count()
+}
+
+fn names(record: &ByteRecord) -> Vec<String> {
+    let filled = record.iter().take(count_filled(record));
+    filled.map(|cell| String::from_utf8_lossy(cell).into()).collect()
 }
 
 #[derive(Clone, Default)]
@@ -81,7 +84,7 @@ pub fn find(sample: &[u8], template: &PromptTemplate, quotes: Quotes) -> Result<
         Vec::from_iter(records.enumerate().map(|(place, record)| Header {
             separator,
             place,
-            names: filled_cells(&record),
+            names: names(&record),
             width: record.len(),
         }))
     });

@@ -202,7 +202,9 @@ impl Journal {
     /// Makes the output whole, or starts it with the `opening`, which has this `tally`.
     pub fn begin(&mut self, opening: String, tally: Tally) -> io::Result<()> {
         self.readers.restrict(&self.output).map_err(|error| {
-            io::Error::other(format!("it cannot be made as private as the input: {error}"))
+            io::Error::other(format!(
+                "chmod cannot make the output as private as the input: {error}"
+            ))
         })?;
         let draft = draft_path(&self.path)?;
         if self.is_new || !draft.exists() {

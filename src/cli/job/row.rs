@@ -1,6 +1,7 @@
 //! One row of a job's input, and how its cells make a Prompt.
 
 use std::borrow::Cow;
+use std::path::Path;
 
 use regex::Regex;
 use serde_json::Value;
@@ -143,6 +144,10 @@ impl PromptTemplate {
         }
         Ok(prompt + &self.end)
     }
+}
+
+pub fn no_prompts(path: &Path) -> InferenceError {
+    InferenceError::invalid("input", format!("{} has no Prompts", path.display()))
 }
 
 pub fn no_column(name: &str, known: &[&str]) -> InferenceError {

@@ -1,12 +1,12 @@
 //! A first pass over a job's input, which finds a broken file before the Model loads.
 
 use std::collections::HashSet;
-use std::path::Path;
 
-use vllm_inferencer::{InferenceError, Result};
+use vllm_inferencer::Result;
 
 use super::header::MOST_COLUMNS;
 use super::reading::Reading;
+use super::row::no_prompts;
 use super::source;
 use crate::cli::input::TextFile;
 
@@ -17,10 +17,6 @@ pub struct Survey {
     pub columns: Vec<String>,
     pub separator: Option<u8>,
     pub has_mark: bool,
-}
-
-pub fn no_prompts(path: &Path) -> InferenceError {
-    InferenceError::invalid("input", format!("{} has no Prompts", path.display()))
 }
 
 impl Survey {

@@ -9,10 +9,10 @@ use vllm_inferencer::{InferenceError, Result};
 
 use super::bounded::Bounded;
 use super::cells::{Cell, Cells, ColumnNames};
-use super::header::{self, Header, MOST_COLUMNS, filled_cells};
+use super::header::{self, Header, MOST_COLUMNS, count_filled};
 use super::quotes::{Quotes, StrictQuotes};
 use super::reading::{Reading, has_extension};
-use super::row::{PromptTemplate, Row, Task};
+use super::row::{PromptTemplate, Row, Task, no_prompts};
 use crate::cli::input::{invalid, unreadable};
 use crate::cli::terminal;
 
@@ -37,6 +37,9 @@ pub fn read(
     if sample.contains(&0) {
         return Err(invalid(path, "has NUL characters, so it is no text: save it as CSV UTF-8"));
     }
+    if sample.trim_ascii().is_empty() {
+        return Err(no_prompts(path));
+    }
     let header = header::find(&sample, &template, quotes).map_err(|error| invalid(path, error))?;
     let mut columns = Columns::new(&header);
     // CSV has a standard for quotes. Programs that separate with tabs or bars often write none.
@@ -56,31 +59,32 @@ pub fn read(
         let feeds = record.as_slice().iter().filter(|&&byte| byte == b'\n').count();
         let line = reader.position().line() as usize - feeds - 1 + lone_returns;
         lone_returns += record.iter().map(count_lone_returns).sum::<usize>();
-        let filled = filled_cells(&record);
-        if place < header.place && !filled.is_empty() {
+        let filled = count_filled(&record);
+        if place < header.place && filled > 0 {
             last_title_line = Some(line);
         }
         if let Some(title_line) = last_title_line.filter(|_| place == header.place) {
             skip_title(reading, &header, title_line, line)?;
         }
         // Files that were joined repeat their header.
+        let texts = record.iter().take(filled).map(|cell| str::from_utf8(cell).unwrap_or_default());
         let is_header = header.names.len() > 1
-            && filled.iter().map(|cell| cell.trim_start_matches('\u{feff}')).eq(&header.names);
-        if place <= header.place || filled.is_empty() || is_header {
+            && texts.map(|text| text.trim_start_matches('\u{feff}')).eq(&header.names);
+        if place <= header.place || filled == 0 || is_header {
             continue;
         }
-        if may_be_unquoted && is_also_several_rows(&record, separator, &header) {
+        if may_be_unquoted && reads_without_quotes(&record, separator, &header) {
             reading.doubt(
                 format_args!(
-                    "the quote that starts a cell at line {line} may enclose a cell of several lines, or \
-                     be part of the text of one row among several"
+                    "the quote that starts a cell at line {line} may enclose separators or line breaks, \
+                     or may be part of the cell's text"
                 ),
-                "set --quotes csv for one cell, or --quotes literal for several rows",
+                "set --quotes csv if quotes enclose cells, or --quotes literal if each line is a row",
             )?;
         }
-        let cells = columns.cells(&record, filled.len());
+        let cells = columns.cells(&record, filled);
         let refuse = |problem| Err(InferenceError::invalid("input", format!("this row {problem}")));
-        let task = match filled.len() {
+        let task = match filled {
             _ if record.iter().any(|cell| str::from_utf8(cell).is_err()) => {
                 refuse("is not UTF-8: save the file as CSV UTF-8".into())
             }
@@ -111,17 +115,18 @@ fn skip_title(reading: &Reading, header: &Header, title_line: usize, line: usize
     Ok(())
 }
 
-/// Whether a `record` spans lines, each of which would be a whole row if its quotes were text.
-fn is_also_several_rows(record: &ByteRecord, separator: u8, header: &Header) -> bool {
+/// Whether a `record` has quoted separators or line breaks, and its lines would also be whole rows if the
+/// quotes were text.
+fn reads_without_quotes(record: &ByteRecord, separator: u8, header: &Header) -> bool {
     let is_break = |byte: &u8| matches!(byte, b'\r' | b'\n');
-    if !record.as_slice().iter().any(is_break) {
+    if !record.as_slice().iter().any(|byte| is_break(byte) || *byte == separator) {
         return false;
     }
+    // Some programs leave out a row's last cells if those are empty.
+    let whole_row = header.names.len().min(record.len())..=header.width;
     let joined = Vec::from_iter(record).join(&separator);
-    joined.split(is_break).filter(|line| !line.is_empty()).all(|line| {
-        let cells = line.split(|&byte| byte == separator).count();
-        (header.names.len()..=header.width).contains(&cells)
-    })
+    let mut lines = joined.split(is_break).filter(|line| !line.is_empty());
+    lines.all(|line| whole_row.contains(&line.split(|&byte| byte == separator).count()))
 }
 
 /// The csv crate counts lines by LF alone.
