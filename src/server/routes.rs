@@ -109,5 +109,13 @@ async fn description() -> impl IntoResponse {
 }
 
 async fn page() -> impl IntoResponse {
-    ([(CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("routes/page.html")))
+    const PAGE: &str = concat!(
+        include_str!("routes/page/index.html"),
+        "<style>",
+        include_str!("routes/page/style.css"),
+        "</style><script>",
+        include_str!("routes/page/script.js"),
+        "</script>"
+    );
+    ([(CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(PAGE))
 }
