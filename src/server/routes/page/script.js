@@ -1,45 +1,50 @@
 "use strict";
 const $ = (id) => document.getElementById(id);
-const HINT = "Ctrl+Enter generates, and Escape stops.";
-const UNREACHABLE = "The server cannot be reached. Check that it is running.";
+const HINT = $("status").textContent;
+const UNREACHABLE = "The server cannot be reached. Check that the server is running.";
 const NOT_READY = { loading: "The server is still loading its Model.", draining: "The server is shutting down." };
-const FIELDS = ["prompt", "system", "schema", "max-tokens", "temperature", "seed"];
+const STOPPED = "Stopped.", LEFT = "Stopped, because the page was reloaded or left.";
 // The API's fields, as this page calls them.
 const NAMES = {
   max_tokens: "Max Tokens", temperature: "Temperature", seed: "Seed", prompt: "The Prompt", messages: "The chat",
-  response_format: "The JSON Schema", structured_outputs: "The JSON Schema",
+  structured_outputs: "The JSON Schema",
 };
 
-// All that the user typed or got, which outlives a reload. Each mode has its turns: what was `asked`, the
-// `pieces` of the answer, and a `note` on how that ended.
-const work = { Text: [], Chat: [], earlier: [], fields: {}, model: null, mode: null };
-const scores = new WeakMap();
-let running = null, key = "";
-// Why nothing can be generated now, and what /health said when the Models were last listed.
-let obstacle = UNREACHABLE, listed = null;
+// The Model's card from /v1/models, the AbortController of the run under way, and why no run can start.
+let model = null, running = null, obstacle = UNREACHABLE;
 
 const mode = () => $("mode").value;
 const plural = (count, thing) => `${count} ${thing}${count === 1 ? "" : "s"}`;
 const joined = (pieces) => pieces.map(({ text }) => text).join("");
+const content = ({ pieces }) => joined(pieces.filter(({ isReasoning }) => !isReasoning));
+const sentences = (...parts) => parts.filter(Boolean).join(" ");
 
-// The only way that text enters the page, so none is ever read as markup.
+// The only way that text enters the page, so no text is ever read as markup.
 function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
-function say(text, failed = false) {
-  Object.assign($("status"), { textContent: text, className: failed ? "failed" : "" });
+function say(text, isFailure = false, line = $("status")) {
+  if (line.textContent !== text) line.textContent = text;
+  line.classList.toggle("failed", isFailure);
 }
 
+// ---- The user's work, which outlives a reload
+
+// Each mode has its turns: what was `asked`, the `pieces` of the answer, its `author` and `seed`, and a `note` on how
+// the answer ended, which is null until then. `fields` has only the fields that the user has edited or sent.
+const work = { Text: [], Chat: [], earlier: [], fields: {}, model: null, mode: null };
+
+// False if the browser cannot keep the work.
 function save() {
-  const edited = FIELDS.filter((id) => $(id).value !== $(id).defaultValue);
-  work.fields = Object.fromEntries(edited.map((id) => [id, $(id).value]));
-  // Scores take most of the room, so they go first when the browser has too little.
+  // Scores take most of the room, so scores go first when the browser has too little.
   for (const keep of [(_, value) => value, (name, value) => (name === "tokens" ? [] : value)]) {
     try {
-      return sessionStorage.setItem("work", JSON.stringify(work, keep));
+      sessionStorage.setItem("work", JSON.stringify(work, keep));
+      return true;
     } catch {}
   }
+  return false;
 }
 
 function restore() {
@@ -47,118 +52,19 @@ function restore() {
     Object.assign(work, JSON.parse(sessionStorage.getItem("work")));
   } catch {}
   for (const [id, value] of Object.entries(work.fields)) $(id).value = value;
+  for (const turn of [...work.Text, ...work.Chat]) turn.note ??= LEFT;
   $("mode").value = work.mode ?? (work.Chat.length ? "Chat" : "Text");
-  render();
 }
 
-function inPlainWords({ message, param, code }) {
-  if (NOT_READY[code]) return NOT_READY[code];
-  if (code === "overloaded") return "The server is too busy. Try again in a moment.";
-  if (code === "context_length_exceeded" && mode() === "Chat") {
-    return "The chat is too long for this Model. Shorten the message, or start a New chat.";
-  }
-  const text = message
-    .replace(/\. This model's maximum.*/, "")
-    .replace(/^\w+/, (word) => (word === param && NAMES[word]) || word)
-    .replaceAll("max_tokens", NAMES.max_tokens);
-  return `${text[0].toUpperCase()}${text.slice(1)}.`;
-}
+const byline = ({ author, seed }) => [author, seed !== undefined && `seed ${seed}`].filter(Boolean).join(", ");
 
-// Fetches with the key, which is kept only while the page is open, and asks for one if that is refused.
-async function call(path, options = {}) {
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { ...options, headers }).catch(() => null);
-  if (response?.ok) return response;
-  if (response?.status === 401) {
-    $("login").hidden = false;
-    $("key").focus();
-    if (!key) throw new Error("This server needs an API key.");
-  }
-  const error = (await response?.json().catch(() => null))?.error;
-  if (error?.message) throw new Error(inPlainWords(error));
-  throw new Error(response?.status < 500 ? `A proxy refused the request, with status ${response.status}.` : UNREACHABLE);
-}
-
-// The data of each server-sent event.
-async function* events(path, body, signal) {
-  const response = await call(path, { method: "POST", body: JSON.stringify(body), signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let held = ""; ; ) {
-    const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection to the server broke before the end.");
-    const whole = (held + value).split("\n\n");
-    held = whole.pop();
-    for (const data of whole.map((event) => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(inPlainWords(chunk.error));
-      yield chunk.choices[0];
-    }
-  }
-}
-
-// Each mode's route, its part of the body, and the pieces of a chunk. A piece has several Tokens only where
-// they make one character together.
-const MODES = {
-  Text: {
-    path: "v1/completions",
-    body: (prompt) => ({ prompt, logprobs: 5 }),
-    read: ({ text, logprobs: { tokens, token_logprobs, top_logprobs } }) => [{
-      text,
-      tokens: tokens.map((token, at) => ({ token, logprob: token_logprobs[at], top: Object.entries(top_logprobs[at]) })),
-    }],
-  },
-  Chat: {
-    path: "v1/chat/completions",
-    body(content) {
-      const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-      const earlier = work.Chat.flatMap(({ asked, pieces }) => [
-        { role: "user", content: asked },
-        { role: "assistant", content: joined(pieces.filter(({ isReasoning }) => !isReasoning)) },
-      ]);
-      return { messages: [...system, ...earlier, { role: "user", content }], logprobs: true, top_logprobs: 5 };
-    },
-    read({ delta, logprobs }) {
-      const pair = ({ token, logprob }) => [token, logprob];
-      const scored = (one) => ({ token: one.token, logprob: one.logprob, top: [...new Map([...one.top_logprobs, one].map(pair))] });
-      return [
-        { text: delta.reasoning_content, tokens: [], isReasoning: true },
-        { text: delta.content, tokens: logprobs.content.map(scored) },
-      ];
-    },
-  },
-};
-
-function show({ text, tokens, isReasoning }) {
-  if (!isReasoning && $("output").lastChild.className === "reasoning") add($("output"), "br");
-  const span = add($("output"), "span", text, isReasoning ? "reasoning" : tokens.length ? "token" : "");
-  span.style.setProperty("--surprise", 1 - Math.exp(tokens.reduce((sum, { logprob }) => sum + logprob, 0)));
-  scores.set(span, tokens);
-}
-
-// Draws the present mode's turns, and the earlier results.
-function render() {
-  const isChat = mode() === "Chat";
-  select(null);
-  $("restart").hidden = $("system-box").hidden = !isChat;
-  $("output").replaceChildren();
-  for (const { asked, pieces, note } of work[mode()]) {
-    add($("output"), isChat ? "div" : "span", asked, isChat ? "user" : "");
-    pieces.forEach(show);
-    if (isChat && note) add($("output"), "span", note, "note");
-  }
-  $("output").scrollTop = $("output").scrollHeight;
-  $("results").replaceChildren();
-  // A chat stays readable while the Model has no such mode.
-  const earlier = [...($("modes").hidden && !isChat ? transcript("Chat") : []), ...work.earlier];
-  for (const text of earlier) add($("results"), "div", text);
-  $("earlier").hidden = !earlier.length;
-  $("earlier").firstChild.textContent = plural(earlier.length, "earlier result");
-}
-
-// A mode's turns as one text, in a list that is empty if it has none.
+// A mode's turns as one text, in a list that is empty if the mode has no turns.
 function transcript(name) {
-  const written = ({ asked, pieces }) => (name === "Chat" ? `> ${asked}\n` : asked) + joined(pieces);
+  const written = (turn) => {
+    const reasoning = joined(turn.pieces.filter(({ isReasoning }) => isReasoning));
+    const opening = name === "Chat" ? `> ${turn.asked}\n${reasoning && `(Reasoning: ${reasoning})\n`}` : turn.asked;
+    return `${opening}${content(turn)}\n— ${sentences(`${byline(turn)}.`, turn.note ?? STOPPED)}`;
+  };
   return work[name].length ? [work[name].map(written).join("\n\n")] : [];
 }
 
@@ -168,141 +74,462 @@ function shelve(name) {
   work[name] = [];
 }
 
-// It comes once the server has accepted the request, so that a refused one changes nothing.
-function begin(name, asked) {
-  if (name === "Text") shelve(name);
-  else if ($("prompt").value === asked) $("prompt").value = "";
-  const turn = { asked, pieces: [], note: "" };
-  work[name].push(turn);
-  render();
-  $("output").scrollIntoView({ block: "nearest" });
-  return turn;
+// ---- Calling the server
+
+// An Error that has the `code` of the API's error, and its message in this page's terms.
+function refusal({ message, param, code }) {
+  const text = message
+    .replace(/\. This model's maximum.*|\.$/, "")
+    .replace(/^\w+/, (word) => (word === param && NAMES[word]) || word)
+    .replace(/(?<![\w"`/])max_tokens\b/g, NAMES.max_tokens);
+  const known = {
+    ...NOT_READY,
+    overloaded: "The server is too busy. Try again in a moment.",
+    missing_api_key: "This server needs an API key.",
+  };
+  return Object.assign(new Error(known[code] ?? `${text[0].toUpperCase()}${text.slice(1)}.`), { code });
 }
 
-// Keeps the end of the output in sight through a `change`, unless the user has scrolled away from it.
-function following(change) {
-  const output = $("output"), { bottom } = output.getBoundingClientRect();
-  const isAtEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 40;
-  change();
-  if (!isAtEnd) return;
-  output.scrollTop = output.scrollHeight;
-  if (bottom > 0 && bottom < innerHeight + 100) output.scrollIntoView({ block: "nearest" });
+// Why a response, with this JSON `body` if it has one, is no answer.
+function failure(response, body) {
+  if (!response) return new Error(UNREACHABLE);
+  if (body?.error?.message) return refusal(body.error);
+  const status = `${response.status} ${response.statusText}`.trim();
+  return new Error(NOT_READY[body?.status] ?? `The server, or a proxy before the server, answered ${status} and gave no reason.`);
 }
 
-function settings() {
-  const text = $("schema").value.trim();
+function askForKey(error) {
+  $("login").hidden = false;
+  $("key").focus();
+  $("key").select();
+  return Object.assign(error, { needsKey: true });
+}
+
+// Fetches with whatever key is in the key's field, which is never saved, and asks for a key if the server refuses.
+async function call(path, { body, signal = AbortSignal.timeout(10_000) } = {}) {
+  const key = $("key").value.trim(), headers = key ? { Authorization: `Bearer ${key}` } : {};
+  if (/[^ -~]/.test(key)) throw askForKey(new Error("The API key has a character that is not ASCII."));
+  const request = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
+  const response = await fetch(path, request).catch(() => null);
+  if (response?.ok) {
+    $("login").hidden = true;
+    return response;
+  }
+  const error = failure(response, await response?.json().catch(() => null));
+  throw response?.status === 401 ? askForKey(error) : error;
+}
+
+const fetchJson = async (path, options) => (await call(path, options)).json();
+
+// Each chunk of a stream, with the time when the chunk arrived.
+async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let held = ""; ; ) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Error("The connection to the server broke before the end of the answer.");
+    const lines = (held + value).split("\n"), time = performance.now();
+    held = lines.pop();
+    for (const data of lines.filter((line) => line.startsWith("data:")).map((line) => line.slice("data:".length).trim())) {
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw refusal(chunk.error);
+      yield { chunk, time };
+    }
+  }
+}
+
+function messages(turns, asked) {
+  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
+  const history = turns.flatMap((turn) => [{ role: "user", content: turn.asked }, { role: "assistant", content: content(turn) }]);
+  return [...system, ...history, { role: "user", content: asked }];
+}
+
+// Each mode's route, its part of the body, and how to read a choice of its stream. With no `temperature`, the server
+// takes the Model's own.
+const MODES = {
+  Text: {
+    path: "v1/completions",
+    sample: "Once upon a time",
+    temperature: 0.8,
+    body: (prompt) => ({ prompt, logprobs: 5 }),
+    read: ({ text, logprobs: { tokens, token_logprobs, top_logprobs } }) => ({
+      texts: [{ text }],
+      tokens: tokens.map((token, at) => ({ token, logprob: token_logprobs[at], top: Object.entries(top_logprobs[at]) })),
+    }),
+  },
+  Chat: {
+    path: "v1/chat/completions",
+    sample: "Why is the sky blue?",
+    temperature: null,
+    body: (asked) => ({ messages: messages(work.Chat, asked), logprobs: true, top_logprobs: 5 }),
+    read({ delta, logprobs }) {
+      const pair = ({ token, logprob }) => [token, logprob];
+      const scored = (one) => ({ token: one.token, logprob: one.logprob, top: [...new Map([...one.top_logprobs, one].map(pair))] });
+      return {
+        texts: [{ text: delta.reasoning_content, isReasoning: true }, { text: delta.content }],
+        tokens: logprobs.content.map(scored),
+      };
+    },
+  },
+};
+
+// ---- Checking the JSON Schema
+
+const words = (text) => text.trim().split(/\s+/);
+// JSON Schema's keywords: those that hold schemas, that hold schemas by name, that are other rules, and that rule nothing out.
+const NESTING = words(`allOf anyOf oneOf not if then else items prefixItems additionalItems unevaluatedItems contains
+  additionalProperties unevaluatedProperties propertyNames`);
+const NAMING = words("properties patternProperties dependentSchemas $defs definitions");
+const RULES = words(`type enum const format pattern minLength maxLength minimum maximum exclusiveMinimum exclusiveMaximum
+  multipleOf minItems maxItems uniqueItems minContains maxContains required dependentRequired dependencies minProperties
+  maxProperties $ref $dynamicRef $recursiveRef`);
+const INERT = words(`$schema $id id $anchor $dynamicAnchor $recursiveAnchor $vocabulary $comment $defs definitions title
+  description default examples deprecated readOnly writeOnly contentEncoding contentMediaType contentSchema discriminator`);
+const KEYWORDS = new Set([...NESTING, ...NAMING, ...RULES, ...INERT]);
+
+const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
+
+// The words that stand where a keyword should. By custom, an extension's name starts with "x-".
+function strayWords(schema) {
+  if (!isObject(schema)) return [];
+  return Object.entries(schema).flatMap(([word, value]) => {
+    if (NESTING.includes(word)) return [value].flat().flatMap(strayWords);
+    if (NAMING.includes(word)) return Object.values(value ?? {}).flatMap(strayWords);
+    return KEYWORDS.has(word) || word.startsWith("x-") ? [] : [word];
+  });
+}
+
+// Throws unless the text is a schema. Gives a warning if a part of the schema has no effect.
+function checkSchema(text) {
   let schema;
   try {
-    schema = text ? JSON.parse(text) : undefined;
+    schema = JSON.parse(text);
   } catch (error) {
     throw new Error(`The JSON Schema is not valid JSON: ${error.message}`);
   }
-  return {
-    stream: true,
-    model: $("choice").value,
-    max_tokens: $("max-tokens").valueAsNumber,
-    temperature: $("temperature").valueAsNumber,
-    seed: $("seed").value ? $("seed").valueAsNumber : null,
-    response_format: text ? { type: "json_schema", json_schema: { name: "answer", schema } } : null,
-  };
-}
-
-async function generate() {
-  const { signal } = (running = new AbortController());
-  $("go").textContent = "Stop";
-  say("Waiting for the first Token…");
-  $("status").ariaBusy = true;
-  let turn = null, note = "", speed = "No Tokens";
-  try {
-    // The server may have been restarted with another Model since the last look.
-    await new Promise((resolve, reject) => refresh().then(resolve, (signal.onabort = reject)));
-    if (obstacle) throw new Error(obstacle);
-    const name = mode(), asked = $("prompt").value, { path, body, read } = MODES[name];
-    const sent = { ...settings(), ...body(asked) }, start = performance.now();
-    let count = 0, first = null;
-    for await (const choice of events(path, sent, signal)) {
-      turn ??= begin(name, asked);
-      const pieces = read(choice), written = pieces.filter(({ text }) => text), elapsed = performance.now() - start;
-      turn.pieces.push(...written);
-      count += pieces.at(-1).tokens.length;
-      first ??= elapsed;
-      speed = `${plural(count, "Token")}, ${(1000 * count / elapsed).toFixed(1)} tokens/s, the first in ${first.toFixed(0)} ms`;
-      say(speed);
-      if (name === mode()) following(() => written.forEach(show));
-      if (choice.finish_reason === "length") {
-        note = count < sent.max_tokens ? "It was cut, since the Model's context is full." : "It was cut at Max Tokens: raise that for more.";
-      }
-    }
-    say(`Done. ${speed}. ${note}`.trim());
-  } catch (error) {
-    note = signal.aborted ? "Stopped." : error.message;
-    say(signal.aborted ? `Stopped. ${speed}` : note, !signal.aborted);
+  const isRule = (word) => KEYWORDS.has(word) && !INERT.includes(word);
+  if (!isObject(schema) || (Object.keys(schema).length && !Object.keys(schema).some(isRule))) {
+    const example = '{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}';
+    throw new Error(`The JSON Schema has no keyword that shapes the answer. A schema looks like ${example}.`);
   }
-  if (turn) turn.note = note;
-  following(() => note && mode() === "Chat" && turn === work.Chat.at(-1) && add($("output"), "span", note, "note"));
-  running = null;
-  $("status").ariaBusy = false;
-  $("go").textContent = "Generate";
-  save();
+  const stray = [...new Set(strayWords(schema))].map((word) => JSON.stringify(word));
+  return stray.length ? `JSON Schema has no keyword ${stray.join(" or ")}, so that part of the schema had no effect.` : "";
 }
 
-// Shows the alternatives to a Token, or to none.
+// ---- The output
+
+// The Tokens of each span. A span has several where Tokens make one character together.
+const scores = new WeakMap();
+const likelihood = (tokens) => Math.exp(tokens.reduce((sum, { logprob }) => sum + logprob, 0));
+// Whether the sheet keeps the end of the output in sight, as the sheet does until the user scrolls up.
+let isFollowing = true, lastScrollTop = 0;
+
+function showPiece(answer, { text, tokens, isReasoning = false }) {
+  if (!isReasoning && answer.lastElementChild?.matches(".reasoning")) add(answer, "br");
+  const span = add(answer, "span", text);
+  span.classList.toggle("reasoning", isReasoning);
+  span.classList.toggle("token", tokens.length > 0);
+  span.classList.toggle("newline", text.startsWith("\n"));
+  span.style.setProperty("--surprise", 1 - likelihood(tokens));
+  scores.set(span, tokens);
+}
+
+// Brings a turn's view up to date, and leaves the text that is already there, which the user may have selected.
+const views = new WeakMap();
+function showTurn(turn) {
+  const view = views.get(turn);
+  if (!view) return;
+  for (; view.shown < turn.pieces.length; view.shown++) showPiece(view.answer, turn.pieces[view.shown]);
+  say(byline(turn), false, view.author);
+  say(turn.note ?? "", Boolean(turn.hasFailed), view.note);
+}
+
+// On a narrow screen the settings are folded away, so their heading names the ones that shape an answer.
+function showGist() {
+  const isChat = mode() === "Chat", isSet = (id) => $(id).value.trim();
+  const gist = [mode(), isChat && isSet("system") && "system message", isSet("schema") && "JSON Schema", isSet("seed") && "seed"];
+  $("gist").textContent = gist.filter(Boolean).join(", ");
+}
+
+// Draws the present mode's controls and turns, and the earlier results.
+function render() {
+  const isChat = mode() === "Chat", { sample, temperature } = MODES[mode()];
+  select(null);
+  showGist();
+  $("restart").hidden = $("system-box").hidden = !isChat;
+  $("temperature").placeholder = temperature ?? "Model's own";
+  if (!("prompt" in work.fields) && $("prompt").value !== sample) $("prompt").value = sample;
+  $("output").replaceChildren();
+  for (const turn of work[mode()]) {
+    const box = add($("output"), "div", "", "turn");
+    if (isChat) add(box, "div", turn.asked, "user");
+    const answer = add(box, "div", isChat ? "" : turn.asked, "answer");
+    const author = add(box, "div", "", "author"), note = Object.assign(add(box, "div", "", "note"), { ariaLive: "polite" });
+    views.set(turn, { answer, author, note, shown: 0 });
+    showTurn(turn);
+  }
+  $("results").replaceChildren();
+  // A chat stays readable while the Model has no such mode.
+  const earlier = [...($("modes").hidden && !isChat ? transcript("Chat") : []), ...work.earlier];
+  for (const text of earlier) add($("results"), "div", text);
+  $("earlier").hidden = !earlier.length;
+  $("earlier").firstChild.textContent = plural(earlier.length, "earlier result");
+}
+
+function follow() {
+  if (isFollowing) $("sheet").scrollTop = $("sheet").scrollHeight;
+  placeTip();
+}
+
+function noteScroll() {
+  const { scrollTop, scrollHeight, clientHeight } = $("sheet");
+  isFollowing = scrollHeight - scrollTop - clientHeight < 2 || (isFollowing && scrollTop >= lastScrollTop);
+  lastScrollTop = scrollTop;
+  placeTip();
+}
+
+// ---- A Token's alternatives
+
+const current = () => document.querySelector(".current");
+
+function percent(probability) {
+  if (probability > 0.999) return ">99.9%";
+  return probability < 0.0001 ? "<0.01%" : `${(100 * probability).toPrecision(3)}%`;
+}
+
+function isInSight(span) {
+  const box = span.getBoundingClientRect(), sheet = $("sheet").getBoundingClientRect();
+  return box.bottom > sheet.top && box.top < sheet.bottom;
+}
+
+// Shows the alternatives to a Token, or to no Token.
 function select(span) {
   const tip = $("tip");
-  document.querySelector(".current")?.classList.remove("current");
+  if (span === current()) return;
+  current()?.classList.remove("current");
   tip.hidden = !span;
   if (!span) return;
   span.classList.add("current");
   tip.replaceChildren();
-  const { token, top } = scores.get(span)[0];
+  const tokens = scores.get(span), [{ token, top }] = tokens;
+  if (tokens.length > 1) add(tip, "p", `${tokens.length} Tokens, together ${percent(likelihood(tokens))}. The first:`);
   for (const [other, logprob] of top.sort((a, b) => b[1] - a[1])) {
     const row = add(tip, "div", "", other === token ? "chosen" : "");
     add(row, "span", JSON.stringify(other));
-    add(row, "span", `${(100 * Math.exp(logprob)).toPrecision(3)}%`);
+    add(row, "span", percent(Math.exp(logprob)));
   }
-  const box = span.getBoundingClientRect();
-  tip.style.left = "0";
-  const rightmost = document.documentElement.clientWidth - tip.offsetWidth - 8;
-  tip.style.left = `${Math.max(8, Math.min(box.left, rightmost)) + scrollX}px`;
-  tip.style.top = `${box.bottom + scrollY + 6}px`;
+  placeTip();
 }
 
-const fetchJson = async (path) => (await call(path, { signal: AbortSignal.timeout(10_000) })).json();
+// Puts the alternatives under their Token, or over the Token if the window ends too soon.
+function placeTip() {
+  const span = current(), tip = $("tip"), GAP = 6;
+  if (!span) return;
+  if (!isInSight(span)) return select(null);
+  const box = span.getBoundingClientRect(), { clientWidth, clientHeight } = document.documentElement;
+  const fitsBelow = box.bottom + tip.offsetHeight + 2 * GAP <= clientHeight;
+  tip.style.left = `${Math.max(GAP, Math.min(box.left, clientWidth - tip.offsetWidth - GAP))}px`;
+  tip.style.top = `${fitsBelow ? box.bottom + GAP : Math.max(GAP, box.top - tip.offsetHeight - GAP)}px`;
+}
 
-// Offers the Models that generate, and the modes that the chosen one has.
+function selectByKey(event) {
+  if (event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  const tokens = [...$("output").querySelectorAll(".token")], at = tokens.indexOf(current());
+  const moves = {
+    ArrowRight: () => (at < 0 ? tokens.find(isInSight) : tokens[at + 1]),
+    ArrowLeft: () => (at < 0 ? tokens.findLast(isInSight) : tokens[at - 1]),
+    Home: () => tokens[0],
+    End: () => tokens.at(-1),
+  };
+  const span = moves[event.key]?.();
+  if (!span) return;
+  event.preventDefault();
+  span.scrollIntoView({ block: "nearest" });
+  noteScroll();
+  select(span);
+}
+
+// ---- A run
+
+// Counts and times a stream's Tokens. The speed leaves out the wait for the first Tokens, which is queueing and prefill.
+class Meter {
+  start = performance.now();
+  count = 0;
+  isCached = false;
+  first = null;
+  speed = null;
+
+  add(count, time) {
+    if (!count) return;
+    this.count += count;
+    if (!this.first || this.first.time === time) this.first = { count: this.count, time };
+    else this.speed = (1000 * (this.count - this.first.count)) / (time - this.first.time);
+  }
+
+  toString() {
+    const tokens = plural(this.count, "Token");
+    if (this.isCached) return `${tokens}, from the server's response cache.`;
+    if (!this.first) return `${tokens}.`;
+    const speed = this.speed === null ? "" : `, then ${this.speed.toFixed(1)} tokens/s`;
+    return `${tokens}, the first in ${(this.first.time - this.start).toFixed(0)} ms${speed}.`;
+  }
+}
+
+function settings(name) {
+  const number = (id) => ($(id).value ? $(id).valueAsNumber : null), schema = $("schema").value.trim();
+  return {
+    stream: true,
+    stream_options: { include_usage: true },
+    model: model.id,
+    max_tokens: number("max-tokens"),
+    temperature: number("temperature") ?? MODES[name].temperature,
+    seed: number("seed"),
+    // The schema goes as text, since JavaScript would round long numbers and reorder names such as "2024".
+    structured_outputs: schema ? { json: schema } : null,
+  };
+}
+
+// Why an answer ended with `length`.
+function whyCut({ completion_tokens, total_tokens }, maxTokens, context) {
+  if (total_tokens >= context) return `The answer was cut, because the Model's context of ${context} Tokens is full.`;
+  if (completion_tokens >= maxTokens) return "The answer was cut at Max Tokens. Raise Max Tokens for more.";
+  return `The answer was cut at the server's limit of ${plural(completion_tokens, "Token")} (--max-tokens-limit).`;
+}
+
+// Which part of a chat is too long for the context.
+async function whyTooLong(asked, { id, max_model_len }) {
+  const context = `the Model's context of ${max_model_len} Tokens`, system = $("system").value.trim();
+  if (work.Chat.length) {
+    const alone = await fetchJson("tokenize", { body: { model: id, messages: messages([], asked) } });
+    if (alone.count < max_model_len) return `The chat has outgrown ${context}. Start a New chat, or shorten the Prompt.`;
+  }
+  if (!system) return `The Prompt does not fit ${context}. Shorten the Prompt.`;
+  const longer = system.length > asked.length ? "system message" : "Prompt";
+  return `The system message and the Prompt do not fit ${context}. Shorten the ${longer}.`;
+}
+
+// A turn begins once the server has accepted the request, so that a refused request changes nothing.
+function begin(name, asked, author) {
+  if (name === "Text") shelve(name);
+  else if ($("prompt").value === asked) $("prompt").value = work.fields.prompt = "";
+  const turn = { asked, author, pieces: [], note: null };
+  work[name].push(turn);
+  $("earlier").open = false;
+  $("settings").open = WIDE.matches;
+  render();
+  isFollowing = true;
+  follow();
+  return turn;
+}
+
+// Asks for an answer and shows the answer as it comes. `run` holds what has been done, in case of an error.
+async function answer(run, signal) {
+  const asked = (work.fields.prompt = $("prompt").value), schema = $("schema").value.trim();
+  const warning = schema && checkSchema(schema);
+  // Since the last look, the user may have typed a key, or the server may have been restarted with another Model.
+  await new Promise((resolve, reject) => refresh(true).then(resolve, (signal.onabort = reject)));
+  if (obstacle) throw new Error(obstacle);
+  const name = mode(), card = model, { path, body, read } = MODES[name], sent = { ...settings(name), ...body(asked) };
+  const meter = (run.meter = new Meter());
+  const response = await call(path, { body: sent, signal }).catch(async (error) => {
+    if (name !== "Chat" || error.code !== "context_length_exceeded") throw error;
+    throw new Error(await whyTooLong(asked, card).catch(() => error.message));
+  });
+  meter.isCached = response.headers.get("x-cache") === "hit";
+  let isCut = false, ending = "";
+  for await (const { chunk, time } of chunks(response)) {
+    signal.throwIfAborted();
+    const turn = (run.turn ??= begin(name, asked, chunk.model));
+    for (const choice of chunk.choices) {
+      const { texts, tokens } = read(choice), written = texts.filter(({ text }) => text);
+      turn.pieces.push(...written.map((piece) => ({ ...piece, tokens: piece === written.at(-1) ? tokens : [] })));
+      turn.seed = choice.seed;
+      meter.add(tokens.length, time);
+      isCut = choice.finish_reason === "length";
+    }
+    if (chunk.usage) {
+      meter.count = chunk.usage.completion_tokens;
+      if (isCut) ending = whyCut(chunk.usage, sent.max_tokens, card.max_model_len);
+      else if (!content(turn)) ending = "The Model ended its answer without any text.";
+    }
+    showTurn(turn);
+    say(`${meter}`);
+  }
+  return sentences(ending, warning);
+}
+
+async function generate() {
+  const { signal } = (running = new AbortController()), run = { turn: null, meter: null };
+  $("go").textContent = "Stop";
+  say("Waiting for the first Token…");
+  $("status").ariaBusy = true;
+  const { verdict, note, hasFailed = false } = await answer(run, signal).then(
+    (note) => ({ verdict: "Done.", note }),
+    (error) => (signal.aborted ? { verdict: STOPPED, note: signal.reason } : { verdict: "Failed.", note: error.message, hasFailed: true }),
+  );
+  // Closes a stream that an error has left open.
+  running.abort();
+  running = null;
+  $("status").ariaBusy = false;
+  $("go").textContent = "Generate";
+  if (!run.turn) return say(note, hasFailed);
+  showTurn(Object.assign(run.turn, { note, hasFailed }));
+  say(sentences(verdict, `${run.meter}`, !save() && "The browser cannot store this answer, so a reload would lose the answer."), hasFailed);
+}
+
+// ---- Watching the server
+
+function offerModels(generators) {
+  const offered = () => [...$("choices").querySelectorAll("input")], ids = generators.map(({ id }) => id);
+  // The same buttons stay if they can, since one may have the focus.
+  if (JSON.stringify(offered().map(({ value }) => value)) !== JSON.stringify(ids)) {
+    $("choices").replaceChildren();
+    for (const id of ids) {
+      const label = add($("choices"), "label");
+      Object.assign(add(label, "input"), { type: "radio", name: "model", value: id });
+      add(label, "span", id);
+    }
+  }
+  model = generators.find(({ id }) => id === work.model) ?? generators[0] ?? null;
+  for (const radio of offered()) radio.checked = radio.value === model.id;
+  $("models").hidden = ids.length < 2;
+  $("form").hidden = $("settings").hidden = !model;
+}
+
+// Offers the Models that generate, and the modes of the chosen Model. Gives the obstacle, if there is one.
 async function listModels() {
-  const generators = (await fetchJson("v1/models")).data.filter(({ kind }) => kind === "generator");
-  $("choice").replaceChildren(...generators.map(({ id }) => new Option(id, id, false, id === work.model)));
-  $("models").hidden = generators.length < 2;
-  $("form").hidden = !generators.length;
-  if (!generators.length) throw new Error("No Model here generates text. Call POST /v1/embeddings or /v1/rerank.");
-  const { chat_template } = await fetchJson(`tokenizer_info?${new URLSearchParams({ model: $("choice").value })}`);
+  offerModels((await fetchJson("v1/models")).data.filter(({ kind }) => kind === "generator"));
+  if (!model) return "No Model here generates text. Call POST /v1/embeddings or /v1/rerank.";
+  const { chat_template } = await fetchJson(`tokenizer_info?${new URLSearchParams({ model: model.id })}`);
   $("modes").hidden = !chat_template;
   $("mode").value = chat_template ? (work.mode ?? "Chat") : "Text";
-  if ($("prompt").value === $("prompt").defaultValue) {
-    $("prompt").value = $("prompt").defaultValue = chat_template ? "Why is the sky blue?" : "Once upon a time";
-  }
   render();
+  return null;
 }
 
+// What /health said when the Models were last listed.
+let listed = null;
+
 async function look() {
-  const asked = fetch("health", { signal: AbortSignal.timeout(10_000) });
-  const health = await asked.then((response) => response.json()).catch(() => null);
-  const trouble = health?.status === "ok" ? null : (NOT_READY[health?.status] ?? UNREACHABLE);
-  const line = trouble ?? `${(health.models ?? [health.model]).join(", ")} on ${health.device}`;
-  if ($("model").textContent !== line) Object.assign($("model"), { textContent: line, className: health ? "" : "failed" });
-  const shown = [UNREACHABLE, ...Object.values(NOT_READY)].includes($("status").textContent);
-  if (shown && $("status").textContent !== trouble) say(trouble ?? HINT, Boolean(trouble));
+  const response = await fetch("health", { signal: AbortSignal.timeout(10_000) }).catch(() => null);
+  const health = await response?.json().catch(() => null), before = obstacle;
+  const trouble = health?.status === "ok" ? null : failure(response, health).message;
   if (trouble) {
     [obstacle, listed] = [trouble, null];
   } else if (listed !== JSON.stringify(health)) {
-    obstacle = await listModels().then(() => null, (error) => error.message);
+    listed = JSON.stringify(health);
+    obstacle = await listModels().catch((error) => {
+      // Only the user can mend a key. Any other failure may pass.
+      if (!error.needsKey) listed = null;
+      return error.message;
+    });
     if (obstacle) say(obstacle, true);
-    listed = obstacle === UNREACHABLE ? null : JSON.stringify(health);
   }
+  say(trouble ?? `${model?.id ?? health.model} on ${health.device}`, Boolean(trouble) && !NOT_READY[health?.status], $("model"));
+  if ($("status").textContent === before) say(obstacle ?? HINT, Boolean(obstacle));
 }
 
-// Looks at the server once any earlier look is over. With `anew`, it lists the Models again too.
+// Looks at the server once any earlier look is over. With `anew`, lists the Models again too.
 let looking = Promise.resolve();
 function refresh(anew = false) {
   return (looking = looking.then(() => {
@@ -311,62 +538,81 @@ function refresh(anew = false) {
   }));
 }
 
+// ---- Controls
+
+// style.css puts the settings beside the output at the same width.
+const WIDE = matchMedia("(min-width: 40rem)");
+WIDE.onchange = () => ($("settings").open = WIDE.matches);
+// The browser cannot point at a wrong value in folded settings.
+$("settings").addEventListener("invalid", () => ($("settings").open = true), true);
+
 $("form").onsubmit = (event) => {
   event.preventDefault();
-  if (!running) generate();
+  generate();
 };
+const submit = () => running || $("form").hidden || $("form").requestSubmit();
+// This is no submit button, because Enter in a setting would press such a button even while its name is Stop.
 $("go").onclick = (event) => {
-  // The second click of a double one would undo the first.
-  if (event.detail > 1 || running) event.preventDefault();
-  if (event.detail <= 1) running?.abort();
+  // The second click of a double click would undo the first.
+  if (event.detail > 1) return;
+  if (running) running.abort(STOPPED);
+  else submit();
 };
-$("choice").onchange = () => {
-  work.model = $("choice").value;
+document.onkeydown = (event) => {
+  if (event.isComposing) return;
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey || event.target.type === "number")) {
+    event.preventDefault();
+    if (!event.repeat) submit();
+  } else if (event.key === "Escape") {
+    if (current()) select(null);
+    else running?.abort(STOPPED);
+  }
+};
+document.oninput = ({ target }) => {
+  if (target.form === $("form")) work.fields[target.id] = target.value;
+  showGist();
+};
+$("choices").onchange = ({ target }) => {
+  work.model = target.value;
   refresh(true);
 };
 $("mode").onchange = () => {
   work.mode = mode();
+  isFollowing = true;
   render();
 };
 $("restart").onclick = () => {
-  running?.abort();
+  running?.abort(STOPPED);
   shelve("Chat");
   render();
+  if (!running) say(HINT);
 };
-document.onkeydown = (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
-    event.preventDefault();
-    if (!event.repeat) $("form").requestSubmit();
-  } else if (event.key === "Escape") {
-    running?.abort();
-    select(null);
-  }
-};
-$("output").onmouseover = (event) => select(event.target.closest(".token"));
-$("output").onmouseleave = $("output").onblur = () => select(null);
-$("output").onkeydown = (event) => {
-  const tokens = [...$("output").querySelectorAll(".token")];
-  const at = tokens.indexOf(document.querySelector(".current"));
-  const to = { ArrowRight: at + 1, ArrowLeft: Math.max(at - 1, 0), Home: 0, End: tokens.length - 1 }[event.key];
-  if (!tokens[to]) return;
+$("login").onsubmit = async (event) => {
   event.preventDefault();
-  select(tokens[to]);
-  $("tip").scrollIntoView({ block: "nearest" });
+  await refresh(true);
+  if (!obstacle) $("prompt").focus();
+  say(obstacle ?? HINT, Boolean(obstacle));
 };
 
-$("login").onsubmit = (event) => {
-  event.preventDefault();
-  key = $("key").value.trim();
-  $("key").value = "";
-  $("login").hidden = true;
-  say(HINT);
-  $("prompt").focus();
-  refresh(true);
-};
+// Not `mouseover`, which also comes when text scrolls under a pointer at rest.
+$("output").onmousemove = $("output").onclick = ({ target }) => select(target.closest(".token"));
+$("output").onmouseleave = $("output").onblur = () => select(null);
+$("output").onkeydown = selectByKey;
+$("sheet").onscroll = noteScroll;
+$("earlier").ontoggle = () => (isFollowing &&= !$("earlier").open);
+onscroll = placeTip;
+const resizes = new ResizeObserver(follow);
+resizes.observe($("sheet"));
+resizes.observe($("output"));
+
+// A browser that leaves a page breaks the page's connections first, which would look like the server's fault.
+onbeforeunload = () => void running?.abort(LEFT);
 // A phone may drop a hidden page without another event.
 onpagehide = document.onvisibilitychange = save;
 
+WIDE.onchange();
 restore();
+render();
 (function watch() {
   refresh().then(() => setTimeout(watch, obstacle ? 1000 : 3000));
 })();
