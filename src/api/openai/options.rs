@@ -63,13 +63,13 @@ pub struct Defaults {
 }
 
 impl Defaults {
-    pub const TEMPERATURE: f64 = 1.0;
-
-    /// OpenAI's temperature, unless the checkpoint recommends its own sampling.
     pub fn openai(engine: &Engine) -> Self {
-        let request =
-            engine.with_recommended_sampling(Request::new("").temperature(Self::TEMPERATURE));
-        Self { request, max_tokens: None }
+        Self { request: Self::sampling(engine, Request::new("")), max_tokens: None }
+    }
+
+    /// `request` with OpenAI's temperature of 1, unless the checkpoint recommends its own sampling.
+    pub fn sampling(engine: &Engine, request: Request) -> Request {
+        engine.with_recommended_sampling(request.temperature(1.0))
     }
 }
 

@@ -29,7 +29,7 @@ const CHAT: &str = "special Tokens in a chat's messages are now text, and a repl
 const CHAT_LIMIT: &str =
     "a chat with no Max Tokens now gets 2048, and fails its row if the reply is cut";
 const TOOLS: &str = "chats with tools now get other Prompts, constraints and call ids";
-const STOP: &str = "stop strings no longer apply to a reply's reasoning";
+const STOP: &str = "stop strings no longer apply to a reply's reasoning and calls";
 const SAMPLING: &str =
     "batch chats now sample as the Model's generation_config.json says, unless they set otherwise";
 const URL: &str = "batch lines whose url lacks /v1 are now answered, as --retry-failed will do";
@@ -121,7 +121,7 @@ fn of_answer(row: &Row, args: &Args, entry: &Entry) -> [(bool, &'static str); 7]
         (is_chat && !has_limit, CHAT_LIMIT),
         (is_chat && in_body("tools"), TOOLS),
         (is_chat && is_set("stop"), STOP),
-        (is_chat && is_batch && !is_set("temperature"), SAMPLING),
+        (is_chat && is_batch, SAMPLING),
         (has_other_url && entry.progress.tally.failed > 0, URL),
     ]
 }

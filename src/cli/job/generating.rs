@@ -19,6 +19,7 @@ use crate::api::openai::answer::{Assembler, Body, Dialect, Heading};
 use crate::api::openai::chat::ChatBody;
 use crate::api::openai::completions::CompletionBody;
 use crate::api::openai::options::Defaults;
+use crate::api::sampling::Sampling;
 use crate::cli::form::Setting;
 use crate::cli::labels;
 use crate::setup::Setup;
@@ -45,7 +46,8 @@ pub struct Generating {
     pub max_tokens: Option<usize>,
     /// Whether the job was begun with `--max-tokens`, so that replies of that length are wanted.
     pub has_chosen_limit: bool,
-    pub has_temperature: bool,
+    /// The sampling flags, which override the checkpoint's recommendations in a batch file.
+    pub sampling: Sampling,
     pub is_structured: bool,
     /// With `--chat`.
     pub setting: Option<Setting>,
@@ -194,8 +196,8 @@ impl Generating {
         let (engine, adapter) = self.engine(body.options().model.as_deref())?;
         let (dialect, delivery) = (body.dialect(&engine), body.options().delivery());
         let mut request = self.defaults.clone();
-        if is_batch && !self.has_temperature {
-            request = request.temperature(Defaults::TEMPERATURE);
+        if is_batch {
+            request = self.sampling.apply(Defaults::sampling(&engine, request))?;
         }
         let rename = |error: ApiError| error.renaming("structured_outputs", delivery.form_field);
         let prepared = body.prepare(&engine, Defaults { request, max_tokens }).map_err(rename)?;

@@ -163,7 +163,7 @@ impl Plan {
             defaults,
             max_tokens,
             has_chosen_limit: chosen_limit.is_some(),
-            has_temperature: args.sampling.temperature.is_some(),
+            sampling: args.sampling.clone(),
             is_structured: args.form.is_given(),
             setting: args.chat.then(|| args.setting.clone()),
             labels: args.labels().map(Vec::from),
