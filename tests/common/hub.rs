@@ -1,9 +1,10 @@
 //! A Hub on loopback that serves a tiny checkpoint under any name, and misbehaves on request.
 
 use std::collections::VecDeque;
+use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -11,7 +12,7 @@ use std::thread;
 use sha2::Digest;
 use tempfile::TempDir;
 
-use super::{binary, tiny};
+use super::{binary, records, tiny};
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -104,9 +105,44 @@ impl Hub {
         self.state.lock().unwrap().released = true;
     }
 
-    pub fn snapshot(&self) -> PathBuf {
-        self.home.path().join("hub/models--test--tiny/snapshots").join(COMMIT)
+    /// The cache's folder for `test/tiny`.
+    pub fn repository(&self) -> PathBuf {
+        self.home.path().join("hub/models--test--tiny")
     }
+
+    pub fn snapshot(&self) -> PathBuf {
+        self.repository().join("snapshots").join(COMMIT)
+    }
+
+    /// Writes the cache that the released binary left after downloading `variant`.
+    pub fn fill_cache_as_released(&self, variant: &str) {
+        let caches = records("release/caches.jsonl");
+        let cache = caches.iter().find(|cache| cache["variant"] == variant).unwrap();
+        let place = |name: &str| {
+            let path = self.repository().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            path
+        };
+        for (name, text) in cache["files"].as_object().unwrap() {
+            fs::write(place(name), text.as_str().unwrap()).unwrap();
+        }
+        fs::create_dir(place("blobs")).unwrap();
+        for (name, blob) in cache["links"].as_object().unwrap() {
+            let link = place(name);
+            std::os::unix::fs::symlink(blob.as_str().unwrap(), &link).unwrap();
+            let original =
+                Path::new(&tiny(variant)).join(link.strip_prefix(self.snapshot()).unwrap());
+            fs::write(link, fs::read(original).unwrap()).unwrap();
+        }
+    }
+}
+
+/// An endpoint that refuses connections. The socket is bound but not listening, which keeps the port ours.
+pub fn closed_endpoint() -> (tokio::net::TcpSocket, String) {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let endpoint = format!("http://{}", socket.local_addr().unwrap());
+    (socket, endpoint)
 }
 
 fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Command;
 
-use crate::common::hub::{Fault, Hub};
+use crate::common::hub::{Fault, Hub, closed_endpoint};
 use crate::common::server::until;
 use crate::common::{Run, assert_mentions, cases, run, tiny, tiny_copy};
 
@@ -208,10 +208,7 @@ fn no_network_and_no_cache_says_what_to_do() {
     run(hub.client(&GENERATE).env("HF_HUB_OFFLINE", "1")).fails(1, &["not in the cache"]);
     assert_eq!(hub.requests(&[]), 0);
 
-    // Bound but not listening, so it refuses connections and stays ours.
-    let closed = tokio::net::TcpSocket::new_v4().unwrap();
-    closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
-    let endpoint = format!("http://{}", closed.local_addr().unwrap());
+    let (_socket, endpoint) = closed_endpoint();
     run(hub.client(&GENERATE).env("HF_ENDPOINT", endpoint))
         .fails(1, &["refused", "check the network"]);
 }

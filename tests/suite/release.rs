@@ -1,11 +1,14 @@
-//! The promise across releases: on the CPU, the logprob bits and the seeded texts of the first one.
+//! The promise across releases: on the CPU, the same logprobs, seeded texts, vectors, scores and
+//! fingerprints. Models files, tenants files and caches of earlier releases stay valid.
 
 use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::common::{SMOLLM2, binary, fixture, run_with_stdin};
+use crate::common::hub::{Hub, closed_endpoint};
+use crate::common::server::Server;
+use crate::common::{SMOLLM2, binary, fixture, records, run, run_with_stdin, tiny};
 
 /// A line of the fixture, which `record_release.py` wrote.
 #[derive(Deserialize)]
@@ -66,4 +69,61 @@ fn gpt2_gives_the_bits_of_the_first_release() {
 #[test]
 fn smollm2_gives_the_bits_of_the_first_release() {
     gives_the_recorded_answers(SMOLLM2);
+}
+
+/// Asserts that `answer` has all that was `recorded`. A later release may add fields.
+#[track_caller]
+fn assert_contains(answer: &Value, recorded: &Value, place: &str) {
+    match (answer, recorded) {
+        (_, Value::Object(fields)) => {
+            for (name, field) in fields {
+                assert_contains(&answer[name], field, &format!("{place}.{name}"));
+            }
+        }
+        (Value::Array(items), Value::Array(recorded)) if items.len() == recorded.len() => {
+            for (index, (item, recorded)) in items.iter().zip(recorded).enumerate() {
+                assert_contains(item, recorded, &format!("{place}[{index}]"));
+            }
+        }
+        _ => assert_eq!(answer, recorded, "{place}"),
+    }
+}
+
+/// JSON has each FP32 number's shortest exact digits, so equal numbers are equal bits.
+#[test]
+fn released_models_and_tenants_files_give_the_same_vectors_scores_fingerprints_and_limits() {
+    let mut command = binary(&["--device", "cpu", "--models"]);
+    command.arg(fixture("release/models.yaml"));
+    let server = Server::spawn(command.arg("--tenants").arg(fixture("release/tenants.toml")));
+    server.await_log("serving");
+    for (index, exchange) in records("release/exchanges.jsonl").iter().enumerate() {
+        let [key, path] = ["key", "path"].map(|field| exchange[field].as_str().unwrap());
+        let headers = [("authorization", &*format!("Bearer {key}"))];
+        let reply = match &exchange["body"] {
+            Value::Null => server.send("GET", path, &headers, b""),
+            body => server.send("POST", path, &headers, body.to_string().as_bytes()),
+        };
+        assert_eq!(reply.status, exchange["status"], "line {}: {}", index + 1, reply.body);
+        assert_contains(&reply.json(), &exchange["answer"], &format!("line {}", index + 1));
+    }
+}
+
+#[test]
+fn a_released_cache_opens_offline_without_a_hub_and_online() {
+    let (_socket, no_hub) = closed_endpoint();
+    for variant in ["plain", "qwen3", "bf16_sharded", "lora/gpt2", "bert", "xlm_reranker"] {
+        let fingerprint = |command: &mut Command| {
+            let server = Server::spawn(command.args(["--device", "cpu"]));
+            server.await_log("serving");
+            server.get("/health").ok()["system_fingerprint"].take()
+        };
+        let expected = fingerprint(&mut binary(&["--model", &tiny(variant)]));
+        let hub = Hub::start(variant, &[]);
+        hub.fill_cache_as_released(variant);
+        assert_eq!(fingerprint(&mut hub.client(&["--offline"])), expected, "{variant}");
+        run(&mut hub.client(&["--offline", "--download-only"])).ok();
+        assert_eq!(fingerprint(hub.client(&[]).env("HF_ENDPOINT", &no_hub)), expected, "{variant}");
+        assert_eq!(fingerprint(&mut hub.client(&[])), expected, "{variant}");
+        assert_eq!(hub.requests(&["/resolve/"]), 0, "{variant}");
+    }
 }

@@ -237,6 +237,28 @@ mod tests {
     }
 
     #[test]
+    fn every_field_of_a_released_file_keeps_its_meaning() {
+        let file = include_bytes!("../../../tests/fixtures/release/tenants.toml");
+        let tenants = Tenants::parse(file).unwrap();
+        let limits = |requests, concurrent, tokens, seconds| Limits {
+            requests_per_minute: NonZeroU64::new(requests),
+            concurrent_requests: NonZeroU64::new(concurrent),
+            budget: NonZeroU64::new(tokens).zip(NonZeroU32::new(seconds)),
+        };
+        for (key, name, weight, user_requests, own) in [
+            ("acme-key", "acme", 4, 1, limits(600, 8, 5_000_000, 3600)),
+            ("rotated-key", "acme", 4, 1, limits(600, 8, 5_000_000, 3600)),
+            ("small-key", "small", 1, 0, limits(1, 0, 10, 86_400)),
+        ] {
+            let account = tenants.find(key.as_bytes()).unwrap();
+            // `==` compares only the names.
+            assert_eq!(format!("{:?}", account.tenant), format!("{:?}", Tenant::new(name, weight)));
+            assert_eq!(account.user_requests_per_minute, NonZeroU64::new(user_requests));
+            assert_eq!((account.limits, account.global), (own, limits(2000, 64, 9_000_000, 7200)));
+        }
+    }
+
+    #[test]
     fn a_bad_file_says_why_and_quotes_no_value() {
         let empty = hex::encode(hash(b""));
         for (text, reason) in [
