@@ -21,6 +21,8 @@ use crate::ops::{Backend, Format, Matrix, Order, Precision, Stored};
 /// The format's own limit on a header.
 const LARGEST_HEADER: u64 = 100_000_000;
 
+const MISMATCH: &str = "use the config.json that was saved with these weights";
+
 pub(super) struct Checkpoint {
     shards: Vec<Shard>,
     /// The shard that holds each tensor.
@@ -84,9 +86,37 @@ impl Checkpoint {
         tensors.map(|(name, info)| (name, info.shape.clone())).collect()
     }
 
+    /// The error for weights that do not fit their configuration.
+    pub fn mismatch(&self, problem: impl Display) -> InferenceError {
+        file_error(&self.shards[0].path, format!("{problem}: {MISMATCH}"))
+    }
+
+    /// Whether `other` holds the same weights, perhaps rounded to another format. The start of each
+    /// tensor is compared. `None` if the two have no readable tensor in common.
+    pub fn resembles(&self, other: &Self) -> Result<Option<bool>> {
+        const SAMPLE: usize = 4096;
+        // Twice the rounding error of BF16, and of F16 near zero.
+        let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= a.abs() / 128.0 + 1e-7 || a == b;
+        let mut verdict = None;
+        for (name, shape) in self.shapes().into_iter().filter(|(_, shape)| shape.len() <= 2) {
+            let (Ok(ours), Ok(theirs)) = (self.tensor(&name, &shape), other.tensor(&name, &shape))
+            else {
+                continue;
+            };
+            let [mut our_values, mut their_values] =
+                [(); 2].map(|()| vec![0.0; SAMPLE.min(ours.count())]);
+            ours.read(0, &mut our_values)?;
+            theirs.read(0, &mut their_values)?;
+            if !our_values.iter().zip(&their_values).all(is_close) {
+                return Ok(Some(false));
+            }
+            verdict = Some(true);
+        }
+        Ok(verdict)
+    }
+
     /// The tensor `name`, which must have `shape`.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>> {
-        const MISMATCH: &str = "use the config.json that was saved with these weights";
         let shard = &self.shards[self.homes.get(name).copied().unwrap_or(0)];
         let problem = match shard.header.info(name) {
             None => format!("there is no tensor {name}: {MISMATCH}"),

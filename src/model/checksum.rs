@@ -11,6 +11,11 @@ pub(super) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// Whether `text` is a checksum of either kind.
+pub(super) fn is_checksum(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 /// Whether the file has the checksum `expected`. Fails if that is not a checksum of either kind.
 pub(super) fn matches(path: &Path, expected: &str) -> io::Result<bool> {
     let file = File::open(path)?;

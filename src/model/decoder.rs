@@ -75,9 +75,7 @@ impl Decoder {
         let file = Reader { checkpoint, backend, prefix: String::new() };
         let top = file.under(if file.has(names.final_norm) { "" } else { names.root });
         let layer = |index| top.under(&format!("{}.{index}.", names.layers));
-        if layer(layers.len()).has(names.attention_norm) {
-            tracing::warn!("the weights have more layers than the {} in config.json", layers.len());
-        }
+        top.require_no_more_layers(names.layers, layers.len(), names.attention_norm)?;
 
         let table = |tensor: StoredTensor| backend.table(tensor.matrix(Order::OutputsByInputs));
         let positions = |name| top.table(name, limits.context, limits.width);

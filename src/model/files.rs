@@ -10,17 +10,31 @@ pub(super) struct Files {
     pub tokenizer: PathBuf,
     pub tokenizer_config: Option<PathBuf>,
     pub chat_template: Option<PathBuf>,
+    pub named_templates: NamedTemplates,
     pub generation_config: Option<PathBuf>,
     pub weights: Vec<PathBuf>,
 }
 
+/// The files in `additional_chat_templates/` that transformers chooses by itself.
+#[derive(Default)]
+pub(super) struct NamedTemplates {
+    pub default: Option<PathBuf>,
+    pub tool_use: Option<PathBuf>,
+}
+
 impl Files {
-    /// With the `config`, in an order that fingerprints depend on.
+    /// With the `config`, in an order that fingerprints depend on. The named templates are left out, since
+    /// a released Model's fingerprint never changes.
     pub fn all<'a>(&'a self, config: &'a PathBuf) -> impl Iterator<Item = Option<&'a PathBuf>> {
-        let Self { tokenizer, tokenizer_config, chat_template, generation_config, weights } = self;
+        let Self { tokenizer, tokenizer_config, chat_template, generation_config, weights, .. } =
+            self;
         let optional = [tokenizer_config, chat_template, generation_config].map(Option::as_ref);
         optional.into_iter().chain([config, tokenizer].into_iter().chain(weights).map(Some))
     }
+}
+
+pub(super) fn is_weights(name: &str) -> bool {
+    name.ends_with(".safetensors")
 }
 
 /// Whether joining `name` to a folder stays inside that folder.

@@ -6,16 +6,42 @@ use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
 
-use super::checksum::sha256;
+use super::checksum::{self, sha256};
 use super::files::{file_error, unreadable};
+use super::source::Source;
 use crate::error::Result;
 
 /// A Model's files as they were before any was read. An optional one that is absent is `None`.
 pub(super) struct Origin {
     /// Their commit on the Hub.
     pub revision: Option<String>,
-    files: Vec<Option<(PathBuf, Stamp)>>,
+    files: Vec<Option<NotedFile>>,
     content: OnceLock<[u8; 32]>,
+}
+
+struct NotedFile {
+    path: PathBuf,
+    stamp: Stamp,
+    /// The Hub's checksum, for a file in the cache.
+    checksum: Option<String>,
+}
+
+impl NotedFile {
+    /// The file's SHA-256. Weights are not checked while they load, so damage first shows here.
+    fn verified_hash(&self) -> Result<Vec<u8>> {
+        let Self { path, checksum, .. } = self;
+        let failed = |error| unreadable(path, error);
+        let hash = sha256(path).map_err(failed)?;
+        if let Some(expected) = checksum
+            && *expected != hex::encode(&hash)
+            // A small file's checksum is Git's hash.
+            && !checksum::matches(path, expected).map_err(failed)?
+        {
+            let problem = "the file fails its checksum: fetch it again with ModelLoader::download";
+            return Err(file_error(path, problem));
+        }
+        Ok(hash)
+    }
 }
 
 /// A file's size and the time of its last change.
@@ -27,12 +53,14 @@ fn stamp(path: &Path) -> Stamp {
 }
 
 impl Origin {
-    pub fn note<'a>(
-        paths: impl IntoIterator<Item = Option<&'a PathBuf>>,
-        revision: Option<String>,
-    ) -> Self {
-        let files = paths.into_iter().map(|path| path.map(|path| (path.clone(), stamp(path))));
-        Self { revision, files: files.collect(), content: OnceLock::new() }
+    pub fn note<'a>(paths: impl IntoIterator<Item = Option<&'a PathBuf>>, source: &Source) -> Self {
+        let note = |path: &PathBuf| NotedFile {
+            path: path.clone(),
+            stamp: stamp(path),
+            checksum: source.checksum(path),
+        };
+        let files = paths.into_iter().map(|path| path.map(note)).collect();
+        Self { revision: source.revision(), files, content: OnceLock::new() }
     }
 
     /// A hash of the files' content, the `adapters`' and the `backend`'s description, and perhaps of the
@@ -62,15 +90,15 @@ impl Origin {
     fn content(&self) -> Result<[u8; 32]> {
         let mut hash = Sha256::new();
         for file in &self.files {
-            let Some((path, loaded)) = file else {
+            let Some(file) = file else {
                 hash.update([0; 32]);
                 continue;
             };
             if self.content.get().is_none() {
-                hash.update(sha256(path).map_err(|error| unreadable(path, error))?);
+                hash.update(file.verified_hash()?);
             }
-            if stamp(path) != *loaded {
-                return Err(file_error(path, "it changed after it was loaded: start again"));
+            if stamp(&file.path) != file.stamp {
+                return Err(file_error(&file.path, "it changed after it was loaded: start again"));
             }
         }
         Ok(*self.content.get_or_init(|| hash.finalize().into()))

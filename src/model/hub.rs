@@ -2,24 +2,31 @@
 //!
 //! The cache is asked first and the network only for what it lacks. A download lands in a staging
 //! folder and enters the cache once its checksum is right, so no failure leaves a bad file there.
+//!
+//! A missing optional file changes a Model's answers without any error. So a file counts as absent
+//! only on evidence: the Hub's `EntryNotFound`, the commit's listing, or the cache's record of either.
 
 mod download;
 mod environment;
 mod failure;
 mod http;
+mod listing;
+mod store;
 mod xet;
 
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeSet;
 use std::fmt;
-use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 pub use self::download::DownloadProgress;
-use self::download::{Download, Report, Staged, is_commit};
+use self::download::{Download, Report, is_commit};
 use self::environment::Environment;
+use self::listing::Listing;
+use self::store::Store;
 use super::checksum;
-use super::files::{file_error, stays_inside};
+use super::files::{file_error, is_weights, stays_inside, unreadable};
 use crate::error::{InferenceError, Result};
 
 /// The Model that runs unless another is named: GPT-2 Small, at a pinned commit.
@@ -47,25 +54,19 @@ pub(super) struct Options {
 
 /// The ids of the repositories that the cache has anything of, in order.
 pub(super) fn cached_ids() -> Result<Vec<String>> {
-    let environment = Environment::read()?;
-    let folders = match environment.cache.read_dir() {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        folders => folders.map_err(|error| file_error(&environment.cache, error))?,
-    };
-    let id = |folder: fs::DirEntry| {
-        folder.path().join("snapshots").is_dir().then_some(())?;
-        Some(folder.file_name().to_str()?.strip_prefix("models--")?.replacen("--", "/", 1))
-    };
-    let mut ids: Vec<String> = folders.flatten().filter_map(id).collect();
-    ids.sort();
-    Ok(ids)
+    store::cached_ids(&Environment::read()?.cache)
 }
 
 pub(super) struct Repository {
     pub id: String,
     revision: String,
     /// What `revision` stands for. The first file settles it, so all files are of one commit.
-    commit: OnceLock<String>,
+    commit: OnceCell<String>,
+    /// The commit's files, once looked for. `None` if neither the cache nor the Hub gave the listing.
+    listing: OnceCell<Option<Listing>>,
+    /// Names of the cached weights that [`Self::fetch`] has returned without hashing them.
+    unchecked: RefCell<BTreeSet<String>>,
+    store: Store,
     environment: Environment,
     refresh: bool,
     report: Option<Report>,
@@ -81,159 +82,177 @@ impl Repository {
         }
         let mut environment = Environment::read()?;
         environment.offline |= options.offline;
-        let repository = Self {
+        let store = Store::new(&environment.cache, id);
+        let refresh = options.refresh && !environment.offline;
+        let commit = match is_commit(revision) {
+            true => Some(revision.to_owned()),
+            false => store.commit_of(revision).filter(|_| !refresh),
+        };
+        Ok(Self {
             id: id.to_owned(),
             revision: revision.to_owned(),
-            commit: OnceLock::new(),
-            refresh: options.refresh && !environment.offline,
+            commit: commit.map(OnceCell::from).unwrap_or_default(),
+            listing: OnceCell::new(),
+            unchecked: RefCell::default(),
+            store,
             environment,
+            refresh,
             report: options.report.clone(),
-        };
-        let known = match is_commit(revision) {
-            true => Some(revision.to_owned()),
-            false => repository.noted_commit().filter(|_| !repository.refresh),
-        };
-        if let Some(commit) = known {
-            repository.commit.get_or_init(|| commit);
-        }
-        Ok(repository)
-    }
-
-    fn folder_name(&self) -> String {
-        format!("models--{}", self.id.replace('/', "--"))
-    }
-
-    fn folder(&self) -> PathBuf {
-        self.environment.cache.join(self.folder_name())
+        })
     }
 
     /// Whether anything of this repository was ever cached.
     pub fn is_known(&self) -> bool {
-        self.folder().exists()
+        self.store.exists()
     }
 
     pub fn commit(&self) -> Option<&str> {
         self.commit.get().map(String::as_str)
     }
 
-    fn reference(&self) -> PathBuf {
-        self.folder().join("refs").join(&self.revision)
-    }
-
-    /// The commit that the cache has for this branch or tag.
-    fn noted_commit(&self) -> Option<String> {
-        let noted = fs::read_to_string(self.reference()).ok()?;
-        Some(noted.trim().to_owned()).filter(|noted| is_commit(noted))
+    /// Whether this run must get every answer from the Hub, and not from the cache's records.
+    pub fn is_refreshing(&self) -> bool {
+        self.refresh
     }
 
     /// Points the branch or tag at the commit in use. Called once all files are there, so that a
     /// failed run does not tie the next one to its commit.
     pub fn settle(&self) -> Result<()> {
-        match self.commit() {
-            Some(commit)
-                if commit != self.revision && self.noted_commit().as_deref() != Some(commit) =>
-            {
-                write_new(&self.reference(), commit)
-                    .map_err(|error| self.environment.cache_error(error))
-            }
-            _ => Ok(()),
+        let Some(commit) = self.commit().filter(|&commit| commit != self.revision) else {
+            return Ok(());
+        };
+        if self.store.commit_of(&self.revision).as_deref() == Some(commit) {
+            return Ok(());
         }
+        self.written(self.store.set_commit(&self.revision, commit))
     }
 
-    /// The empty file by which the cache remembers that the Hub lacks `name`.
-    fn absence_marker(&self, name: &str) -> Option<PathBuf> {
-        Some(self.folder().join(".no_exist").join(self.commit()?).join(name))
-    }
-
-    pub fn is_known_to_lack(&self, name: &str) -> bool {
-        let is_marked = self.absence_marker(name).is_some_and(|marker| marker.exists());
-        !self.refresh && is_marked && self.cached(name).is_none()
-    }
-
-    pub fn is_offline(&self) -> bool {
-        self.environment.offline
-    }
-
-    fn snapshot(&self) -> Option<PathBuf> {
-        Some(self.folder().join("snapshots").join(self.commit()?))
-    }
-
+    /// The file's path if the file is in the cache, whole or not.
     pub fn cached(&self, name: &str) -> Option<PathBuf> {
         // A file that cannot be looked at counts as there, so that reading it says why.
         let denied = |error: io::Error| error.kind() == ErrorKind::PermissionDenied;
-        Some(self.snapshot()?.join(name)).filter(|path| path.try_exists().unwrap_or_else(denied))
+        let path = self.store.path(self.commit()?, name);
+        path.try_exists().unwrap_or_else(denied).then_some(path)
     }
 
-    /// The cached file, downloaded first if need be. `None` if the Hub has no such file.
+    /// Whether the commit has the file, if the cache or the listing can tell.
+    pub fn has(&self, name: &str) -> Option<bool> {
+        let commit = self.commit()?;
+        // A link whose blob is gone is evidence too.
+        if self.store.path(commit, name).symlink_metadata().is_ok() {
+            return Some(true);
+        }
+        if self.is_pinned() {
+            return Some(self.pinned_checksum(name).is_some());
+        }
+        // The listing outranks a marker, which an earlier release may have written after any 404.
+        match self.listing() {
+            Some(listing) => Some(listing.has(name)),
+            None => (!self.refresh && self.store.is_marked_absent(commit, name)).then_some(false),
+        }
+    }
+
+    /// [`Self::has`], asking the Hub about the file if need be. Offline, an unknown file counts as absent.
+    pub fn exists(&self, name: &str) -> Result<bool> {
+        match self.has(name) {
+            Some(known) => Ok(known),
+            None if self.environment.offline => Ok(false),
+            None => self.download(name).probe(),
+        }
+    }
+
+    fn listing(&self) -> Option<&Listing> {
+        let commit = self.commit()?;
+        let find = || {
+            let stored = self.store.listing(commit).filter(|_| !self.refresh);
+            if stored.is_some() || self.environment.offline {
+                return stored;
+            }
+            let listing = download::try_listing(&self.environment, &self.id, commit)?;
+            // A read-only cache works too, at the cost of this request at each load.
+            let _ = self.store.save_listing(commit, &listing);
+            Some(listing)
+        };
+        self.listing.get_or_init(find).as_ref()
+    }
+
+    /// The cached file, downloaded first if it is missing or damaged. `None` if the commit has no such file.
+    ///
+    /// Hashing weights takes as long as loading them, so cached weights wait for [`Self::repair`].
     pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
-        if let Some(path) = self.cached(name) {
-            return Ok(Some(path));
+        match self.cached(name) {
+            Some(_) if is_weights(name) => _ = self.unchecked.borrow_mut().insert(name.into()),
+            Some(_) => _ = self.replace_if_damaged(name)?,
+            None if self.has(name) == Some(false) => {}
+            None if self.environment.offline => return Err(self.not_cached(name)),
+            None => self.download_unless_whole(name)?,
         }
-        if self.environment.offline {
-            return Err(InferenceError::ModelLoadingError(format!(
-                "{name} of {self} is not in the cache at {}, and offline mode is on: run once \
-                 without ModelLoader::offline and HF_HUB_OFFLINE, or give ModelLoader::new a folder",
-                self.environment.cache.display()
-            )));
-        }
-        let staging = self.lock(name).map_err(|error| self.environment.cache_error(error))?;
-        // Another process may have fetched it while we waited.
-        if self.cached(name).is_none() {
-            let Some(staged) = self.download(name).run(&staging.folder)? else { return Ok(None) };
-            self.publish(name, &staged).map_err(|error| self.environment.cache_error(error))?;
-        }
-        Ok(self.cached(name))
-    }
-
-    /// [`Self::fetch`] for a file that a Model can do without. Its absence is remembered.
-    pub fn fetch_optional(&self, name: &str) -> Result<Option<PathBuf>> {
-        if self.is_known_to_lack(name)
-            || self.environment.offline
-            || self.is_pinned() && self.download(name).checksum.is_none()
-        {
-            return Ok(self.cached(name));
-        }
-        let file = self.fetch(name)?;
-        if let (None, Some(marker)) = (&file, self.absence_marker(name)) {
-            write_new(&marker, "").map_err(|error| self.environment.cache_error(error))?;
+        let file = self.cached(name);
+        if file.is_none() {
+            self.record_absence(name)?;
         }
         Ok(file)
     }
 
-    /// Whether the repository is known to have the file. Nothing is downloaded.
-    pub fn exists(&self, name: &str) -> bool {
-        self.cached(name).is_some() || !self.environment.offline && self.download(name).probe()
+    fn record_absence(&self, name: &str) -> Result<()> {
+        let is_news = !self.environment.offline && !self.is_pinned();
+        let Some(commit) = self.commit().filter(|_| is_news) else { return Ok(()) };
+        let outcome = self.store.mark_absent(commit, name);
+        // Only a download promises that the Model will load offline afterwards.
+        if self.refresh { self.written(outcome) } else { Ok(()) }
     }
 
-    /// Removes the cached files that fail their checksum, and says whether there were any.
+    /// Hashes the cached weights that are in use, downloads damaged ones again, and says whether there were any.
     pub fn repair(&self) -> Result<bool> {
-        let Some(entries) = self.snapshot().and_then(|snapshot| snapshot.read_dir().ok()) else {
-            return Ok(false);
-        };
-        let mut repaired = false;
-        let mut links: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-        while let Some(link) = links.pop() {
-            if let Ok(inside) = link.read_dir() {
-                links.extend(inside.flatten().map(|entry| entry.path()));
-                continue;
-            }
-            // A blob is named by its checksum. A plain file in its place may have none to check.
-            let blob = link.read_link().unwrap_or_default();
-            let pinned = self.download(&checksum::file_name(&link)).checksum;
-            let expected = pinned.map_or_else(|| checksum::file_name(&blob), str::to_owned);
-            if checksum::matches(&link, &expected).unwrap_or(true) {
-                continue;
-            }
-            if self.environment.offline {
-                let problem = "it fails its checksum: run once online to fetch it again";
-                return Err(file_error(&link, problem));
-            }
-            tracing::warn!("{} fails its checksum and will be fetched again", link.display());
-            let _lock = self.lock("").map_err(|error| self.environment.cache_error(error))?;
-            remove_if_present(&link).map_err(|error| self.environment.cache_error(error))?;
-            repaired = true;
+        let names = self.unchecked.take();
+        names.iter().try_fold(false, |any, name| Ok(self.replace_if_damaged(name)? || any))
+    }
+
+    /// What the cached file at `path` must hash to, if that is on record.
+    pub fn checksum(&self, path: &Path) -> Option<String> {
+        let name = path.strip_prefix(self.store.path(self.commit()?, "")).ok()?.to_str()?;
+        let of_blob = || Some(checksum::file_name(&path.read_link().ok()?));
+        // A cache that was copied without its links has only the listing.
+        let listed = || self.listing()?.checksum(name).map(str::to_owned);
+        let valid = |found: Option<String>| found.filter(|text| checksum::is_checksum(text));
+        let pinned = self.pinned_checksum(name).map(str::to_owned);
+        pinned.or_else(|| valid(of_blob())).or_else(|| valid(listed()))
+    }
+
+    /// The cached file, if it fails its checksum.
+    fn damaged(&self, name: &str) -> Result<Option<PathBuf>> {
+        let Some(path) = self.cached(name) else { return Ok(None) };
+        let Some(expected) = self.checksum(&path) else { return Ok(None) };
+        let is_whole =
+            checksum::matches(&path, &expected).map_err(|error| unreadable(&path, error))?;
+        Ok((!is_whole).then_some(path))
+    }
+
+    fn replace_if_damaged(&self, name: &str) -> Result<bool> {
+        let Some(path) = self.damaged(name)? else { return Ok(false) };
+        if self.environment.offline {
+            let problem = "the file fails its checksum: run once online to fetch it again. To \
+                           change a Model's files, copy them to a folder and load that";
+            return Err(file_error(&path, problem));
         }
-        Ok(repaired)
+        tracing::warn!("{} fails its checksum and will be fetched again", path.display());
+        self.download_unless_whole(name).map(|()| true)
+    }
+
+    fn download_unless_whole(&self, name: &str) -> Result<()> {
+        let staging = self.written(self.store.lock(name))?;
+        // Another process may have fetched the file while we waited.
+        let is_damaged = self.damaged(name)?.is_some();
+        if self.cached(name).is_some() && !is_damaged {
+            return Ok(());
+        }
+        let Some(staged) = self.download(name).run(&staging.folder)? else { return Ok(()) };
+        let commit = self.commit.get_or_init(|| staged.commit.clone());
+        if is_damaged && !is_weights(name) {
+            let copy = self.written(self.store.keep_altered(commit, name))?;
+            tracing::warn!("the altered {name} is kept as {}", copy.display());
+        }
+        self.written(self.store.publish(commit, name, &staged))
     }
 
     /// Whether its files are those in [`DEFAULT_CHECKSUMS`].
@@ -241,75 +260,39 @@ impl Repository {
         self.id == DEFAULT_MODEL && self.commit() == Some(DEFAULT_COMMIT)
     }
 
+    fn pinned_checksum(&self, name: &str) -> Option<&'static str> {
+        let known = DEFAULT_CHECKSUMS.iter().find(|(file, _)| self.is_pinned() && *file == name);
+        known.map(|(_, checksum)| *checksum)
+    }
+
     fn download<'a>(&'a self, name: &'a str) -> Download<'a> {
         let revision = self.commit().unwrap_or(&self.revision);
-        let known = DEFAULT_CHECKSUMS.iter().find(|(file, _)| self.is_pinned() && *file == name);
         let Self { id, environment, report, .. } = self;
-        let (label, checksum) = (self.to_string(), known.map(|(_, sum)| *sum));
-        Download { environment, report, id, label, revision, name, checksum }
+        let (label, checksum) = (self.to_string(), self.pinned_checksum(name));
+        let must_exist = self.has(name) == Some(true);
+        Download { environment, report, id, label, revision, name, checksum, must_exist }
     }
 
-    /// Waits, for as long as it takes, until no other process downloads from this repository.
-    fn lock(&self, name: &str) -> io::Result<Staging> {
-        let locks = self.environment.cache.join(".locks").join(self.folder_name());
-        fs::create_dir_all(&locks)?;
-        let lock = File::create(locks.join("vllm_inferencer.lock"))?;
-        if lock.try_lock().is_err() {
-            tracing::warn!("waiting for another process that is downloading {}", self.id);
-            lock.lock()?;
-        }
-        Ok(Staging {
-            folder: locks.join(format!("vllm_inferencer.{}.staging", name.replace('/', "--"))),
-            _lock: lock,
-        })
+    fn written<T>(&self, outcome: io::Result<T>) -> Result<T> {
+        outcome.map_err(|error| self.environment.cache_error(error))
     }
 
-    /// Moves a verified file into the cache. Each step leaves the cache valid.
-    fn publish(&self, name: &str, staged: &Staged) -> io::Result<()> {
-        let commit = self.commit.get_or_init(|| staged.commit.clone());
-        let blob = Path::new("blobs").join(checksum::file_name(&staged.blob));
-        let link = Path::new("snapshots").join(commit).join(name);
-        let place = |relative: &Path| {
-            let path = self.folder().join(relative);
-            fs::create_dir_all(path.with_file_name(""))?;
-            io::Result::Ok(path)
+    fn not_cached(&self, name: &str) -> InferenceError {
+        let doubt = match self.has(name).is_none() && self.commit().is_some() {
+            true => ", nor is there a record that the Model has no such file",
+            false => "",
         };
-
-        File::open(&staged.blob)?.sync_all()?;
-        fs::rename(&staged.blob, place(&blob)?)?;
-        let up: PathBuf = link.components().skip(1).map(|_| "..").collect();
-        let link = place(&link)?;
-        remove_if_present(&link)?;
-        std::os::unix::fs::symlink(up.join(blob), link)
+        InferenceError::ModelLoadingError(format!(
+            "{name} of {self} is not in the cache at {}{doubt}, and offline mode is on: run once \
+             without ModelLoader::offline and {}, or give ModelLoader::new a folder",
+            self.environment.cache.display(),
+            self.environment.offline_variable
+        ))
     }
 }
 
 impl fmt::Display for Repository {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (revision {})", self.id, self.revision)
-    }
-}
-
-/// The right to download from a repository, and a folder for one file. An unfinished file stays there for the next run.
-struct Staging {
-    folder: PathBuf,
-    _lock: File,
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.folder);
-    }
-}
-
-fn write_new(path: &Path, contents: &str) -> io::Result<()> {
-    fs::create_dir_all(path.with_file_name(""))?;
-    fs::write(path, contents)
-}
-
-fn remove_if_present(path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
     }
 }

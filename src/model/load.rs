@@ -20,6 +20,7 @@ use super::hub;
 use super::kind::ModelKind;
 use super::lora::{Lora, LoraConfig};
 use super::quantize::QuantizeStep;
+use super::reader::Reader;
 use super::recipe::Recipe;
 use super::resources::Resources;
 use super::source::{Source, is_hub_id};
@@ -97,7 +98,7 @@ impl Sources {
         all.try_fold(false, |repaired, source| Ok(source.repair()? || repaired))
     }
 
-    /// Hashing takes as long as loading, so cached files are checked only when they cannot be `read`.
+    /// If `read` fails, checks the cached weights, fetches damaged ones and tries once more.
     pub fn mending<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
         let outcome = match read() {
             Err(error @ InferenceError::InvalidInput { .. }) => Err(error),
@@ -113,6 +114,15 @@ impl Sources {
     fn describe(&self) -> Result<(PathBuf, Config, Family)> {
         let path = self.base.config()?;
         let config = Config::read(&path)?;
+        if self.is_adapter && config.require_unset("quantization_config").is_err() {
+            let message = format!(
+                "{} is an adapter of {}, which is quantised: name that base's full weights as the \
+                 Model, and add the adapter with ModelLoader::adapter",
+                self.name,
+                self.base.name()
+            );
+            return Err(InferenceError::invalid("model", message));
+        }
         let family = Family::of(&config)?;
         if family.kind() != ModelKind::Generator && !self.adapters.is_empty() {
             let message = format!(
@@ -128,45 +138,40 @@ impl Sources {
         self.describe().map(|(.., family)| family.kind())
     }
 
-    fn files(&self) -> Result<Files> {
-        let mut files = self.base.files()?;
-        if self.is_adapter {
-            self.adapters[0].1.lend_tokenizer(&mut files)?;
-        }
-        Ok(files)
-    }
-
-    fn loras(&self) -> Result<Vec<Lora>> {
+    /// A generator's adapters and files. The adapters come first, so that a wrong base is not downloaded.
+    fn generator_files(&self) -> Result<(Vec<Lora>, Files)> {
         let mut loras = Vec::new();
         for (at, (_, source)) in self.adapters.iter().enumerate() {
             let config = LoraConfig::read(source)?;
             if at > 0 || !self.is_adapter {
-                config.check_base(&self.base)?;
+                config.check_base_name(&self.base)?;
             }
             loras.push(Lora::open(source, config)?);
         }
-        Ok(loras)
+        let mut files = self.base.files(true)?;
+        if self.is_adapter {
+            self.adapters[0].1.lend_tokenizer(&mut files)?;
+        }
+        Ok((loras, files))
     }
 
     /// Fetches and verifies all, and returns the folder of what was asked for.
     pub fn download(&self) -> Result<PathBuf> {
-        // Fetching a configuration settles which commit is to be checked.
-        let mut paths = self
-            .adapters
-            .iter()
-            .map(|(_, source)| source.adapter_config())
-            .collect::<Result<Vec<_>>>()?;
-        paths.insert(self.is_adapter.into(), self.base.config()?);
-        self.repair()?;
-        let (_, config, family) = self.describe()?;
-        if let Family::Encoder(architecture) = family {
-            Recipe::read(&self.base, &config, &architecture)?;
-        }
-        self.loras()?;
-        let files = self.files()?;
-        Checkpoint::open(&files.weights)?;
-        Tokenizer::read(&files.tokenizer)?;
-        Ok(paths[0].with_file_name(""))
+        let fetch = || {
+            let (path, config, family) = self.describe()?;
+            let files = match family {
+                Family::Decoder(_) => self.generator_files()?.1,
+                Family::Encoder(architecture) => {
+                    Recipe::read(&self.base, &config, &architecture)?;
+                    self.base.files(false)?
+                }
+            };
+            self.repair()?;
+            Checkpoint::open(&files.weights)?;
+            Tokenizer::read(&files.tokenizer)?;
+            if self.is_adapter { self.adapters[0].1.adapter_config() } else { Ok(path) }
+        };
+        Ok(self.mending(fetch)?.with_file_name(""))
     }
 
     pub fn generator(&self, mut target: Target) -> Result<Model> {
@@ -180,10 +185,9 @@ impl Sources {
         target.meet(architecture.needs(!self.adapters.is_empty()))?;
         let least = architecture.parameters() * target.backend.weight_bytes(Format::Bf16) as f64;
         target.resources.ledger.require_room(&*target.backend, least)?;
-        let loras = self.loras()?;
-        let files = self.files()?;
+        let (loras, files) = self.generator_files()?;
         let (end_tokens, recommended_sampling) = generation_config::read(&config, &files)?;
-        let origin = Origin::note(files.all(&path), self.base.revision());
+        let origin = Origin::note(files.all(&path), &self.base);
         let more_bytes = loras.iter().map(Lora::loaded_bytes).sum();
         let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
             let decoder = Decoder::load(*architecture, weights, backend);
@@ -194,8 +198,11 @@ impl Sources {
         let (common, mut decoder) = self.read(target, &files, origin, (more_bytes, true), load)?;
 
         let mut adapters = Vec::new();
-        for (lora, (name, _)) in loras.into_iter().zip(&self.adapters) {
+        for (at, (lora, (name, _))) in loras.into_iter().zip(&self.adapters).enumerate() {
             let updates = lora.updates(&decoder.architecture)?;
+            if at > 0 || !self.is_adapter {
+                lora.config.check_base_weights(&self.base, &files.weights)?;
+            }
             let mut layers = decoder.linears_mut().into_iter().zip(updates);
             layers.try_for_each(|(linear, update)| linear.add_adapter(update))?;
             adapters.push(Adapter { name: name.clone(), origin: lora.origin });
@@ -225,12 +232,17 @@ impl Sources {
         };
         target.meet(Needs { head_size: architecture.shape.head_size, is_basic: false })?;
         let mut recipe = Recipe::read(&self.base, &config, &architecture)?;
-        // It decides an encoder's Tokens, so a failure to fetch it must not pass.
-        let tokenizer_config = self.base.file_if_any("tokenizer_config.json")?;
-        let files = Files { tokenizer_config, ..self.files()? };
+        let files = self.base.files(false)?;
         let paths = files.all(&path).chain(recipe.paths.iter().map(Option::as_ref));
-        let origin = Origin::note(paths, self.base.revision());
+        let origin = Origin::note(paths, &self.base);
         let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
+            for root in ["", architecture.root] {
+                let (reader, count) = (
+                    Reader { checkpoint: weights, backend, prefix: root.into() },
+                    architecture.shape.layers,
+                );
+                reader.require_no_more_layers("encoder.layer", count, "output.LayerNorm")?;
+            }
             let stack = Stack::load(architecture, weights, backend);
             let mut tokenizer = tokenizer()?;
             recipe.fit(&mut tokenizer, &files, &config)?;

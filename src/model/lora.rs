@@ -11,6 +11,7 @@ use super::checkpoint::Checkpoint;
 use super::config::Config;
 use super::files::file_error;
 use super::fingerprint::Origin;
+use super::hub;
 use super::reader::Projection;
 use super::source::{Source, is_hub_id, resolve_alias};
 use crate::error::{InferenceError, Result};
@@ -35,6 +36,12 @@ const HARMLESS: [&str; 3] = ["use_rslora", "eva_config", "runtime_config"];
 
 /// Ways of starting to train that leave the base's weights as they are.
 const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+
+/// The words that end the name of a quantised or converted copy, as in `Llama-3.2-1B-unsloth-bnb-4bit`.
+const COPY_SUFFIXES: [&str; 14] = [
+    "unsloth", "bnb", "4bit", "8bit", "nf4", "int4", "int8", "gptq", "awq", "fp8", "fp16", "bf16",
+    "fp32", "hf",
+];
 
 const MERGE: &str = "merge the adapter into its base with PEFT's merge_and_unload(), and save that";
 
@@ -81,22 +88,48 @@ impl LoraConfig {
         Ok(name.filter(|name| !name.is_empty()).map(|name| (resolve_alias(name), revision)))
     }
 
-    /// Two ids on the Hub with different names are different Models. A folder's name proves nothing.
-    pub fn check_base(&self, source: &Source) -> Result<()> {
-        let Some((base, _)) = self.base()? else { return Ok(()) };
-        let model = &source.name();
-        let short =
-            |name: &str| name.trim_end_matches('/').rsplit('/').next().map(str::to_lowercase);
-        if short(&base) == short(model) {
-            return Ok(());
+    /// The base that the adapter names and its revision, if `model` has another name.
+    fn other_base(&self, model: &Source) -> Result<Option<(String, Option<String>)>> {
+        Ok(self.base()?.filter(|(base, _)| original_name(base) != original_name(&model.name())))
+    }
+
+    /// Two ids on the Hub with different names are different Models.
+    pub fn check_base_name(&self, model: &Source) -> Result<()> {
+        match self.other_base(model)? {
+            Some((base, _)) if is_hub_id(&base) && matches!(model, Source::Hub(_)) => {
+                Err(self.wrong_base(&base, model, ""))
+            }
+            _ => Ok(()),
         }
-        let problem = format!("the adapter was made for {base}, not for {model}");
-        if is_hub_id(&base) && matches!(source, Source::Hub(_)) {
-            let remedy = "use that base, or correct base_model_name_or_path if they are the same";
-            return Err(self.config.error(format!("{problem}: {remedy}")));
+    }
+
+    /// A folder's name proves nothing, so the `weights` are compared with those of the named base, if
+    /// that base is on this machine.
+    pub fn check_base_weights(&self, model: &Source, weights: &[PathBuf]) -> Result<()> {
+        let Some((base, revision)) = self.other_base(model)? else { return Ok(()) };
+        let compare = || {
+            let options = hub::Options { revision, offline: true, ..hub::Options::default() };
+            let named = Checkpoint::open(&Source::open(&base, &options)?.weights()?)?;
+            named.resembles(&Checkpoint::open(weights)?)
+        };
+        match compare() {
+            Ok(Some(true)) => {}
+            Ok(Some(false)) => return Err(self.wrong_base(&base, model, ", whose weights differ")),
+            Ok(None) | Err(_) => tracing::warn!(
+                "{}: the adapter was made for {base}, whose weights are not here to compare with \
+                 those of {model}",
+                self.path.display()
+            ),
         }
-        tracing::warn!("{}: {problem}: make sure that they are the same", self.path.display());
         Ok(())
+    }
+
+    fn wrong_base(&self, base: &str, model: &Source, evidence: &str) -> InferenceError {
+        self.config.error(format!(
+            "the adapter was made for {base}, not for {}{evidence}: use that base, or correct \
+             base_model_name_or_path",
+            model.name()
+        ))
     }
 
     fn scale(&self, layer: &str, rank: usize) -> f32 {
@@ -104,6 +137,24 @@ impl LoraConfig {
         let (alpha, rank) = (own.map_or(self.alpha, |(_, alpha)| *alpha), rank as f64);
         (alpha / if self.is_rank_stabilised { rank.sqrt() } else { rank }) as f32
     }
+}
+
+/// A Model's name without its owner or parent folders, and without the marks of a quantised copy. QLoRA
+/// trains on such a copy, and the adapter is then meant for the full weights.
+fn original_name(id_or_path: &str) -> String {
+    let parts = id_or_path.trim_end_matches('/').rsplit('/');
+    // A snapshot in the Hub cache is at `models--owner--name/snapshots/commit`.
+    let cached = parts.clone().find_map(|part| part.strip_prefix("models--")?.split_once("--"));
+    let name = cached.map(|(_, name)| name).or(parts.clone().next()).unwrap_or_default();
+    let name = name.to_lowercase();
+    // Meta has published the same weights with and without this prefix.
+    let mut name = name.strip_prefix("meta-").unwrap_or(&name);
+    while let Some((rest, suffix)) = name.rsplit_once(['-', '_'])
+        && COPY_SUFFIXES.contains(&suffix)
+    {
+        name = rest;
+    }
+    name.to_owned()
 }
 
 fn is_supported(config: &Config, key: &str, value: &Value) -> bool {
@@ -122,7 +173,7 @@ fn is_supported(config: &Config, key: &str, value: &Value) -> bool {
 
 /// An adapter's files, open.
 pub(super) struct Lora {
-    config: LoraConfig,
+    pub config: LoraConfig,
     weights: PathBuf,
     checkpoint: Checkpoint,
     pub origin: Origin,
@@ -131,7 +182,7 @@ pub(super) struct Lora {
 impl Lora {
     pub fn open(source: &Source, config: LoraConfig) -> Result<Self> {
         let weights = source.adapter_weights()?;
-        let origin = Origin::note([&config.path, &weights].map(Some), source.revision());
+        let origin = Origin::note([&config.path, &weights].map(Some), source);
         let checkpoint = Checkpoint::open(std::slice::from_ref(&weights))?;
         Ok(Self { config, weights, checkpoint, origin })
     }

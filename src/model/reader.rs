@@ -53,6 +53,17 @@ impl<'a> Reader<'a> {
         self.checkpoint.has(&self.full_name(name, ["weight", "gamma"]))
     }
 
+    /// Refuses weights with a layer beyond the `count` in `config.json`, since the answers would be wrong.
+    /// `norm` names a norm that each layer under `layers` has.
+    pub fn require_no_more_layers(&self, layers: &str, count: usize, norm: &str) -> Result<()> {
+        match self.has(&format!("{layers}.{count}.{norm}")) {
+            true => Err(self
+                .checkpoint
+                .mismatch(format!("the weights have more layers than the {count} in config.json"))),
+            false => Ok(()),
+        }
+    }
+
     /// The second kind is what old BERT checkpoints call a norm's.
     fn full_name(&self, name: &str, kinds: [&str; 2]) -> String {
         let [usual, old] = kinds.map(|kind| format!("{}{name}.{kind}", self.prefix));

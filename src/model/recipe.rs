@@ -70,10 +70,16 @@ impl Recipe {
         };
         recipe.read_activation(config, "sbert_ce_default_activation_function")?;
         recipe.read_activation(&config.part(&["sentence_transformers"])?, "activation_fn")?;
-        if let Some(path) = source.file_if_any("modules.json")? {
+        if let Some(path) = source.file("modules.json")? {
             recipe.read_modules(source, path)?;
             recipe.read_input(source)?;
             recipe.read_prompts(source)?;
+        } else if let Source::Folder(folder) = source
+            && folder.join("1_Pooling").is_dir()
+        {
+            let problem = "there is 1_Pooling but no modules.json, which says how to make a vector: \
+                           copy the whole folder";
+            return Err(file_error(folder, problem));
         }
         let pooled =
             if kind == ModelKind::Reranker { 1 } else { recipe.pooling.len() * limits.width };
@@ -82,7 +88,7 @@ impl Recipe {
     }
 
     fn file(&mut self, source: &Source, name: &str) -> Result<Option<Config>> {
-        let path = source.file_if_any(name)?;
+        let path = source.file(name)?;
         self.paths.push(path.clone());
         path.map(|path| Config::read(&path)).transpose()
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::config::Config;
-use super::files::{Files, stays_inside, unreadable};
+use super::files::{Files, NamedTemplates, stays_inside, unreadable};
 use super::hub::{self, DEFAULT_MODEL, Repository};
 use crate::error::{InferenceError, Result};
 
@@ -14,20 +14,23 @@ const ADAPTER_CONFIG: &str = "adapter_config.json";
 const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const GENERATION_CONFIG: &str = "generation_config.json";
+
+/// The short name of [`DEFAULT_MODEL`].
+const ALIAS: &str = "gpt2";
 
 pub(super) enum Source {
     Folder(PathBuf),
-    Hub(Repository),
+    Hub(Box<Repository>),
 }
 
+/// Beside a Model's folder of the same name the alias stays, and [`Source::open`] refuses it as ambiguous.
 pub(super) fn resolve_alias(model: String) -> String {
-    if model != "gpt2" {
-        return model;
+    match model == ALIAS && !Path::new(ALIAS).join(CONFIG).exists() {
+        true => DEFAULT_MODEL.to_owned(),
+        false => model,
     }
-    if Path::new("gpt2/config.json").exists() {
-        tracing::warn!("gpt2 means {DEFAULT_MODEL}: write ./gpt2 for the folder of that name");
-    }
-    DEFAULT_MODEL.to_owned()
 }
 
 /// Whether `model` reads as `owner/name`.
@@ -43,6 +46,10 @@ impl Source {
     pub fn open(model: &str, options: &hub::Options) -> Result<Self> {
         let invalid = |message: String| Err(InferenceError::invalid("model", message));
         match std::fs::metadata(model) {
+            Ok(_) if model == ALIAS => invalid(format!(
+                "{ALIAS} names both a folder here and a Model on the Hub: write ./{ALIAS} or \
+                 {DEFAULT_MODEL}"
+            )),
             Ok(found) if found.is_dir() && options.revision.is_some() => invalid(format!(
                 "{model} is a folder, which has no revisions: drop ModelLoader::revision"
             )),
@@ -60,7 +67,7 @@ impl Source {
                         owner.display()
                     ));
                 }
-                Ok(Self::Hub(repository))
+                Ok(Self::Hub(repository.into()))
             }
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 Err(unreadable(Path::new(model), error))
@@ -72,7 +79,7 @@ impl Source {
         }
     }
 
-    /// Removes damaged files from the Hub cache, and says whether there were any.
+    /// Fetches damaged weights in the Hub cache again, and says whether there were any.
     pub fn repair(&self) -> Result<bool> {
         match self {
             Self::Folder(_) => Ok(false),
@@ -94,6 +101,12 @@ impl Source {
         repository.commit().map(str::to_owned)
     }
 
+    /// What one of its files must hash to, if the Hub cache has that on record.
+    pub fn checksum(&self, path: &Path) -> Option<String> {
+        let Self::Hub(repository) = self else { return None };
+        repository.checksum(path)
+    }
+
     pub fn config(&self) -> Result<PathBuf> {
         let remedy = "check the name and revision, or use a folder that save_pretrained() wrote";
         self.file(CONFIG)?.ok_or_else(|| self.lacks(CONFIG, remedy))
@@ -101,17 +114,25 @@ impl Source {
 
     /// Whether it has an adapter, and no weights of its own that might have that merged in.
     pub fn is_adapter(&self) -> Result<bool> {
-        if self.local_file(WEIGHTS).or(self.local_file(SHARD_INDEX)).is_some() {
+        if self.has_local_weights() {
             return Ok(false);
         }
-        if self.local_file(ADAPTER_CONFIG).and(self.local_file(ADAPTER_WEIGHTS)).is_some() {
-            return Ok(true);
+        if self.has_local_adapter() {
+            return Ok(self.has(WEIGHTS) != Some(true) && self.has(SHARD_INDEX) != Some(true));
         }
         if self.local_file(ADAPTER_CONFIG).is_none() {
-            // Unlike the looks below, this says why the Hub cannot be reached.
+            // This settles the commit, and offline says that the Model is not cached.
             self.file(CONFIG)?;
         }
-        Ok(self.exists(ADAPTER_CONFIG) && !self.exists(WEIGHTS) && !self.exists(SHARD_INDEX))
+        Ok(self.exists(ADAPTER_CONFIG)? && !self.exists(WEIGHTS)? && !self.exists(SHARD_INDEX)?)
+    }
+
+    fn has_local_weights(&self) -> bool {
+        self.local_file(WEIGHTS).or(self.local_file(SHARD_INDEX)).is_some()
+    }
+
+    fn has_local_adapter(&self) -> bool {
+        self.local_file(ADAPTER_CONFIG).and(self.local_file(ADAPTER_WEIGHTS)).is_some()
     }
 
     pub fn adapter_config(&self) -> Result<PathBuf> {
@@ -128,28 +149,27 @@ impl Source {
 
     /// Puts its own Tokenizer's files among the `files`, if it has one.
     pub fn lend_tokenizer(&self, files: &mut Files) -> Result<()> {
-        if let Some(tokenizer) = self.file_if_any("tokenizer.json")? {
+        if let Some(tokenizer) = self.file("tokenizer.json")? {
             files.tokenizer = tokenizer;
-            files.tokenizer_config = self.file_if_any("tokenizer_config.json")?;
-            files.chat_template = self.file_if_any("chat_template.jinja")?;
+            files.tokenizer_config = self.file("tokenizer_config.json")?;
+            files.chat_template = self.file(CHAT_TEMPLATE)?;
+            files.named_templates = self.named_templates()?;
         }
         Ok(())
     }
 
-    /// A file whose absence changes the answer, so that it must be known to be absent.
-    pub fn file_if_any(&self, name: &str) -> Result<Option<PathBuf>> {
-        match self {
-            Self::Hub(repository) if repository.is_known_to_lack(name) => Ok(None),
-            Self::Hub(repository) if !repository.is_offline() => repository.fetch_optional(name),
-            _ => self.file(name),
-        }
+    fn named_templates(&self) -> Result<NamedTemplates> {
+        let template =
+            |name| self.file_if_known(&format!("additional_chat_templates/{name}.jinja"));
+        Ok(NamedTemplates { default: template("default")?, tool_use: template("tool_use")? })
     }
 
     fn settle(&self) -> Result<()> {
         if let Self::Hub(repository) = self { repository.settle() } else { Ok(()) }
     }
 
-    pub fn files(&self) -> Result<Files> {
+    /// The weights come last, so that cached weights show that the other files were looked for.
+    pub fn files(&self, is_generator: bool) -> Result<Files> {
         let tokenizer = self.file("tokenizer.json")?.ok_or_else(|| {
             self.lacks(
                 "tokenizer.json",
@@ -157,47 +177,52 @@ impl Source {
                  AutoTokenizer.from_pretrained(...).save_pretrained(folder)",
             )
         })?;
+        // An encoder never reads these files. They only count towards its fingerprint.
+        let for_generating =
+            |name| if is_generator { self.file(name) } else { self.file_if_known(name) };
         let files = Files {
             tokenizer,
-            tokenizer_config: self.optional_file("tokenizer_config.json")?,
-            chat_template: self.optional_file("chat_template.jinja")?,
-            generation_config: self.optional_file("generation_config.json")?,
+            tokenizer_config: self.file("tokenizer_config.json")?,
+            chat_template: for_generating(CHAT_TEMPLATE)?,
+            named_templates: match is_generator {
+                true => self.named_templates()?,
+                false => NamedTemplates::default(),
+            },
+            generation_config: for_generating(GENERATION_CONFIG)?,
             weights: self.weights()?,
         };
         self.settle().map(|()| files)
     }
 
-    fn weights(&self) -> Result<Vec<PathBuf>> {
+    /// The single file, or else the shards, as in transformers.
+    pub fn weights(&self) -> Result<Vec<PathBuf>> {
         // A cached index spares a sharded Model from asking the Hub for a single file.
         let index = self.local_file(SHARD_INDEX);
-        let single = if index.is_some() { self.local_file(WEIGHTS) } else { self.file(WEIGHTS)? };
-        match (single, index) {
-            (Some(single), None) => Ok(vec![single]),
-            (Some(single), Some(index)) => Ok(self.newer_save(single, &index)),
-            (None, _) => match self.file(SHARD_INDEX)? {
-                Some(index) => self.shards(&index),
-                None if self.exists("pytorch_model.bin")
-                    || self.exists("pytorch_model.bin.index.json") =>
-                {
-                    let remedy = "load it with transformers and call save_pretrained(folder)";
-                    Err(self.lacks("safetensors weights, only .bin ones", remedy))
-                }
-                None => Err(self.lacks(WEIGHTS, "save the weights there with save_pretrained()")),
-            },
+        if (index.is_none() || self.local_file(WEIGHTS).is_some())
+            && let Some(single) = self.file(WEIGHTS)?
+        {
+            // Saving shards into a folder leaves an earlier single file there. Dates do not survive a
+            // copy, so they cannot tell which save is meant.
+            if let (Self::Folder(_), Some(index)) = (self, index)
+                && self.shards(&index).is_ok()
+            {
+                return Err(InferenceError::ModelLoadingError(format!(
+                    "{self} holds two saves, {WEIGHTS} and the shards of {SHARD_INDEX}: move the \
+                     stale one of those two files out of the folder"
+                )));
+            }
+            return Ok(vec![single]);
         }
-    }
-
-    /// Saving into the same folder again can leave the earlier save's single file or shard index.
-    fn newer_save(&self, single: PathBuf, index: &Path) -> Vec<PathBuf> {
-        let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
-        let (used, stale, files) = match self.shards(index) {
-            Ok(shards) if modified(index) > modified(&single) => (SHARD_INDEX, WEIGHTS, shards),
-            _ => (WEIGHTS, SHARD_INDEX, vec![single]),
-        };
-        tracing::warn!(
-            "{self} holds two saves: using {used}; delete {stale} if it is the stale one"
-        );
-        files
+        match self.file(SHARD_INDEX)? {
+            Some(index) => self.shards(&index),
+            None if self.exists("pytorch_model.bin")?
+                || self.exists("pytorch_model.bin.index.json")? =>
+            {
+                let remedy = "load it with transformers and call save_pretrained(folder)";
+                Err(self.lacks("safetensors weights, only .bin ones", remedy))
+            }
+            None => Err(self.lacks(WEIGHTS, "save the weights there with save_pretrained()")),
+        }
     }
 
     fn shards(&self, index: &Path) -> Result<Vec<PathBuf>> {
@@ -214,37 +239,47 @@ impl Source {
     /// The file, if it is on this machine already.
     fn local_file(&self, name: &str) -> Option<PathBuf> {
         match self {
-            // A file that cannot be looked at counts as there, so that reading it says why.
-            Self::Folder(folder) => {
-                Some(folder.join(name)).filter(|path| path.try_exists().unwrap_or(true))
-            }
+            // A broken link, or a file that cannot be looked at, counts as there. Reading it says why.
+            Self::Folder(folder) => Some(folder.join(name))
+                .filter(|path| path.is_symlink() || path.try_exists().unwrap_or(true)),
             Self::Hub(repository) => repository.cached(name),
         }
     }
 
-    /// The file, downloaded if need be. `None` if the Model has no such file.
-    fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+    /// The file, downloaded if need be. `None` if the Model has no such file, and an error if that is in doubt.
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         match self {
             Self::Folder(_) => Ok(self.local_file(name)),
             Self::Hub(repository) => repository.fetch(name),
         }
     }
 
-    fn optional_file(&self, name: &str) -> Result<Option<PathBuf>> {
-        let Self::Hub(repository) = self else { return self.file(name) };
-        match repository.fetch_optional(name) {
-            // Another tool may have filled a cache that is now read-only or cut off.
-            Err(error) if self.local_file(WEIGHTS).or(self.local_file(SHARD_INDEX)).is_some() => {
-                tracing::warn!("going on without {name}: {error}");
+    /// [`Self::file`] for a file that other tools and earlier releases keep no record of. Once the
+    /// weights are cached, such a file counts as absent unless the cache or the Hub's listing has it.
+    fn file_if_known(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Hub(repository)
+                if !repository.is_refreshing()
+                    && (self.has_local_weights() || self.has_local_adapter())
+                    && repository.has(name).is_none() =>
+            {
                 Ok(None)
             }
-            outcome => outcome,
+            _ => self.file(name),
         }
     }
 
-    fn exists(&self, name: &str) -> bool {
+    /// Whether the Model has the file, if that is known without a request for the file.
+    fn has(&self, name: &str) -> Option<bool> {
         match self {
-            Self::Folder(_) => self.local_file(name).is_some(),
+            Self::Folder(_) => Some(self.local_file(name).is_some()),
+            Self::Hub(repository) => repository.has(name),
+        }
+    }
+
+    fn exists(&self, name: &str) -> Result<bool> {
+        match self {
+            Self::Folder(_) => Ok(self.local_file(name).is_some()),
             Self::Hub(repository) => repository.exists(name),
         }
     }

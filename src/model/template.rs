@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use minijinja::syntax::SyntaxConfig;
@@ -48,21 +49,26 @@ struct Habits {
 }
 
 impl Template {
-    /// From `chat_template.jinja`, else from the `settings` in `tokenizer_config.json`.
+    /// From the template files, else from the `settings` in `tokenizer_config.json`.
     pub fn find(files: &Files, settings: Option<&Config>) -> Result<Option<Self>> {
-        if let Some(path) = &files.chat_template {
-            // Python reads the file in text mode.
-            return Ok(Some(Self::new(read_text(path)?.replace("\r\n", "\n"))));
+        // Python reads the files in text mode.
+        let read = |path: &PathBuf| read_text(path).map(|text| text.replace("\r\n", "\n"));
+        let default = files.named_templates.default.as_ref().or(files.chat_template.as_ref());
+        let mut default = default.map(read).transpose()?;
+        let mut for_tools = files.named_templates.tool_use.as_ref().map(read).transpose()?;
+        if default.is_none() {
+            let found: Value =
+                settings.map_or(Ok(None), |file| file.get(NAME))?.unwrap_or_default();
+            // Either the template, or several with their names.
+            let named = |name: &str| {
+                let one = found.as_array()?.iter().find(|one| one["name"] == name)?;
+                one["template"].as_str()
+            };
+            default = found.as_str().or(named("default")).map(str::to_owned);
+            for_tools = for_tools.or(named("tool_use").map(str::to_owned));
         }
-        let found: Value = settings.map_or(Ok(None), |file| file.get(NAME))?.unwrap_or_default();
-        // Either the template, or several with their names.
-        let named = |name: &str| {
-            let one = found.as_array()?.iter().find(|one| one["name"] == name)?;
-            one["template"].as_str()
-        };
-        let new = |source: &str| Self::new(source.into());
-        let for_tools = named("tool_use").map(new).map(Box::new);
-        Ok(found.as_str().or(named("default")).map(|source| Self { for_tools, ..new(source) }))
+        let for_tools = for_tools.map(Self::new).map(Box::new);
+        Ok(default.map(|source| Self { for_tools, ..Self::new(source) }))
     }
 
     /// Sets Jinja up as transformers does.

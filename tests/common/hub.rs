@@ -9,6 +9,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use serde_json::{Value, json};
 use sha2::Digest;
 use tempfile::TempDir;
 
@@ -35,8 +36,25 @@ pub enum Fault {
     Hold,
 }
 
+/// How a server tells that a file does not exist.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Style {
+    /// With `EntryNotFound`, and in the commit's listing.
+    #[default]
+    Hub,
+    /// Only with `EntryNotFound`.
+    NoListing,
+    /// Only in the listing: a 404 has no reason.
+    PlainNotFound,
+    /// Not at all, as a plain file server.
+    Neither,
+}
+
 #[derive(Default)]
 struct State {
+    style: Style,
+    /// Each is the end of a path, and the status with which one request for such a path fails.
+    outages: Vec<(&'static str, u16)>,
     faults: VecDeque<Fault>,
     requests: Vec<String>,
     released: bool,
@@ -101,6 +119,15 @@ impl Hub {
         state.folder = folder.into();
     }
 
+    pub fn set_style(&self, style: Style) {
+        self.state.lock().unwrap().style = style;
+    }
+
+    /// Answers the next requests whose path has this `ending` with a bare `status`, so many `times`.
+    pub fn fail(&self, ending: &'static str, status: u16, times: usize) {
+        self.state.lock().unwrap().outages.extend(vec![(ending, status); times]);
+    }
+
     pub fn release(&self) {
         self.state.lock().unwrap().released = true;
     }
@@ -145,6 +172,36 @@ pub fn closed_endpoint() -> (tokio::net::TcpSocket, String) {
     (socket, endpoint)
 }
 
+fn checksum(name: &str, file: &[u8]) -> String {
+    match name.ends_with(".safetensors") {
+        true => hex::encode(sha2::Sha256::digest(file)),
+        false => hex::encode(sha1::Sha1::digest(
+            [format!("blob {}\0", file.len()).as_bytes(), file].concat(),
+        )),
+    }
+}
+
+/// The entries of the Hub's tree API for all that is in `folder`, whose names start with `prefix`.
+pub fn tree(folder: &Path, prefix: &str) -> Vec<Value> {
+    let mut paths: Vec<_> = fs::read_dir(folder).unwrap().map(|one| one.unwrap().path()).collect();
+    paths.sort();
+    let mut entries = Vec::new();
+    for path in paths {
+        let name = format!("{prefix}{}", path.file_name().unwrap().display());
+        let Ok(file) = fs::read(&path) else {
+            entries.push(json!({"type": "directory", "path": name, "oid": COMMIT}));
+            entries.extend(tree(&path, &format!("{name}/")));
+            continue;
+        };
+        let mut entry = json!({"type": "file", "path": name, "oid": checksum("", &file)});
+        if name.ends_with(".safetensors") {
+            (entry["oid"], entry["lfs"]) = (json!(COMMIT), json!({"oid": checksum(&name, &file)}));
+        }
+        entries.push(entry);
+    }
+    entries
+}
+
 fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let lines = BufReader::new(&socket).lines().map_while(Result::ok);
     let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
@@ -152,13 +209,13 @@ fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let range = head.iter().find_map(|line| {
         line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse::<usize>().ok()
     });
-    let (commit, folder) = {
+    let (commit, folder, style) = {
         let mut state = state.lock().unwrap();
         state.requests.push(format!(
             "{request} {}",
             range.map_or(String::new(), |start| format!("from {start}"))
         ));
-        (state.commit, state.folder.clone())
+        (state.commit, state.folder.clone(), state.style)
     };
     let (path, port) = (request.split(' ').nth(1).unwrap(), socket.local_addr()?.port());
     // After /owner/name/resolve/revision/.
@@ -171,6 +228,26 @@ fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
         )
     };
 
+    let outage = {
+        let outages = &mut state.lock().unwrap().outages;
+        let at = outages.iter().position(|(ending, _)| path.ends_with(ending));
+        at.map(|at| outages.remove(at).1)
+    };
+    if let Some(status) = outage {
+        return begin(status, 0, "", "");
+    }
+    if path.contains("/resolve/no-such-revision/") {
+        return begin(404, 0, "", "X-Error-Code: RevisionNotFound\r\n");
+    }
+    if path.contains("/tree/") && matches!(style, Style::Hub | Style::PlainNotFound) {
+        // Two pages. As on some mirrors, the link to the second names another origin.
+        let entries = tree(&folder, "");
+        let (first, second) = entries.split_at(entries.len() / 2);
+        let link = format!("Link: <http://localhost:{port}/a/b?cursor=2>; rel=\"next\"\r\n");
+        let (page, link) = if path.ends_with("cursor=2") { (second, "") } else { (first, &*link) };
+        let page = json!(page).to_string();
+        return begin(200, page.len(), "", link).and_then(|()| socket.write_all(page.as_bytes()));
+    }
     // As a large file is: by two redirects to another origin, which must not get the token.
     if path.starts_with("/stored/") && request.starts_with("GET") {
         return begin(
@@ -192,14 +269,11 @@ fn answer(mut socket: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     if path.starts_with("/gated/") && !head.iter().any(|line| line.ends_with("Bearer hf_right")) {
         return begin(401, 0, "", "X-Error-Code: GatedRepo\r\n");
     }
-    let Ok(file) = std::fs::read(folder.join(name)) else { return begin(404, 0, "", "") };
-    let etag = if name.ends_with(".safetensors") {
-        hex::encode(sha2::Sha256::digest(&file))
-    } else {
-        hex::encode(sha1::Sha1::digest(
-            [format!("blob {}\0", file.len()).as_bytes(), &file].concat(),
-        ))
+    let Ok(file) = fs::read(folder.join(name)) else {
+        let explains = matches!(style, Style::Hub | Style::NoListing) && path.contains("/resolve/");
+        return begin(404, 0, "", if explains { "X-Error-Code: EntryNotFound\r\n" } else { "" });
     };
+    let etag = checksum(name, &file);
     if request.starts_with("HEAD") {
         let has_xet = path.starts_with("/xet/") && name.ends_with(".safetensors");
         return begin(

@@ -12,8 +12,9 @@ use vllm_inferencer::{
     Device, Drafts, Engine, EngineOptions, Event, Kernels, ModelLoader, Progress, Request,
 };
 
+use crate::common::hub::Hub;
 use crate::common::server::Server;
-use crate::common::{Run, binary, engine, run, run_with_stdin, set, tiny, tiny_copy};
+use crate::common::{Run, binary, edit_weights, engine, run, run_with_stdin, set, tiny, tiny_copy};
 
 const PROMPT: &str = "Once upon a time there was a long road that led to the sea, and on it";
 
@@ -167,7 +168,6 @@ fn a_wrong_base_or_an_unsupported_kind_is_named_at_the_start() {
     on("plain", adapter.as_ref()).fails(1, &["belongs to no attention or MLP layer"]);
     on("bert", adapter.as_ref()).fails(2, &["takes no adapters"]);
     on("llama", tiny("llama").as_ref()).fails(1, &["no adapter_config.json"]);
-    on("f16", tiny("lora/gpt2").as_ref()).fails(0, &["made for tests/fixtures/tiny/plain"]);
     run(&mut binary(&["--lora", "./no-name"])).fails(2, &["NAME=ID_OR_FOLDER"]);
 
     let folder = tiny_copy("lora/gpt2");
@@ -179,4 +179,59 @@ fn a_wrong_base_or_an_unsupported_kind_is_named_at_the_start() {
     let wrong =
         run(&mut binary(&["--prompt", "a", "--lora", &format!("x={}", folder.path().display())]));
     wrong.fails(1, &["made for distilbert/distilgpt2, not for openai-community/gpt2"]);
+}
+
+/// A copy of the tiny GPT-2 adapter that names this `base`.
+fn adapter_of(base: &str) -> tempfile::TempDir {
+    let folder = tiny_copy("lora/gpt2");
+    set(&folder.path().join("adapter_config.json"), "base_model_name_or_path", json!(base));
+    folder
+}
+
+#[test]
+fn an_adapter_of_a_quantised_copy_loads_on_the_full_weights() {
+    let hub = Hub::start("plain", &[]);
+    let expected = run(&mut binary(&["--prompt", "a", "--model", &tiny("lora/gpt2")])).ok();
+    let with_adapter_of = |base| {
+        let folder = adapter_of(base);
+        run(hub.client(&["--prompt", "a", "--lora"]).arg(format!("x={}", folder.path().display())))
+    };
+    for base in ["someone/tiny-bnb-4bit", "a/Tiny-unsloth-bnb-4bit", "a/Meta-tiny-GPTQ-Int4"] {
+        assert_eq!(with_adapter_of(base).ok(), expected, "{base}");
+    }
+    for base in ["someone/tiny-Instruct-bnb-4bit", "someone/other-bnb-4bit", "someone/4bit"] {
+        with_adapter_of(base).fails(1, &["made for", base]);
+    }
+
+    let quantised = tiny_copy("plain");
+    let settings = json!({"quant_method": "bitsandbytes"});
+    set(&quantised.path().join("config.json"), "quantization_config", settings);
+    let adapter = adapter_of(quantised.path().to_str().unwrap());
+    run(binary(&["--prompt", "a", "--model"]).arg(adapter.path()))
+        .fails(2, &["is quantised", "full weights", "--lora"]);
+}
+
+#[test]
+fn a_base_under_another_name_is_judged_by_its_weights() {
+    let (rounded, tuned) = (tiny_copy("plain"), tiny_copy("plain"));
+    edit_weights(rounded.path(), |tensors| {
+        tensors.values_mut().for_each(|one| *one = one.to_dtype(candle_core::DType::BF16).unwrap());
+    });
+    edit_weights(tuned.path(), |tensors| {
+        let weight = tensors.get_mut("transformer.h.1.mlp.c_fc.weight").unwrap();
+        *weight = (&*weight * 1.02).unwrap();
+    });
+    let hub = Hub::start("plain", &[]);
+    let run_on = |model: &Path, base: &str| {
+        let folder = adapter_of(base);
+        let lora = format!("x={}", folder.path().display());
+        run(hub.client(&["--prompt", "a", "--lora", &lora, "--model"]).arg(model))
+    };
+    run_on(tuned.path(), "test/tiny").fails(0, &["made for test/tiny", "not here to compare"]);
+    run(&mut hub.client(&["--download-only"])).ok();
+    for base in ["test/tiny", &tiny("plain")] {
+        let same = run_on(rounded.path(), base);
+        assert!(same.code == Some(0) && !same.stderr.contains("made for"), "{same:?}");
+        run_on(tuned.path(), base).fails(1, &["made for", base, "whose weights differ"]);
+    }
 }

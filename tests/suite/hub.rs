@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Command;
 
-use crate::common::hub::{Fault, Hub, closed_endpoint};
+use crate::common::hub::{Fault, Hub, Style, closed_endpoint};
 use crate::common::server::until;
 use crate::common::{Run, assert_mentions, cases, run, tiny, tiny_copy};
 
@@ -186,7 +186,7 @@ fn a_cached_file_that_was_damaged_is_fetched_again() {
         .fails(1, &["model.safetensors", "checksum", "online"]);
     assert_right(run(&mut hub.client(&GENERATE)), "plain");
 
-    // A flipped bit still loads, so only an explicit check finds it.
+    // A flipped bit still loads, so only hashing finds it.
     let mut flipped = whole.clone();
     *flipped.last_mut().unwrap() ^= 1;
     fs::write(&weights, flipped).unwrap();
@@ -206,11 +206,16 @@ fn no_network_and_no_cache_says_what_to_do() {
     let hub = Hub::start("plain", &[]);
     run(hub.client(&GENERATE).arg("--offline")).fails(1, &["not in the cache", "--offline"]);
     run(hub.client(&GENERATE).env("HF_HUB_OFFLINE", "1")).fails(1, &["not in the cache"]);
+    run(hub.client(&GENERATE).env("TRANSFORMERS_OFFLINE", "1"))
+        .fails(1, &["not in the cache", "TRANSFORMERS_OFFLINE"]);
     assert_eq!(hub.requests(&[]), 0);
 
     let (_socket, endpoint) = closed_endpoint();
     run(hub.client(&GENERATE).env("HF_ENDPOINT", endpoint))
         .fails(1, &["refused", "check the network"]);
+
+    // As in huggingface_hub, the current name outranks the older one.
+    run(hub.client(&GENERATE).env("HF_HUB_OFFLINE", "0").env("TRANSFORMERS_OFFLINE", "1")).ok();
 }
 
 #[test]
@@ -219,6 +224,9 @@ fn a_gated_model_needs_a_token() {
     let gated = || hub.client(&["--download-only", "--model", "gated/tiny"]);
     run(&mut gated()).fails(1, &["is gated: accept its licence", "/gated/tiny,", "HF_TOKEN"]);
     run(gated().env("HF_TOKEN", "hf_right")).ok();
+    run(gated().env("HUGGING_FACE_HUB_TOKEN", "hf_right\n").env("HF_TOKEN", "")).ok();
+    run(gated().env("HUGGING_FACE_HUB_TOKEN", "hf_right").env("HF_TOKEN", "hf_wrong"))
+        .fails(1, &["gated"]);
     fs::write(hub.home.path().join("token"), "hf_right\n").unwrap();
     run(gated().env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")).fails(1, &["gated"]);
     run(&mut gated()).ok();
@@ -266,6 +274,7 @@ fn an_optional_file_is_fetched_if_missing_and_asked_for_once_if_absent() {
     assert!(file.exists());
 
     let hub = Hub::start("plain", &[]);
+    hub.set_style(Style::NoListing);
     let without = tiny_copy("plain");
     fs::remove_file(without.path().join("generation_config.json")).unwrap();
     hub.push(without.path());

@@ -34,3 +34,4 @@ mod sharing;
 mod speed;
 mod structured;
 mod tools;
+mod whole_files;

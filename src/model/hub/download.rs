@@ -5,9 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::timeout;
+
 use super::environment::Environment;
 use super::failure::Failure;
-use super::http::{Metadata, RemoteFile};
+use super::http::{self, Lookup, Metadata, RemoteFile};
+use super::listing::Listing;
 use super::xet;
 use crate::error::{InferenceError, Result};
 use crate::model::checksum;
@@ -19,6 +22,9 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// The Hub counts requests over five minutes.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const MOST_WAITS: u32 = 6;
+
+/// The longest wait for a listing that a cached Model can do without.
+const LISTING_PATIENCE: Duration = Duration::from_secs(10);
 
 /// How far the download of one file has come. It goes back to zero only if a transfer cannot be resumed.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +54,8 @@ pub(super) struct Download<'a> {
     pub name: &'a str,
     /// What the file must hash to. Without one, it must match the checksum that the server gives.
     pub checksum: Option<&'static str>,
+    /// Whether the commit is known to have the file, so that any 404 is a fault.
+    pub must_exist: bool,
 }
 
 /// A verified file in the staging folder, named by its checksum.
@@ -56,18 +64,46 @@ pub(super) struct Staged {
     pub commit: String,
 }
 
+/// One attempt at a commit's listing. Without a listing, each missing file is asked for by name.
+pub(super) fn try_listing(environment: &Environment, id: &str, commit: &str) -> Option<Listing> {
+    let attempt = async { timeout(LISTING_PATIENCE, http::list(environment, id, commit)).await };
+    block_on(attempt).ok()?.ok()?.ok()
+}
+
 impl Download<'_> {
     /// Downloads into `staging`. `None` if the repository has no such file.
     pub fn run(&self, staging: &Path) -> Result<Option<Staged>> {
-        let (mut uses_xet, mut failures, mut waits, mut furthest) =
-            (self.environment.uses_xet, 0, 0, 0);
+        let mut uses_xet = self.environment.uses_xet;
+        let received =
+            || entries(staging).filter_map(|path| Some(path.metadata().ok()?.len())).sum();
+        let outcome = self.retrying(|| block_on(self.attempt(staging, &mut uses_xet)), received)?;
+        outcome.map_err(|failure| {
+            if matches!(failure, Failure::Disk(_)) {
+                let _ = fs::remove_dir_all(staging);
+            }
+            self.give_up(failure)
+        })
+    }
+
+    /// Whether the repository has the file.
+    pub fn probe(&self) -> Result<bool> {
+        let outcome = self.retrying(|| block_on(self.describe()), || 0)?;
+        outcome.map(|found| found.is_some()).map_err(|failure| self.give_up(failure))
+    }
+
+    /// Repeats an `attempt` until it works or fails for good. More bytes `received` earn more attempts.
+    fn retrying<T>(
+        &self,
+        mut attempt: impl FnMut() -> Result<Result<T, Failure>>,
+        received: impl Fn() -> u64,
+    ) -> Result<Result<T, Failure>> {
+        let (mut failures, mut waits, mut furthest) = (0, 0, 0);
         loop {
-            let failure = match block_on(self.attempt(staging, &mut uses_xet))? {
-                Ok(staged) => return Ok(staged),
+            let failure = match attempt()? {
                 Err(failure) => failure,
+                done => return Ok(done),
             };
-            let length =
-                entries(staging).filter_map(|path| Some(path.metadata().ok()?.len())).sum();
+            let length = received();
             if furthest > 0 && length > furthest {
                 (failures, waits) = (0, 0);
             }
@@ -88,15 +124,36 @@ impl Download<'_> {
                     waits += 1;
                     Duration::from_secs(seconds)
                 }
-                failure => return Err(self.give_up(failure, staging)),
+                failure => return Ok(Err(failure)),
             };
             std::thread::sleep(pause);
         }
     }
 
-    /// Whether the server says, in time, that it has the file.
-    pub fn probe(&self) -> bool {
-        matches!(block_on(async { self.remote()?.describe().await }), Ok(Ok(Some(_))))
+    /// `None` only on evidence that the repository has no such file.
+    async fn describe(&self) -> Result<Option<Metadata>, Failure> {
+        let is_absent = match self.remote()?.describe().await? {
+            Lookup::Found(metadata) => return Ok(Some(metadata)),
+            _ if self.must_exist => false,
+            Lookup::Absent => true,
+            Lookup::Unexplained => match http::list(self.environment, self.id, self.revision).await
+            {
+                Ok(listing) => !listing.has(self.name),
+                Err(Failure::Transient(cause)) => {
+                    return Err(Failure::Transient(format!(
+                        "the server answered 404 with no reason, and gave no list of the files \
+                         ({cause}). The name or revision may be wrong"
+                    )));
+                }
+                Err(failure) => return Err(failure),
+            },
+        };
+        match is_absent {
+            true => Ok(None),
+            false => {
+                Err(Failure::Transient("the server answered 404 for a file that exists".into()))
+            }
+        }
     }
 
     fn remote(&self) -> Result<RemoteFile<'_>, Failure> {
@@ -109,15 +166,14 @@ impl Download<'_> {
         staging: &Path,
         uses_xet: &mut bool,
     ) -> Result<Option<Staged>, Failure> {
-        let remote = self.remote()?;
-        let Some(Metadata { commit, checksum, size, has_xet }) = remote.describe().await? else {
+        let Some(Metadata { commit, checksum, size, has_xet }) = self.describe().await? else {
             return Ok(None);
         };
         let checksum = self.checksum.unwrap_or(&checksum);
         if !is_commit(&commit) {
             return Err(Failure::Transient("the server named no valid commit".into()));
         }
-        if !matches!(hex::decode(checksum).map(|bytes| bytes.len()), Ok(20 | 32)) {
+        if !checksum::is_checksum(checksum) {
             return Err(Failure::Transient("the server gave no checksum for it".into()));
         }
         let blob = staging.join(checksum);
@@ -137,7 +193,7 @@ impl Download<'_> {
                 xet::fetch(self.environment, [self.id, self.revision, self.name], &blob, progress)
                     .await?
             }
-            false => remote.complete(&blob, size, progress).await?,
+            false => self.remote()?.complete(&blob, size, progress).await?,
         }
         if !checksum::matches(&blob, checksum)? {
             fs::remove_file(&blob)?;
@@ -148,7 +204,7 @@ impl Download<'_> {
         Ok(Some(Staged { blob, commit }))
     }
 
-    fn give_up(&self, failure: Failure, staging: &Path) -> InferenceError {
+    fn give_up(&self, failure: Failure) -> InferenceError {
         match failure {
             Failure::Transient(cause) => self.error(format!(
                 "{cause}, after {ATTEMPTS} attempts: check the network and HF_ENDPOINT and run \
@@ -167,10 +223,10 @@ impl Download<'_> {
                 "the Hub refused access: check the id. For a private Model set HF_TOKEN to a token that may \
                  read it, and for a gated one also accept its licence",
             ),
-            Failure::Disk(error) => {
-                let _ = fs::remove_dir_all(staging);
-                self.environment.cache_error(error)
+            Failure::NoSuchRevision => {
+                self.error("the Hub has no such Model or revision: check the name and revision")
             }
+            Failure::Disk(error) => self.environment.cache_error(error),
         }
     }
 

@@ -14,6 +14,8 @@ pub(super) struct Environment {
     pub cache: PathBuf,
     pub endpoint: String,
     pub offline: bool,
+    /// The name of the variable that decided `offline`, for messages.
+    pub offline_variable: &'static str,
     pub uses_xet: bool,
     pub token: Option<String>,
     /// How long a download may go without receiving anything.
@@ -28,9 +30,12 @@ impl Environment {
         let endpoint = variable("HF_ENDPOINT", "an http or https URL", |value| {
             reqwest::Url::parse(value).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
         })?;
-        let token = variable("HF_TOKEN", "a token with no spaces or line breaks", |value| {
-            value.bytes().all(|byte| byte.is_ascii_graphic()).then(|| value.to_owned())
+        let token_variable = first_set(["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]);
+        let token = variable(token_variable, "a token with no spaces inside", |value| {
+            let token = value.trim();
+            token.bytes().all(|byte| byte.is_ascii_graphic()).then(|| token.to_owned())
         })?;
+        let offline_variable = first_set(["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]);
 
         let home = env::home_dir().unwrap_or_else(env::temp_dir);
         let path = |name: &str| {
@@ -47,13 +52,14 @@ impl Environment {
         let stored = |file: PathBuf| {
             Some(fs::read_to_string(file).ok()?.trim().to_owned()).filter(|token| !token.is_empty())
         };
-        let token =
-            token.or_else(|| stored(path("HF_TOKEN_PATH")?)).or_else(|| stored(root.join("token")));
+        let token = token.filter(|token| !token.is_empty());
+        let token = token.or_else(|| stored(path("HF_TOKEN_PATH").unwrap_or(root.join("token"))));
 
         Ok(Self {
             cache,
             endpoint: endpoint.map_or(DEFAULT_ENDPOINT.into(), String::from),
-            offline: is_on("HF_HUB_OFFLINE")?,
+            offline: is_on(offline_variable)?,
+            offline_variable,
             uses_xet: !is_on("HF_HUB_DISABLE_XET")?,
             token: if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")? { None } else { token },
             stall_limit: stall_limit.unwrap_or(DEFAULT_STALL_LIMIT),
@@ -70,6 +76,12 @@ impl Environment {
             self.cache.display()
         ))
     }
+}
+
+/// Of a variable's current and older name, the one that counts.
+fn first_set(names: [&'static str; 2]) -> &'static str {
+    let is_set = |name: &&str| env::var_os(name).is_some_and(|value| !value.is_empty());
+    names.into_iter().find(is_set).unwrap_or(names[0])
 }
 
 fn is_on(name: &str) -> Result<bool> {

@@ -10,6 +10,8 @@ pub(super) enum Failure {
     Limited(Option<Duration>),
     Gated,
     Forbidden,
+    /// The Hub says that it has no such repository or revision.
+    NoSuchRevision,
     Disk(io::Error),
 }
 

@@ -1,4 +1,4 @@
-//! One file of the Hub over plain HTTP. hf-hub can neither resume that nor do without Xet.
+//! The Hub's files and listings over plain HTTP. hf-hub can neither resume that nor do without Xet.
 
 use std::fs::File;
 use std::io::Write;
@@ -12,13 +12,27 @@ use tokio::time::timeout;
 
 use super::environment::Environment;
 use super::failure::Failure;
+use super::listing::{Listing, TreeEntry};
 use crate::error::with_causes;
 
 const MOST_REDIRECTS: usize = 10;
 
+/// The Hub's pages have 1,000 entries, of about 300 bytes each.
+const MOST_PAGES: usize = 200;
+const LARGEST_PAGE: usize = 16 << 20;
+
 pub(super) struct RemoteFile<'a> {
     environment: &'a Environment,
     url: Url,
+}
+
+/// The answer to a question about one file.
+pub(super) enum Lookup {
+    Found(Metadata),
+    /// The Hub's `EntryNotFound`.
+    Absent,
+    /// A 404 without a reason, which a proxy or a failing mirror sends too.
+    Unexplained,
 }
 
 /// What the Hub says of a file.
@@ -44,12 +58,16 @@ impl<'a> RemoteFile<'a> {
         revision: &str,
         name: &str,
     ) -> Result<Self, Failure> {
+        Self::at(environment, id.split('/').chain(["resolve", revision]).chain(name.split('/')))
+    }
+
+    fn at<'s>(
+        environment: &'a Environment,
+        segments: impl Iterator<Item = &'s str>,
+    ) -> Result<Self, Failure> {
         let mut url = Url::parse(&environment.endpoint).map_err(broken)?;
         if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty()
-                .extend(id.split('/'))
-                .extend(["resolve", revision])
-                .extend(name.split('/'));
+            path.pop_if_empty().extend(segments);
         }
         Ok(Self { environment, url })
     }
@@ -101,16 +119,17 @@ impl<'a> RemoteFile<'a> {
             .map_err(|error| broken(error.without_url()))
     }
 
-    /// `None` if the Hub has no such file.
-    pub async fn describe(&self) -> Result<Option<Metadata>, Failure> {
+    pub async fn describe(&self) -> Result<Lookup, Failure> {
         let response = self.send(Method::HEAD, 0).await?;
-        if response.status() == StatusCode::NOT_FOUND {
-            return Ok(None);
+        match (response.status(), header(&response, "x-error-code")) {
+            (StatusCode::NOT_FOUND, Some("EntryNotFound")) => return Ok(Lookup::Absent),
+            (StatusCode::NOT_FOUND, None) => return Ok(Lookup::Unexplained),
+            _ => {}
         }
         judge(&response)?;
         let text = |name| header(&response, name);
         let own_length = text("content-length").filter(|_| response.status().is_success());
-        Ok(Some(Metadata {
+        Ok(Lookup::Found(Metadata {
             commit: text("x-repo-commit").unwrap_or_default().into(),
             checksum: text("x-linked-etag")
                 .or(text("etag"))
@@ -161,6 +180,38 @@ impl<'a> RemoteFile<'a> {
     }
 }
 
+/// All files of a repository at a `revision`.
+pub(super) async fn list(
+    environment: &Environment,
+    id: &str,
+    revision: &str,
+) -> Result<Listing, Failure> {
+    let segments = ["api", "models"].into_iter().chain(id.split('/')).chain(["tree", revision]);
+    let mut page = RemoteFile::at(environment, segments)?;
+    page.url.set_query(Some("recursive=true&expand=false"));
+    let mut entries = Vec::new();
+    for _ in 0..MOST_PAGES {
+        let mut response = page.send(Method::GET, 0).await?;
+        judge(&response)?;
+        let mut body = Vec::new();
+        while body.len() <= LARGEST_PAGE
+            && let Some(piece) = page.in_time(response.chunk()).await?
+        {
+            body.extend_from_slice(&piece);
+        }
+        entries.extend(serde_json::from_slice::<Vec<TreeEntry>>(&body).map_err(broken)?);
+        let mut links = header(&response, "link").unwrap_or_default().split('<');
+        let Some((next, _)) = links.find_map(|link| {
+            link.split_once('>').filter(|(_, parameters)| parameters.contains("next"))
+        }) else {
+            return Listing::new(entries).ok_or(Failure::Transient("the list is empty".into()));
+        };
+        // Only the cursor is taken, because a mirror's link may name the Hub behind the mirror.
+        page.url.set_query(next.split_once('?').map(|(_, query)| query));
+    }
+    Err(Failure::Transient(format!("the list has over {MOST_PAGES} pages")))
+}
+
 fn judge(response: &Response) -> Result<(), Failure> {
     // Such as `"resolvers";r=0;t=55`: none remain, for 55 seconds.
     let limit = |name| {
@@ -174,6 +225,13 @@ fn judge(response: &Response) -> Result<(), Failure> {
         200..=399 => Ok(()),
         _ if header(response, "x-error-code") == Some("GatedRepo") => Err(Failure::Gated),
         401 | 403 => Err(Failure::Forbidden),
+        404 if matches!(
+            header(response, "x-error-code"),
+            Some("RepoNotFound" | "RevisionNotFound")
+        ) =>
+        {
+            Err(Failure::NoSuchRevision)
+        }
         429 => Err(Failure::Limited(wait)),
         503 if wait.is_some() => Err(Failure::Limited(wait)),
         _ => Err(Failure::Transient(format!("the server answered {}", response.status()))),
