@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use vllm_inferencer::Kernels;
 
-use crate::common::server::Server;
+use crate::common::server::{Server, until};
 use crate::common::{binary, run, run_with_stdin, tiny};
 use crate::encoders::{encoder, from_base64};
 
@@ -166,6 +166,32 @@ fn reranking_puts_the_best_first() {
         (1, expected[0], &objects[expected[0].0])
     );
     assert!(results("/rerank", json!({"query": "who", "documents": []})).is_empty());
+}
+
+#[test]
+fn coheres_v2_requests_are_answered() {
+    let server = serve(&[]);
+    let mut body = json!({"query": "who", "documents": ["the cat", "a dog"], "priority": 0});
+    let results = |route, body: &Value| server.post(route, body).ok()["results"].take();
+    assert_eq!(results("/v2/rerank", &body), results("/v1/rerank", &body));
+    let counted =
+        format!(r#"inference_requests_total{{model="{}",status="200"}}"#, tiny("xlm_reranker"));
+    until(|| server.metric(&counted) == 2.0);
+
+    body["documents"][1] = "a dog ran ".repeat(400).into();
+    server.post("/v2/rerank", &body).fails(400, Some("documents"), &["documents[1]"]);
+    let with = |field: &str, value: Value| {
+        let mut body = body.clone();
+        body[field] = value;
+        body
+    };
+    assert_eq!(
+        results("/v2/rerank", &with("max_tokens_per_doc", json!(4096))),
+        results("/v1/rerank", &with("truncate", json!(true)))
+    );
+    for (field, value) in [("max_tokens_per_doc", json!(3)), ("relevant_spans", json!({}))] {
+        server.post("/v2/rerank", &with(field, value)).fails(400, Some(field), &[field]);
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! `POST /v1/rerank`, in the form that Cohere gave it and Jina and vLLM share.
+//! `POST /v1/rerank` and `/v2/rerank`, in the form that Cohere gave it and Jina and vLLM share.
 
 use axum::Json;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,8 @@ struct RerankBody {
     top_n: Option<usize>,
     /// Adds each result's text.
     return_documents: Option<bool>,
+    /// Cohere's way to ask for truncation. It must be at least the Model's length, to which long pairs are then cut.
+    max_tokens_per_doc: Option<usize>,
     #[serde(flatten)]
     truncation: Truncation,
     #[serde(flatten)]
@@ -68,7 +70,7 @@ struct Ranked {
     document: Option<Document>,
 }
 
-/// Order documents by how well they answer a query. `/rerank` is the same route.
+/// Order documents by how well they answer a query. `/v2/rerank` and `/rerank` are the same route.
 #[utoipa::path(post, path = "/v1/rerank", request_body = RerankBody, responses(
     (status = OK, description = "The best documents", body = Reranking),
     ApiError,
@@ -80,8 +82,8 @@ pub async fn rerank(
     let body: RerankBody = request.parse().await?;
     let model = request.choose(body.model.as_deref(), ModelKind::Reranker)?;
     let neutral = serde_json::json!({
-        "rank_fields": [["text"]], "max_tokens_per_doc": [], "max_chunks_per_doc": [], "raw_scores": [],
-        "use_activation": [], "truncation_side": ["right"],
+        "rank_fields": [["text"]], "max_chunks_per_doc": [], "raw_scores": [],
+        "use_activation": [], "truncation_side": ["right"], "relevant_spans": [],
     });
     json::refuse_unsupported(&body.rest, &neutral, |_| "leave it out")?;
     // Parsed, they may be far larger than the body that counts for them.
@@ -93,7 +95,16 @@ pub async fn rerank(
     if query.trim().is_empty() {
         return Err(InferenceError::invalid("query", "query is empty: say what to look for").into());
     }
-    let asked = body.truncation.apply(EncodeRequest::rerank(query, &texts), state.truncates)?;
+    let longest = model.runner()?.max_sequence_length();
+    if let Some(limit) = body.max_tokens_per_doc.filter(|&limit| limit < longest) {
+        let message = format!(
+            "max_tokens_per_doc must be at least the Model's {longest} Tokens, not {limit}: for a \
+             shorter cut, use truncate_prompt_tokens, which counts the query too"
+        );
+        return Err(InferenceError::invalid("max_tokens_per_doc", message).into());
+    }
+    let truncates = state.truncates || body.max_tokens_per_doc.is_some();
+    let asked = body.truncation.apply(EncodeRequest::rerank(query, &texts), truncates)?;
     if body.return_documents != Some(true) {
         texts = Vec::new();
     }
