@@ -22,7 +22,24 @@ pub(super) struct NamedTemplates {
     pub tool_use: Option<PathBuf>,
 }
 
+/// The files of an adapter that take the place of its base's.
+pub(super) struct AdapterTokenizer {
+    pub tokenizer: PathBuf,
+    pub tokenizer_config: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
+    pub named_templates: NamedTemplates,
+}
+
 impl Files {
+    pub fn with_tokenizer(self, own: Option<AdapterTokenizer>) -> Self {
+        let Some(AdapterTokenizer { tokenizer, tokenizer_config, chat_template, named_templates }) =
+            own
+        else {
+            return self;
+        };
+        Self { tokenizer, tokenizer_config, chat_template, named_templates, ..self }
+    }
+
     /// With the `config`, in an order that fingerprints depend on. The named templates are left out, since
     /// a released Model's fingerprint never changes.
     pub fn all<'a>(&'a self, config: &'a PathBuf) -> impl Iterator<Item = Option<&'a PathBuf>> {

@@ -140,19 +140,17 @@ impl Sources {
 
     /// A generator's adapters and files. The adapters come first, so that a wrong base is not downloaded.
     fn generator_files(&self) -> Result<(Vec<Lora>, Files)> {
-        let mut loras = Vec::new();
+        let (mut loras, mut tokenizer) = (Vec::new(), None);
         for (at, (_, source)) in self.adapters.iter().enumerate() {
             let config = LoraConfig::read(source)?;
-            if at > 0 || !self.is_adapter {
+            if at == 0 && self.is_adapter {
+                tokenizer = source.own_tokenizer()?;
+            } else {
                 config.check_base_name(&self.base)?;
             }
             loras.push(Lora::open(source, config)?);
         }
-        let mut files = self.base.files(true)?;
-        if self.is_adapter {
-            self.adapters[0].1.lend_tokenizer(&mut files)?;
-        }
-        Ok((loras, files))
+        Ok((loras, self.base.files(true)?.with_tokenizer(tokenizer)))
     }
 
     /// Fetches and verifies all, and returns the folder of what was asked for.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::config::Config;
-use super::files::{Files, NamedTemplates, stays_inside, unreadable};
+use super::files::{AdapterTokenizer, Files, NamedTemplates, stays_inside, unreadable};
 use super::hub::{self, DEFAULT_MODEL, Repository};
 use crate::error::{InferenceError, Result};
 
@@ -147,15 +147,15 @@ impl Source {
         self.settle().map(|()| path)
     }
 
-    /// Puts its own Tokenizer's files among the `files`, if it has one.
-    pub fn lend_tokenizer(&self, files: &mut Files) -> Result<()> {
-        if let Some(tokenizer) = self.file("tokenizer.json")? {
-            files.tokenizer = tokenizer;
-            files.tokenizer_config = self.file("tokenizer_config.json")?;
-            files.chat_template = self.file(CHAT_TEMPLATE)?;
-            files.named_templates = self.named_templates()?;
-        }
-        Ok(())
+    /// An adapter's own Tokenizer, if it has one.
+    pub fn own_tokenizer(&self) -> Result<Option<AdapterTokenizer>> {
+        let Some(tokenizer) = self.file("tokenizer.json")? else { return Ok(None) };
+        Ok(Some(AdapterTokenizer {
+            tokenizer,
+            tokenizer_config: self.file("tokenizer_config.json")?,
+            chat_template: self.file(CHAT_TEMPLATE)?,
+            named_templates: self.named_templates()?,
+        }))
     }
 
     fn named_templates(&self) -> Result<NamedTemplates> {

@@ -24,6 +24,13 @@ fn marker(hub: &Hub, name: &str) -> PathBuf {
     hub.repository().join(".no_exist").join(COMMIT).join(name)
 }
 
+/// Copies the tiny GPT-2's adapter into the `folder`.
+fn add_adapter(folder: &Path) {
+    for name in ["adapter_config.json", "adapter_model.safetensors"] {
+        fs::copy(Path::new(&tiny("lora/gpt2")).join(name), folder.join(name)).unwrap();
+    }
+}
+
 /// Changes one bit of the file's byte at `position`.
 fn flip(path: &Path, position: impl FnOnce(&[u8]) -> usize) {
     let mut bytes = fs::read(path).unwrap();
@@ -126,9 +133,7 @@ fn a_cache_that_lacks_a_file_is_an_error_offline_or_with_the_hub_failing() {
 #[test]
 fn a_failing_hub_does_not_turn_a_merged_model_into_an_adapter() {
     let merged = tiny_copy("plain");
-    for name in ["adapter_config.json", "adapter_model.safetensors"] {
-        fs::copy(Path::new(&tiny("lora/gpt2")).join(name), merged.path().join(name)).unwrap();
-    }
+    add_adapter(merged.path());
     let hub = Hub::start("plain", &[]);
     hub.push(merged.path());
     hub.set_style(Style::NoListing);
@@ -235,18 +240,18 @@ fn named_template_files_are_chosen_as_in_transformers_and_leave_the_fingerprint(
         let model = ModelLoader::new(folder.to_str().unwrap()).device(Device::Cpu).load().unwrap();
         let fingerprint = model.system_fingerprint().unwrap();
         let engine = Engine::start(model, EngineOptions::default()).unwrap();
-        let render = |chat: &Chat| engine.tokenizer().render(chat).unwrap();
+        let render = |chat: &Chat| engine.tokenizer().render(chat).ok();
         (render(&chat), render(&chat.clone().tools([tool.clone()])), fingerprint)
     };
     let (plain, _, fingerprint) = load(tiny("qwen3").as_ref());
     let tool_use = ("tool_use.jinja", "Tools:\r\n{{ tools[0].function.name }}");
-    let for_tools = String::from("Tools:\nadd");
+    let for_tools = Some(String::from("Tools:\nadd"));
     assert_eq!(
         load(with_templates(&[tool_use]).path()),
         (plain, for_tools.clone(), fingerprint.clone())
     );
     let both = with_templates(&[tool_use, ("default.jinja", "Said: {{ messages[0].content }}")]);
-    assert_eq!(load(both.path()), ("Said: Hi".into(), for_tools, fingerprint));
+    assert_eq!(load(both.path()), (Some("Said: Hi".into()), for_tools, fingerprint));
 }
 
 #[test]
@@ -272,6 +277,17 @@ fn named_template_files_are_downloaded_into_new_and_released_caches() {
             run(hub.client(&GENERATE).arg("--offline")).fails(1, &[names[0], "not in the cache"]);
         }
     }
+}
+
+#[test]
+fn an_adapters_own_named_templates_are_downloaded_with_its_tokenizer() {
+    let folder = with_templates(&[("default.jinja", "Said: {{ messages[0].content }}")]);
+    fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+    add_adapter(folder.path());
+    let hub = Hub::start(folder.path().to_str().unwrap(), &[]);
+    hub.set_style(Style::NoListing);
+    let answer = run(&mut hub.client(&["--chat", "--json", "--prompt", "Hi", "--max-tokens=1"]));
+    assert_mentions(&answer.ok(), &["Said: Hi"]);
 }
 
 #[test]
