@@ -2,6 +2,8 @@
 #   docker build -f deploy/Dockerfile -t vllm-inferencer:0.1.0 .
 #   docker build -f deploy/Dockerfile -t vllm-inferencer:0.1.0-cuda --build-arg DEVICE=cuda .
 # The image has no weights. They are fetched into /models.
+# The server listens on every address, so it starts only with a key, with --tenants or with --no-auth:
+#   docker run -p 3000:3000 -e INFERENCER_API_KEY vllm-inferencer:0.1.0
 ARG DEVICE=cpu
 
 FROM rust:1.95-bookworm AS cpu-tools

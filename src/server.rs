@@ -65,14 +65,16 @@ async fn run(
     let state = Arc::new(AppState::new(&setups, truncates, options)?);
     let listener = Listener::bind(&options.host, options.port).await?;
     let address = listener.address()?;
-    tracing::info!("listening on http://{address}");
     let (open, loopback) =
         (matches!(state.auth, Auth::Open(_)), address.ip().to_canonical().is_loopback());
-    if open && !loopback {
-        tracing::warn!(
-            "anyone who can reach {address} may use the Model: set --api-key or --tenants"
+    if open && !loopback && !options.no_auth {
+        let message = format!(
+            "anyone who can reach {address} could use the Model: require a key with --api-key \
+             (INFERENCER_API_KEY) or --tenants, or admit everyone with --no-auth (INFERENCER_NO_AUTH=1)"
         );
+        return Err(InferenceError::invalid("host", message));
     }
+    tracing::info!("listening on http://{address}");
     let routes = routes::router(&state, &options.cors_origin, open && loopback, traces);
     let mut connections = listener.serve(routes, options.client_timeout, Arc::clone(&state.memory));
 

@@ -24,13 +24,17 @@ args: []
 # More variables for both containers, such as HF_ENDPOINT.
 env: []
 
-# The names of existing Secrets, each with the key shown.
+# The names of existing Secrets, each with the key shown. Set apiKey or tenants, or else noAuth below.
 secrets:
   apiKey: "" # api-key
   tenants: "" # tenants.toml
+  metricsKey: "" # metrics-key, with which Prometheus gets each tenant's use and not only totals
   redis: "" # url
   hub: "" # token
   tracing: "" # headers, as OTEL_EXPORTER_OTLP_HEADERS has them
+
+# Serve without a key, to anyone whom the network lets through.
+noAuth: false
 
 # Enough for GPT-2 with the default KV pool. The CPU limit sets the number of threads.
 resources:

@@ -1,10 +1,12 @@
 //! The Prometheus metrics. No label takes its value from a request.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use prometheus::core::Collector;
+use prometheus::proto::MetricFamily;
 use prometheus::{
     Gauge, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts,
     Registry, TextEncoder,
@@ -18,6 +20,9 @@ const SECONDS: [f64; 17] = [
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
     60.0, 120.0,
 ];
+
+/// The only metric with a `tenant` label.
+const TOKENS: &str = "inference_tokens_total";
 
 pub struct Metrics {
     registry: Registry,
@@ -86,10 +91,12 @@ impl Metrics {
     }
 
     /// All of them as text, with each loaded Model's name and load, and the bytes in use on the GPU.
+    /// Unless `by_tenant`, Tokens are summed over the tenants.
     pub fn render(
         &self,
         loads: &[(&str, Load)],
         gpu_bytes: Option<u64>,
+        by_tenant: bool,
     ) -> prometheus::Result<String> {
         let now = Registry::new();
         for (name, load) in loads {
@@ -102,8 +109,24 @@ impl Metrics {
         let help = "Lines of the log that were dropped because its reader was too slow.";
         listed(&now, IntCounter::new("log_lines_dropped_total", help))?
             .inc_by(stderr::dropped_lines());
-        TextEncoder::new().encode_to_string(&[self.registry.gather(), now.gather()].concat())
+        let mut families = self.registry.gather();
+        for tokens in families.extract_if(.., |family| !by_tenant && family.name() == TOKENS) {
+            show_totals(&now, &tokens)?;
+        }
+        TextEncoder::new().encode_to_string(&[families, now.gather()].concat())
     }
+}
+
+/// Shows the `tokens` without their `tenant` label.
+fn show_totals(registry: &Registry, tokens: &MetricFamily) -> prometheus::Result<()> {
+    let totals = IntCounterVec::new(Opts::new(TOKENS, tokens.help()), &["direction", "model"]);
+    let totals = listed(registry, totals)?;
+    for series in tokens.get_metric() {
+        let labels = series.get_label().iter().filter(|label| label.name() != "tenant");
+        let labels: HashMap<_, _> = labels.map(|label| (label.name(), label.value())).collect();
+        totals.get_metric_with(&labels)?.inc_by(series.get_counter().get_value() as u64);
+    }
+    Ok(())
 }
 
 impl ModelMetrics {
@@ -123,7 +146,7 @@ impl ModelMetrics {
         let help = "Requests to generate, embed or rerank, by HTTP status. 499 means that the client left.";
         let requests = family("inference_requests_total", help, &["status"])?;
         let help = "Prompt Tokens in and generated Tokens out.";
-        let tokens = family("inference_tokens_total", help, &["tenant", "direction"])?;
+        let tokens = family(TOKENS, help, &["tenant", "direction"])?;
         let help = "Requests looked up in the response cache.";
         let lookups = family("response_cache_lookups_total", help, &["result"])?;
         let metrics = Self {

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::http::{HeaderValue, Uri};
-use clap::builder::NonEmptyStringValueParser;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
 use crate::api::flags::seconds;
 
 #[derive(clap::Args)]
 pub struct ServerOptions {
-    /// The address to listen on
+    /// The address to listen on. Beyond loopback, the server needs --api-key, --tenants or --no-auth
     #[arg(long, env = "INFERENCER_HOST", default_value = "127.0.0.1")]
     pub(super) host: String,
 
@@ -51,6 +51,15 @@ pub struct ServerOptions {
     /// A TOML file of tenants, with their hashed keys and limits. Changes apply without a restart
     #[arg(long, env = "INFERENCER_TENANTS", value_name = "FILE", conflicts_with = "api_key")]
     pub(super) tenants: Option<PathBuf>,
+
+    /// Serve without a key beyond loopback too, to anyone who can reach the address
+    #[arg(long, env = "INFERENCER_NO_AUTH", value_parser = BoolishValueParser::new())]
+    pub(super) no_auth: bool,
+
+    /// The key with which /metrics shows each tenant's use. Without the key, /metrics shows totals
+    #[arg(long, env = "INFERENCER_METRICS_KEY", value_name = "KEY", hide_env_values = true)]
+    #[arg(allow_hyphen_values = true)]
+    pub(super) metrics_key: Option<String>,
 
     /// Redis or Valkey, through which replicas share quotas and the response cache
     #[arg(long, env = "INFERENCER_REDIS_URL", value_name = "URL", hide_env_values = true)]

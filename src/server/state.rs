@@ -31,6 +31,8 @@ pub struct AppState {
     /// Whether texts that are too long for an encoder are cut, unless their request says otherwise.
     pub truncates: bool,
     pub auth: Auth,
+    /// See [`Auth::for_metrics`].
+    pub metrics_auth: Option<Auth>,
     pub quotas: Quotas,
     pub response_cache: Option<ResponseCache>,
     pub redis: Option<RedisClient>,
@@ -50,7 +52,7 @@ impl AppState {
     pub fn new(setups: &[Setup], truncates: bool, options: &ServerOptions) -> Result<Self> {
         let (models, metrics) = ModelRegistry::new(setups)?;
         let metrics = Arc::new(metrics);
-        let auth = Auth::new(options.api_key.as_deref(), options.tenants.as_deref(), &metrics)?;
+        let auth = Auth::new(options, &metrics)?;
         let open = |url| RedisClient::open(url, metrics.redis_down.clone());
         let redis = options.redis_url.as_deref().map(open).transpose()?;
         let bytes = (options.response_cache_mb as usize) << 20;
@@ -63,6 +65,7 @@ impl AppState {
             client_timeout: options.client_timeout,
             truncates,
             auth,
+            metrics_auth: Auth::for_metrics(options)?,
             quotas: Quotas::new(redis.clone()),
             response_cache: options.response_cache_ttl.map(cache),
             redis,

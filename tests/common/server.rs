@@ -15,6 +15,9 @@ use super::{Run, assert_mentions, binary, tiny};
 /// Only there so that a hang fails. No test measures time.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+/// The `--metrics-key` of a server with tenants.
+pub const METRICS_KEY: &str = "metrics-key";
+
 pub struct Server {
     child: Child,
     pub address: String,
@@ -94,9 +97,15 @@ impl Server {
         self.send("GET", path, &[], b"")
     }
 
+    /// `/metrics`, as a scraper with [`METRICS_KEY`] sees them.
+    pub fn metrics(&self) -> String {
+        self.send("GET", "/metrics", &[("authorization", &format!("Bearer {METRICS_KEY}"))], b"")
+            .body
+    }
+
     /// The value of the `series` with this name and these labels.
     pub fn metric(&self, series: &str) -> f64 {
-        let text = self.get("/metrics").body;
+        let text = self.metrics();
         let value = text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
         value.unwrap_or_else(|| panic!("no {series} in {text}")).parse().unwrap()
     }

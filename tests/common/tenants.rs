@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::binary;
-use super::server::{Reply, Server};
+use super::server::{METRICS_KEY, Reply, Server};
 
 /// No test lives to see this budget renew.
 pub const FOR_YEARS: &str = "budget_seconds = 4_000_000_000";
@@ -36,7 +36,8 @@ impl Tenants {
     }
 
     pub fn serve(&self, model: &str, args: &[&str]) -> Server {
-        Server::spawn(binary(&["--model", model, "--tenants"]).arg(self.path()).args(args)).ready()
+        let mut command = binary(&["--model", model, "--metrics-key", METRICS_KEY, "--tenants"]);
+        Server::spawn(command.arg(self.path()).args(args)).ready()
     }
 }
 

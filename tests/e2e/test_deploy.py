@@ -10,19 +10,22 @@ import pytest
 import requests
 import yaml
 from conftest import BINARY, FIXTURES, ROOT, environment, serve, tool
+from fleet import key_of
 
 CHART = ROOT / "deploy/helm"
-EVERYTHING = "monitoring.enabled=true,secrets.tenants=t,secrets.redis=r,secrets.hub=h"
+EVERYTHING = "monitoring.enabled=true,secrets.tenants=t,secrets.metricsKey=m,secrets.redis=r"
+EVERYTHING += ",secrets.hub=h"
+OPEN = "noAuth=true"
 COMMIT = "607a30d783dfa663caf39e06633721c8d4cfcd7e"
-SEVERAL = ",".join(
-    f"models[{at}].id=gpt2,models[{at}].name=m{at},models[{at}].revision={COMMIT}" for at in (0, 1)
+SEVERAL = OPEN + "".join(
+    f",models[{at}].id=gpt2,models[{at}].name=m{at},models[{at}].revision={COMMIT}" for at in (0, 1)
 )
 VARIANTS = [
     SEVERAL,
-    "",
+    OPEN,
     EVERYTHING + ",tracing.endpoint=http://otel:4318,secrets.tracing=t",
     "gpu=true,autoscaling.metric=queue,secrets.apiKey=k,args={--max-batch=8},drain.delaySeconds=0",
-    "canaryOf=stable,replicas=1,env[0].name=A,env[0].value=b,networkPolicy.from=null",
+    "canaryOf=stable,env[0].name=INFERENCER_API_KEY,env[0].value=b,networkPolicy.from=null",
 ]
 
 
@@ -36,7 +39,7 @@ def passes(*command, **options):
     return outcome.stdout
 
 
-def render(settings="", release="llm"):
+def render(settings=OPEN, release="llm"):
     command = [tool("helm"), "template", release, CHART, "--namespace", "ai", "--set", settings]
     return [document for document in yaml.safe_load_all(passes(*command)) if document]
 
@@ -65,6 +68,7 @@ def test_the_chart_lints_and_fits_the_kubernetes_schemas(settings):
         "models[0].revision=main,models[0].id=a/b",
         "autoscaling.metric=gpu",
         "secrets.apiKey=k," + EVERYTHING,
+        OPEN,
         "secrets.apikey=k",
         "secret=k",
         "tracing.endpoint=otel:4318",
@@ -73,12 +77,48 @@ def test_the_chart_lints_and_fits_the_kubernetes_schemas(settings):
     ],
 )
 def test_bad_values_are_named(settings):
-    outcome = run(tool("helm"), "template", CHART, "--set", settings)
+    outcome = run(tool("helm"), "template", CHART, "--set", f"secrets.tenants=t,{settings}")
     assert outcome.returncode != 0 and settings.split("=")[0].split(".")[-1] in outcome.stderr
 
 
+def test_the_chart_needs_a_key_or_no_auth():
+    outcome = run(tool("helm"), "template", CHART)
+    assert outcome.returncode != 0
+    assert all(name in outcome.stderr for name in ("secrets.apiKey", "secrets.tenants", "noAuth"))
+
+
+def started_without_a_model(folder, args, variables):
+    """With no Model to load, a server that does start ends at once."""
+    flags = [*args, "--port=0", "--model", folder]
+    return run(BINARY, *flags, env=environment(variables))
+
+
+def test_the_charts_no_auth_lets_the_server_listen_beyond_loopback(tmp_path):
+    [server] = spec(render(), "Deployment")["template"]["spec"]["containers"]
+    variables = {one["name"]: one["value"] for one in server["env"] if "AUTH" in one["name"]}
+    outcome = started_without_a_model(tmp_path, server["args"], variables)
+    assert "listening on http://0.0.0.0" in outcome.stderr
+
+
+def test_the_images_defaults_do_not_open_the_server(tmp_path):
+    settings = re.findall(r"(INFERENCER_\w+)=(\S+)", (ROOT / "deploy/Dockerfile").read_text())
+    outcome = started_without_a_model(tmp_path, [], dict(settings))
+    assert outcome.returncode == 2 and "--no-auth" in outcome.stderr
+
+
+def test_the_service_monitor_sends_the_servers_metrics_key():
+    documents = render(EVERYTHING)
+    [server] = spec(documents, "Deployment")["template"]["spec"]["containers"]
+    [variable] = [one for one in server["env"] if one["name"] == "INFERENCER_METRICS_KEY"]
+    [endpoint] = spec(documents, "ServiceMonitor")["endpoints"]
+    assert endpoint["authorization"]["credentials"] == variable["valueFrom"]["secretKeyRef"]
+    keyless = render("monitoring.enabled=true,secrets.tenants=t")
+    assert "authorization" not in spec(keyless, "ServiceMonitor")["endpoints"][0]
+
+
 def test_a_gpu_scales_on_its_queue():
-    scalers = [spec(render(values), "HorizontalPodAutoscaler") for values in ("", "gpu=true")]
+    variants = (OPEN, f"{OPEN},gpu=true")
+    scalers = [spec(render(values), "HorizontalPodAutoscaler") for values in variants]
     assert [scaler["metrics"][0]["type"] for scaler in scalers] == ["Resource", "Pods"]
 
 
@@ -88,13 +128,13 @@ def test_tracing_sets_the_variables_and_opens_the_collectors_port(url, port):
         [server] = spec(documents, "Deployment")["template"]["spec"]["containers"]
         return {one["name"]: one.get("value") for one in server["env"] if "OTEL" in one["name"]}
 
-    documents = render(f"tracing.endpoint={url}")
+    documents = render(f"{OPEN},tracing.endpoint={url}")
     assert variables(documents)["OTEL_EXPORTER_OTLP_ENDPOINT"] == url and not variables(render())
     assert {"port": port} in spec(documents, "NetworkPolicy")["egress"][0]["ports"]
 
 
 def test_the_pod_is_confined_and_gets_time_to_drain():
-    pod = spec(render("gpu=true"), "Deployment")["template"]["spec"]
+    pod = spec(render(f"{OPEN},gpu=true"), "Deployment")["template"]["spec"]
     assert pod["enableServiceLinks"] is False and pod["securityContext"]["runAsNonRoot"]
     for container in pod["initContainers"] + pod["containers"]:
         assert container["securityContext"]["readOnlyRootFilesystem"]
@@ -171,11 +211,15 @@ def test_the_dockerfile_copies_a_whole_package(tmp_path):
     assert {"bin", "lib", "custom-build"} <= kinds
 
 
-def test_promtool_accepts_the_metrics_and_the_alerts_use_only_those(tmp_path):
+@pytest.mark.parametrize("headers", [{}, key_of("scraper")])
+def test_promtool_accepts_the_metrics_and_the_alerts_use_only_those(tmp_path, headers):
     flags = ["--model", FIXTURES / "tiny/plain", "--served-model-name", 'odd "name"\\']
+    flags += ["--tenants", FIXTURES / "release/tenants.toml", "--metrics-key", "scraper-key"]
     with serve(tmp_path, *flags, "--response-cache-ttl", "60") as url:
-        requests.post(f"{url}/generate", json={"prompt": "a"}).raise_for_status()
-        text = requests.get(f"{url}/metrics").text
+        reply = requests.post(f"{url}/generate", json={"prompt": "a"}, headers=key_of("acme"))
+        reply.raise_for_status()
+        text = requests.get(f"{url}/metrics", headers=headers).text
+    assert ("acme" in text) == bool(headers) and "vllm:num_requests_waiting 0" in text
     # Its linter dislikes a colon in a name, but gateways need exactly these.
     passes(tool("promtool"), "check", "metrics", input=text.replace("vllm:", "vllm_"))
     remarks = run(tool("promtool"), "check", "metrics", input=text).stderr.splitlines()

@@ -25,7 +25,7 @@ fn metrics(server: &Server) -> HashMap<String, f64> {
             .filter(|part| !part.is_empty() && !part.starts_with("model="));
         (parts.collect::<Vec<_>>().join(" ").replace('"', ""), value.parse().unwrap())
     };
-    server.get("/metrics").body.lines().filter(|line| !line.starts_with('#')).map(series).collect()
+    server.metrics().lines().filter(|line| !line.starts_with('#')).map(series).collect()
 }
 
 fn number(value: &Value) -> f64 {
@@ -203,26 +203,17 @@ fn bad_settings_are_refused_and_secrets_are_not_repeated() {
     fails(&["--api-key", " "], &["--api-key", "empty"]);
     fails(&["--api-key", "hunter2 é"], &["ASCII"]);
     fails(&["--api-key", "hunter2", "--tenants", "a"], &["cannot be used with"]);
+    fails(&["--api-key", "hunter2", "--no-auth"], &["--no-auth cannot be used with"]);
+    fails(&["--metrics-key", ""], &["--metrics-key", "INFERENCER_METRICS_KEY", "empty"]);
+    fails(&["--metrics-key", "hunter2 é"], &["ASCII"]);
     fails(&["--tenants", "no-such-file"], &["no-such-file"]);
     fails(&["--tenants", &tiny("plain")], &["not a regular file"]);
     fails(&["--redis-url", "http://:hunter2@localhost"], &["redis://"]);
     fails(&["--response-cache-ttl", "0"], &["seconds"]);
     run(binary(&[]).env("INFERENCER_API_KEY", "")).fails(2, &["INFERENCER_API_KEY", "empty"]);
-    let secrets = [("INFERENCER_API_KEY", "hunter2"), ("INFERENCER_REDIS_URL", "hunter2")];
+    let secrets = ["INFERENCER_API_KEY", "INFERENCER_METRICS_KEY", "INFERENCER_REDIS_URL"]
+        .map(|name| (name, "hunter2"));
     assert!(!run(binary(&["--help"]).envs(secrets)).ok().contains("hunter2"));
-}
-
-#[test]
-fn listening_beyond_loopback_without_a_key_warns() {
-    let no_model = tempfile::tempdir().unwrap();
-    let warns = |args: &[&str]| {
-        let mut command = binary(args);
-        run(command.args(["--port", "0", "--model"]).arg(no_model.path()))
-            .stderr
-            .contains("anyone who")
-    };
-    assert!(warns(&["--host", "0.0.0.0"]));
-    assert!(!warns(&["--host", "0.0.0.0", "--api-key", "a"]) && !warns(&[]));
 }
 
 #[test]

@@ -1,5 +1,10 @@
-{{- if and .Values.secrets.apiKey .Values.secrets.tenants }}
-{{- fail "set secrets.apiKey or secrets.tenants, not both" }}
+{{- $access := compact (list .Values.secrets.apiKey .Values.secrets.tenants .Values.noAuth) }}
+{{- if gt (len $access) 1 }}
+{{- fail "set only one of secrets.apiKey, secrets.tenants and noAuth" }}
+{{- end }}
+{{- $byHand := toJson (list .Values.args .Values.env) | regexMatch "--(api-key|tenants|no-auth)|INFERENCER_(API_KEY|TENANTS|NO_AUTH)" }}
+{{- if not (or $access $byHand) }}
+{{- fail "the server needs a key: set secrets.apiKey or secrets.tenants, or admit everyone with noAuth=true" }}
 {{- end }}
 {{- $isGpt2 := has .Values.model.id (list "gpt2" "openai-community/gpt2") }}
 {{- if and (not $isGpt2) (eq .Values.model.revision "607a30d783dfa663caf39e06633721c8d4cfcd7e") }}
@@ -85,6 +90,10 @@ spec:
           env:
             {{- include "env" . | nindent 12 }}
             {{- include "secret" (list "INFERENCER_API_KEY" .Values.secrets.apiKey "api-key") | nindent 12 }}
+            {{- include "secret" (list "INFERENCER_METRICS_KEY" .Values.secrets.metricsKey "metrics-key") | nindent 12 }}
+            {{- if .Values.noAuth }}
+            - {name: INFERENCER_NO_AUTH, value: "true"}
+            {{- end }}
             {{- include "secret" (list "INFERENCER_REDIS_URL" .Values.secrets.redis "url") | nindent 12 }}
             {{- if (.Values.tracing).endpoint }}
             - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote .Values.tracing.endpoint }}}

@@ -25,5 +25,11 @@ spec:
       {{- include "selector" . | nindent 6 }}
       app.kubernetes.io/component: metrics
   endpoints:
-    - {port: http, path: /metrics, interval: 15s}
+    - port: http
+      path: /metrics
+      interval: 15s
+      {{- with .Values.secrets.metricsKey }}
+      authorization:
+        credentials: {name: {{ quote . }}, key: metrics-key}
+      {{- end }}
 {{- end }}

@@ -1,8 +1,8 @@
 //! What probes and scrapers ask: `GET /health`, `/livez` and `/metrics`.
 
 use axum::Json;
-use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -63,18 +63,21 @@ pub async fn livez() -> Json<Alive> {
     Json(Alive { status: "ok" })
 }
 
-/// Prometheus metrics.
+/// Prometheus metrics. A server with tenants gives only totals, unless the request has `--metrics-key`.
 #[utoipa::path(get, path = "/metrics", tag = "metrics", security(()), responses(
     (status = OK, description = "In the text format", content_type = "text/plain", body = String),
 ))]
-pub async fn metrics(state: Shared) -> Result<impl IntoResponse, ApiError> {
+pub async fn metrics(state: Shared, headers: HeaderMap) -> Result<impl IntoResponse, ApiError> {
     let loads: Vec<_> =
         state.models.runners().map(|(name, runner)| (name, runner.load())).collect();
     let gpu_bytes = state.models.runners().find_map(|(_, runner)| match runner {
         Runner::Generator(engine) => engine.gpu_memory_used(),
         Runner::Encoder(_) => None,
     });
-    let text = state.metrics.render(&loads, gpu_bytes);
+    let by_tenant = state.metrics_auth.as_ref().is_some_and(|auth| auth.identify(&headers).is_ok());
+    let text = state.metrics.render(&loads, gpu_bytes, by_tenant);
     let text = text.map_err(|error| InferenceError::HttpError(error.to_string()))?;
-    Ok(([(CONTENT_TYPE, format!("{}; charset=utf-8", prometheus::TEXT_FORMAT))], text))
+    let content_type = format!("{}; charset=utf-8", prometheus::TEXT_FORMAT);
+    // A proxy must not give one caller's view to the next.
+    Ok(([(CONTENT_TYPE, content_type), (CACHE_CONTROL, "no-store".into())], text))
 }

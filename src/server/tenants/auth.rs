@@ -14,6 +14,7 @@ use super::file::{self, Account, Tenants};
 use crate::api::error::ApiError;
 use crate::server::error;
 use crate::server::metrics::Metrics;
+use crate::server::options::ServerOptions;
 
 const LARGEST_FILE: u64 = 16 << 20;
 
@@ -27,25 +28,44 @@ pub enum Auth {
 }
 
 impl Auth {
-    pub fn new(key: Option<&str>, path: Option<&Path>, metrics: &Arc<Metrics>) -> Result<Self> {
-        if path.is_none() {
-            metrics.start_tenant(file::DEFAULT);
+    pub fn new(options: &ServerOptions, metrics: &Arc<Metrics>) -> Result<Self> {
+        let ServerOptions { api_key, tenants, no_auth, .. } = options;
+        if *no_auth && (api_key.is_some() || tenants.is_some()) {
+            let message = "--no-auth cannot be used with --api-key or --tenants: drop one, or unset \
+                           its INFERENCER_ variable";
+            return Err(InferenceError::invalid("no_auth", message));
         }
-        match (key.map(str::trim), path) {
-            (_, Some(path)) => Self::following(path, Arc::clone(metrics)),
-            (Some(key), _)
-                if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) =>
-            {
-                let problem =
-                    if key.is_empty() { "is empty" } else { "must be ASCII without spaces" };
-                let message = format!(
-                    "--api-key (or INFERENCER_API_KEY) {problem}: make one with openssl rand -hex 32"
-                );
-                Err(InferenceError::invalid("api_key", message))
-            }
-            (Some(key), _) => Ok(Self::Keyed(Arc::new(Tenants::single(key).into()))),
-            (None, None) => Ok(Self::Open(Account::unlimited())),
+        if let Some(path) = tenants {
+            return Self::following(path, Arc::clone(metrics));
         }
+        metrics.start_tenant(file::DEFAULT);
+        match api_key {
+            Some(key) => Self::single("api_key", key),
+            None => Ok(Self::Open(Account::unlimited())),
+        }
+    }
+
+    /// Who may see the tenants' names and use in `/metrics`. `None` if nobody may.
+    pub fn for_metrics(options: &ServerOptions) -> Result<Option<Self>> {
+        let keyed = options.metrics_key.as_ref().map(|key| Self::single("metrics_key", key));
+        match (keyed.transpose()?, &options.tenants) {
+            (keyed, Some(_)) => Ok(keyed),
+            (_, None) => Ok(Some(Self::Open(Account::unlimited()))),
+        }
+    }
+
+    /// Admits the one `key` that the `option` gave.
+    fn single(option: &str, key: &str) -> Result<Self> {
+        let key = key.trim();
+        if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
+            let problem = if key.is_empty() { "is empty" } else { "must be ASCII without spaces" };
+            let (flag, variable) = (option.replace('_', "-"), option.to_uppercase());
+            let message = format!(
+                "--{flag} (or INFERENCER_{variable}) {problem}: make one with openssl rand -hex 32"
+            );
+            return Err(InferenceError::invalid(option, message));
+        }
+        Ok(Self::Keyed(Arc::new(Tenants::single(key).into())))
     }
 
     fn following(path: &Path, metrics: Arc<Metrics>) -> Result<Self> {
