@@ -174,6 +174,11 @@ impl Engine {
         request
     }
 
+    /// Whether the checkpoint recommends any sampling setting.
+    pub fn recommends_sampling(&self) -> bool {
+        self.validator.recommended != Default::default()
+    }
+
     /// The Tokens with which a label of a [`StructuredOutput::Choice`] is scored and written.
     pub fn label_tokens(&self, label: &str) -> Result<Vec<u32>> {
         self.validator.compiler.spell_label(label)

@@ -84,13 +84,7 @@ fn bad_requests_get_400_with_the_field_and_the_server_carries_on() {
         server.generate(body).fails(400, *param, words);
     }
     let deep = "[".repeat(100_000);
-    for body in [
-        &b""[..],
-        b"prompt=a",
-        b"{\"prompt\": \"\xff\"}",
-        br#"{"prompt": "\ud800"}"#,
-        deep.as_bytes(),
-    ] {
+    for body in [&b""[..], b"prompt=a", b"{\"prompt\": \"\xff\"}", deep.as_bytes()] {
         server.send("POST", "/generate", &[], body).fails(400, None, &["not valid JSON"]);
     }
     server.generate(&json!({"prompt": "a"})).ok();

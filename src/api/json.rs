@@ -1,7 +1,7 @@
 //! Reading a JSON body into its type, with errors that name the field.
 
 use serde::Serialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use serde_path_to_error::Segment;
 use utoipa::ToSchema;
@@ -35,19 +35,20 @@ pub fn object(body: &[u8]) -> Result<Rest> {
 /// The `error` in a `body`. If a string has half of a surrogate pair, as text that was cut in JavaScript
 /// may, the error names its field.
 fn unreadable(body: &[u8], error: serde_json::Error) -> InferenceError {
-    let is_well_formed = serde_json::from_slice::<IgnoredAny>(body).is_ok();
-    let placed = serde_path_to_error::deserialize::<_, Value>(
-        &mut serde_json::Deserializer::from_slice(body),
-    );
-    let Some(placed) = placed.err().filter(|_| is_well_formed) else { return error.into() };
-    let Some(Segment::Map { key }) = placed.path().iter().next() else { return error.into() };
-    let cause = match error.to_string() {
-        cause if cause.contains("surrogate") || cause.contains("hex escape") => {
-            "has half of a UTF-16 surrogate pair, so a character was cut in two: cut the text between characters".into()
-        }
-        cause => format!("cannot be read: {cause}"),
+    let is_surrogate =
+        ["surrogate", "hex escape"].iter().any(|word| error.to_string().contains(word));
+    let mut reader = serde_json::Deserializer::from_slice(body);
+    let placed =
+        is_surrogate.then(|| serde_path_to_error::deserialize::<_, Value>(&mut reader).err());
+    let Some(path) = placed.flatten().map(|placed| placed.path().clone()) else {
+        return error.into();
     };
-    let message = format!("{:.200} {cause}", placed.path().to_string());
+    let Some(Segment::Map { key }) = path.iter().next() else { return error.into() };
+    let message = format!(
+        "not valid JSON: {:.200} has half of a UTF-16 surrogate pair, so a character was cut in two: \
+         cut the text between characters",
+        path.to_string()
+    );
     InferenceError::refused(Some(&format!("{key:.60}")), "invalid_json", message)
 }
 

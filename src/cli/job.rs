@@ -134,7 +134,7 @@ fn run_to_file(
     let own = json!({"input_sha256": input.sha256, "input_format": reading.format});
     journal.require(json::fields_of(&own)?.into_iter().chain(plan::settings(args)?).collect())?;
     let chosen_limit = usize::deserialize(journal.entry().setting("max_tokens")).ok();
-    let Plan { answerer, model, description, ahead, settings } =
+    let Plan { answerer, model, description, ahead, settings, recommends_sampling } =
         Plan::new(args, reading.format, Some(journal.entry().created), chosen_limit)?;
     journal.require(settings)?;
     journal.name_model(model);
@@ -145,7 +145,13 @@ fn run_to_file(
     if done > 0 {
         terminal::say(format_args!("{done} of {total} rows are done already"));
     }
-    corrections::review(args, journal.entry(), (&reading, input.text()?), (output, &mut layout))?;
+    corrections::review(
+        args,
+        journal.entry(),
+        (&reading, input.text()?),
+        (output, &mut layout),
+        recommends_sampling,
+    )?;
 
     let mut runner = Runner { reading, layout, answerer, ahead, tokens: 0 };
     if start == Start::RetryFailed && journal.tally().failed > 0 {

@@ -251,7 +251,10 @@ impl Validator {
                 let encoded = if rendered.has_marks() {
                     self.require_fitting(&text)?;
                     let ids = self.tokenizer.encode_marked(&rendered, add_special)?;
-                    self.decode_ids(ids, with_offsets)?
+                    match with_offsets {
+                        true => self.decode_ids(ids, true)?,
+                        false => EncodedPrompt { text, ids, ..EncodedPrompt::default() },
+                    }
                 } else {
                     self.encode_text(text, add_special, with_offsets)?
                 };

@@ -24,7 +24,7 @@ const UNSUPPORTED: [(&str, f64); 10] = [
 ];
 
 /// The sampling settings that a checkpoint's authors recommend.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct RecommendedSampling {
     pub temperature: Option<f64>,
     pub top_k: Option<usize>,

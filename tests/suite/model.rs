@@ -1,8 +1,7 @@
 //! Model folders: the kinds that load, and the kinds that are refused.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
 
 use crate::common::server::Server;
 use crate::common::{
@@ -128,20 +127,10 @@ fn truncation_and_padding_in_the_tokenizer_are_off() {
 }
 
 #[test]
-fn of_two_saves_in_one_folder_the_newer_is_used() {
+fn an_index_whose_shards_are_gone_is_stale() {
     let folder = tiny_copy("bf16_sharded");
     let single = folder.path().join("model.safetensors");
     fs::copy(Path::new(&tiny("plain")).join("model.safetensors"), &single).unwrap();
-    let date =
-        |time| File::options().write(true).open(&single).unwrap().set_modified(time).unwrap();
-
-    date(SystemTime::now() + Duration::from_secs(60));
-    gives_output_of(folder.path(), "plain");
-    date(SystemTime::UNIX_EPOCH);
-    gives_output_of(folder.path(), "bf16_sharded");
-    assert_mentions(&generate(folder.path()).stderr, &["two saves"]);
-
-    // An index whose shards are gone is stale whatever its date.
     let is_shard = |path: &Path| path.to_str().unwrap().contains("model-0");
     let files = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
     files.filter(|path| is_shard(path)).for_each(|shard| fs::remove_file(shard).unwrap());

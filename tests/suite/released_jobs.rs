@@ -5,7 +5,7 @@ use std::fs;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use crate::common::{Run, assert_mentions, binary, fixture, records, run};
+use crate::common::{Run, assert_mentions, binary, copy_folder, fixture, records, run};
 use crate::jobs::table;
 
 /// A line of the fixture, which `record_jobs.py` wrote.
@@ -37,6 +37,9 @@ impl ReleasedJob {
         write(&recorded.output_name, &recorded.written);
         write(&format!("{}.job", recorded.output_name), &recorded.journal);
         std::os::unix::fs::symlink(fixture("tiny"), folder.path().join("tiny")).unwrap();
+        let recommending = folder.path().join("recommending");
+        copy_folder(&fixture("tiny/plain"), &recommending);
+        fs::write(recommending.join("generation_config.json"), r#"{"top_k": 2}"#).unwrap();
         Self { recorded, folder }
     }
 
@@ -83,8 +86,9 @@ fn a_job_that_no_correction_touches_ends_with_the_released_bytes_and_no_warning(
 
 #[test]
 fn a_job_that_a_correction_touches_keeps_its_rows_gets_the_rest_and_says_so() {
-    let cases: [(&str, &[&str]); 9] = [
-        ("chat batch", &["special Tokens", "end Token", "stop strings", "generation_config.json"]),
+    let cases: [(&str, &[&str]); 10] = [
+        ("chat batch", &["special Tokens", "end Token", "stop strings"]),
+        ("recommended", &["generation_config.json"]),
         ("azure", &["url lacks /v1"]),
         ("cut", &["regular expressions"]),
         ("phones", &["apostrophe"]),

@@ -31,7 +31,7 @@ const CHAT_LIMIT: &str =
 const TOOLS: &str = "chats with tools now get other Prompts, constraints and call ids";
 const STOP: &str = "stop strings no longer apply to a reply's reasoning and calls";
 const SAMPLING: &str =
-    "batch chats now sample as the Model's generation_config.json says, unless they set otherwise";
+    "batch lines now sample as the Model's generation_config.json says, unless they set otherwise";
 const URL: &str = "batch lines whose url lacks /v1 are now answered, as --retry-failed will do";
 
 /// Fits the `layout` to the columns that the `output` was begun with, and warns of the corrections that
@@ -41,6 +41,7 @@ pub fn review(
     entry: &Entry,
     (reading, text): (&Reading, TextFile),
     (output, layout): (&Path, &mut Layout),
+    recommends_sampling: bool,
 ) -> Result<()> {
     let Some(finished) = entry.version_1_rows else { return Ok(()) };
     let mut corrections = BTreeSet::new();
@@ -52,6 +53,9 @@ pub fn review(
     }
     if reading.is_guess && reading.format == Format::Text && has_extension(&reading.path, &TABLES) {
         corrections.insert(HEADER);
+    }
+    if recommends_sampling && reading.format == Format::Batch && finished > 0 {
+        corrections.insert(SAMPLING);
     }
     let mut index = 0;
     source::read(reading, text, &mut |row| {
@@ -106,7 +110,7 @@ fn of_data(row: &Row, reading: &Reading, layout: &Layout) -> [(bool, &'static st
 }
 
 /// The corrections to a row's answer, each with whether it applies.
-fn of_answer(row: &Row, args: &Args, entry: &Entry) -> [(bool, &'static str); 7] {
+fn of_answer(row: &Row, args: &Args, entry: &Entry) -> [(bool, &'static str); 6] {
     let in_body = |field| row.body().is_some_and(|body| sets(body, field));
     let is_set = |key| in_body(key) || !entry.setting(key).is_null();
     let is_batch = matches!(row.task, Ok(Task::Batch(_)));
@@ -121,7 +125,6 @@ fn of_answer(row: &Row, args: &Args, entry: &Entry) -> [(bool, &'static str); 7]
         (is_chat && !has_limit, CHAT_LIMIT),
         (is_chat && in_body("tools"), TOOLS),
         (is_chat && is_set("stop"), STOP),
-        (is_chat && is_batch, SAMPLING),
         (has_other_url && entry.progress.tally.failed > 0, URL),
     ]
 }

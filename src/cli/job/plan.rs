@@ -28,6 +28,8 @@ pub struct Plan {
     pub ahead: usize,
     /// As [`settings`], for what only the loaded Model can tell.
     pub settings: Rest,
+    /// Whether the checkpoint has sampling settings of its own for a batch file's lines.
+    pub recommends_sampling: bool,
 }
 
 /// The flags that decide a job's output, under the journal's keys.
@@ -96,7 +98,7 @@ impl Plan {
         let (defaults, truncates) = (args.vectors.clone(), args.truncate);
         let answerer =
             Arc::new(Embedding { setup, engine, defaults, truncates, system_fingerprint });
-        Ok(Self { answerer, model, description, ahead, settings })
+        Ok(Self { answerer, model, description, ahead, settings, recommends_sampling: false })
     }
 
     fn generating(
@@ -156,6 +158,7 @@ impl Plan {
             "max_tokens_limit": setup.options.ceiling_limit,
             "context_tokens": base.max_sequence_length(),
         }))?;
+        let recommends_sampling = base.recommends_sampling();
         let answerer = Arc::new(Generating {
             setup,
             base,
@@ -172,6 +175,6 @@ impl Plan {
             fingerprints,
             usual_adapter,
         });
-        Ok(Self { answerer, model: name, description, ahead, settings })
+        Ok(Self { answerer, model: name, description, ahead, settings, recommends_sampling })
     }
 }

@@ -72,9 +72,9 @@ pub(super) fn lower<'a>(
     let sides = if is_integer {
         let least = |bounds: &[Bound], sign| bounds.iter().map(|one| one.least_integer(sign)).max();
         let (low, high) = (least(&lower, 1), least(&upper, -1));
-        let side = |least: Option<i128>, opposite: Option<i128>, floor: i128| {
+        let mut side = |least: Option<i128>, opposite: Option<i128>, floor: i128| {
             let (least, most) = (least.unwrap_or(0).max(floor), opposite.map(i128::saturating_neg));
-            most.is_none_or(|most| least <= most).then(|| within(WHOLE, least, most))
+            most.is_none_or(|most| least <= most).then(|| within(rules, WHOLE, least, most))
         };
         [side(low, high, 0), side(high, low, 1)]
     } else {
@@ -83,7 +83,7 @@ pub(super) fn lower<'a>(
         };
         let (low, high) = (least(&lower, 1.0), -least(&upper, -1.0));
         [(high >= 0.0, low, high), (low < 0.0, -high, -low)].map(|(is_reached, least, most)| {
-            (is_reached && low <= high).then(|| doubles(least.max(0.0).abs(), most.abs()))
+            (is_reached && low <= high).then(|| doubles(rules, least.max(0.0).abs(), most.abs()))
         })
     };
     let [positive, negative] = sides;
@@ -111,11 +111,11 @@ pub(super) fn lower<'a>(
 }
 
 /// The terminal for the magnitudes from `least` to `most`, with or without an exponent.
-fn doubles(least: f64, most: f64) -> String {
-    let decimal = |shape| {
+fn doubles(rules: &mut Rules, least: f64, most: f64) -> String {
+    let mut decimal = |shape| {
         let low = if least > 0.0 { least.clamp(SMALLEST_DECIMAL, LARGEST_DECIMAL) } else { 0.0 };
         let high = if most < SMALLEST_DECIMAL { 0.0 } else { most };
-        within(shape, low, Some(high).filter(|&high| high < LARGEST_DECIMAL))
+        within(rules, shape, low, Some(high).filter(|&high| high < LARGEST_DECIMAL))
     };
     let mut options = vec![decimal(DECIMAL)];
     if least == 0.0 && most == f64::MAX {
@@ -126,44 +126,45 @@ fn doubles(least: f64, most: f64) -> String {
     let is_everyday = least < 1e6 && most > 1e-6;
     if most >= f64::MIN_POSITIVE && !(is_everyday && (most < 1.0 || least >= 10.0)) {
         let mantissa = if is_everyday { decimal(MANTISSA) } else { MANTISSA.into() };
-        options.extend(scientific(&mantissa, least.max(f64::MIN_POSITIVE), most));
+        options.extend(scientific(rules, &mantissa, least.max(f64::MIN_POSITIVE), most));
     }
-    one_of(options)
+    rules.terminal(one_of(options))
 }
 
 /// The terminals for a `mantissa` and an exponent that together lie from `least` to `most`.
-fn scientific(mantissa: &str, least: f64, most: f64) -> Vec<String> {
+fn scientific(rules: &mut Rules, mantissa: &str, least: f64, most: f64) -> Vec<String> {
     let [(low, first), (high, last)] = [least, most].map(|bound| {
         let text = format!("{bound:e}");
         let (digits, exponent) = text.split_once('e').unwrap_or_default();
         (digits.to_owned(), exponent.parse::<i32>().unwrap_or_default())
     });
-    let exponents = |from: i32, to: i32| {
-        let up = (to >= 0).then(|| format!(r"/\+?0?/ ({})", within(WHOLE, from.max(0), Some(to))));
-        let down =
-            (from < 0).then(|| format!("/-0?/ ({})", within(WHOLE, -to.min(-1), Some(-from))));
-        format!("/[eE]/ ({})", one_of(up.into_iter().chain(down)))
-    };
     let decades = match last - first {
-        0 => vec![(within(mantissa, &low, Some(&high)), first, first)],
+        0 => vec![(within(rules, mantissa, &low, Some(&high)), first, first)],
         _ => vec![
-            (within(mantissa, &low, None), first, first),
+            (within(rules, mantissa, &low, None), first, first),
             (mantissa.to_owned(), first + 1, last - 1),
-            (within(mantissa, "0", Some(&high)), last, last),
+            (within(rules, mantissa, "0", Some(&high)), last, last),
         ],
+    };
+    let mut exponents = |from: i32, to: i32| {
+        let up = (to >= 0)
+            .then(|| format!(r"/\+?0?/ ({})", within(rules, WHOLE, from.max(0), Some(to))));
+        let down = (from < 0)
+            .then(|| format!("/-0?/ ({})", within(rules, WHOLE, -to.min(-1), Some(-from))));
+        format!("/[eE]/ ({})", one_of(up.into_iter().chain(down)))
     };
     let spelled = |(mantissa, from, to)| format!("({mantissa}) {}", exponents(from, to));
     decades.into_iter().filter(|(_, from, to)| from <= to).map(spelled).collect()
 }
 
 /// The terminal for the numbers of a `shape` from `least` to `most`, which print as plain decimals.
-fn within<T: ToString>(shape: &str, least: T, most: Option<T>) -> String {
+fn within<T: ToString>(rules: &mut Rules, shape: &str, least: T, most: Option<T>) -> String {
     let (least, mut terminal) = (least.to_string(), shape.to_owned());
     if least != "0" {
         terminal += &format!(" & /{}/", above(&least, true));
     }
     terminal.extend(most.map(|most| format!(" & ~/{}/", above(&most.to_string(), false))));
-    terminal
+    rules.terminal(terminal)
 }
 
 /// A regex for the plain decimals above `bound`, and for `bound` itself if `or_equal`.
