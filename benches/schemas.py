@@ -23,6 +23,13 @@ from models import SMOLLM2
 
 FOLDER = models.TOOLS.parent / "schemas"
 EACH = 200
+# The first of these patterns that is in an error's message says what kind of error it is.
+ERRORS = {
+    "refers outside itself": "Refers outside",
+    "to follow here|can follow": "Failed midway",
+    "schema_not_met": "schema_not_met",
+    "": "Refused",
+}
 
 
 def wheel(name: str, version: str) -> zipfile.ZipFile:
@@ -71,7 +78,7 @@ def outcome(server: Server, schema: Any) -> str:
     except RuntimeError as error:
         if not re.search("answered (400|413)", str(error)):
             raise
-        return "Failed midway" if re.search("to follow here|can follow", str(error)) else "Refused"
+        return next(kind for words, kind in ERRORS.items() if re.search(words, str(error)))
     (choice,) = answer["choices"]
     if choice["finish_reason"] != "stop":
         return "Cut by the length"
@@ -94,9 +101,12 @@ def coverage() -> None:
             every = list({json.dumps(schema): schema for schema in source()}.values())
             chosen = [every[at * len(every) // EACH] for at in range(EACH)]
             counts[name] = Counter(pool.map(partial(outcome, server), chosen))
-    kinds = ["Refused", "Failed midway", "Cut by the length", "Valid", "Invalid"]
+    kinds = [*ERRORS.values(), "Cut by the length", "Valid", "Invalid"]
     table(
         ["Source", *kinds],
         [[name, *(str(each[kind]) for kind in kinds)] for name, each in counts.items()],
     )
+    store = counts["SchemaStore"]
+    share = 1 - store["Refused"] / (EACH - store["Refers outside"])
+    target("share of SchemaStore's self-contained schemas that compile", share, least=0.8)
     target("invalid answers", sum(each["Invalid"] for each in counts.values()), most=0)

@@ -157,7 +157,7 @@ impl Source {
                     part.strict_schema().and_then(|schema| validator::violation(schema, json))
             {
                 let message = format!(
-                    "the answer does not meet {}: {cause}. Say so in the Prompt, or sample another answer",
+                    "the answer does not meet {}: {cause}. Ask for that in the Prompt, or sample another answer",
                     part.title
                 );
                 return Err(InferenceError::refused(None, "schema_not_met", message));

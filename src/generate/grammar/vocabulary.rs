@@ -15,6 +15,9 @@ const MOST_LEXER_STATES: usize = 100_000;
 const MOST_ITEMS_IN_A_ROW: usize = 8192;
 const MOST_ITEMS_IN_A_STEP: usize = 250_000;
 
+/// What the lexer may do for one Token: under a tenth of a second.
+const LEXER_FUEL: u64 = 1_000_000;
+
 pub(super) struct Vocabulary {
     pub factory: ParserFactory,
     /// With the first, llguidance gives text that a grammar forces the Tokenizer's own Tokens.
@@ -53,6 +56,7 @@ impl Vocabulary {
         (limits.max_lexer_states, limits.verbose_errors) = (MOST_LEXER_STATES, false);
         (limits.max_items_in_row, limits.step_max_items) =
             (MOST_ITEMS_IN_A_ROW, MOST_ITEMS_IN_A_STEP);
+        limits.step_lexer_fuel = LEXER_FUEL;
         Ok(Self { factory, forcing, not_forcing, size })
     }
 

@@ -19,7 +19,8 @@ const MOST_OPTIONAL: usize = 2000;
 const MOST_COUNTED: usize = 1000;
 
 /// What compiling a pattern counts as, in schemas visited.
-const WORK_OF_A_PATTERN: usize = 100;
+const WORK_OF_A_PATTERN: usize = 1000;
+const BYTES_OF_A_PATTERN: usize = 256 << 10;
 
 fn entries(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
     value.as_object().into_iter().flatten()
@@ -33,7 +34,9 @@ struct Demands<'a> {
 
 impl<'a> Demands<'a> {
     fn of(schema: &'a Value) -> Self {
-        let compiled = |(text, value): (&String, _)| Some((pattern::matcher(text)?, value));
+        let compiled = |(text, value): (&String, _)| {
+            Some((pattern::matcher(text, BYTES_OF_A_PATTERN)?, value))
+        };
         Self {
             schema,
             patterns: entries(&schema["patternProperties"]).filter_map(compiled).collect(),

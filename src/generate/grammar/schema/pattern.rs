@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use fancy_regex::{Assertion, Expr, LookAround, Regex, RegexBuilder};
+use jsonschema_regex::{is_valid_ecma_regex, to_rust_regex};
 use regex_syntax::hir::{Class, HirKind};
 
 /// Any one character of a JSON string. A pair of surrogates is one character, and half a pair is none.
@@ -27,10 +28,17 @@ const ESCAPABLE: [RangeInclusive<u32>; 3] = [0..=0x1f, 0x7f..=0xd7ff, 0xe000..=0
 /// A pattern whose regex would be longer is left to the validator.
 const LONGEST_REGEX: usize = 256 << 10;
 
-/// The pattern as a regex over plain text.
-pub(super) fn matcher(pattern: &str) -> Option<Regex> {
-    let translated = jsonschema_regex::to_rust_regex(pattern).ok()?;
-    RegexBuilder::new(&translated).delegate_size_limit(LONGEST_REGEX).build().ok()
+/// The pattern in Rust's syntax. JSON Schema asks for JavaScript's, but Pydantic passes on Python's and
+/// Rust's, and so a pattern that JavaScript's strict mode refuses is read as one of those.
+fn translated(pattern: &str) -> Option<String> {
+    let native = (!is_valid_ecma_regex(pattern)).then(|| llguidance::regex_to_lark(pattern, "dw"));
+    let native = native.filter(|regex| Expr::parse_tree(regex).is_ok());
+    native.or_else(|| Some(to_rust_regex(pattern).ok()?.into()))
+}
+
+/// The pattern as a regex over plain text, compiled into no more than `size_limit` bytes.
+pub(super) fn matcher(pattern: &str, size_limit: usize) -> Option<Regex> {
+    RegexBuilder::new(&translated(pattern)?).delegate_size_limit(size_limit).build().ok()
 }
 
 /// The Lark terminal for JSON strings that hold a match, or `None` if the pattern cannot be read.
@@ -38,7 +46,7 @@ pub(super) fn matcher(pattern: &str) -> Option<Regex> {
 /// A look-ahead right after `^` is enforced. Any other look-around, back-reference or word boundary
 /// allows more than it should, and the validator has the last word.
 pub(super) fn terminal(pattern: &str) -> Option<String> {
-    let tree = Expr::parse_tree(&jsonschema_regex::to_rust_regex(pattern).ok()?).ok()?.expr;
+    let tree = Expr::parse_tree(&translated(pattern)?).ok()?.expr;
     let string = |expr, start| Some(format!(r#"/"{}"/"#, spell(expr, Edges { start, end: true })?));
     let mut terminal = string(&tree, true)?;
     if let Expr::Concat(parts) = &tree
@@ -95,7 +103,9 @@ fn spell(expr: &Expr, edges: Edges) -> Option<String> {
         Expr::Group(inner) => return spell(inner, edges),
         Expr::AtomicGroup(inner) => return spell(inner, edges),
         Expr::Assertion(Assertion::StartText) => return Some(padding(edges.end)),
-        Expr::Assertion(Assertion::EndText) => return Some(padding(edges.start)),
+        Expr::Assertion(Assertion::EndText | Assertion::EndTextIgnoreTrailingNewlines { .. }) => {
+            return Some(padding(edges.start));
+        }
         Expr::Empty | Expr::Assertion(_) | Expr::LookAround(..) => String::new(),
         Expr::Repeat { child, lo, hi, .. } => {
             let most = if *hi == usize::MAX { String::new() } else { hi.to_string() };

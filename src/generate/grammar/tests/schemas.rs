@@ -227,3 +227,28 @@ fn what_pydantic_and_zod_write_is_enforced() {
         &[r#"{"kid": {}}"#, r#"{"n": 2}"#],
     );
 }
+
+#[test]
+fn patterns_and_references_need_not_be_spelled_as_the_standard_asks() {
+    let (checker, draft) = (Checker::new(), "http://json-schema.org/draft-07/schema#");
+    for pattern in [r"^[\w-.]\Z", "^(?P<n>[[:alpha:]])$", "(?i)^A]?$", r"\A\w\@?\z"] {
+        let schema = json!({"$schema": draft, "type": "string", "pattern": pattern});
+        assert!(violation(&schema, r#""a!""#).is_some_and(|cause| cause.contains("pattern")));
+        checker.check(schema, &[r#""a""#], &[r#""a!""#]);
+    }
+    let generic = json!({"$schema": draft, "$ref": "#/definitions/Map<é, a[]>", "definitions": {"Map<é, a[]>": {"const": 1}}});
+    assert!(violation(&generic, "2").is_some_and(|cause| cause.contains("const")));
+    checker.check(generic, &["1"], &["2"]);
+}
+
+#[test]
+fn a_failure_under_many_levels_of_options_is_explained_in_bounded_work() {
+    let level = |n: usize| {
+        let next = json!({"$ref": format!("#/$defs/{}", n + 1)});
+        (n.to_string(), json!({"anyOf": [next, next]}))
+    };
+    let levels = Map::from_iter((0..40).map(level).chain([("40".into(), json!({"const": 1}))]));
+    let schema = json!({"$defs": levels, "$ref": "#/$defs/0"});
+    assert_eq!(violation(&schema, "1"), None);
+    assert!(violation(&schema, "2").unwrap().contains("anyOf"));
+}
