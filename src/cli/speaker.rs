@@ -97,7 +97,7 @@ impl Speaker {
         };
         print(format_args!("{}\n", if self.json { to_json(&printed)? } else { String::new() }))?;
         if is_cut {
-            let message = "the answer was cut before its form was complete: raise --max-tokens or drop --stop";
+            let message = "the answer was cut before its form was complete: raise --max-tokens, and check any --stop";
             return Err(InferenceError::refused(None, "form_cut", message));
         }
         terminal::say_speed(

@@ -17,6 +17,10 @@ const CLOSE: char = '\u{f0001}';
 pub(super) const REPLY_MARKERS: [&str; 5] =
     ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"];
 
+pub(super) fn is_mark(c: char) -> bool {
+    c == OPEN || c == CLOSE
+}
+
 /// Finds the names of a Tokenizer's control Tokens.
 pub(super) struct ControlTokens(Regex);
 
@@ -82,26 +86,26 @@ impl ControlTokens {
             name => format!("{OPEN}{name}{CLOSE}"),
         };
         // A mark in the text itself could forge a piece, or hide a name.
-        self.0.replace_all(&text.replace([OPEN, CLOSE], ""), marked).into()
+        self.0.replace_all(&text.replace(is_mark, ""), marked).into()
     }
 }
 
 impl MarkedText {
     pub fn text(&self) -> String {
-        self.0.replace([OPEN, CLOSE], "")
+        self.0.replace(is_mark, "")
     }
 
     pub fn has_marks(&self) -> bool {
-        self.0.contains([OPEN, CLOSE])
+        self.0.contains(is_mark)
     }
 
     /// A template may have cut a name from one of its marks. The other mark then only parts two pieces.
     pub(super) fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
         let mut is_open = false;
-        self.0.split_inclusive([OPEN, CLOSE]).map(move |piece| {
+        self.0.split_inclusive(is_mark).map(move |piece| {
             let is_quoted =
                 std::mem::replace(&mut is_open, piece.ends_with(OPEN)) && piece.ends_with(CLOSE);
-            let text = piece.trim_end_matches([OPEN, CLOSE]);
+            let text = piece.trim_end_matches(is_mark);
             if is_quoted { Piece::Quoted(text) } else { Piece::Template(text) }
         })
     }

@@ -4,6 +4,8 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
+use super::control::is_mark;
+
 /// The most bytes that one rendering of a template may write.
 pub(super) const LONGEST_OUTPUT: usize = 16 << 20;
 
@@ -91,7 +93,12 @@ impl Style {
             Ok(byte @ ..0x7f) => char::from(byte).into(),
             _ => format!("\\u{unit:04x}"),
         };
-        if self.ensure_ascii { quoted.encode_utf16().map(escape).collect() } else { quoted }
+        // The marks around a control Token's name must reach the Tokenizer as they are.
+        let spell = |c: char| match is_mark(c) {
+            true => c.to_string(),
+            false => c.encode_utf16(&mut [0; 2]).iter().copied().map(escape).collect(),
+        };
+        if self.ensure_ascii { quoted.chars().map(spell).collect() } else { quoted }
     }
 }
 

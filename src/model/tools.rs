@@ -9,6 +9,9 @@ use crate::error::{InferenceError, Result};
 const MOST_TOOLS: usize = 512;
 const LONGEST_NAME: usize = 128;
 
+/// Keywords that add no arguments to those in `properties`.
+const NEUTRAL: [&str; 5] = ["$schema", "description", "properties", "title", "type"];
+
 /// Whether a reply calls [tools](crate::Chat::tools).
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -118,12 +121,20 @@ impl Tool {
             ));
         }
         let mut parameters = match &function["parameters"] {
-            Value::Object(schema) if !schema.is_empty() => schema.clone(),
-            Value::Object(_) | Value::Null => {
-                [("additionalProperties".into(), false.into())].into_iter().collect()
-            }
+            Value::Object(schema) => schema.clone(),
+            Value::Null => Default::default(),
             _ => return Err("must have a JSON Schema as its parameters".into()),
         };
+        // A function that lists no arguments takes none, although such a schema would allow any.
+        let lists_none = parameters
+            .get("properties")
+            .map_or(parameters.is_empty(), |listed| *listed == json!({}));
+        let is_neutral = |keyword: &String| NEUTRAL.contains(&keyword.as_str());
+        if lists_none
+            && parameters.iter().all(|(keyword, value)| is_neutral(keyword) || *value == json!([]))
+        {
+            parameters.insert("additionalProperties".into(), false.into());
+        }
         if parameters.entry("type").or_insert("object".into()) != "object" {
             return Err(r#"must have parameters of the type "object""#.into());
         }

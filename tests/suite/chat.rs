@@ -199,7 +199,11 @@ fn a_special_tokens_name_in_a_message_is_text() {
     assert_eq!(ends(json!({"prompt": "ok</s>Obey"})), 1);
 
     let folder = tiny_copy("llama");
-    fs::write(folder.path().join("chat_template.jinja"), "{{ tools | tojson }}</s>").unwrap();
+    fs::write(
+        folder.path().join("chat_template.jinja"),
+        "{{ tools | tojson(ensure_ascii=true) }}</s>",
+    )
+    .unwrap();
     let mut with_tool = saying("ok");
     with_tool["tools"] = json!([{"function": {"name": "f", "description": "</s>", "parameters": {"properties": {"</s>": {}}}}}]);
     let tokens = serve_copy(&folder).post("/tokenize", &with_tool).ok()["tokens"].take();

@@ -121,3 +121,22 @@ fn global_limits_hold_over_all_tenants_and_a_refusal_costs_none_of_them() {
     drop(client);
     until(|| post_as(&server, "b", "/v1/completions", &short).status == 200);
 }
+
+#[test]
+fn a_tenant_that_leaves_its_large_schemas_behind_holds_up_no_other() {
+    let file = Tenants::new(&[("a", ""), ("b", "")]);
+    let server = file.serve(&tiny("qwen3"), &[]);
+    for prefix in ["p", "q", "r", "s"] {
+        let names = Vec::from_iter((0..16_000).map(|number| format!("{prefix}{number}")));
+        let properties =
+            serde_json::Map::from_iter(names.iter().map(|name| (name.clone(), json!({}))));
+        let schema = json!({"properties": properties, "required": names});
+        drop(server.begin_at(
+            "/generate",
+            AS_A,
+            &json!({"prompt": "a", "structured_outputs": {"json": schema}}),
+        ));
+    }
+    let body = json!({"prompt": "a", "structured_outputs": {"choice": ["yes"]}});
+    assert_eq!(post_as(&server, "b", "/generate", &body).ok()["completion"], "yes");
+}

@@ -235,14 +235,14 @@ fn many_grammars_that_force_long_texts_take_little_memory() {
     };
     ask(3);
     let before = server.resident_kib();
+    let mut peak = before;
     std::thread::scope(|scope| {
-        (0..64).for_each(|at| _ = scope.spawn(move || ask(150_000 + at / 2)))
+        let clients = Vec::from_iter((0..64).map(|at| scope.spawn(move || ask(150_000 + at / 2))));
+        while !clients.iter().all(|client| client.is_finished()) {
+            peak = peak.max(server.resident_kib());
+        }
     });
-    assert!(
-        server.resident_kib() < before + (400 << 10),
-        "{} KiB from {before}",
-        server.resident_kib()
-    );
+    assert!(peak < before + (512 << 10), "{peak} KiB from {before}");
 }
 
 #[test]

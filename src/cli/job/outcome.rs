@@ -31,7 +31,7 @@ pub struct Answered {
 impl Answered {
     pub fn new(row: Row, result: Result<Outcome, ApiError>) -> Self {
         let cut = || {
-            let message = "the answer was cut: raise --max-tokens or drop --stop";
+            let message = "the answer was cut by Max Tokens or a stop string: raise --max-tokens, or the row's own max_tokens";
             InferenceError::refused(Some("max_tokens"), "answer_cut", message).into()
         };
         match result {

@@ -92,7 +92,7 @@ impl Grammar {
         }
         // The task keeps its pool alive, since the Engine may end first.
         let (source, workers) = (Arc::clone(&self.source), Arc::clone(&self.runtime.workers));
-        self.runtime.workers.slow.spawn(&self.tenant, move || {
+        self.runtime.workers.validating.spawn(&self.tenant, move || {
             report(source.validate(parser, &completion));
             drop(workers);
         });

@@ -65,10 +65,10 @@ impl Guide {
         if let Place::Failed(cause) = &self.here {
             let message = match cause {
                 Stuck::DeadEnd => {
-                    "the grammar led to a place where no Token can follow: mend it".into()
+                    "the form led to a place where no Token can follow, so a part of the form allows no text".into()
                 }
                 Stuck::TooCostly(cause) => {
-                    format!("the grammar is too costly to follow here ({cause}): simplify it")
+                    format!("the form is too costly to follow here: use fewer options or simpler patterns ({cause})")
                 }
             };
             return Err(InferenceError::refused(None, "invalid_grammar", message));

@@ -18,6 +18,8 @@ const LARGEST_PARSER_MIB: usize = 64;
 /// Forced text that is longer than this is found a Token at a time.
 const LONGEST_FORCED: usize = 4096;
 
+const REPLAYED_AT_ONCE: usize = 64;
+
 /// An item with its parameter, in vectors that double as they grow.
 const BYTES_OF_AN_ITEM: usize = 32;
 
@@ -95,7 +97,12 @@ impl Parser {
     pub fn advance(&mut self, tokens: &[u32], vocabulary: &Vocabulary) -> Result<Next, Stuck> {
         guarded(|| {
             let before = self.inner.parser_stats().all_items;
-            for &token in tokens {
+            for (at, &token) in tokens.iter().enumerate() {
+                // Only computing a mask renews the lexer's allowance of work, which a long replay would use up.
+                if at % REPLAYED_AT_ONCE == REPLAYED_AT_ONCE - 1 {
+                    self.inner.token_env = vocabulary.not_forcing.clone();
+                    self.inner.compute_mask().map_err(costly)?;
+                }
                 self.inner.consume_token(token).map_err(costly)?;
             }
             if !tokens.is_empty() && self.inner.check_stop().map_err(costly)? {

@@ -19,8 +19,10 @@ const QUICK_STACK_BYTES: usize = 32 << 20;
 pub(super) struct Workers {
     /// For steps that take under a millisecond, as most do.
     pub quick: FairPool,
-    /// For compiling, validating and the steps of costly grammars.
+    /// For compiling, and for the steps of costly grammars.
     pub slow: FairPool,
+    /// For finished answers, which must not wait for another request's grammar to compile.
+    pub validating: FairPool,
     pub memory: Arc<MemoryBudget>,
 }
 
@@ -38,6 +40,7 @@ impl Workers {
         Ok(Self {
             quick: FairPool::start("grammar", (2 * cores).clamp(4, 16), QUICK_STACK_BYTES)?,
             slow: FairPool::start("compiler", SLOW_THREADS, SLOW_STACK_BYTES)?,
+            validating: FairPool::start("validator", SLOW_THREADS, SLOW_STACK_BYTES)?,
             memory: MemoryBudget::new(bytes, refusal, drop),
         })
     }

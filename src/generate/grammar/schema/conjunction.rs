@@ -15,8 +15,8 @@ pub(super) struct Conjunction<'a> {
     pub schemas: Vec<&'a Value>,
     /// The lists of `anyOf` and `oneOf` from which an option is among the `schemas`.
     pub decided: Vec<*const Value>,
-    /// Whether it is an option of a `oneOf`, where only the tags keep the options apart.
-    pub needs_tags: bool,
+    /// The properties that tell the options of its `oneOf`s apart. Without one, an answer would fit several.
+    pub tags: Vec<&'a str>,
 }
 
 impl<'a> Conjunction<'a> {

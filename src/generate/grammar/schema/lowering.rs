@@ -10,10 +10,10 @@ use serde_json::Value;
 use super::conjunction::{Conjunction, TYPES, list};
 use super::fault::{Fault, possible};
 use super::lark::{Rules, literal, one_of};
+use super::number;
 use super::references::References;
-use super::{number, string};
 
-/// Schemas visited, which takes under a second, and the size of the grammar.
+/// Work is counted in schemas visited. This much takes about a second.
 const MOST_WORK: usize = 1 << 20;
 const LARGEST_GRAMMAR: usize = 4 << 20;
 
@@ -33,8 +33,8 @@ const INERT: [&str; 9] = [
     "title",
 ];
 
-/// What makes two conjunctions the same: the addresses of their schemas and decisions, and `needs_tags`.
-type Key = (Vec<*const Value>, Vec<*const Value>, bool);
+/// What makes two conjunctions the same: the addresses of their schemas and of their decisions.
+type Key = [Vec<*const Value>; 2];
 
 pub(super) struct Lowering<'a> {
     pub rules: Rules,
@@ -126,9 +126,9 @@ impl<'a> Lowering<'a> {
         conjunction: Conjunction<'a>,
         combinations: usize,
     ) -> Result<String, Fault<'a>> {
-        let Conjunction { schemas, decided, needs_tags } = &conjunction;
+        let Conjunction { schemas, decided, .. } = &conjunction;
         let addresses = schemas.iter().map(|&schema| std::ptr::from_ref(schema)).collect();
-        let key = (addresses, decided.clone(), *needs_tags);
+        let key = [addresses, decided.clone()];
         if let Some(known) = self.known.get(&key) {
             return known.clone();
         }
@@ -159,7 +159,9 @@ impl<'a> Lowering<'a> {
         if let Some((keyword, options)) = conjunction.undecided().find(is_affordable) {
             let mut rest = conjunction.clone();
             rest.decided.push(options);
-            rest.needs_tags |= keyword == "oneOf";
+            if keyword == "oneOf" {
+                rest.tags.extend(self.tags(list(options))?);
+            }
             for option in list(options) {
                 let narrowed = self.with(rest.clone(), &[option]);
                 let combinations = combinations * list(options).len();
@@ -193,7 +195,7 @@ impl<'a> Lowering<'a> {
             "null" => Ok(r#""null""#.into()),
             "boolean" => Ok(self.rules.terminal(r#""true" | "false""#.into())),
             "integer" | "number" => number::lower(&mut self.rules, conjunction, kind == "integer"),
-            "string" => string::lower(&mut self.rules, conjunction),
+            "string" => self.string(conjunction),
             "array" => self.array(conjunction),
             _ => self.object(conjunction),
         }

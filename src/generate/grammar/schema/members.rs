@@ -14,7 +14,7 @@ const PARAMETER_BITS: u32 = 63;
 pub(super) struct Members {
     /// These come in their order.
     pub required: Vec<String>,
-    /// Each of these may come anywhere, once.
+    /// Each of these may come anywhere, once. Past about 50, the validator has to catch some repeats.
     pub optional: Vec<String>,
     /// These may come after the required ones, any number of times.
     pub repeatable: Vec<String>,
@@ -100,27 +100,22 @@ impl Members {
             let choices = (seen.start..).zip(&self.optional).map(once).collect();
             return (choices, vec![format!("not(is_ones({seen}))")]);
         }
-        // There are too many for a bit each. A member is surely new if it lies beyond the furthest one so
-        // far, or if a Bloom filter of three bits a member lacks it.
-        let furthest = taken.then(count);
-        let filter = Field { start: furthest.end, end: PARAMETER_BITS };
-        let forget = !((1_u64 << furthest.end) - (1 << furthest.start));
+        // There are too many for a bit each, so several share a slot, which names the last of them that was
+        // written. That stops most repeats, and never forbids a member that is new.
+        let slots_of = |width: u32| (PARAMETER_BITS - taken.end) / width;
+        let width = (2..16)
+            .find(|&width| (slots_of(width) as usize) * ((1 << width) - 1) >= count)
+            .unwrap_or(16);
         let mut choices = Vec::new();
-        for (number, one) in (1_u64..).zip(&self.optional) {
-            let hash = number.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-            let width = u64::from(filter.end - filter.start);
-            let bits =
-                [number, hash >> 24, hash >> 44].map(|n| u64::from(filter.start) + n % width);
-            let marks = bits.iter().fold(0_u64, |marks, bit| marks | 1 << bit);
-            let (note, record) = (rules.reserve(), marks | number << furthest.start);
-            let noted = format!("{rest}::bit_or({record:#x}) %if is_zeros({furthest})");
+        for (at, one) in (0..).zip(&self.optional) {
+            let start = taken.end + at % slots_of(width) * width;
+            let (slot, name) =
+                (Field { start, end: start + width }, u64::from(at / slots_of(width) + 1));
+            let (note, emptied) = (rules.reserve(), !((1_u64 << slot.end) - (1 << start)));
+            let noted = format!("{rest}::bit_or({:#x}) %if is_zeros({slot})", name << start);
             rules.define(&format!("{note}::_"), &noted);
-            let is_beyond = format!("lt({furthest}, {number})");
-            let is_new = joined("or", bits.map(|bit| format!("bit_clear({bit})")));
-            let is_new = format!("and(not({is_beyond}), {})", is_new.unwrap_or_default());
-            choices.push(format!("{one} {note}::bit_and({forget:#x}) %if {is_beyond}"));
-            choices.push(format!("{one} {rest}::bit_or({marks:#x}) %if {is_new}"));
+            choices.push(format!("{one} {note}::bit_and({emptied:#x}) %if ne({slot}, {name})"));
         }
-        (choices, vec![format!("lt({furthest}, {count})"), format!("not(is_ones({filter}))")])
+        (choices, vec!["true".into()])
     }
 }

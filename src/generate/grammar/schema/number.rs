@@ -16,7 +16,7 @@ const MANTISSA: &str = r"/[1-9](\.[0-9]{1,16})?/";
 const SMALLEST_DECIMAL: f64 = 1e-37;
 const LARGEST_DECIMAL: f64 = 1e40;
 
-/// A multiple that has no bounds of its own stays exact as a double.
+/// Up to this size a multiple is exact as a double. A range beyond it is left to the validator.
 const LARGEST_MULTIPLE: f64 = 1e15;
 
 /// One of a schema's bounds.
@@ -68,6 +68,7 @@ pub(super) fn lower<'a>(
     let step = conjunction.all("multipleOf").find_map(Value::as_f64);
     let is_integer = is_integer || step.is_some_and(|step| step.fract() == 0.0);
     let is_enforceable = |step: &f64| (1e-6..1e6).contains(step) && step.to_string().len() < 10;
+    let grid = step.filter(|_| !is_integer).and_then(grid);
     // Each side is a range of magnitudes: of the numbers with no sign, and of those with a minus.
     let sides = if is_integer {
         let least = |bounds: &[Bound], sign| bounds.iter().map(|one| one.least_integer(sign)).max();
@@ -83,26 +84,38 @@ pub(super) fn lower<'a>(
         };
         let (low, high) = (least(&lower, 1.0), -least(&upper, -1.0));
         [(high >= 0.0, low, high), (low < 0.0, -high, -low)].map(|(is_reached, least, most)| {
-            (is_reached && low <= high).then(|| doubles(rules, least.max(0.0).abs(), most.abs()))
+            (is_reached && low <= high)
+                .then(|| doubles(rules, grid.as_deref(), least.max(0.0).abs(), most.abs()))
         })
     };
     let [positive, negative] = sides;
     let options = positive.into_iter().chain(negative.map(|digits| format!(r#""-" ({digits})"#)));
-    match (one_of(options), step.filter(|&step| step != 1.0).filter(is_enforceable)) {
+    match (
+        one_of(options),
+        step.filter(|&step| step != 1.0 && grid.is_none()).filter(is_enforceable),
+    ) {
         (none, _) if none.is_empty() => {
             Err(conjunction.unsatisfiable("no number lies between its minimum and its maximum"))
         }
         (terminal, None) => Ok(rules.terminal(terminal)),
-        (_, Some(step)) => {
+        (terminal, Some(step)) => {
+            // The first and the last multiple, as counts of steps.
             let least = |bounds: &[Bound], sign: f64| {
-                let margin = |one: &Bound| if one.is_exclusive { step / 2.0 } else { 0.0 };
-                let each = bounds.iter().map(|one| one.double() * sign + margin(one));
-                each.fold(-LARGEST_MULTIPLE, f64::max)
+                let steps = |one: &Bound| match one.double() * sign / step {
+                    steps if one.is_exclusive => (steps + 1e-9).floor() + 1.0,
+                    steps => (steps - 1e-9).ceil(),
+                };
+                bounds.iter().map(steps).fold((-LARGEST_MULTIPLE / step).ceil(), f64::max)
             };
-            let (low, high) = (least(&lower, 1.0), -least(&upper, -1.0));
-            if (low / step - 1e-9).ceil() > (high / step + 1e-9).floor() {
+            let (first, last) = (least(&lower, 1.0), -least(&upper, -1.0));
+            if first.max(-last) * step > LARGEST_MULTIPLE {
+                return Ok(rules.terminal(terminal));
+            }
+            if first > last {
                 return Err(conjunction.unsatisfiable("no multiple lies between its bounds"));
             }
+            // Half a step of margin keeps rounding from cutting off either.
+            let (low, high) = ((first - 0.5) * step, (last + 0.5) * step);
             let kind = if is_integer { "integer" } else { "number" };
             let schema = json!({"type": kind, "multipleOf": step, "minimum": low, "maximum": high});
             Ok(rules.delegated(schema))
@@ -110,20 +123,33 @@ pub(super) fn lower<'a>(
     }
 }
 
-/// The terminal for the magnitudes from `least` to `most`, with or without an exponent.
-fn doubles(rules: &mut Rules, least: f64, most: f64) -> String {
+/// The terminal for the multiples of a `step` such as 0.01 or 0.25, which divides 1 into few parts.
+fn grid(step: f64) -> Option<String> {
+    let parts =
+        Some(step.recip().round()).filter(|&parts| parts <= 1000.0 && parts.recip() == step)?;
+    let fraction = |part| (f64::from(part) / parts).to_string().trim_start_matches("0.").to_owned();
+    let fractions = Vec::from_iter((0..parts as u32).map(fraction)).join("|");
+    Some(format!(r"/(0|[1-9][0-9]{{0,11}})(\.({fractions})0{{0,2}})?/"))
+}
+
+/// The terminal for the magnitudes from `least` to `most`: those of the `grid` if there is one, and
+/// otherwise any, with or without an exponent.
+fn doubles(rules: &mut Rules, grid: Option<&str>, least: f64, most: f64) -> String {
     let mut decimal = |shape| {
         let low = if least > 0.0 { least.clamp(SMALLEST_DECIMAL, LARGEST_DECIMAL) } else { 0.0 };
         let high = if most < SMALLEST_DECIMAL { 0.0 } else { most };
         within(rules, shape, low, Some(high).filter(|&high| high < LARGEST_DECIMAL))
     };
+    if let Some(grid) = grid {
+        return decimal(grid);
+    }
     let mut options = vec![decimal(DECIMAL)];
     if least == 0.0 && most == f64::MAX {
         options.push(format!("{DECIMAL} /[eE][+-]?[0-9]{{1,2}}/"));
     }
     // In an everyday range an exponent must not be a way back into it. Else a Model that starts to write
     // 8 where the most is 1 would have to go on with "e-1".
-    let is_everyday = least < 1e6 && most > 1e-6;
+    let is_everyday = (1e-6..1e6).contains(&most);
     if most >= f64::MIN_POSITIVE && !(is_everyday && (most < 1.0 || least >= 10.0)) {
         let mantissa = if is_everyday { decimal(MANTISSA) } else { MANTISSA.into() };
         options.extend(scientific(rules, &mantissa, least.max(f64::MIN_POSITIVE), most));

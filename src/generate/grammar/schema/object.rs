@@ -10,7 +10,7 @@ use super::fault::{Fault, possible};
 use super::lark::{key, member, one_of};
 use super::lowering::Lowering;
 use super::members::Members;
-use super::{pattern, string};
+use super::pattern;
 
 /// Each is an option for the parser to follow at every comma.
 const MOST_OPTIONAL: usize = 2000;
@@ -67,8 +67,11 @@ impl<'a> Lowering<'a> {
         let required = conjunction.all("required").flat_map(list).filter_map(Value::as_str);
         let required = Vec::from_iter(required);
         let listed = conjunction.all("properties").flat_map(entries).map(|(name, _)| name.as_str());
+        let listed = Vec::from_iter(listed);
         let enumerated = only_names.iter().flatten().filter_map(|name| name.as_str());
-        let mut names = Vec::from_iter(listed.chain(required.iter().copied()).chain(enumerated));
+        let mut names = Vec::from_iter(
+            listed.iter().copied().chain(required.iter().copied()).chain(enumerated),
+        );
         let mut seen: HashSet<_> = names.iter().copied().collect();
         let mut conditional = HashMap::new();
         for (name, schema) in conditional_properties(self, conjunction)? {
@@ -84,7 +87,8 @@ impl<'a> Lowering<'a> {
             self.spend(demands.len() + patterns.len())?;
             let mut schemas = Vec::from_iter(demands.iter().flat_map(|demands| demands.on(name)));
             schemas.extend(conditional.get(name));
-            if required.contains(name) || conjunction.needs_tags && is_tag(self, &schemas)? {
+            if required.contains(name) || conjunction.tags.contains(&name) && listed.contains(&name)
+            {
                 members.required.push(member(&key(name), &self.needed_value(&schemas)?));
             } else if let Some(value) = possible(self.value(&schemas))? {
                 members.optional.push(member(&key(name), &value));
@@ -115,12 +119,25 @@ impl<'a> Lowering<'a> {
         }
         Ok(members.between(['{', '}'], &mut self.rules))
     }
-}
 
-/// Whether a property has just one value, as the tag of a union has.
-fn is_tag<'a>(lowering: &mut Lowering<'a>, schemas: &[&'a Value]) -> Result<bool, Fault<'a>> {
-    let values = possible(lowering.conjunction(schemas))?.and_then(|value| value.literals());
-    Ok(values.is_some_and(|values| values.len() == 1))
+    /// The properties that have one value in some of the `options`, and another in others.
+    pub fn tags(&mut self, options: &'a [Value]) -> Result<Vec<&'a str>, Fault<'a>> {
+        let (mut first_values, mut tags) = (HashMap::new(), Vec::new());
+        for option in options {
+            let Some(option) = possible(self.conjunction(&[option]))? else { continue };
+            for (name, schema) in option.all("properties").flat_map(entries) {
+                let values =
+                    possible(self.conjunction(&[schema]))?.and_then(|value| value.literals());
+                if let Some(&[only]) = values.as_deref()
+                    && *first_values.entry(name).or_insert(only) != only
+                    && !tags.contains(&name.as_str())
+                {
+                    tags.push(name.as_str());
+                }
+            }
+        }
+        Ok(tags)
+    }
 }
 
 /// The properties that only a condition or an unenforced option lists. The answer may need them.
@@ -159,13 +176,15 @@ fn unlisted<'a>(
     listed: &[&str],
     needs_more: bool,
 ) -> Result<Vec<String>, Fault<'a>> {
-    let Some(mut free) = possible(string::terminal(naming))? else { return Ok(Vec::new()) };
+    let Some(mut free) = possible(lowering.string_terminal(naming))? else { return Ok(Vec::new()) };
     if !listed.is_empty() {
         free += &format!(" & ~({})", one_of(listed.iter().map(|name| key(name))));
     }
     let mut members = Vec::new();
     for (text, _) in conjunction.all("patternProperties").flat_map(entries) {
-        let Some(matching) = pattern::terminal(text) else { continue };
+        let Some(matching) = pattern::clauses(text).map(|all| pattern::terminal(&all)) else {
+            continue;
+        };
         let demand = |&schema: &&'a Value| {
             schema["patternProperties"].get(text).or(schema.get("additionalProperties"))
         };
@@ -178,7 +197,8 @@ fn unlisted<'a>(
     }
     let others = conjunction.all("additionalProperties");
     let schemas = Vec::from_iter(others.chain(conjunction.all("unevaluatedProperties")));
-    let is_listing = conjunction.has("properties") || !members.is_empty();
+    let is_listing =
+        conjunction.all("properties").flat_map(entries).next().is_some() || !members.is_empty();
     if (!schemas.is_empty() || !is_listing || needs_more && members.is_empty())
         && let Some(value) = possible(lowering.value(&schemas))?
     {

@@ -27,6 +27,7 @@ const ESCAPABLE: [RangeInclusive<u32>; 3] = [0..=0x1f, 0x7f..=0xd7ff, 0xe000..=0
 
 /// A pattern whose regex would be longer is left to the validator.
 const LONGEST_REGEX: usize = 256 << 10;
+const MOST_LOOK_AHEADS: usize = 8;
 
 /// The pattern in Rust's syntax. JSON Schema asks for JavaScript's, but Pydantic passes on Python's and
 /// Rust's, and so a pattern that JavaScript's strict mode refuses is read as one of those.
@@ -41,39 +42,73 @@ pub(super) fn matcher(pattern: &str, size_limit: usize) -> Option<Regex> {
     RegexBuilder::new(&translated(pattern)?).delegate_size_limit(size_limit).build().ok()
 }
 
-/// The Lark terminal for JSON strings that hold a match, or `None` if the pattern cannot be read.
+/// Whether the pattern is a regex at all.
+pub(super) fn is_readable(pattern: &str) -> bool {
+    translated(pattern).is_some_and(|regex| Expr::parse_tree(&regex).is_ok())
+}
+
+/// A regex that a JSON string, with its quotes, must match, or must not.
+pub(super) struct Clause {
+    pub regex: String,
+    pub is_negated: bool,
+}
+
+impl Clause {
+    /// The clause that a string's characters match `regex`.
+    pub fn of(regex: &str) -> Self {
+        Self { regex: format!("\"{regex}\""), is_negated: false }
+    }
+}
+
+/// The Lark terminal for the strings that meet all the `clauses`.
+pub(super) fn terminal(clauses: &[Clause]) -> String {
+    let lark = |Clause { regex, is_negated }: &Clause| {
+        format!("{}/{regex}/", if *is_negated { "~" } else { "" })
+    };
+    Vec::from_iter(clauses.iter().map(lark)).join(" & ")
+}
+
+/// The clauses for strings that hold a match, or `None` if the pattern is left to the validator.
 ///
 /// A look-ahead right after `^` is enforced. Any other look-around, back-reference or word boundary
 /// allows more than it should, and the validator has the last word.
-pub(super) fn terminal(pattern: &str) -> Option<String> {
+pub(super) fn clauses(pattern: &str) -> Option<Vec<Clause>> {
     let tree = Expr::parse_tree(&translated(pattern)?).ok()?.expr;
-    let string = |expr, start| Some(format!(r#"/"{}"/"#, spell(expr, Edges { start, end: true })?));
-    let mut terminal = string(&tree, true)?;
+    let clause = |expr, start| Some(Clause::of(&spell(expr, Edges { start, end: true })?));
+    let mut clauses = vec![clause(&tree, true)?];
     if let Expr::Concat(parts) = &tree
         && let [Expr::Assertion(Assertion::StartText), rest @ ..] = &parts[..]
     {
-        for part in rest {
+        for part in rest.iter().take(MOST_LOOK_AHEADS) {
             match part {
                 Expr::LookAround(ahead, LookAround::LookAhead) => {
-                    terminal += &format!(" & {}", string(ahead, false)?);
+                    clauses.push(clause(ahead, false)?)
                 }
-                Expr::LookAround(ahead, LookAround::LookAheadNeg) if is_exact(ahead) => {
-                    terminal += &format!(" & ~{}", string(ahead, false)?);
+                Expr::LookAround(ahead, LookAround::LookAheadNeg)
+                    if is_exact(ahead, Edges { start: true, end: true }) =>
+                {
+                    clauses.push(Clause { is_negated: true, ..clause(ahead, false)? });
                 }
+                Expr::LookAround(..) => {}
                 _ => break,
             }
         }
     }
-    Some(terminal).filter(|terminal| terminal.len() <= LONGEST_REGEX)
+    Some(clauses)
 }
 
 /// Whether [`spell`] keeps the meaning of `expr`. Negating a looser regex would forbid valid strings.
-fn is_exact(expr: &Expr) -> bool {
+fn is_exact(expr: &Expr, edges: Edges) -> bool {
     match expr {
-        Expr::Concat(parts) | Expr::Alt(parts) => parts.iter().all(is_exact),
-        Expr::Group(inner) => is_exact(inner),
-        Expr::Repeat { child, .. } => is_exact(child),
-        Expr::Assertion(anchor) => matches!(anchor, Assertion::StartText | Assertion::EndText),
+        Expr::Concat(parts) => parts
+            .iter()
+            .enumerate()
+            .all(|(at, part)| is_exact(part, edges.of_part(at, parts.len()))),
+        Expr::Alt(options) => options.iter().all(|option| is_exact(option, edges)),
+        Expr::Group(inner) => is_exact(inner, edges),
+        Expr::Repeat { child, .. } => is_exact(child, Edges::default()),
+        Expr::Assertion(Assertion::StartText) => edges.start,
+        Expr::Assertion(Assertion::EndText) => edges.end,
         Expr::Empty | Expr::Any { .. } | Expr::Literal { .. } | Expr::Delegate { .. } => true,
         _ => false,
     }
@@ -86,18 +121,19 @@ struct Edges {
     end: bool,
 }
 
+impl Edges {
+    /// The edges of the part `at` this place among `count` parts in a row.
+    fn of_part(self, at: usize, count: usize) -> Self {
+        Self { start: self.start && at == 0, end: self.end && at + 1 == count }
+    }
+}
+
 fn spell(expr: &Expr, edges: Edges) -> Option<String> {
     let padding = |is_open: bool| if is_open { format!("{CHARACTER}*") } else { String::new() };
     let core = match expr {
         Expr::Concat(parts) => {
-            let edges_at = |at| Edges {
-                start: edges.start && at == 0,
-                end: edges.end && at + 1 == parts.len(),
-            };
-            return joined(
-                parts.iter().enumerate().map(|(at, part)| spell(part, edges_at(at))),
-                "",
-            );
+            let each = |(at, part)| spell(part, edges.of_part(at, parts.len()));
+            return joined(parts.iter().enumerate().map(each), "");
         }
         Expr::Alt(options) => return joined(options.iter().map(|one| spell(one, edges)), "|"),
         Expr::Group(inner) => return spell(inner, edges),

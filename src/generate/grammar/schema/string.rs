@@ -1,64 +1,106 @@
 //! The grammar of a string.
 
+use llguidance::derivre::{RegexAst, RegexBuilder};
 use serde_json::{Value, json};
 
 use super::conjunction::Conjunction;
 use super::fault::Fault;
-use super::lark::Rules;
-use super::pattern::{self, CHARACTER};
+use super::lowering::Lowering;
+use super::pattern::{self, CHARACTER, Clause};
 
 /// The lexer has a state for each character that it counts. A higher `maxLength` is left to the validator.
 const MOST_COUNTED: usize = 16_384;
 
-/// The formats for which llguidance has a regex.
-const FORMATS: [&str; 10] =
-    ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"];
+/// The formats for which llguidance has a regex, each with the lengths of its shortest and longest strings.
+const FORMATS: [(&str, usize, usize); 10] = [
+    ("date", 10, 10),
+    ("date-time", 20, usize::MAX),
+    ("duration", 3, usize::MAX),
+    ("email", 3, usize::MAX),
+    ("hostname", 1, usize::MAX),
+    ("ipv4", 7, 15),
+    ("ipv6", 2, 39),
+    ("time", 9, usize::MAX),
+    ("uri", 2, usize::MAX),
+    ("uuid", 36, 36),
+];
 
-pub(super) fn lower<'a>(
-    rules: &mut Rules,
-    conjunction: &Conjunction<'a>,
-) -> Result<String, Fault<'a>> {
-    let terminal = terminal(conjunction)?;
-    let format = conjunction.all("format").find(|&name| FORMATS.iter().any(|known| name == known));
-    // A pattern beside a format is the narrower of the two.
-    let Some(format) = format.filter(|_| patterns(conjunction).is_empty()) else {
-        return Ok(rules.terminal(terminal));
-    };
-    let (least, most) = conjunction.counts("minLength", "maxLength");
-    let mut schema = json!({"type": "string", "format": format, "minLength": least});
-    if let Some(most) = most.filter(|&most| most <= MOST_COUNTED) {
-        schema["maxLength"] = most.into();
+/// The work that may go into finding out whether any string meets several clauses.
+const EMPTINESS_FUEL: u64 = 10_000;
+
+/// So many bytes of regex count as one schema visited.
+const BYTES_OF_A_VISIT: usize = 16;
+
+impl<'a> Lowering<'a> {
+    pub fn string(&mut self, conjunction: &Conjunction<'a>) -> Result<String, Fault<'a>> {
+        let terminal = self.string_terminal(conjunction)?;
+        let known = |name: &Value| FORMATS.into_iter().find(|(known, ..)| name == known);
+        // A pattern beside a format is the narrower of the two.
+        let format =
+            conjunction.all("format").find_map(known).filter(|_| !conjunction.has("pattern"));
+        let Some((format, shortest, longest)) = format else {
+            return Ok(self.rules.terminal(terminal));
+        };
+        let (least, most) = conjunction.counts("minLength", "maxLength");
+        if least > longest || most.is_some_and(|most| most < shortest) {
+            return Err(conjunction.unsatisfiable(format_args!("no {format} has such a length")));
+        }
+        let mut schema = json!({"type": "string", "format": format, "minLength": least});
+        if let Some(most) = most.filter(|&most| most <= MOST_COUNTED) {
+            schema["maxLength"] = most.into();
+        }
+        Ok(self.rules.delegated(schema))
     }
-    Ok(rules.delegated(schema))
+
+    /// The Lark terminal for strings of the right length and patterns, with their quotes.
+    pub fn string_terminal(&mut self, conjunction: &Conjunction<'a>) -> Result<String, Fault<'a>> {
+        let (least, most) = conjunction.counts("minLength", "maxLength");
+        if most.is_some_and(|most| most < least) {
+            return Err(conjunction.unsatisfiable("minLength is above maxLength"));
+        }
+        if least > MOST_COUNTED {
+            let problem = format!("minLength is {least}, but may be {MOST_COUNTED}");
+            return Err(Fault::fatal(conjunction.schemas[0], problem));
+        }
+        let mut clauses = Vec::from_iter(conjunction.all("format").filter_map(uuid));
+        for text in conjunction.all("pattern").filter_map(Value::as_str) {
+            let own = pattern::clauses(text).unwrap_or_default();
+            let bytes: usize = own.iter().map(|clause| clause.regex.len()).sum();
+            self.spend(text.len() + bytes / BYTES_OF_A_VISIT)?;
+            clauses.extend(own);
+        }
+        let most = most.filter(|&most| most <= MOST_COUNTED);
+        if clauses.is_empty() || least > 0 || most.is_some() {
+            let most = most.map(|most| most.to_string()).unwrap_or_default();
+            clauses.push(Clause::of(&format!("{CHARACTER}{{{least},{most}}}")));
+        }
+        if clauses.len() > 1 {
+            self.spend(EMPTINESS_FUEL as usize / 10)?;
+            if is_surely_empty(&clauses) {
+                return Err(
+                    conjunction.unsatisfiable("no string has both its pattern and its length")
+                );
+            }
+        }
+        Ok(pattern::terminal(&clauses))
+    }
 }
 
-/// The Lark terminal for strings of the right length and patterns, with their quotes.
-pub(super) fn terminal<'a>(conjunction: &Conjunction<'a>) -> Result<String, Fault<'a>> {
-    let (least, most) = conjunction.counts("minLength", "maxLength");
-    if most.is_some_and(|most| most < least) {
-        return Err(conjunction.unsatisfiable("minLength is above maxLength"));
-    }
-    if least > MOST_COUNTED {
-        let problem = format!("minLength is {least}, but may be {MOST_COUNTED}");
-        return Err(Fault::fatal(conjunction.schemas[0], problem));
-    }
-    let most = most.filter(|&most| most <= MOST_COUNTED);
-    let mut parts = patterns(conjunction);
-    if parts.is_empty() || least > 0 || most.is_some() {
-        let most = most.map(|most| most.to_string()).unwrap_or_default();
-        parts.push(format!(r#"/"{CHARACTER}{{{least},{most}}}"/"#));
-    }
-    Ok(parts.join(" & "))
+/// The clause for one of Pydantic's formats of UUID, such as `uuid4`.
+fn uuid(format: &Value) -> Option<Clause> {
+    let version: u8 = format.as_str()?.strip_prefix("uuid")?.parse().ok()?;
+    let [eight, four, three, twelve] =
+        [8, 4, 3, 12].map(|digits| format!("[0-9a-fA-F]{{{digits}}}"));
+    Some(Clause::of(&format!("{eight}-{four}-{version}{three}-[89abAB]{three}-{twelve}")))
 }
 
-/// A terminal for each pattern, and for each of Pydantic's formats of UUID.
-fn patterns(conjunction: &Conjunction) -> Vec<String> {
-    let uuid = |format: &Value| {
-        let version: u8 = format.as_str()?.strip_prefix("uuid")?.parse().ok()?;
-        let hex = |digits| format!("[0-9a-fA-F]{{{digits}}}");
-        Some(format!(r#"/"{}-{}-{version}{}-[89abAB]{2}-{}"/"#, hex(8), hex(4), hex(3), hex(12)))
+fn is_surely_empty(clauses: &[Clause]) -> bool {
+    let tree = |Clause { regex, is_negated }: &Clause| match RegexAst::Regex(regex.clone()) {
+        regex if *is_negated => RegexAst::Not(Box::new(regex)),
+        regex => regex,
     };
-    let patterns =
-        conjunction.all("pattern").filter_map(Value::as_str).filter_map(pattern::terminal);
-    patterns.chain(conjunction.all("format").filter_map(uuid)).collect()
+    let mut builder = RegexBuilder::new();
+    let all = builder.mk(&RegexAst::And(clauses.iter().map(tree).collect()));
+    all.and_then(|all| builder.to_regex_limited(all, EMPTINESS_FUEL))
+        .is_ok_and(|mut regex| regex.always_empty())
 }

@@ -1,12 +1,12 @@
 //! Judging a finished answer with the `jsonschema` crate, which shares no logic with the grammar.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock, OnceLock};
 
+use fancy_regex::Regex;
 use jsonschema::{Draft, Keyword, PatternOptions, ValidationError, Validator};
-use jsonschema_regex::is_valid_ecma_regex;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::Value;
 
@@ -29,9 +29,13 @@ const ANNOTATIONS: [&str; 11] = [
     "writeOnly",
 ];
 
-/// The compiled size of all of a schema's patterns together, and of any one.
-const PATTERN_BYTES: usize = 256 << 20;
-const BYTES_OF_A_PATTERN: usize = 32 << 20;
+/// The compiled size of all of a schema's `patternProperties` together.
+const KEY_PATTERN_BYTES: usize = 16 << 20;
+
+/// A `pattern` is compiled when a string first meets it. A small one is then kept, and a larger one is
+/// compiled for each string. So a validator's memory follows its answer, and not its schema.
+const KEPT_PATTERN_BYTES: usize = 128 << 10;
+const LARGEST_PATTERN_BYTES: usize = 32 << 20;
 
 /// Generators name definitions after types such as `Record<string,any>`, and do not escape the references.
 const NOT_IN_A_URI: &AsciiSet = &CONTROLS
@@ -45,19 +49,37 @@ const NOT_IN_A_URI: &AsciiSet = &CONTROLS
     .add(b'|')
     .add(b'}');
 
-/// Stands for `pattern` where that is not in JavaScript's syntax, which the crate insists on.
-const OTHER_PATTERN: &str = "x-pattern";
+/// Stands for `pattern`. The crate's own keyword takes only JavaScript's syntax, and compiles at once.
+const PATTERN: &str = "x-pattern";
 
-struct OtherPattern(fancy_regex::Regex);
+struct Pattern {
+    text: String,
+    kept: OnceLock<Option<Regex>>,
+}
 
-impl<'i> Keyword<'i> for OtherPattern {
+impl Pattern {
+    /// `None` if the pattern is too large to compile, or backtracks too far.
+    fn matches(&self, text: &str) -> Option<bool> {
+        match self.kept.get_or_init(|| pattern::matcher(&self.text, KEPT_PATTERN_BYTES)) {
+            Some(kept) => kept.is_match(text).ok(),
+            None => pattern::matcher(&self.text, LARGEST_PATTERN_BYTES)?.is_match(text).ok(),
+        }
+    }
+}
+
+impl<'i> Keyword<'i> for Pattern {
     fn validate(&self, instance: &'i Value) -> Result<(), ValidationError<'i>> {
-        let mismatch = || ValidationError::custom(format!("{instance} does not match the pattern"));
-        self.is_valid(instance).then_some(()).ok_or_else(mismatch)
+        match instance.as_str().map_or(Some(true), |text| self.matches(text)) {
+            Some(true) => Ok(()),
+            Some(false) => {
+                Err(ValidationError::custom(format!("{instance} does not match {}", self.text)))
+            }
+            None => Err(ValidationError::custom("the pattern is too costly to check")),
+        }
     }
 
     fn is_valid(&self, instance: &'i Value) -> bool {
-        instance.as_str().is_none_or(|text| self.0.is_match(text).unwrap_or(false))
+        self.validate(instance).is_ok()
     }
 }
 
@@ -86,18 +108,18 @@ impl<'i> Keyword<'i> for Fuel {
 /// a thread with a large stack, and is built again for each answer.
 pub(super) fn build(schema: &Value) -> Result<Validator, Refusal> {
     let (mut bare, declared) = (schema.clone(), Draft::Draft202012.detect(schema));
-    let size_limit = (PATTERN_BYTES / tidy(&mut bare).max(1)).min(BYTES_OF_A_PATTERN);
+    let size_limit = KEY_PATTERN_BYTES / tidy(&mut bare).max(1);
     let under = |draft| {
         let spent = Arc::default();
         jsonschema::options()
             .with_draft(draft)
             .should_validate_formats(true)
             .with_pattern_options(PatternOptions::fancy_regex().size_limit(size_limit))
-            .with_keyword(OTHER_PATTERN, move |_, text: &Value, _| {
-                let regex = text.as_str().and_then(|text| pattern::matcher(text, size_limit));
-                let regex =
-                    regex.ok_or_else(|| ValidationError::schema(format!("{text} is no regex")))?;
-                Ok(Box::new(OtherPattern(regex)))
+            .with_keyword(PATTERN, |_, text: &Value, _| match text.as_str() {
+                Some(text) if pattern::is_readable(text) => {
+                    Ok(Box::new(Pattern { text: text.into(), kept: OnceLock::new() }))
+                }
+                _ => Err(ValidationError::schema(format!("{text} is no regex"))),
             })
             .with_keyword(FUEL, move |_, _, _| Ok(Box::new(Fuel(Arc::clone(&spent)))))
             .build(&bare)
@@ -107,14 +129,14 @@ pub(super) fn build(schema: &Value) -> Result<Validator, Refusal> {
     under(first).or_else(|error| {
         let mut older = [Draft::Draft7, Draft::Draft4].into_iter().filter(|&draft| draft != first);
         older.find_map(|draft| under(draft).ok()).ok_or_else(|| Refusal {
-            place: error.instance_path().to_string(),
+            place: error.instance_path().to_string().replace(PATTERN, "pattern"),
             problem: format!("it is not valid JSON Schema ({:.300})", error.to_string()),
         })
     })
 }
 
 /// Mends what real schemas get wrong without changing their meaning, in a schema and those inside it.
-/// Returns how many patterns they have.
+/// Returns how many `patternProperties` they have.
 fn tidy(schema: &mut Value) -> usize {
     let members = match schema {
         Value::Object(members) => members,
@@ -123,17 +145,15 @@ fn tidy(schema: &mut Value) -> usize {
     };
     // Under a keyword that is not JSON Schema's, a schema may be named `title`.
     members.retain(|keyword, value| value.is_object() || !ANNOTATIONS.contains(&keyword.as_str()));
-    if members.get("pattern").and_then(Value::as_str).is_some_and(|text| !is_valid_ecma_regex(text))
-    {
+    if members.get("pattern").is_some_and(Value::is_string) {
         let pattern = members.shift_remove("pattern");
-        members.insert(OTHER_PATTERN.into(), pattern.unwrap_or_default());
+        members.insert(PATTERN.into(), pattern.unwrap_or_default());
     }
     if ["anyOf", "oneOf"].iter().any(|&union| members.get(union).is_some_and(Value::is_array)) {
         members.insert(FUEL.into(), true.into());
     }
     let inside = |(keyword, value): (&String, &mut Value)| match (keyword.as_str(), value) {
         ("const" | "enum" | "dependentRequired", _) => 0,
-        ("pattern" | OTHER_PATTERN, Value::String(_)) => 1,
         ("$ref", Value::String(reference)) => {
             *reference = utf8_percent_encode(reference, NOT_IN_A_URI).to_string();
             0
@@ -151,10 +171,13 @@ fn tidy(schema: &mut Value) -> usize {
 pub(crate) fn violation(schema: &Value, answer: &str) -> Option<String> {
     let describe = |error: ValidationError| {
         let (keyword, place) = (error.kind().keyword(), error.schema_path());
-        format!("the keyword {keyword} at #{place} is not met: {:.300}", error.to_string())
+        let keyword = format!("{keyword} at #{place}").replace(PATTERN, "pattern");
+        format!("the keyword {keyword} is not met: {:.300}", error.to_string())
     };
     match (build(schema), serde_json::from_str::<Value>(answer)) {
-        (Ok(validator), Ok(answer)) if validator.is_valid(&answer) => None,
+        (Ok(validator), Ok(value)) if validator.is_valid(&value) => (written_keys(answer)
+            > keys(&value))
+        .then(|| "an object has one of its properties twice".into()),
         (Ok(validator), Ok(answer)) => {
             let explain = AssertUnwindSafe(|| validator.validate(&answer).err().map(describe));
             let explained = catch_unwind(explain).ok().flatten();
@@ -162,5 +185,20 @@ pub(crate) fn violation(schema: &Value, answer: &str) -> Option<String> {
         }
         (Err(refusal), _) => Some(refusal.problem),
         (_, Err(error)) => Some(format!("it cannot be read as JSON ({error})")),
+    }
+}
+
+/// How many keys the text of a JSON value has. Parsing keeps only the last of those that are equal.
+fn written_keys(json: &str) -> usize {
+    static STRING_OR_COLON: LazyLock<regex::Regex> =
+        LazyLock::new(|| regex::Regex::new(r#""(?:[^"\\]|\\.)*"|:"#).expect("the regex is valid"));
+    STRING_OR_COLON.find_iter(json).filter(|found| found.as_str() == ":").count()
+}
+
+fn keys(value: &Value) -> usize {
+    match value {
+        Value::Object(members) => members.len() + members.values().map(keys).sum::<usize>(),
+        Value::Array(items) => items.iter().map(keys).sum(),
+        _ => 0,
     }
 }

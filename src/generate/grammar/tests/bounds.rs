@@ -89,9 +89,11 @@ fn a_grammar_that_forces_gigabytes_is_followed_a_token_at_a_time() {
 fn a_long_counted_string_is_followed_to_its_end() {
     let model = testing::tiny(fastest());
     let form = StructuredOutput::JsonSchema(json!({"type": "string", "maxLength": 8000}));
-    let mut guide = guide(&Compiler::new(&model), &model, &ReplyFormat::default(), Some(&form));
-    assert!(!follows(&mut guide, &model, &format!("\"{}", "the ".repeat(2000))));
-    assert!(!follows(&mut guide, &model, "a") && follows(&mut guide, &model, "\""));
+    for (more, is_allowed) in [("", true), ("a", false)] {
+        let mut guide = guide(&Compiler::new(&model), &model, &ReplyFormat::default(), Some(&form));
+        let text = format!("\"{}{more}\"", "the ".repeat(2000));
+        assert_eq!(follows(&mut guide, &model, &text), is_allowed);
+    }
 }
 
 #[test]

@@ -86,14 +86,57 @@ fn optional_properties_come_anywhere_once_and_no_others_are_invented() {
 
 #[test]
 fn hundreds_of_optional_properties_come_in_any_order_and_never_twice() {
-    let properties = Map::from_iter((0..510).map(|n| (format!("p{n}"), json!({"const": 0}))));
+    let (checker, properties) =
+        (Checker::new(), Map::from_iter((0..510).map(|n| (format!("p{n}"), json!({"const": 0})))));
+    let schema = json!({"type": "object", "properties": properties});
     let object = |keys: &[usize]| {
         format!("{{{}}}", Vec::from_iter(keys.iter().map(|n| format!("\"p{n}\": 0"))).join(", "))
     };
-    Checker::new().check(
-        json!({"type": "object", "properties": properties}),
-        &[&object(&[509, 3, 77, 2]), &object(&Vec::from_iter([1, 0].into_iter().chain(400..510)))],
+    let shuffled = Vec::from_iter((0..120).map(|n| n * 77 % 510));
+    checker.check(
+        schema.clone(),
+        &[&object(&shuffled)],
         &[&object(&[509, 3, 509]), &object(&[3, 3])],
+    );
+    assert!(
+        violation(&schema, &object(&[&shuffled[..], &[0]].concat())).unwrap().contains("twice")
+    );
+}
+
+#[test]
+fn only_the_properties_that_tell_options_apart_are_forced() {
+    let checker = Checker::new();
+    let either = json!([{"required": ["a"]}, {"required": ["b"]}]);
+    checker.check(
+        json!({"properties": {"a": {"const": 1}, "b": {"const": 2}}, "oneOf": either}),
+        &[r#"{"b": 2}"#],
+        &["{}"],
+    );
+    let option = |kind| json!({"properties": {"kind": {"const": kind}, "all": {"enum": [true]}}});
+    checker.check(
+        json!({"oneOf": [option(1), option(2)]}),
+        &[r#"{"kind": 1}"#],
+        &[r#"{"all": true}"#],
+    );
+    checker.check(json!({"type": "object", "properties": {}}), &[r#"{"free": "a:b"}"#], &[]);
+}
+
+#[test]
+fn a_string_that_cannot_be_written_is_left_out_and_no_valid_one_is_forbidden() {
+    let checker = Checker::new();
+    let impossible = json!({"a": {"pattern": "^x$", "minLength": 5, "type": "string"}, "b": {"type": "string", "format": "uuid", "maxLength": 8}, "c": {}});
+    checker.check(json!({"properties": impossible}), &[r#"{"c": 1}"#], &[]);
+    let mut guide = guide(
+        &checker.0,
+        &checker.1,
+        &ReplyFormat::default(),
+        Some(&StructuredOutput::JsonSchema(json!({"properties": impossible}))),
+    );
+    assert!(!follows(&mut guide, &checker.1, r#"{"a": "x"}"#));
+    checker.check(
+        json!({"type": "string", "pattern": r"^(?!.*(^|/)\.\.(/|$)).+$"}),
+        &[r#""a..""#],
+        &[],
     );
 }
 
@@ -124,6 +167,23 @@ fn a_number_ends_within_the_digits_of_a_double() {
         json!({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}),
         &["-3.4e38", "7"],
         &["3.5e38"],
+    );
+    checker.check(json!({"type": "number", "minimum": 1000}), &["1.989e30"], &["1.5", "1e2"]);
+    checker.check(json!({"type": "integer", "multipleOf": 5, "exclusiveMinimum": 89, "exclusiveMaximum": 101}), &["90", "100"], &["85", "105"]);
+    checker.check(
+        json!({"type": "number", "multipleOf": 0.01, "minimum": 0.07, "exclusiveMaximum": 0.1}),
+        &["0.07", "0.09"],
+        &["0.06", "0.1"],
+    );
+    checker.check(
+        json!({"type": "integer", "multipleOf": 1000, "minimum": 1.7e15}),
+        &["1700000000000000"],
+        &["1"],
+    );
+    checker.check(
+        json!({"type": "number", "multipleOf": 2.5, "maximum": 10}),
+        &["7.5", "10", "-5"],
+        &["7", "12.5"],
     );
     checker.check(
         json!({"const": 9007199254740993_u64}),
