@@ -13,6 +13,7 @@ from measure import table, target
 from models import SMOLLM2_1_7B
 
 Task = dict[str, Any]
+SMALL_TALK = ["hi", "Thanks, that is all.", "Tell me a joke.", "What is the capital of Spain?"]
 
 
 def tool(task: Task) -> dict[str, Any]:
@@ -45,6 +46,13 @@ def run(server: Server, task: Task) -> tuple[bool, bool, str]:
     return has_called, is_sentence and has_facts, reply
 
 
+def answers_in_words(server: Server, task: Task, message: str) -> bool:
+    """Whether the Model leaves the task's tool alone for a `message` that needs none."""
+    body = {"messages": [{"role": "user", "content": message}], "tools": [tool(task)]}
+    reply = server.post("/v1/chat/completions", body | {"temperature": 0, "max_tokens": 20})
+    return not reply["choices"][0]["message"].get("tool_calls")
+
+
 def tool_loop() -> None:
     """SmolLM2-1.7B-Instruct, greedily, on 20 model-written tasks: a question, a call, its result and
     a reply. A reply counts if it ends by itself, is plain text, and has the facts that only the
@@ -53,9 +61,10 @@ def tool_loop() -> None:
     tasks = [json.loads(line) for line in lines]
     with (
         engines.serve(BINARY, "--device", "cpu", "--model", SMOLLM2_1_7B) as server,
-        ThreadPoolExecutor(len(tasks)) as pool,
+        ThreadPoolExecutor(4) as pool,
     ):
         outcomes = list(pool.map(partial(run, server), tasks))
+        in_words = sum(pool.map(partial(answers_in_words, server), tasks, SMALL_TALK))
     words = {True: "yes", False: "no"}
     rows = [
         [task["tool"], words[has_called], words[is_used], json.dumps(reply)]
@@ -63,3 +72,4 @@ def tool_loop() -> None:
     ]
     table(["Tool", "Called unasked", "Result used", "Reply"], rows)
     target("replies that use the result", sum(is_used for _, is_used, _ in outcomes), least=16)
+    target("messages that need no tool and get words", in_words, least=len(SMALL_TALK) - 1)

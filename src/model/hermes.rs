@@ -23,13 +23,13 @@ fn is_from(message: &Message, role: &str) -> bool {
 
 /// Describes the `tools` in the first message, which gets this `role` if there is no system message.
 ///
-/// The description has no sample call, since small Models copy a sample's placeholders into their answers.
+/// The sample call has only dots for values. Small Models copy named placeholders into their answers, and
+/// with no sample they call a tool even to answer a greeting.
 pub(super) fn describe(tools: &[Value], role: &str, messages: &mut Vec<Message>) {
     let listed: Vec<_> = tools.iter().map(|tool| dumps(&tool["function"])).collect();
     let description = format!(
-        "You can call these tools:\n<tools>\n{}\n</tools>\n\nTo call one, write a JSON object with its \
-         \"name\" and its \"arguments\" between <tool_call> and </tool_call>. If no tool is needed, \
-         answer directly.",
+        "You can call these tools:\n<tools>\n{}\n</tools>\n\nTo call one, write:\n<tool_call>\n\
+         {{\"name\": ..., \"arguments\": ...}}\n</tool_call>\nIf no tool is needed, answer directly.",
         listed.join("\n")
     );
     match messages.first_mut() {
