@@ -87,6 +87,7 @@ fn a_form_that_cannot_be_kept_is_refused_with_its_place() {
         (json!({"json": false}), &["unsatisfiable"]),
         (json!({"json": {"description": "a".repeat(1 << 20)}}), &["too large"]),
         (json!({"json": {"name": "x", "schema": {}}}), &["wrapped"]),
+        (json!({"json": {"name": "string", "title": "string"}}), &["no keyword that shapes"]),
         (json!({"json": "{"}), &["not valid JSON"]),
         (json!({"json": 3}), &["must be an object"]),
         (json!({"regex": "("}), &["the regex"]),

@@ -1,10 +1,17 @@
 //! The forms that an answer can be held to.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::error::{InferenceError, Result};
 
 const LONGEST_RULES: usize = 128 << 10;
+
+/// The keywords that restrict a value.
+const SHAPING: &str = "$dynamicRef $ref additionalProperties allOf anyOf const contains dependencies \
+    dependentRequired dependentSchemas enum exclusiveMaximum exclusiveMinimum format if items maxItems maxLength \
+    maxProperties maximum minItems minLength minProperties minimum multipleOf not oneOf pattern patternProperties \
+    prefixItems properties propertyNames required type unevaluatedItems unevaluatedProperties uniqueItems";
+const ANNOTATIONS: [&str; 5] = ["default", "definitions", "description", "examples", "title"];
 
 /// The form of an answer. One that ends with [`FinishReason::Stop`](crate::FinishReason::Stop) has it.
 ///
@@ -50,19 +57,32 @@ impl StructuredOutput {
                 }
                 "the grammar sets a rule's temperature, which is not supported: set the request's"
             }
-            Self::JsonSchema(Value::Object(schema)) => {
-                // Unknown keywords mean nothing, so such a schema would allow anything.
-                let wraps = ["schema", "json_schema", "parameters"]
-                    .iter()
-                    .any(|key| schema.contains_key(*key));
-                if !wraps || schema.contains_key("properties") || schema.contains_key("$schema") {
-                    return Ok(());
-                }
+            Self::JsonSchema(Value::Object(schema)) if is_wrapped(schema) => {
                 "the JSON Schema is wrapped in another object: give only the schema itself"
+            }
+            Self::JsonSchema(Value::Object(schema)) if is_sample(schema) => {
+                "the JSON Schema has no keyword that shapes the answer. A schema looks like \
+                 {\"type\": \"object\", \"properties\": {\"name\": {\"type\": \"string\"}}}"
             }
             Self::JsonSchema(schema) if !schema.is_boolean() => "the JSON Schema must be an object",
             _ => return Ok(()),
         };
         Err(InferenceError::invalid("structured_outputs", problem))
     }
+}
+
+/// Unknown keywords mean nothing, so the object around a schema would allow any answer.
+fn is_wrapped(schema: &Map<String, Value>) -> bool {
+    let has = |key: &str| schema.contains_key(key);
+    ["schema", "json_schema", "parameters"].into_iter().any(has)
+        && !has("properties")
+        && !has("$schema")
+}
+
+/// Whether `schema` is a sample of the answer, such as `{"name": "string"}`, which would allow any answer too.
+fn is_sample(schema: &Map<String, Value>) -> bool {
+    let is_field = |key: &String| !key.starts_with('$') && !ANNOTATIONS.contains(&key.as_str());
+    !schema.contains_key("$schema")
+        && !SHAPING.split(' ').any(|keyword| schema.contains_key(keyword))
+        && schema.keys().any(is_field)
 }

@@ -15,7 +15,7 @@ pub(super) struct Conjunction<'a> {
     pub schemas: Vec<&'a Value>,
     /// The lists of `anyOf` and `oneOf` from which an option is among the `schemas`.
     pub decided: Vec<*const Value>,
-    /// The properties that tell the options of its `oneOf`s apart. Without one, an answer would fit several.
+    /// The properties that tell the options of its `oneOf`s and `anyOf`s apart.
     pub tags: Vec<&'a str>,
 }
 
@@ -35,11 +35,10 @@ impl<'a> Conjunction<'a> {
         (counts(least).max().unwrap_or(0), counts(most).min())
     }
 
-    /// The lists of options from which none is chosen yet, each with its keyword.
-    pub fn undecided(&self) -> impl Iterator<Item = (&'static str, &'a Value)> {
-        let lists = ["oneOf", "anyOf"].into_iter();
-        let lists = lists.flat_map(|keyword| self.all(keyword).map(move |list| (keyword, list)));
-        lists.filter(|&(_, list)| list.is_array() && !self.decided.contains(&(list as *const _)))
+    /// The lists of `oneOf` and `anyOf` from which no option is chosen yet.
+    pub fn undecided(&self) -> impl Iterator<Item = &'a Value> {
+        let lists = self.all("oneOf").chain(self.all("anyOf"));
+        lists.filter(|&list| list.is_array() && !self.decided.contains(&(list as *const _)))
     }
 
     pub fn unsatisfiable(&self, why: impl std::fmt::Display) -> Fault<'a> {

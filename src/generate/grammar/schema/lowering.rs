@@ -152,16 +152,14 @@ impl<'a> Lowering<'a> {
         conjunction: &Conjunction<'a>,
         combinations: usize,
     ) -> Result<Vec<String>, Fault<'a>> {
-        let is_affordable = |&(_, options): &(_, &Value)| {
+        let is_affordable = |options: &&Value| {
             combinations == 1 || combinations * list(options).len() <= MOST_COMBINATIONS
         };
         let mut outcomes = Vec::new();
-        if let Some((keyword, options)) = conjunction.undecided().find(is_affordable) {
+        if let Some(options) = conjunction.undecided().find(is_affordable) {
             let mut rest = conjunction.clone();
             rest.decided.push(options);
-            if keyword == "oneOf" {
-                rest.tags.extend(self.tags(list(options))?);
-            }
+            rest.tags.extend(self.tags(list(options))?);
             for option in list(options) {
                 let narrowed = self.with(rest.clone(), &[option]);
                 let combinations = combinations * list(options).len();

@@ -14,7 +14,10 @@ const PARAMETER_BITS: u32 = 63;
 pub(super) struct Members {
     /// These come in their order.
     pub required: Vec<String>,
-    /// Each of these may come anywhere, once. Past about 50, the validator has to catch some repeats.
+    /// So many required members come before any other. An optional member before a union's tag would
+    /// choose the option for the Model.
+    pub leading: usize,
+    /// Each of these may come anywhere after the leading ones, once. Past about 50, the validator has to catch some repeats.
     pub optional: Vec<String>,
     /// These may come after the required ones, any number of times.
     pub repeatable: Vec<String>,
@@ -51,7 +54,7 @@ fn joined(operator: &str, conditions: impl IntoIterator<Item = String>) -> Optio
 impl Members {
     /// The expression for all of them between two brackets.
     pub fn between(&self, [open, close]: [char; 2], rules: &mut Rules) -> String {
-        let Self { required, optional, repeatable, least, most } = self;
+        let Self { required, leading, optional, repeatable, least, most } = self;
         if *most == Some(0) || optional.is_empty() && repeatable.is_empty() {
             return format!(r#""{open}" {} "{close}""#, required.join(r#" ", " "#));
         }
@@ -66,7 +69,9 @@ impl Members {
         rules.define(&format!("{other}::_"), &one_of(choices));
 
         let has_room = most.map(|most| format!("lt({others}, {most})"));
-        let may_add = joined("and", has_room.into_iter().chain(joined("or", remaining)));
+        let has_led = (*leading > 0).then(|| format!("ge({written}, {leading})"));
+        let may_add =
+            joined("and", has_room.into_iter().chain(has_led).chain(joined("or", remaining)));
         let may_add = may_add.unwrap_or_default();
         let in_turn = |(at, one)| format!("{one} {rest}::incr({written}) %if eq({written}, {at})");
         let another = format!("{other}::incr({others}) %if {may_add}");

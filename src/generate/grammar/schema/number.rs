@@ -147,11 +147,11 @@ fn doubles(rules: &mut Rules, grid: Option<&str>, least: f64, most: f64) -> Stri
     if least == 0.0 && most == f64::MAX {
         options.push(format!("{DECIMAL} /[eE][+-]?[0-9]{{1,2}}/"));
     }
-    // In an everyday range an exponent must not be a way back into it. Else a Model that starts to write
-    // 8 where the most is 1 would have to go on with "e-1".
-    let is_everyday = (1e-6..1e6).contains(&most);
-    if most >= f64::MIN_POSITIVE && !(is_everyday && (most < 1.0 || least >= 10.0)) {
-        let mantissa = if is_everyday { decimal(MANTISSA) } else { MANTISSA.into() };
+    // On a scale such as 0 to 5 an exponent must not be a way back into the range. Else a Model that starts
+    // to write 8 would have to go on with "e-1". Ranges within 0 to 1 hold values such as 3e-4.
+    let is_scale = most > 1.0 && most < 1e6;
+    if most >= f64::MIN_POSITIVE && !(is_scale && least >= 10.0) {
+        let mantissa = if is_scale { decimal(MANTISSA) } else { MANTISSA.into() };
         options.extend(scientific(rules, &mantissa, least.max(f64::MIN_POSITIVE), most));
     }
     rules.terminal(one_of(options))

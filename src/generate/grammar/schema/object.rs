@@ -87,9 +87,12 @@ impl<'a> Lowering<'a> {
             self.spend(demands.len() + patterns.len())?;
             let mut schemas = Vec::from_iter(demands.iter().flat_map(|demands| demands.on(name)));
             schemas.extend(conditional.get(name));
-            if required.contains(name) || conjunction.tags.contains(&name) && listed.contains(&name)
-            {
+            let is_tag = conjunction.tags.contains(&name) && listed.contains(&name);
+            if required.contains(name) || is_tag {
                 members.required.push(member(&key(name), &self.needed_value(&schemas)?));
+                if is_tag {
+                    members.leading = members.required.len();
+                }
             } else if let Some(value) = possible(self.value(&schemas))? {
                 members.optional.push(member(&key(name), &value));
             }
@@ -147,7 +150,7 @@ fn conditional_properties<'a>(
 ) -> Result<Vec<(&'a str, &'a Value)>, Fault<'a>> {
     let branches = |conjunction: &Conjunction<'a>| {
         let dependent = conjunction.all("dependentSchemas").chain(conjunction.all("dependencies"));
-        let options = conjunction.undecided().flat_map(|(_, options)| list(options));
+        let options = conjunction.undecided().flat_map(list);
         let branches = conjunction.all("then").chain(conjunction.all("else")).chain(options);
         Vec::from_iter(branches.chain(dependent.flat_map(entries).map(|(_, schema)| schema)))
     };

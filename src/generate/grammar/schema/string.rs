@@ -25,6 +25,9 @@ const FORMATS: [(&str, usize, usize); 10] = [
     ("uuid", 36, 36),
 ];
 
+/// No more than 9 digits in a row. A Model that is unsure of a fraction of a second writes zeros for ever.
+const SHORT_NUMBERS: &str = "^[^0-9]*([0-9]{1,9}[^0-9]+)*[0-9]{0,9}$";
+
 /// The work that may go into finding out whether any string meets several clauses.
 const EMPTINESS_FUEL: u64 = 10_000;
 
@@ -48,6 +51,9 @@ impl<'a> Lowering<'a> {
         let mut schema = json!({"type": "string", "format": format, "minLength": least});
         if let Some(most) = most.filter(|&most| most <= MOST_COUNTED) {
             schema["maxLength"] = most.into();
+        }
+        if ["date-time", "duration", "time"].contains(&format) {
+            schema["pattern"] = SHORT_NUMBERS.into();
         }
         Ok(self.rules.delegated(schema))
     }

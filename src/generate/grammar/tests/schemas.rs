@@ -118,6 +118,17 @@ fn only_the_properties_that_tell_options_apart_are_forced() {
         &[r#"{"kind": 1}"#],
         &[r#"{"all": true}"#],
     );
+    let pet = |kind, own: &str| json!({"properties": {"name": {}, "kind": {"const": kind}, own: {}}, "required": ["name"]});
+    for keyword in ["oneOf", "anyOf"] {
+        checker.check(
+            json!({keyword: [pet("cat", "lives"), pet("dog", "breed")]}),
+            &[r#"{"name": 1, "kind": "dog", "breed": 2}"#],
+            &[
+                r#"{"name": 1, "breed": 2, "kind": "dog"}"#,
+                r#"{"breed": 2, "name": 1, "kind": "dog"}"#,
+            ],
+        );
+    }
     checker.check(json!({"type": "object", "properties": {}}), &[r#"{"free": "a:b"}"#], &[]);
 }
 
@@ -150,8 +161,14 @@ fn a_number_ends_within_the_digits_of_a_double() {
     );
     checker.check(
         json!({"type": "number", "exclusiveMinimum": 0, "maximum": 1}),
-        &["1", "1.0", "0.001", "1e-5"],
-        &["0", "0.0", "1.1", "8e-1", &format!("1.{endless}")],
+        &["1", "1.0", "0.001", "1e-5", "3e-4", "2.5e-8"],
+        &["0", "0.0", "1.1", "2e0", &format!("1.{endless}")],
+    );
+    checker.check(json!({"type": "number", "minimum": 0, "maximum": 5}), &["4.5"], &["8e-1"]);
+    checker.check(
+        json!({"type": "string", "format": "date-time"}),
+        &[r#""2024-02-29T10:00:00.123456789+01:00""#],
+        &[r#""2024-02-29T10:00:00.0000000000Z""#],
     );
     checker.check(
         json!({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}),
