@@ -25,7 +25,7 @@ def tool(task: Task) -> dict[str, Any]:
 
 
 def run(server: Server, task: Task) -> tuple[bool, bool, str]:
-    """Whether the Model called the tool unasked, whether its reply uses the result, and that reply."""
+    """Whether the Model called the tool unasked, whether the reply uses the result, the reply."""
     messages = [{"role": "user", "content": task["question"]}]
 
     def ask(**more: Any) -> Any:
@@ -54,8 +54,8 @@ def answers_in_words(server: Server, task: Task, message: str) -> bool:
 
 
 def tool_loop() -> None:
-    """SmolLM2-1.7B-Instruct, greedily, on 20 model-written tasks: a question, a call, its result and
-    a reply. A reply counts if it ends by itself, is plain text, and has the facts that only the
+    """SmolLM2-1.7B-Instruct, greedily, on 20 model-written tasks: a question, a call, its result
+    and a reply. A reply counts if it ends by itself, is plain text, and has the facts that only the
     result gave."""
     lines = (Path(__file__).parent / "tool_tasks.jsonl").read_text().splitlines()
     tasks = [json.loads(line) for line in lines]

@@ -1,25 +1,25 @@
 //! The command line: one Generation printed as it grows, a job over a file, a chat, a vector, or the cache.
 
-mod args;
+pub mod args;
 pub mod chat;
 pub mod embed;
-mod form;
+pub mod form;
 pub mod hints;
-mod input;
-mod interrupt;
-pub mod job;
-mod labels;
+pub mod input;
+pub mod interrupt;
+pub mod job_flags;
+pub mod labels;
 mod models;
 mod models_file;
-mod speaker;
-mod terminal;
+mod printer;
+pub mod terminal;
 
 use clap_complete::Shell;
 use vllm_inferencer::{ModelLoader, Result};
 
 use self::args::Prompt;
 pub use self::args::{Args, Mode, read_flags};
-use self::speaker::Speaker;
+use self::printer::Printer;
 use self::terminal::print;
 pub use self::terminal::say_error;
 
@@ -54,9 +54,9 @@ pub fn generate(args: &Args, prompt: Prompt) -> Result<()> {
         }
         _ => (args.request(&prompt)?, prompt.as_str()),
     };
-    let speaker = Speaker::start(args, &request)?;
+    let printer = Printer::start(args, &request)?;
     if !args.chat {
-        hints::if_it_could_chat(&speaker.engine, &prompt);
+        hints::if_it_could_chat(&printer.engine, &prompt);
     }
-    speaker.answer(speaker.engine.prepare(request, 1)?, opening, None).map(drop)
+    printer.answer(printer.engine.prepare(request, 1)?, opening, None).map(drop)
 }

@@ -22,9 +22,11 @@ pub use self::request::EncodeRequest;
 use self::scheduler::{Job, Scheduled, Scheduler};
 use self::validate::Validator;
 use crate::error::{InferenceError, Result};
-use crate::fair::{Places, Tenant};
-use crate::model::{Encoder, ModelKind, Seat, Tokenizer};
+use crate::model::{Encoder, ModelKind};
 use crate::ops::{Device, KvStore};
+use crate::runtime::Seat;
+use crate::runtime::{Places, Tenant};
+use crate::text::Tokenizer;
 
 /// A handle to the thread that runs an [`Encoder`]. Clones share that thread, which ends when the last
 /// handle is dropped and the accepted requests are done.
@@ -67,10 +69,7 @@ impl EncoderEngine {
             jobs,
             validator: Arc::new(Validator { tokenizer, recipe, vocabulary: encoder.vocabulary() }),
             device: encoder.device(),
-            places: Places::new(
-                options.max_batch.saturating_add(options.max_queue),
-                "EncoderOptions",
-            ),
+            places: Places::new(options.max_batch.saturating_add(options.max_queue)),
             tenant: Tenant::default(),
             running: Arc::default(),
             alive,

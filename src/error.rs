@@ -1,14 +1,17 @@
 //! The one error type.
 
+mod remedy;
+
 use std::fmt::Display;
 
+use self::Remedy::{KvCacheMb, MaxBatch};
+pub use self::remedy::Remedy;
 use error_tools::typed::Error;
 
 /// A `Result` whose error is an [`InferenceError`].
 pub type Result<T, E = InferenceError> = std::result::Result<T, E>;
 
-/// Why Inference failed. Every message names the cause and, where there is one, the remedy.
-/// It names an option as this library does, such as `EngineOptions::kv_cache_mb`.
+/// Why Inference failed. Every message names the cause and, where there is one, a [`Remedy`].
 #[derive(Clone, Debug, Error, PartialEq)]
 #[non_exhaustive]
 pub enum InferenceError {
@@ -74,8 +77,8 @@ pub(crate) fn device_failure(cause: String) -> InferenceError {
     let is_full = ["OUT_OF_MEMORY", "ALLOC_FAILED"].iter().any(|sign| cause.contains(sign));
     InferenceError::GenerationError(match is_full {
         true => format!(
-            "the GPU is out of memory: lower EngineOptions::kv_cache_mb or \
-             EngineOptions::max_batch, stop what else uses it, or use a smaller Model ({cause})"
+            "the GPU is out of memory: lower {KvCacheMb} or \
+             {MaxBatch}, stop what else uses it, or use a smaller Model ({cause})"
         ),
         false => cause,
     })

@@ -1,4 +1,4 @@
-//! The coordinator: one thread that owns the Model and turns requests into Generations.
+//! The core: one thread that owns the Model and turns requests into Generations.
 
 mod allowance;
 mod batch;
@@ -9,10 +9,9 @@ mod options;
 mod output;
 mod prepared;
 mod queue;
-mod reply;
 mod request;
 mod sampling;
-mod scheduler;
+pub(crate) mod scheduler;
 mod sequence;
 mod speculation;
 #[cfg(test)]
@@ -30,7 +29,7 @@ use tokio::sync::watch;
 pub use self::allowance::Allowance;
 pub use self::batch::Batch;
 use self::event::stopped;
-pub use self::event::{Event, FinishReason, Generation, Progress, Response, Score};
+pub use self::event::{Event, FinishReason, Generation, Progress, Response, TokenLogprob};
 pub use self::grammar::structured::StructuredOutput;
 use self::load::Load;
 pub use self::load::Occupancy;
@@ -38,9 +37,9 @@ use self::options::PoolSize;
 pub use self::options::{Drafts, EngineOptions};
 pub use self::prepared::Prepared;
 use self::queue::Queue;
-pub use self::reply::parser::{ReplyParser, ReplyPart};
-use self::request::Settings;
+use self::request::SamplingParams;
 pub use self::request::{Prompt, Request};
+use self::scheduler::blocks::BlockPool;
 use self::scheduler::{ScheduledSequence, Scheduler};
 use self::sequence::{Job, Sequence};
 use self::speculation::drafter::Drafter;
@@ -48,10 +47,13 @@ use self::speculation::policy::Policy;
 use self::speculation::warmup::QuantizeQueue;
 use self::validate::Validator;
 use self::wakeup::Wakeup;
+use crate::error::Remedy::AdapterOption;
 use crate::error::{InferenceError, Result};
-use crate::fair::Tenant;
-use crate::model::{BlockPool, Model, Output, Seat, Tokenizer};
+use crate::model::{Model, Output};
 use crate::ops::{BLOCK_SIZE, Device, GpuMemory, KvStore, Weights};
+use crate::runtime::Seat;
+use crate::runtime::Tenant;
+use crate::text::Tokenizer;
 
 /// How long a new Engine waits for a request before it spends the time on building copies.
 const IDLE_BEFORE_COPYING: Duration = Duration::from_millis(50);
@@ -92,10 +94,10 @@ impl Engine {
         let (report, ready) = mpsc::channel();
         thread::Builder::new().name("engine".into()).spawn(move || {
             let _life = life;
-            match Coordinator::new(model, BlockPool::new(blocks), reserve, inbox, &options, load) {
-                Ok(coordinator) => {
-                    let _ = report.send(Ok(coordinator.copies.planned));
-                    coordinator.run();
+            match EngineCore::new(model, BlockPool::new(blocks), reserve, inbox, &options, load) {
+                Ok(core) => {
+                    let _ = report.send(Ok(core.copies.planned));
+                    core.run();
                 }
                 Err(error) => _ = report.send(Err(error)),
             }
@@ -119,7 +121,7 @@ impl Engine {
     pub fn with_adapter(&self, name: &str) -> Result<Self> {
         let Some((_, number)) = self.adapters.iter().find(|(known, _)| known == name) else {
             let message =
-                format!("there is no adapter \"{name:.200}\": add it with ModelLoader::adapter");
+                format!("there is no adapter \"{name:.200}\": add it with {AdapterOption}");
             return Err(InferenceError::invalid("model", message));
         };
         Ok(Self { adapter: Some(*number), ..self.clone() })
@@ -170,7 +172,7 @@ impl Engine {
     /// `request` with the temperature, filters and repetition penalty that the checkpoint's
     /// `generation_config.json` recommends, as far as it has any.
     pub fn with_recommended_sampling(&self, mut request: Request) -> Request {
-        request.settings.sampling.adopt(&self.validator.recommended);
+        request.params.sampling.adopt(&self.validator.recommended);
         request
     }
 
@@ -197,8 +199,8 @@ impl Engine {
     pub fn submit(&self, request: Request) -> Result<Generation> {
         request.check_without_model(&self.validator.options)?;
         let permit = Arc::new(self.queue.load.places.take(&self.tenant)?);
-        let settings = Settings { adapter: self.adapter, ..request.settings };
-        let mut validated = self.validator.check(vec![request.prompt], settings, &self.tenant)?;
+        let params = SamplingParams { adapter: self.adapter, ..request.params };
+        let mut validated = self.validator.check(vec![request.prompt], params, &self.tenant)?;
         self.queue.push(validated.remove(0), permit)
     }
 
@@ -228,8 +230,8 @@ impl Engine {
         choices: usize,
         like: Request,
     ) -> Result<Prepared> {
-        let settings = Settings { adapter: self.adapter, ..like.settings };
-        Prepared::new(&self.validator, &self.queue, &self.tenant, prompts, choices, settings)
+        let params = SamplingParams { adapter: self.adapter, ..like.params };
+        Prepared::new(&self.validator, &self.queue, &self.tenant, prompts, choices, params)
     }
 
     /// [`prepare_batch`](Self::prepare_batch) for `choices` continuations of the request's own Prompt.
@@ -239,7 +241,7 @@ impl Engine {
     }
 }
 
-struct Coordinator {
+struct EngineCore {
     model: Model,
     /// The keys and values in the scheduler's blocks.
     store: Box<dyn KvStore>,
@@ -250,7 +252,7 @@ struct Coordinator {
     wakeup: Wakeup,
 }
 
-impl Coordinator {
+impl EngineCore {
     fn new(
         mut model: Model,
         pool: BlockPool,

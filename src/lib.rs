@@ -17,20 +17,21 @@
 
 mod embed;
 mod error;
-mod fair;
 mod generate;
+mod hub;
 mod model;
 mod ops;
+mod runtime;
+mod text;
 
 pub use embed::{EncodeRequest, EncoderEngine, EncoderOptions, PreparedTexts};
-pub use error::{InferenceError, Result};
-pub use fair::{FairShares, MemoryBudget, MemoryHold, Tenant};
+pub use error::{InferenceError, Remedy, Result};
 pub use generate::{
     Allowance, Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Occupancy,
-    Prepared, Progress, Prompt, ReplyParser, ReplyPart, Request, Response, Score, StructuredOutput,
+    Prepared, Progress, Prompt, Request, Response, StructuredOutput, TokenLogprob,
 };
-pub use model::{
-    Adapter, Chat, DEFAULT_MODEL, DownloadProgress, Encoder, Model, ModelKind, ModelLoader,
-    Resources, Tokenizer, ToolChoice,
-};
+pub use hub::{DEFAULT_MODEL, DownloadProgress};
+pub use model::{Adapter, Encoder, Model, ModelKind, ModelLoader};
 pub use ops::{Device, Kernels, Precision};
+pub use runtime::{FairShares, MemoryBudget, MemoryHold, Resources, Tenant};
+pub use text::{Chat, ReplyParser, ReplyPart, Tokenizer, ToolChoice};

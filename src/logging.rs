@@ -2,18 +2,16 @@
 
 pub mod stderr;
 
-use std::io::{self, Write};
+use std::io;
 
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt::writer::MakeWriterExt;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use self::stderr::Stderr;
-use crate::api::flags::with_flags;
 
 /// The `tracing` target of the line for each request.
 pub const REQUEST_LOG: &str = "request";
@@ -41,7 +39,7 @@ pub fn start_logging(server: bool, format: LogFormat) -> io::Result<()> {
         .with_target(env!("CARGO_CRATE_NAME"), level)
         .with_target(REQUEST_LOG, if json { LevelFilter::INFO } else { LevelFilter::OFF });
     let lines = tracing_subscriber::fmt::layer()
-        .with_writer((|| WithFlags).with_max_level(Level::WARN).or_else(|| Stderr))
+        .with_writer(|| Stderr)
         .with_target(false)
         .with_ansi(false)
         .log_internal_errors(false);
@@ -52,20 +50,6 @@ pub fn start_logging(server: bool, format: LogFormat) -> io::Result<()> {
     };
     tracing_subscriber::registry().with(wanted).with(lines).init();
     if server { stderr::stop_waiting() } else { Ok(()) }
-}
-
-/// Stderr, for lines that may name the library's options. Each comes in one write.
-struct WithFlags;
-
-impl Write for WithFlags {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let named = with_flags(String::from_utf8_lossy(line));
-        Stderr.write_all(named.as_bytes()).map(|()| line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 /// Whether stderr is for JSON alone.

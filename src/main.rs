@@ -2,6 +2,7 @@
 
 mod api;
 mod cli;
+mod job;
 mod logging;
 mod server;
 mod setup;
@@ -10,7 +11,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::CommandFactory;
-use vllm_inferencer::{InferenceError, Result};
+use vllm_inferencer::{InferenceError, Remedy, Result};
 
 use crate::cli::{Args, Mode, hints};
 use crate::logging::stderr::Stderr;
@@ -40,6 +41,7 @@ struct Command {
 
 fn main() -> ExitCode {
     let Command { args, server } = cli::read_flags();
+    Remedy::set_wording(api::flags::flag_for);
     size_candle_pools(&args);
     let code = match run(&args, &server) {
         Ok(()) => ExitCode::SUCCESS,
@@ -72,7 +74,7 @@ fn run(args: &Args, server: &ServerOptions) -> Result<()> {
         Mode::Generate(prompt) if args.embed => cli::embed::run(args, prompt),
         Mode::Generate(prompt) => cli::generate(args, prompt),
         Mode::Chat => cli::chat::run(args),
-        Mode::Job(path) => cli::job::run(args, path),
+        Mode::Job(path) => job::run(args, path),
         Mode::Serve => server::serve(args.models.all()?, args.truncate, server),
     }
 }

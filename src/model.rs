@@ -1,45 +1,20 @@
 //! Finding and loading a Model.
 
 mod architecture;
-mod cache;
-mod chat;
-mod checkpoint;
-mod checksum;
 mod common;
-mod config;
-mod control;
-mod decoder;
-mod encoder;
 mod families;
-mod files;
 mod fingerprint;
-mod forward;
 mod generation_config;
 mod generator;
-mod head;
-mod hermes;
-mod hub;
 mod kind;
 mod load;
-mod lora;
-mod memory;
-mod pooling;
-mod quantize;
-mod reader;
-mod recipe;
-mod resources;
-mod rope;
-mod source;
-mod template;
+mod network;
+mod pooling_config;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
-mod tojson;
-mod tokenizer;
-mod tokenizer_class;
-mod tools;
-mod turns;
+mod weights;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -47,26 +22,20 @@ use std::sync::Arc;
 use std::thread::available_parallelism;
 
 pub(crate) use self::architecture::Limits;
-pub(crate) use self::cache::{Block, BlockPool, KvCache};
-pub use self::chat::Chat;
-pub use self::encoder::Encoder;
-pub(crate) use self::encoder::EncoderInput;
-pub(crate) use self::forward::SequenceInput;
 pub(crate) use self::generation_config::RecommendedSampling;
 pub use self::generator::{Adapter, Model};
-pub(crate) use self::head::{Output, OutputKind};
-pub use self::hub::{DEFAULT_MODEL, DownloadProgress};
 pub use self::kind::ModelKind;
 use self::load::{Sources, Target};
-pub(crate) use self::quantize::QuantizeStep;
-pub(crate) use self::recipe::Recipe;
-pub use self::resources::Resources;
-pub use self::tokenizer::Tokenizer;
-pub use self::tools::ToolChoice;
-pub(crate) use self::tools::{CallFormat, Calling};
-pub(crate) use self::turns::Seat;
+pub use self::network::encoder::Encoder;
+pub(crate) use self::network::encoder::EncoderInput;
+pub(crate) use self::network::forward::SequenceInput;
+pub(crate) use self::network::head::{Output, OutputKind};
+pub(crate) use self::pooling_config::PoolingConfig;
+pub(crate) use self::weights::draft::QuantizeStep;
 use crate::error::Result;
+use crate::hub::{self, DEFAULT_MODEL, DownloadProgress, source};
 use crate::ops::{self, Device, Kernels, Precision};
+use crate::runtime::Resources;
 
 /// Finds, fetches and loads a [`Model`] or an [`Encoder`].
 #[derive(Clone)]

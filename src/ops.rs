@@ -29,6 +29,7 @@ pub(crate) use self::kv::{
 };
 pub(crate) use self::mask::TokenMask;
 pub use self::options::{Kernels, Precision};
+use crate::error::Remedy::{DeviceOption, KernelsOption};
 use crate::error::{InferenceError, Result};
 
 /// Picks the backend: the tuned kernels, unless others are asked for. If the `pool` has to be started, it
@@ -45,8 +46,10 @@ pub(crate) fn select(
         (_, Some(Kernels::Reference), _) | (_, _, Device::Cuda(_)) => {
             return Err(InferenceError::invalid(
                 "precision",
-                "int8 runs only on the tuned CPU kernels: drop ModelLoader::kernels and \
-                 ModelLoader::device, or use f32",
+                format!(
+                    "int8 runs only on the tuned CPU kernels: drop {KernelsOption} and \
+                 {DeviceOption}, or use f32"
+                ),
             ));
         }
         _ => Device::Cpu,

@@ -14,11 +14,15 @@ Module = tuple[str, ...]
 # A module may use those of the layers after its own, but none beside it.
 LAYERS = [
     {"main", "lib"},
+    {"job"},
     {"cli", "server"},
     {"setup", "logging"},
     {"api"},
     {"generate", "embed"},
-    {"model", "fair"},
+    {"model"},
+    {"runtime"},
+    {"text"},
+    {"hub"},
     {"ops"},
     {"error"},
 ]

@@ -7,8 +7,6 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use vllm_inferencer::InferenceError;
 
-use super::flags::with_flags;
-
 #[derive(Serialize, ToSchema)]
 pub struct ApiError {
     #[serde(skip)]
@@ -95,8 +93,7 @@ impl From<InferenceError> for ApiError {
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!("{error}");
         }
-        let message = if code == "unknown_field" { error.to_string() } else { with_flags(&error) };
-        let answer = Self::new(status, code, message);
+        let answer = Self::new(status, code, &error);
         match error {
             InferenceError::InvalidInput { param, .. } => answer.about(param),
             _ => answer,

@@ -2,39 +2,32 @@
 
 use std::time::Duration;
 
-/// The library's names for its options, and ours.
-const FLAGS: &[(&str, &str)] = &[
-    ("set ModelLoader::revision to main", "add --revision main"),
-    ("EngineOptions::kv_cache_mb", "--kv-cache-mb"),
-    ("EngineOptions::max_batch", "--max-batch"),
-    ("EngineOptions::max_queue", "--max-queue"),
-    ("EngineOptions::max_tokens_limit", "--max-tokens-limit"),
-    ("EngineOptions::queue_timeout", "--queue-timeout"),
-    ("EncoderOptions::max_batch", "--max-batch"),
-    ("EncoderOptions::max_queue", "--max-queue"),
-    ("EncoderOptions::queue_timeout", "--queue-timeout"),
-    ("EncodeRequest::truncate", "\"truncate\": true, or --truncate"),
-    ("use ModelLoader::load_encoder", "serve it, or for an embedder use --embed"),
-    ("ModelLoader::adapter", "--lora"),
-    ("ModelLoader::device", "--device"),
-    ("ModelLoader::download", "--download-only"),
-    ("ModelLoader::kernels", "--kernels"),
-    ("ModelLoader::new", "--model"),
-    ("ModelLoader::offline", "--offline"),
-    ("ModelLoader::revision", "--revision"),
-    ("ModelLoader::threads", "--threads"),
-    ("Device::Cpu", "--device cpu"),
-    ("Kernels::Exact", "--kernels exact"),
-    ("Kernels::Reference", "--kernels reference"),
-    ("a Prompt::Text", "a plain Prompt, with /v1/completions or without --chat"),
-];
+use vllm_inferencer::Remedy;
 
-/// One of the library's messages, with a flag for each option that it names as a word of its own.
-pub fn with_flags(message: impl ToString) -> String {
-    let forms = FLAGS.iter().flat_map(|names| [(' ', names), ('(', names)]);
-    forms.fold(message.to_string(), |message, (before, (name, flag))| {
-        message.replace(&format!("{before}{name}"), &format!("{before}{flag}"))
-    })
+/// A remedy as users of the CLI and of the HTTP Server know it.
+pub fn flag_for(remedy: Remedy) -> &'static str {
+    match remedy {
+        Remedy::AdapterOption => "--lora",
+        Remedy::CpuDevice => "--device cpu",
+        Remedy::DeviceOption => "--device",
+        Remedy::DownloadOnly => "--download-only",
+        Remedy::ExactKernels => "--kernels exact",
+        Remedy::KernelsOption => "--kernels",
+        Remedy::KvCacheMb => "--kv-cache-mb",
+        Remedy::MainRevision => "add --revision main",
+        Remedy::MaxBatch => "--max-batch",
+        Remedy::MaxQueue => "--max-queue",
+        Remedy::MaxTokensLimit => "--max-tokens-limit",
+        Remedy::ModelOption => "--model",
+        Remedy::Offline => "--offline",
+        Remedy::PlainPrompt => "a plain Prompt, with /v1/completions or without --chat",
+        Remedy::QueueTimeout => "--queue-timeout",
+        Remedy::ReferenceKernels => "--kernels reference",
+        Remedy::RevisionOption => "--revision",
+        Remedy::RunAsEncoder => "serve it, or for an embedder use --embed",
+        Remedy::ThreadCount => "--threads",
+        Remedy::Truncate => "\"truncate\": true, or --truncate",
+    }
 }
 
 /// Parses a time limit.

@@ -12,7 +12,7 @@ use vllm_inferencer::{Request, Result};
 
 use super::form::{Form, Setting};
 use super::input::TextFile;
-use super::job::flags::JobFlags;
+use super::job_flags::JobFlags;
 use super::models::Models;
 use super::terminal;
 use crate::api::embed::VectorSettings;

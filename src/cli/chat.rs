@@ -10,9 +10,8 @@ use vllm_inferencer::{Chat, InferenceError, Prepared, Request, Result};
 use super::args::Args;
 use super::input::TextFile;
 use super::interrupt::Interrupts;
-use super::speaker::Speaker;
+use super::printer::Printer;
 use super::terminal::{count, say};
-use crate::api::flags::with_flags;
 
 const HELP: &str = "\
 Enter      sends the message. Pasted lines are one message, and Ctrl-V Ctrl-J starts a new line
@@ -26,7 +25,7 @@ Ctrl-C     stops a reply, or clears the line
 const ROOM_TO_REPLY: usize = 512;
 
 struct Conversation {
-    speaker: Speaker,
+    printer: Printer,
     request: Request,
     /// What comes before the first turn.
     start: Chat,
@@ -37,15 +36,15 @@ struct Conversation {
 pub fn run(args: &Args) -> Result<()> {
     let greeting = args.setting.chat().message("user", "Hello");
     let request = args.request(greeting.clone())?;
-    let speaker = Speaker::start(args, &request)?;
+    let printer = Printer::start(args, &request)?;
     // A Model that cannot chat should say so before anything is typed.
     if let Err(error @ InferenceError::InvalidInput { code: "no_chat_template", .. }) =
-        speaker.engine.tokenizer().render(&greeting)
+        printer.engine.tokenizer().render(&greeting)
     {
         return Err(error);
     }
     let conversation =
-        Conversation { speaker, request, start: args.setting.chat(), turns: VecDeque::new() };
+        Conversation { printer, request, start: args.setting.chat(), turns: VecDeque::new() };
     if stdin().is_terminal() { conversation.at_terminal() } else { conversation.through_pipe() }
 }
 
@@ -58,7 +57,7 @@ impl Conversation {
                 "" => {}
                 "/new" => self.turns.clear(),
                 _ => {
-                    let reply = self.speaker.answer(self.prepare(&message, 0)?, "", None)?;
+                    let reply = self.printer.answer(self.prepare(&message, 0)?, "", None)?;
                     self.turns.push_back((message, reply.text));
                 }
             }
@@ -76,7 +75,7 @@ impl Conversation {
             (Interrupts::catch()?, DefaultEditor::with_config(config).map_err(failed)?);
         say(format_args!(
             "Chatting with {}. /help lists the keys, and Ctrl-D ends.",
-            self.speaker.description
+            self.printer.description
         ));
         loop {
             let message = match editor.readline("> ") {
@@ -103,8 +102,7 @@ impl Conversation {
                 _ => match self.take_turn(message, &mut interrupts) {
                     Err(error @ InferenceError::InvalidInput { .. }) => {
                         say(format_args!(
-                            "error: {}. That turn is not kept; Up brings its message back.",
-                            with_flags(error)
+                            "error: {error}. That turn is not kept; Up brings its message back."
                         ));
                     }
                     outcome => outcome?,
@@ -120,11 +118,11 @@ impl Conversation {
         };
         let chat =
             self.turns.iter().skip(dropped).fold(self.start.clone(), add).message("user", message);
-        self.speaker.engine.prepare(self.request.clone().prompt(chat), 1)
+        self.printer.engine.prepare(self.request.clone().prompt(chat), 1)
     }
 
     fn take_turn(&mut self, message: String, interrupts: &mut Interrupts) -> Result<()> {
-        let context = self.speaker.engine.max_sequence_length();
+        let context = self.printer.engine.max_sequence_length();
         let longest = context - ROOM_TO_REPLY.min(context / 4);
         let is_too_long = |outcome: &Result<Prepared>| match outcome {
             Ok(prepared) => prepared.prompt_ids().any(|ids| ids.len() > longest),
@@ -147,7 +145,7 @@ impl Conversation {
         }
         // A second Ctrl-C for the last reply is not meant for this one.
         interrupts.unless_interrupted(async {});
-        let reply = self.speaker.answer(prepared, "", Some(interrupts))?;
+        let reply = self.printer.answer(prepared, "", Some(interrupts))?;
         match reply.response {
             None => say("Stopped. The conversation goes on from here."),
             Some(response) if response.prompt_tokens + response.tokens_generated >= context => {

@@ -11,7 +11,7 @@ use crate::api::embed::Embedded;
 use crate::setup::Setup;
 
 /// What would be wrong with any text is refused here.
-pub(super) fn start(args: &Args, setup: &Setup, encoder: Encoder) -> Result<EncoderEngine> {
+pub fn start(args: &Args, setup: &Setup, encoder: Encoder) -> Result<EncoderEngine> {
     let engine = setup.start_encoder(encoder)?;
     engine.encode(&args.vectors.apply(EncodeRequest::embed([""; 0])))?;
     Ok(engine)

@@ -35,7 +35,7 @@ pub async fn probabilities(
     let (mut batch, mut sums) =
         (engine.submit_batch(prompts, 1, like)?, vec![0.0_f64; distinct.len()]);
     while let Some((index, event)) = batch.next_event().await.transpose()? {
-        if let Event::Score(score) = event {
+        if let Event::Logprob(score) = event {
             sums[index] += f64::from(score.logprob.unwrap_or(0.0));
         }
     }

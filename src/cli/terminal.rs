@@ -10,7 +10,6 @@ use std::time::Duration;
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use vllm_inferencer::{DownloadProgress, InferenceError, Result};
 
-use crate::api::flags::with_flags;
 use crate::logging::is_json;
 use crate::logging::stderr::Stderr;
 
@@ -46,7 +45,7 @@ pub fn say_error(error: &InferenceError) {
     if is_json() {
         tracing::error!("{error}");
     } else {
-        say(format_args!("error: {}", with_flags(error)));
+        say(format_args!("error: {error}"));
     }
 }
 

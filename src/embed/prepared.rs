@@ -8,8 +8,8 @@ use tokio::sync::oneshot;
 
 use super::scheduler::{Job, Observer};
 use crate::error::{InferenceError, Result};
-use crate::fair::{Place, Tenant};
 use crate::model::EncoderInput;
+use crate::runtime::{Place, Tenant};
 
 /// Encoded texts, with a place in the queue that is held for them until this is dropped.
 #[must_use = "nothing runs until it is started"]

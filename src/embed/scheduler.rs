@@ -7,9 +7,10 @@ use std::time::Instant;
 use tokio::sync::oneshot;
 
 use super::options::EncoderOptions;
+use crate::error::Remedy::QueueTimeout;
 use crate::error::{InferenceError, Result};
-use crate::fair::{FairShares, Place, Tenant};
 use crate::model::EncoderInput;
+use crate::runtime::{FairShares, Place, Tenant};
 
 /// Is told the Tokens of each text that has been computed.
 pub(super) type Observer = Arc<dyn Fn(usize) + Send + Sync>;
@@ -94,7 +95,7 @@ impl Scheduler {
                 self.options.queue_timeout.filter(|&limit| job.arrived.elapsed() > limit)
             {
                 job.failure = Some(InferenceError::Overloaded(format!(
-                    "the request waited {} s without starting (EncoderOptions::queue_timeout): try again shortly",
+                    "the request waited {} s without starting ({QueueTimeout}): try again shortly",
                     limit.as_secs_f64()
                 )));
             }
@@ -149,7 +150,7 @@ mod tests {
             dimensions: None,
             observer: None,
             arrived: Instant::now() - Duration::from_secs(1),
-            place: crate::fair::Places::new(1, "").take(&tenant).unwrap(),
+            place: crate::runtime::Places::new(1).take(&tenant).unwrap(),
             tenant,
             turn: 0,
             reply,

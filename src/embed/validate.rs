@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use super::request::{EncodeRequest, Inputs};
+use crate::error::Remedy::Truncate;
 use crate::error::{InferenceError, Result};
-use crate::model::{EncoderInput, ModelKind, Recipe, Tokenizer};
+use crate::model::{EncoderInput, ModelKind, PoolingConfig};
+use crate::text::Tokenizer;
 
 const MOST_TEXTS: usize = 2048;
 
@@ -29,7 +31,7 @@ impl Encoded<'_> {
 
 pub(super) struct Validator {
     pub tokenizer: Arc<Tokenizer>,
-    pub recipe: Arc<Recipe>,
+    pub recipe: Arc<PoolingConfig>,
     pub vocabulary: usize,
 }
 
@@ -50,7 +52,7 @@ impl Validator {
             Inputs::Tokens(lists) => ("input", lists.len(), ModelKind::Embedder),
             Inputs::Pairs { documents, .. } => ("documents", documents.len(), ModelKind::Reranker),
         };
-        let Recipe { kind: own, dimensions: most, .. } = *self.recipe;
+        let PoolingConfig { kind: own, dimensions: most, .. } = *self.recipe;
         if kind != own {
             let message =
                 format!("the Model is {}, not {}", own.with_article(), kind.with_article());
@@ -86,7 +88,7 @@ impl Validator {
     }
 
     fn prompt(&self, name: Option<&String>) -> Result<&str> {
-        let Recipe { prompts, default_prompt, .. } = &*self.recipe;
+        let PoolingConfig { prompts, default_prompt, .. } = &*self.recipe;
         let Some(name) = name.or(default_prompt.as_ref()) else { return Ok("") };
         prompts.get(name).map(String::as_str).ok_or_else(|| {
             let known = Vec::from_iter(prompts.keys().map(String::as_str)).join(", ");
@@ -179,7 +181,7 @@ impl Shaping<'_> {
                 first.estimate.or(second.and_then(|text| text.estimate)).map_or("", |_| "about ");
             let with = if second.is_some() { " with the query" } else { "" };
             let message = format!(
-                "{} has {about}{} Tokens{with}: split it, or have its end cut off (EncodeRequest::truncate). This \
+                "{} has {about}{} Tokens{with}: split it, or have its end cut off ({Truncate}). This \
                  model's maximum context length is {longest} tokens",
                 self.place(index),
                 a + b + self.special

@@ -68,7 +68,7 @@ pub enum Event {
     },
     /// One Token, if [`scores`](crate::Request::scores) asked for them. It comes just before the
     /// text in which it starts, or at the end if that is never sent.
-    Score(Score),
+    Logprob(TokenLogprob),
     /// More of the completion.
     #[non_exhaustive]
     Text {
@@ -89,7 +89,7 @@ pub enum Event {
 /// One Token's place in the Model's own distribution, before any bias, penalty, temperature or filter.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[non_exhaustive]
-pub struct Score {
+pub struct TokenLogprob {
     /// The Token.
     pub id: u32,
     /// The natural logarithm of its probability. `None` for the Prompt's first Token.

@@ -5,10 +5,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::options::EngineOptions;
+use super::scheduler::blocks::KvCache;
 use super::wakeup::Wakeup;
-use crate::fair::{Place, Places};
-use crate::model::KvCache;
 use crate::ops::BLOCK_SIZE;
+use crate::runtime::{Place, Places};
 
 /// How busy an [`Engine`](super::Engine) is. The counts may lag by one pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,10 +58,8 @@ pub(super) struct Load {
 
 impl Load {
     pub fn new(options: &EngineOptions, blocks: usize) -> Arc<Self> {
-        let (max_batch, places) = (
-            options.max_batch,
-            Places::new(options.max_batch + options.max_queue, "EngineOptions"),
-        );
+        let (max_batch, places) =
+            (options.max_batch, Places::new(options.max_batch + options.max_queue));
         let [running, blocks_used, reserved] = Default::default();
         let wakeup = Wakeup::default();
         Arc::new(Self { max_batch, places, wakeup, blocks, running, blocks_used, reserved })

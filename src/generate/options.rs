@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::error::Remedy::KvCacheMb;
 use crate::error::{InferenceError, Result};
 use crate::model::Model;
 use crate::ops::BLOCK_SIZE;
@@ -142,7 +143,7 @@ impl EngineOptions {
             let more = if fits { "" } else { "give the process more memory and " };
             tracing::warn!(
                 "the context is {tokens} Tokens, not the Model's {context}, since the KV pool has \
-                 {mb} MiB: for all of it, {more}set EngineOptions::kv_cache_mb to {whole_mb}"
+                 {mb} MiB: for all of it, {more}set {KvCacheMb} to {whole_mb}"
             );
         } else {
             tracing::info!(
@@ -177,11 +178,11 @@ fn pool_blocks(
     let problem = if budget > spare {
         format!(
             "is more than the {spare} MiB that the weights leave this Model: lower \
-             EngineOptions::kv_cache_mb"
+             {KvCacheMb}"
         )
     } else if blocks == 0 {
         let least = block_bytes.div_ceil(1 << 20);
-        format!("holds no block: raise EngineOptions::kv_cache_mb to at least {least}")
+        format!("holds no block: raise {KvCacheMb} to at least {least}")
     } else {
         return Ok(blocks.min(LARGEST_COUNT as u64) as usize);
     };

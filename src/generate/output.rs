@@ -10,12 +10,13 @@ use std::time::Duration;
 
 use self::content::ContentStops;
 use self::detokenize::Detokenizer;
-use super::event::{Event, EventSender, FinishReason, Generation, Response, Score};
+use super::event::{Event, EventSender, FinishReason, Generation, Response, TokenLogprob};
 use super::grammar::compiled::Grammar;
-use super::reply::parser::ReplyParser;
-use super::request::Settings;
+use super::request::SamplingParams;
 use super::sampling::logprobs;
 use crate::error::InferenceError;
+use crate::error::Remedy::DownloadOnly;
+use crate::text::ReplyParser;
 
 /// A Prompt as both text and Tokens.
 #[derive(Default)]
@@ -33,17 +34,17 @@ pub(super) struct EncodedPrompt {
 /// Turns a sequence's Tokens into the events of its [`Generation`].
 pub(super) struct OutputProcessor {
     prompt: Arc<EncodedPrompt>,
-    settings: Arc<Settings>,
+    params: Arc<SamplingParams>,
     events: EventSender,
     text: Detokenizer,
     stops: ContentStops,
     /// A parser that has read nothing.
     parser: ReplyParser,
     completion: String,
-    /// Code points sent, counted as [`Score::offset`] is.
+    /// Code points sent, counted as [`TokenLogprob::offset`] is.
     sent: usize,
     /// Those whose Tokens have no text sent yet.
-    scores: VecDeque<Score>,
+    scores: VecDeque<TokenLogprob>,
     logprobs: Vec<f32>,
 }
 
@@ -62,11 +63,11 @@ pub(super) struct Ending<'a> {
 impl OutputProcessor {
     pub fn new(
         prompt: Arc<EncodedPrompt>,
-        settings: Arc<Settings>,
+        params: Arc<SamplingParams>,
         parser: ReplyParser,
     ) -> (Self, Generation) {
         let (events, generation) = Generation::channel();
-        let sent = if settings.echo { prompt.text.chars().count() } else { 0 };
+        let sent = if params.echo { prompt.text.chars().count() } else { 0 };
         let processor = Self {
             events,
             text: prompt.unfinished.counting_from(sent),
@@ -77,7 +78,7 @@ impl OutputProcessor {
             scores: VecDeque::new(),
             logprobs: Vec::new(),
             prompt,
-            settings,
+            params,
         };
         (processor, generation)
     }
@@ -93,9 +94,10 @@ impl OutputProcessor {
     }
 
     /// Sends the Prompt with its `scores`, if it is to be echoed.
-    pub fn begin(&mut self, scores: &[Score]) {
-        if self.settings.echo {
-            let placed = |(score, &offset): (&Score, _)| Score { offset, ..score.clone() };
+    pub fn begin(&mut self, scores: &[TokenLogprob]) {
+        if self.params.echo {
+            let placed =
+                |(score, &offset): (&TokenLogprob, _)| TokenLogprob { offset, ..score.clone() };
             self.scores.extend(scores.iter().zip(&self.prompt.offsets).map(placed));
             self.send_scores(usize::MAX);
             self.send(Event::Prompt { text: self.prompt.text.clone() });
@@ -105,25 +107,25 @@ impl OutputProcessor {
     /// Takes a generated Token, which prints as `bytes`. True if it completes a stop string.
     pub fn push(&mut self, id: u32, bytes: &[u8], logits: Option<&[f32]>) -> bool {
         let (offset, piece) = self.text.push(bytes);
-        let settings = &self.settings;
-        let logits = logits.filter(|_| settings.logprobs || settings.scores.is_some());
-        let score = |logits| match &settings.scored_tokens[..] {
-            [] => logprobs::score(logits, id, settings.scores.unwrap_or(0), offset),
+        let params = &self.params;
+        let logits = logits.filter(|_| params.logprobs || params.scores.is_some());
+        let score = |logits| match &params.scored_tokens[..] {
+            [] => logprobs::score(logits, id, params.scores.unwrap_or(0), offset),
             listed => logprobs::score_beside(logits, id, listed, offset),
         };
-        if settings.token_events {
+        if params.token_events {
             self.send(Event::Token { id });
         }
         if let Some(score) = logits.and_then(score) {
             self.logprobs.extend(score.logprob);
-            self.scores.extend(settings.scores.map(|_| score));
+            self.scores.extend(params.scores.map(|_| score));
         }
         self.say(&piece, false)
     }
 
     /// Sends what is sure to come before any stop string. True if one has come.
     fn say(&mut self, piece: &str, last: bool) -> bool {
-        let (text, stopped) = self.stops.push(&self.settings.stop, piece, last);
+        let (text, stopped) = self.stops.push(&self.params.stop, piece, last);
         if stopped {
             self.text.flush();
         }
@@ -139,7 +141,10 @@ impl OutputProcessor {
     /// Sends the scores of the Tokens that start before `end`.
     fn send_scores(&mut self, end: usize) {
         while let Some(score) = self.scores.pop_front_if(|score| score.offset < end) {
-            self.send(Event::Score(Score { offset: score.offset.min(self.sent), ..score }));
+            self.send(Event::Logprob(TokenLogprob {
+                offset: score.offset.min(self.sent),
+                ..score
+            }));
         }
     }
 
@@ -150,13 +155,12 @@ impl OutputProcessor {
     pub fn finish(&mut self, ending: Ending) {
         let Ending { generated, reason, end_token, cached_tokens, took, seed, grammar } = ending;
         // Bytes that only the Prompt left unfinished are no completion.
-        let silent = generated.is_empty() && !self.settings.echo;
+        let silent = generated.is_empty() && !self.params.echo;
         let rest = if silent { String::new() } else { self.text.flush() };
-        let finish_reason =
-            if self.say(&rest, true) { self.settings.stop_reason() } else { reason };
+        let finish_reason = if self.say(&rest, true) { self.params.stop_reason() } else { reason };
         self.send_scores(usize::MAX);
         self.logprobs.truncate(generated.len());
-        let (prompt, settings) = (&self.prompt, &self.settings);
+        let (prompt, params) = (&self.prompt, &self.params);
         let response = Response {
             text: format!("{}{}", prompt.text, self.completion),
             tokens_generated: generated.len(),
@@ -166,8 +170,8 @@ impl OutputProcessor {
             prompt_tokens: prompt.ids.len(),
             cached_tokens,
             finish_reason,
-            logprobs: settings.logprobs.then(|| std::mem::take(&mut self.logprobs)),
-            seed: (!settings.sampling.is_greedy()).then_some(seed),
+            logprobs: params.logprobs.then(|| std::mem::take(&mut self.logprobs)),
+            seed: (!params.sampling.is_greedy()).then_some(seed),
             end_token,
         };
         let Some(grammar) = grammar.filter(|_| finish_reason == FinishReason::Stop) else {
@@ -187,6 +191,6 @@ impl OutputProcessor {
 pub(super) fn not_finite(position: usize) -> InferenceError {
     InferenceError::GenerationError(format!(
         "the logits at position {position} are NaN or infinite, so the weights are damaged: copy \
-         them again, or let ModelLoader::download check a cached Model"
+         them again, or let {DownloadOnly} check a cached Model"
     ))
 }

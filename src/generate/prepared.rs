@@ -11,11 +11,11 @@ use super::event::{Observer, Progress};
 use super::load::QueuePermit;
 use super::output::EncodedPrompt;
 use super::queue::Queue;
-use super::reply::parser::ReplyParser;
-use super::request::{Length, Prompt, Settings};
+use super::request::{Length, Prompt, SamplingParams};
 use super::validate::{ValidatedRequest, Validator};
 use crate::error::{InferenceError, Result};
-use crate::fair::Tenant;
+use crate::runtime::Tenant;
+use crate::text::ReplyParser;
 
 const MOST_SEQUENCES: usize = 2048;
 
@@ -39,13 +39,13 @@ impl Prepared {
         tenant: &Tenant,
         prompts: Vec<Prompt>,
         choices: usize,
-        settings: Settings,
+        params: SamplingParams,
     ) -> Result<Self> {
         check_counts(prompts.len(), choices)?;
-        settings.check(&validator.options)?;
+        params.check(&validator.options)?;
         prompts.iter().try_for_each(Prompt::check)?;
         let permit = Arc::new(queue.load.places.take(tenant)?);
-        let mut prompts = validator.check(prompts, settings, tenant)?;
+        let mut prompts = validator.check(prompts, params, tenant)?;
         bound_entries(&mut prompts, choices)?;
         Ok(Self { queue: queue.clone(), permit, prompts, choices })
     }
@@ -98,7 +98,7 @@ impl Prepared {
 
     /// Whether it has a [`ceiling`](crate::Request::ceiling) of `None`.
     pub fn is_open_ended(&self) -> bool {
-        matches!(self.prompts[0].settings.length, Length::Ceiling(None))
+        matches!(self.prompts[0].params.length, Length::Ceiling(None))
     }
 
     /// How many continuations each Prompt gets.
@@ -134,12 +134,12 @@ impl Prepared {
     /// without a seed. It is comparable only for the same build and
     /// [`Model::fingerprint`](crate::Model::fingerprint).
     pub fn fingerprint(&self) -> Option<[u8; 32]> {
-        let ValidatedRequest { settings, owner, .. } = &self.prompts[0];
-        if !settings.sampling.is_greedy() && settings.sampling.seed.is_none() {
+        let ValidatedRequest { params, owner, .. } = &self.prompts[0];
+        if !params.sampling.is_greedy() && params.sampling.seed.is_none() {
             return None;
         }
         // `Debug` is unambiguous, and leaves no setting out.
-        let mut hash = Sha256::new_with_prefix(format!("{:?}", (owner, settings, self.choices)));
+        let mut hash = Sha256::new_with_prefix(format!("{:?}", (owner, params, self.choices)));
         for one in &self.prompts {
             let EncodedPrompt { text, ids, offsets, is_chat, unfinished: _ } = &*one.prompt;
             let ending = (one.max_tokens, &one.end_tokens);
@@ -176,15 +176,15 @@ fn check_counts(prompts: usize, choices: usize) -> Result<()> {
 /// An answer that names no length gets as many Tokens as it has room for.
 fn bound_entries(checked: &mut [ValidatedRequest], choices: usize) -> Result<()> {
     let (mut total, share) = (0, MOST_ENTRIES / (checked.len() * choices));
-    for ValidatedRequest { prompt, settings, max_tokens, .. } in &mut *checked {
-        let echoed = if settings.echo { prompt.ids.len() } else { 0 };
+    for ValidatedRequest { prompt, params, max_tokens, .. } in &mut *checked {
+        let echoed = if params.echo { prompt.ids.len() } else { 0 };
         let Some(each) =
-            settings.scores.map(|likeliest| likeliest.max(settings.scored_tokens.len()) + 1)
+            params.scores.map(|likeliest| likeliest.max(params.scored_tokens.len()) + 1)
         else {
             total += echoed * choices;
             continue;
         };
-        if let Length::Ceiling(None) = settings.length {
+        if let Length::Ceiling(None) = params.length {
             *max_tokens = (share / each).saturating_sub(echoed).clamp(1, *max_tokens);
         }
         total += (echoed + *max_tokens) * each * choices;
@@ -193,7 +193,7 @@ fn bound_entries(checked: &mut [ValidatedRequest], choices: usize) -> Result<()>
         return Ok(());
     }
     Err(InferenceError::invalid(
-        if checked[0].settings.scores.is_some() { "logprobs" } else { "echo" },
+        if checked[0].params.scores.is_some() { "logprobs" } else { "echo" },
         format!(
             "the answer could have {total} entries for echoed or scored Tokens and their \
              alternatives, but may have {MOST_ENTRIES}: split the request"

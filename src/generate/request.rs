@@ -8,8 +8,9 @@ use super::event::FinishReason;
 use super::grammar::structured::StructuredOutput;
 use super::output::stop::StopStrings;
 use super::sampling::Sampling;
+use crate::error::Remedy::MaxTokensLimit;
 use crate::error::{InferenceError, Result};
-use crate::model::Chat;
+use crate::text::Chat;
 
 const DEFAULT_MAX_TOKENS: usize = 50;
 const MOST_ALTERNATIVES: usize = 20;
@@ -67,12 +68,12 @@ impl From<Chat> for Prompt {
 #[doc(alias = "SamplingParams")]
 pub struct Request {
     pub(super) prompt: Prompt,
-    pub(super) settings: Settings,
+    pub(super) params: SamplingParams,
 }
 
 /// All of a request but its Prompt.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Settings {
+pub(super) struct SamplingParams {
     pub length: Length,
     pub sampling: Sampling,
     pub stop: StopStrings,
@@ -88,7 +89,7 @@ pub(super) struct Settings {
     pub scored_tokens: Vec<u32>,
     pub add_special: Option<bool>,
     pub logprobs: bool,
-    /// How many alternatives each [`Score`](super::Score) has, if those are wanted.
+    /// How many alternatives each [`TokenLogprob`](super::TokenLogprob) has, if those are wanted.
     pub scores: Option<usize>,
     pub echo: bool,
     /// How many of an echoed Prompt's first Tokens get no score.
@@ -116,7 +117,7 @@ impl Default for Length {
 impl Request {
     /// Greedy Sampling for 50 Tokens, or as many as the context and the limit leave.
     pub fn new(prompt: impl Into<Prompt>) -> Self {
-        Self { prompt: prompt.into(), settings: Settings::default() }
+        Self { prompt: prompt.into(), params: SamplingParams::default() }
     }
 
     /// Replaces the Prompt.
@@ -127,173 +128,173 @@ impl Request {
 
     /// Sets Max Tokens, which is at least 1. The request is refused if that many do not fit.
     pub fn max_tokens(mut self, max_tokens: usize) -> Self {
-        self.settings.length = Length::Asked(max_tokens);
+        self.params.length = Length::Asked(max_tokens);
         self
     }
 
     /// Sets Max Tokens to `tokens`, or to what the context and the limit leave if that is less.
     /// With 0 nothing is generated, which serves to score a Prompt.
     pub fn up_to(mut self, tokens: usize) -> Self {
-        self.settings.length = Length::UpTo(tokens);
+        self.params.length = Length::UpTo(tokens);
         self
     }
 
     /// Lets it go on until the context is full, or for so many `tokens`, which is at least 1. The limit on
     /// this is [`EngineOptions::ceiling_limit`], and by default there is none.
     pub fn ceiling(mut self, tokens: Option<usize>) -> Self {
-        self.settings.length = Length::Ceiling(tokens);
+        self.params.length = Length::Ceiling(tokens);
         self
     }
 
     /// Holds the completion to a form. In a chat, that starts after any reasoning.
     pub fn structured(mut self, form: StructuredOutput) -> Self {
-        self.settings.structured = Some(form);
+        self.params.structured = Some(form);
         self
     }
 
     /// Ends a chat's reasoning with `</think>` once that has so many `tokens`.
     pub fn thinking_token_budget(mut self, tokens: usize) -> Self {
-        self.settings.reasoning_budget = Some(tokens);
+        self.params.reasoning_budget = Some(tokens);
         self
     }
 
     /// Shares cached Prompts and grammars only with requests that have the same `salt`, of up to 1,024 bytes.
     pub fn cache_salt(mut self, salt: &str) -> Self {
-        self.settings.cache_salt = Some(salt.into());
+        self.params.cache_salt = Some(salt.into());
         self
     }
 
     /// From 0, which is Greedy Sampling and the default, to 100.
     pub fn temperature(mut self, temperature: f64) -> Self {
-        self.settings.sampling.temperature = temperature;
+        self.params.sampling.temperature = temperature;
         self
     }
 
     /// Draws from only the `count` likeliest Tokens. 0, the default, means all.
     pub fn top_k(mut self, count: usize) -> Self {
-        self.settings.sampling.top_k = count;
+        self.params.sampling.top_k = count;
         self
     }
 
     /// Draws from only the fewest likeliest Tokens that hold this share of the probability that
     /// [`top_k`](Self::top_k) leaves. From 0 to 1, which is the default.
     pub fn top_p(mut self, share: f64) -> Self {
-        self.settings.sampling.top_p = share;
+        self.params.sampling.top_p = share;
         self
     }
 
     /// Draws from only the Tokens that are at least this share as likely as the likeliest. From 0, which is
     /// the default, to 1.
     pub fn min_p(mut self, share: f64) -> Self {
-        self.settings.sampling.min_p = share;
+        self.params.sampling.min_p = share;
         self
     }
 
     /// Lowers the logit of each Token that is in the Prompt or the completion by this factor. From
     /// 0.01 to 100; the default is 1.
     pub fn repetition_penalty(mut self, factor: f64) -> Self {
-        self.settings.sampling.repetition_penalty = factor;
+        self.params.sampling.repetition_penalty = factor;
         self
     }
 
     /// Is taken from the logit of each Token that is in the completion. From -2 to 2.
     pub fn presence_penalty(mut self, penalty: f64) -> Self {
-        self.settings.sampling.presence_penalty = penalty;
+        self.params.sampling.presence_penalty = penalty;
         self
     }
 
     /// Is taken from a Token's logit for each time that it is in the completion. From -2 to 2.
     pub fn frequency_penalty(mut self, penalty: f64) -> Self {
-        self.settings.sampling.frequency_penalty = penalty;
+        self.params.sampling.frequency_penalty = penalty;
         self
     }
 
     /// Token ids, each with a number from -100 to 100 that is added to its logit.
     pub fn logit_bias(mut self, biases: impl IntoIterator<Item = (u32, f64)>) -> Self {
-        self.settings.sampling.logit_bias = biases.into_iter().collect();
+        self.params.sampling.logit_bias = biases.into_iter().collect();
         self
     }
 
     /// Fixes the draws, whatever else the Engine is doing. By default each request has a new seed.
     pub fn seed(mut self, seed: u64) -> Self {
-        self.settings.sampling.seed = Some(seed);
+        self.params.sampling.seed = Some(seed);
         self
     }
 
     /// Ends the completion just before the first of these strings that it comes to hold. They may
     /// have 16 KiB in all, and empty ones are ignored. A chat's reasoning and calls are not searched.
     pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.settings.stop = StopStrings::new(strings.into_iter().map(Into::into).collect());
+        self.params.stop = StopStrings::new(strings.into_iter().map(Into::into).collect());
         self
     }
 
     /// Up to 128 more Tokens that end the Generation as an end-of-text Token does.
     pub fn stop_token_ids(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
-        self.settings.stop_tokens = ids.into_iter().collect();
+        self.params.stop_tokens = ids.into_iter().collect();
         self
     }
 
     /// Whether generated special Tokens have no text. By default they are printed.
     pub fn skip_special_tokens(mut self, skip: bool) -> Self {
-        self.settings.skip_special = skip;
+        self.params.skip_special = skip;
         self
     }
 
     /// Whether to send an [`Event::Token`](crate::Event::Token) for each one that is generated.
     pub fn token_events(mut self, send: bool) -> Self {
-        self.settings.token_events = send;
+        self.params.token_events = send;
         self
     }
 
     /// Makes up to 128 Tokens the alternatives in the [`scores`](Self::scores) of generated Tokens, in
     /// place of the likeliest.
     pub fn logprob_token_ids(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
-        self.settings.scored_tokens = ids.into_iter().collect();
+        self.params.scored_tokens = ids.into_iter().collect();
         self
     }
 
     /// Whether to go on after an end-of-text Token, which then counts but has no text.
     pub fn ignore_eos(mut self, ignore: bool) -> Self {
-        self.settings.ignore_end = ignore;
+        self.params.ignore_end = ignore;
         self
     }
 
     /// Whether the Tokenizer adds its special Tokens, such as a start Token. By default it does for
     /// text, and not for a chat, whose template has them.
     pub fn add_special_tokens(mut self, add: bool) -> Self {
-        self.settings.add_special = Some(add);
+        self.params.add_special = Some(add);
         self
     }
 
     /// Whether to fill in [`Response::logprobs`](crate::Response::logprobs).
     pub fn logprobs(mut self, logprobs: bool) -> Self {
-        self.settings.logprobs = logprobs;
+        self.params.logprobs = logprobs;
         self
     }
 
-    /// Asks for an [`Event::Score`](crate::Event::Score) for each Token, with up to 20 `alternatives`.
+    /// Asks for an [`Event::Logprob`](crate::Event::Logprob) for each Token, with up to 20 `alternatives`.
     pub fn scores(mut self, alternatives: usize) -> Self {
-        self.settings.scores = Some(alternatives);
+        self.params.scores = Some(alternatives);
         self
     }
 
     /// Whether to send [`Event::Prompt`](crate::Event::Prompt), and any [`scores`](Self::scores)
     /// for the Prompt's Tokens too.
     pub fn echo(mut self, echo: bool) -> Self {
-        self.settings.echo = echo;
+        self.params.echo = echo;
         self
     }
 
     /// Leaves so many of the first Tokens of an [`echo`](Self::echo) without a logprob. The prefix cache can
     /// then supply them from any earlier request.
     pub fn unscored(mut self, tokens: usize) -> Self {
-        self.settings.unscored = tokens;
+        self.params.unscored = tokens;
         self
     }
 
     /// Makes those of [`Engine::submit`](crate::Engine::submit)'s checks that need no Model.
     pub fn check_without_model(&self, options: &EngineOptions) -> Result<()> {
-        self.settings.check(options)?;
+        self.params.check(options)?;
         self.prompt.check()
     }
 }
@@ -315,7 +316,7 @@ pub(super) fn empty_prompt() -> InferenceError {
     InferenceError::invalid("prompt", "prompt is empty: give some text to continue")
 }
 
-impl Settings {
+impl SamplingParams {
     pub fn check(&self, options: &EngineOptions) -> Result<()> {
         let limit = options.max_tokens_limit;
         if let Length::Asked(asked) = self.length
@@ -323,9 +324,7 @@ impl Settings {
         {
             return Err(InferenceError::invalid(
                 "max_tokens",
-                format!(
-                    "max_tokens must be from 1 to {limit} (EngineOptions::max_tokens_limit), not {asked}"
-                ),
+                format!("max_tokens must be from 1 to {limit} ({MaxTokensLimit}), not {asked}"),
             ));
         }
         if let Length::Ceiling(Some(0)) = self.length {

@@ -1,5 +1,6 @@
 //! The scheduler: who runs, and how many of their Tokens go into the next pass. It holds no tensors.
 
+pub(crate) mod blocks;
 mod policy;
 mod prefix_cache;
 
@@ -7,6 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::blocks::{BlockPool, KvCache};
 pub(super) use self::policy::ScheduledSequence;
 use self::policy::{Policy, Room};
 use self::prefix_cache::PrefixCache;
@@ -16,9 +18,9 @@ use super::sequence::{Job, Sequence};
 use super::speculation::policy::LONGEST_DRAFT;
 use super::speculation::warmup::Demand;
 use crate::error::InferenceError;
-use crate::fair::{FairShares, Tenant};
-use crate::model::{BlockPool, KvCache};
+use crate::error::Remedy::QueueTimeout;
 use crate::ops::{BLOCK_SIZE, Profile};
+use crate::runtime::{FairShares, Tenant};
 
 pub(super) struct Scheduler {
     waiting: VecDeque<Sequence>,
@@ -211,7 +213,7 @@ impl Scheduler {
         let Some(limit) = self.queue_timeout else { return };
         for late in self.waiting.iter_mut().filter(|sequence| sequence.is_late(limit)) {
             late.fail(InferenceError::Overloaded(format!(
-                "the request waited {} s without starting (EngineOptions::queue_timeout): try \
+                "the request waited {} s without starting ({QueueTimeout}): try \
                  again shortly",
                 limit.as_secs_f64()
             )));

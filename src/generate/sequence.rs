@@ -8,19 +8,20 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::event::{FinishReason, Generation, Progress, Score};
+use super::event::{FinishReason, Generation, Progress, TokenLogprob};
 use super::grammar::compiled::Grammar;
 use super::grammar::guide::{Guidance, Guide};
 use super::grammar::labels::{LabelSearch, Labels};
 use super::load::{KvReservation, QueuePermit};
 use super::output::{Ending, OutputProcessor};
-use super::reply::parser::ReplyParser;
+use super::scheduler::blocks::KvCache;
 use super::speculation::drafter::Decoding;
 use super::speculation::policy::{AcceptanceStats, Draft};
 use super::validate::{Scope, ValidatedRequest};
 use crate::error::{InferenceError, Result};
-use crate::fair::Tenant;
-use crate::model::{KvCache, Output};
+use crate::model::Output;
+use crate::runtime::Tenant;
+use crate::text::ReplyParser;
 
 /// What crosses to the engine thread, there to become a [`Sequence`].
 pub(super) struct Job {
@@ -38,11 +39,8 @@ impl Job {
     ) -> Result<(Self, Generation)> {
         let grammar = request.grammar.as_ref().map(|grammar| grammar.wait()).transpose()?;
         let parser = ReplyParser::new(Arc::clone(&request.reply));
-        let (output, generation) = OutputProcessor::new(
-            Arc::clone(&request.prompt),
-            Arc::clone(&request.settings),
-            parser,
-        );
+        let (output, generation) =
+            OutputProcessor::new(Arc::clone(&request.prompt), Arc::clone(&request.params), parser);
         Ok((Self { request, grammar, output, holds }, generation))
     }
 
@@ -93,7 +91,7 @@ pub(super) struct Sequence {
     /// Guessed Tokens for its next pass to verify.
     pub draft: Draft,
     /// Of the Prompt's first Tokens, if it is to be scored.
-    pub scores: Vec<Score>,
+    pub scores: Vec<TokenLogprob>,
     /// How much of the Prompt the prefix cache supplied.
     cached_tokens: usize,
     /// The most positions that it had when it was preempted.
@@ -120,14 +118,15 @@ pub(super) struct Sequence {
 impl Sequence {
     pub fn new(Job { request, grammar, output, holds }: Job) -> Self {
         let guide = grammar.clone().map(|grammar| {
-            let ends = [&request.end_tokens[..], &request.settings.stop_tokens].concat();
+            let ends = [&request.end_tokens[..], &request.params.stop_tokens].concat();
             Guide::new(grammar, ends, holds.1.wakeup().clone())
         });
-        let is_choosing = request.settings.sampling.is_greedy() && !request.reply.must_call();
+        let is_choosing = request.params.sampling.is_greedy() && !request.reply.must_call();
         let labels = grammar.as_ref().and_then(|grammar| grammar.labels.clone());
         let unscored =
-            if request.settings.scores_prompt() { request.settings.unscored.max(1) } else { 0 };
-        let blank = |&id: &u32| Score { id, logprob: None, alternatives: Vec::new(), offset: 0 };
+            if request.params.scores_prompt() { request.params.unscored.max(1) } else { 0 };
+        let blank =
+            |&id: &u32| TokenLogprob { id, logprob: None, alternatives: Vec::new(), offset: 0 };
         Self {
             status: Status::Waiting,
             draft: Draft::default(),
@@ -288,12 +287,12 @@ impl Sequence {
 
     /// How many alternatives its Prompt's scores have, while some of those are missing.
     pub fn wants_scores(&self) -> Option<usize> {
-        self.request.settings.scores.filter(|_| self.is_scoring())
+        self.request.params.scores.filter(|_| self.is_scoring())
     }
 
     /// Whether its scores are whole from the start, as the prefix cache keeps them.
     pub fn shares_scores(&self) -> bool {
-        self.request.settings.unscored <= 1
+        self.request.params.unscored <= 1
     }
 
     pub fn is_decoding(&self) -> bool {
@@ -321,7 +320,7 @@ impl Sequence {
 
     /// Whether it is in a Prompt whose every position needs output.
     fn is_scoring(&self) -> bool {
-        self.request.settings.scores_prompt() && !self.has_begun()
+        self.request.params.scores_prompt() && !self.has_begun()
     }
 
     /// How many more Tokens it may generate.

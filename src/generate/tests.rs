@@ -1,4 +1,4 @@
-//! The coordinator, stepped by hand on the tiny checkpoint.
+//! The core, stepped by hand on the tiny checkpoint.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::model::testing::{self, Spy, TableCall, tokens};
 use crate::ops::testing::fastest;
 
 struct Rig {
-    coordinator: Coordinator,
+    core: EngineCore,
     pool: BlockPool,
     validator: Validator,
     load: Arc<Load>,
@@ -38,10 +38,9 @@ impl Rig {
         let validator = Validator::new(&model, &options, blocks * BLOCK_SIZE);
         let load = Load::new(&options, blocks);
         let (jobs, inbox) = mpsc::channel();
-        let coordinator =
-            Coordinator::new(model, pool.clone(), 0, inbox, &options, load.clone()).unwrap();
+        let core = EngineCore::new(model, pool.clone(), 0, inbox, &options, load.clone()).unwrap();
         Self {
-            coordinator,
+            core,
             load,
             pool,
             validator,
@@ -58,7 +57,7 @@ impl Rig {
     fn job(&self, request: Request) -> (Job, Generation) {
         let mut checked = self
             .validator
-            .check(vec![request.prompt], request.settings, &self.tenant)
+            .check(vec![request.prompt], request.params, &self.tenant)
             .unwrap()
             .remove(0);
         let seen = Arc::clone(&self.progress);
@@ -72,7 +71,7 @@ impl Rig {
 
     fn send(&mut self, request: Request) -> Generation {
         let (job, generation) = self.job(request);
-        self.coordinator.scheduler.enqueue(job);
+        self.core.scheduler.enqueue(job);
         generation
     }
 
@@ -82,9 +81,9 @@ impl Rig {
 
     fn run(&mut self) {
         for _ in 0..10_000 {
-            self.coordinator.step();
+            self.core.step();
         }
-        assert!(self.coordinator.scheduler.is_idle(), "the scheduler is stuck");
+        assert!(self.core.scheduler.is_idle(), "the scheduler is stuck");
     }
 
     fn answer(&mut self, prompt_ids: Vec<u32>, max_tokens: usize, logprobs: bool) -> Response {
@@ -95,8 +94,8 @@ impl Rig {
 
     /// Runs a step, and returns the Tokens that each running sequence had in it.
     fn step(&mut self) -> Vec<usize> {
-        let scheduled = self.coordinator.scheduler.plan();
-        self.coordinator.execute(&scheduled);
+        let scheduled = self.core.scheduler.plan();
+        self.core.execute(&scheduled);
         scheduled.iter().map(|one| one.tokens).collect()
     }
 }
@@ -130,8 +129,8 @@ fn arrival() -> impl Strategy<Value = Arrival> {
     );
     let cancel = proptest::option::weighted(0.25, 0..12_usize);
     let scores = proptest::option::weighted(0.3, 0..4_usize);
-    let settings = (1..39_usize, 0..10, any::<u64>(), any::<[bool; 2]>(), scores);
-    (0..6_usize, prompt, settings, cancel).prop_map(
+    let params = (1..39_usize, 0..10, any::<u64>(), any::<[bool; 2]>(), scores);
+    (0..6_usize, prompt, params, cancel).prop_map(
         |(delay, prompt, (max_tokens, sampling, seed, [logprobs, echo], scores), cancel)| {
             // A form cannot follow part of a character.
             let prompt = [prompt, vec![70; usize::from((3..7).contains(&sampling))]].concat();
@@ -156,7 +155,7 @@ fn arrival() -> impl Strategy<Value = Arrival> {
                 )),
                 _ => request,
             };
-            request.settings.scores = scores;
+            request.params.scores = scores;
             Arrival { delay, request, cancel }
         },
     )
@@ -186,21 +185,21 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
             (options.max_batch, options.prefix_cache, options.kv_cache) = (max_batch, prefix_cache, kv_cache);
             options.drafts = drafts;
         });
-        (0..early).for_each(|_| rig.coordinator.work());
+        (0..early).for_each(|_| rig.core.work());
         let (mut step, mut live) = (0, Vec::<(&Arrival, usize, Generation)>::new());
         let mut coming = arrivals.iter().peekable();
         let mut last = 0;
-        while coming.peek().is_some() || !rig.coordinator.scheduler.is_idle() {
+        while coming.peek().is_some() || !rig.core.scheduler.is_idle() {
             while let Some(arrival) = coming.next_if(|next| step >= last + next.delay) {
                 rig.tenant = [("a", 1), ("b", 1), ("c", 4)].map(|(name, weight)| Tenant::new(name, weight))[arrival.delay % tenants].clone();
                 let generation = rig.send(arrival.request.clone());
                 live.push((arrival, step, generation));
                 last = step;
             }
-            rig.coordinator.work();
+            rig.core.work();
             step += 1;
             live.retain(|(arrival, since, _)| arrival.cancel.is_none_or(|after| step < since + after));
-            prop_assert!(step < 10_000 && rig.coordinator.scheduler.running.len() <= max_batch);
+            prop_assert!(step < 10_000 && rig.core.scheduler.running.len() <= max_batch);
         }
 
         let seen = spy.hidden_states();
@@ -213,7 +212,7 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
             prop_assert!(solo_spy.hidden_states().is_subset(&seen), "some hidden states differ from the solo run's");
         }
 
-        rig.coordinator.scheduler.evict_all();
+        rig.core.scheduler.evict_all();
         prop_assert_eq!(rig.pool.free(), blocks);
         preemptions.set(preemptions.get() + rig.count(is_preemption));
     });
@@ -271,7 +270,7 @@ fn a_prompt_that_is_preempted_while_it_is_scored_is_scored_once() {
     let scored = rig.send(scoring());
     assert_eq!(rig.step(), [1, 48]);
     // The stream needs its second block, and there is none.
-    let mut taken = crate::model::KvCache::default();
+    let mut taken = super::scheduler::blocks::KvCache::default();
     assert!(rig.pool.grow(&mut taken, 1));
     assert_eq!((rig.step(), rig.count(is_preemption)), (vec![1], 1));
     drop(taken);
@@ -305,9 +304,8 @@ fn a_second_ending_reuses_the_scores_of_its_context_even_if_both_come_at_once() 
 #[test]
 fn old_prefixes_never_make_it_touch_the_pools_reserve_but_a_long_sequence_does() {
     let mut rig = Rig::new(32, |_| {});
-    let (options, profile) = (EngineOptions::default(), rig.coordinator.model.profile());
-    rig.coordinator.scheduler =
-        Scheduler::new(rig.pool.clone(), 28, &options, profile, rig.load.clone());
+    let (options, profile) = (EngineOptions::default(), rig.core.model.profile());
+    rig.core.scheduler = Scheduler::new(rig.pool.clone(), 28, &options, profile, rig.load.clone());
     (0..9).for_each(|seed| _ = rig.answer(tokens(seed, 40), 1, false));
     assert_eq!(rig.pool.untouched(), 28);
     rig.answer(tokens(9, 120), 1, false);
@@ -329,11 +327,11 @@ fn a_request_that_arrives_during_a_burst_of_drafts_joins_the_next_pass() {
     });
     let mut rig = speculating(model, Drafts::Model);
     let _stream = rig.submit(tokens(1, 3), 100, false);
-    rig.coordinator.step();
+    rig.core.step();
     let (job, newcomer) = rig.job(Request::new(tokens(2, 7)).max_tokens(1));
     *arrival.lock().unwrap() = Some((rig.jobs.clone(), job));
     passes.try_iter().count();
-    rig.coordinator.step();
+    rig.core.step();
     assert_eq!(passes.try_iter().collect::<Vec<_>>(), [1, 2 + 7]);
     assert_eq!(outcome(newcomer).unwrap().tokens_generated, 1);
 }
@@ -404,8 +402,8 @@ fn without_kv_caches_long_requests_do_not_keep_new_ones_out() {
 /// A rig with its copies built.
 fn speculating(model: Model, drafts: Drafts) -> Rig {
     let mut rig = Rig::of(model, 64, |options| options.drafts = drafts);
-    while !rig.coordinator.copies.is_empty() {
-        rig.coordinator.work();
+    while !rig.core.copies.is_empty() {
+        rig.core.work();
     }
     rig
 }
@@ -414,8 +412,8 @@ fn speculating(model: Model, drafts: Drafts) -> Rig {
 fn steps_to_answer(rig: &mut Rig, prompt: Vec<u32>, max_tokens: usize) -> (usize, Response) {
     let generation = rig.submit(prompt, max_tokens, false);
     let mut steps = 0;
-    while steps == 0 || rig.coordinator.scheduler.running.iter().any(|one| !one.is_finished()) {
-        rig.coordinator.step();
+    while steps == 0 || rig.core.scheduler.running.iter().any(|one| !one.is_finished()) {
+        rig.core.step();
         steps += 1;
     }
     (steps, outcome(generation).unwrap())
@@ -464,12 +462,12 @@ fn others_go_on_while_a_grammar_thinks_and_no_clock_fails_it() {
     let (job, slow) =
         rig.job(Request::new("a").structured(StructuredOutput::Regex("[ab]{3}".into())));
     let gate = job.block_grammar_threads();
-    rig.coordinator.scheduler.enqueue(job);
+    rig.core.scheduler.enqueue(job);
     let plain = rig.submit(tokens(1, 3), 5, false);
     assert_eq!([(); 5].map(|()| rig.step()), [&[1, 3][..], &[1], &[1], &[1], &[1]]);
     assert_eq!(outcome(plain).unwrap().tokens_generated, 5);
     // However long a step takes, the answer is the same.
-    (0..120).for_each(|_| rig.coordinator.step());
+    (0..120).for_each(|_| rig.core.step());
     drop(gate);
     rig.run();
     assert_eq!(outcome(slow).unwrap().completion.len(), 3);
@@ -481,16 +479,16 @@ fn an_allowance_pauses_a_sequence_and_ends_it_once_closed() {
     let expected = rig.answer(tokens(1, 3), 9, false).token_ids;
     let (allowance, request) = (Allowance::default(), Request::new(tokens(1, 3)).ceiling(None));
     let mut checked =
-        rig.validator.check(vec![request.prompt], request.settings, &rig.tenant).unwrap().remove(0);
+        rig.validator.check(vec![request.prompt], request.params, &rig.tenant).unwrap().remove(0);
     checked.allowance = Some(allowance.clone());
     let (job, generation) =
         Job::new(checked, (rig.load.places.take(&rig.tenant).unwrap().into(), rig.load.reserve(0)))
             .unwrap();
-    rig.coordinator.scheduler.enqueue(job);
+    rig.core.scheduler.enqueue(job);
     for (granted, length) in [(4, 7), (5, 12)] {
         allowance.grant(granted);
-        (0..20).for_each(|_| rig.coordinator.step());
-        assert_eq!(rig.coordinator.scheduler.running[0].tokens.len(), length);
+        (0..20).for_each(|_| rig.core.step());
+        assert_eq!(rig.core.scheduler.running[0].tokens.len(), length);
         assert!(allowance.exhausted().now_or_never().is_some());
     }
     allowance.close();
@@ -526,14 +524,14 @@ fn copies_are_built_after_the_first_token_and_only_for_work_that_repays_them() {
             Rig::new(64, |options| (options.drafts, options.max_batch) = (Drafts::All, max_batch));
         let _generations: Vec<_> =
             (0..requests).map(|seed| rig.submit(tokens(seed, 5), max_tokens, false)).collect();
-        rig.coordinator.work();
-        assert!(rig.coordinator.scheduler.running[0].is_decoding());
+        rig.core.work();
+        assert!(rig.core.scheduler.running[0].is_decoding());
         for _ in 0..12 {
-            if !rig.coordinator.scheduler.is_idle() {
-                rig.coordinator.work()
+            if !rig.core.scheduler.is_idle() {
+                rig.core.work()
             }
         }
-        assert_eq!(rig.coordinator.copies.is_empty(), built, "{requests} of {max_tokens} Tokens");
+        assert_eq!(rig.core.copies.is_empty(), built, "{requests} of {max_tokens} Tokens");
     }
 }
 

@@ -9,13 +9,15 @@ use super::grammar::compiler::{Compilation, Compiler};
 use super::grammar::source::Source;
 use super::options::EngineOptions;
 use super::output::EncodedPrompt;
-use super::reply::format::ReplyFormat;
-use super::request::{Length, Prompt, Settings, empty_prompt};
+use super::request::{Length, Prompt, SamplingParams, empty_prompt};
 use super::sampling::Draw;
+use crate::error::Remedy::KvCacheMb;
 use crate::error::{InferenceError, Result};
-use crate::fair::Tenant;
-use crate::model::{Limits, Model, Output, OutputKind, RecommendedSampling, Tokenizer};
+use crate::model::{Limits, Model, Output, OutputKind, RecommendedSampling};
 use crate::ops::TokenMask;
+use crate::runtime::Tenant;
+use crate::text::Tokenizer;
+use crate::text::reply::format::ReplyFormat;
 
 /// How many Tokens a sequence with a ceiling is expected to take, however high that is.
 const USUAL_LENGTH: usize = 512;
@@ -35,7 +37,7 @@ pub(super) struct Scope {
 #[derive(Clone)]
 pub(super) struct ValidatedRequest {
     pub prompt: Arc<EncodedPrompt>,
-    pub settings: Arc<Settings>,
+    pub params: Arc<SamplingParams>,
     pub reply: Arc<ReplyFormat>,
     pub grammar: Option<Arc<Compilation>>,
     /// The end-of-text Tokens. In a chat the Tokenizer's is among them.
@@ -58,7 +60,7 @@ pub(super) struct ValidatedRequest {
 
 impl ValidatedRequest {
     pub fn scope(&self) -> Scope {
-        let Settings { cache_salt, adapter, .. } = &*self.settings;
+        let SamplingParams { cache_salt, adapter, .. } = &*self.params;
         Scope { owner: self.owner.clone(), salt: cache_salt.clone(), adapter: *adapter }
     }
 
@@ -68,14 +70,14 @@ impl ValidatedRequest {
 
     /// The positions that it will probably need.
     pub fn expected_positions(&self) -> usize {
-        let has_ceiling = matches!(self.settings.length, Length::Ceiling(_));
+        let has_ceiling = matches!(self.params.length, Length::Ceiling(_));
         self.prompt.ids.len()
             + if has_ceiling { self.max_tokens.min(USUAL_LENGTH) } else { self.max_tokens }
     }
 
     /// What [`pick`](Self::pick) needs from the Model.
     pub fn picks_from(&self, mask: Option<Arc<TokenMask>>) -> OutputKind {
-        match self.settings.sampling.is_plain()
+        match self.params.sampling.is_plain()
             || mask.as_ref().is_some_and(|mask| mask.only.is_some())
         {
             true => OutputKind::Argmax { allowed: mask },
@@ -92,14 +94,14 @@ impl ValidatedRequest {
     pub fn pick(&self, output: &Output, mask: Option<&TokenMask>, tokens: &[u32]) -> Option<u32> {
         match output {
             Output::Argmax(token) => *token,
-            Output::Logits(logits) => self.settings.sampling.pick(logits, mask, self.draw(tokens)),
+            Output::Logits(logits) => self.params.sampling.pick(logits, mask, self.draw(tokens)),
         }
     }
 
     /// Whether `token` ends the Generation.
     pub fn ends_at(&self, token: u32) -> bool {
-        let goes_on = self.settings.ignore_end && self.grammar.is_none();
-        self.end_tokens.contains(&token) && !goes_on || self.settings.stop_tokens.contains(&token)
+        let goes_on = self.params.ignore_end && self.grammar.is_none();
+        self.end_tokens.contains(&token) && !goes_on || self.params.stop_tokens.contains(&token)
     }
 }
 
@@ -140,29 +142,29 @@ impl Validator {
     pub fn check(
         &self,
         prompts: Vec<Prompt>,
-        settings: Settings,
+        params: SamplingParams,
         tenant: &Tenant,
     ) -> Result<Vec<ValidatedRequest>> {
         let arrived = Instant::now();
-        self.require_known("logit_bias", settings.sampling.logit_bias.keys())?;
-        settings
+        self.require_known("logit_bias", params.sampling.logit_bias.keys())?;
+        params
             .token_lists()
             .into_iter()
             .try_for_each(|(name, ids)| self.require_known(name, ids))?;
-        let settings = Arc::new(settings);
+        let params = Arc::new(params);
         let mut last: Option<(Arc<ReplyFormat>, _)> = None;
         let mut check = |prompt| {
             let is_chat = matches!(prompt, Prompt::Chat(_));
             let end_tokens =
                 Arc::clone(if is_chat { &self.chat_end_tokens } else { &self.end_tokens });
-            let (prompt, reply) = self.encode(prompt, &settings)?;
-            let max_tokens = self.max_tokens(prompt.ids.len(), settings.length)?;
+            let (prompt, reply) = self.encode(prompt, &params)?;
+            let max_tokens = self.max_tokens(prompt.ids.len(), params.length)?;
             // The Prompts of a batch nearly always have one grammar, which may be large.
             let (reply, grammar) = match last.take().filter(|(known, _)| **known == reply) {
                 Some(known) => known,
                 None => {
-                    let source = Source::of(&reply, settings.structured.as_ref());
-                    let salt = settings.cache_salt.as_deref();
+                    let source = Source::of(&reply, params.structured.as_ref());
+                    let salt = params.cache_salt.as_deref();
                     let grammar = source.map(|source| self.compiler.compile(source, tenant, salt));
                     (Arc::new(reply), grammar.transpose()?)
                 }
@@ -176,8 +178,8 @@ impl Validator {
                 end_tokens,
                 context: self.context(),
                 allowance: None,
-                settings: Arc::clone(&settings),
-                seed: settings.sampling.seed.unwrap_or_else(|| rand::random_range(..SEEDS)),
+                params: Arc::clone(&params),
+                seed: params.sampling.seed.unwrap_or_else(|| rand::random_range(..SEEDS)),
                 choice: 0,
                 arrived,
                 tenant: tenant.clone(),
@@ -206,7 +208,7 @@ impl Validator {
     fn describe_context(&self) -> String {
         match self.pool < self.limits.context {
             true => {
-                format!("the whole KV Cache of {} Tokens (EngineOptions::kv_cache_mb)", self.pool)
+                format!("the whole KV Cache of {} Tokens ({KvCacheMb})", self.pool)
             }
             false => format!("the context of {} Tokens", self.limits.context),
         }
@@ -236,10 +238,14 @@ impl Validator {
         }
     }
 
-    fn encode(&self, prompt: Prompt, settings: &Settings) -> Result<(EncodedPrompt, ReplyFormat)> {
+    fn encode(
+        &self,
+        prompt: Prompt,
+        params: &SamplingParams,
+    ) -> Result<(EncodedPrompt, ReplyFormat)> {
         let mut reply =
-            ReplyFormat { is_structured: settings.structured.is_some(), ..ReplyFormat::default() };
-        let (add_special, with_offsets) = (settings.add_special, settings.scores_prompt());
+            ReplyFormat { is_structured: params.structured.is_some(), ..ReplyFormat::default() };
+        let (add_special, with_offsets) = (params.add_special, params.scores_prompt());
         let encoded = match prompt {
             Prompt::Text(text) => {
                 self.encode_text(text, add_special.unwrap_or(true), with_offsets)?

@@ -1,7 +1,7 @@
 //! All in which one family's decoder differs from another's.
 
-use super::reader::{Projection, StoredRow};
-use super::rope::Frequencies;
+use super::network::rope::Frequencies;
+use super::weights::reader::{Projection, StoredRow};
 use crate::ops::{Attention, AttentionMask, KvShape, Needs, Order};
 
 #[derive(Clone, Copy, Debug)]

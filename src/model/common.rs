@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::fingerprint::Origin;
-use super::memory::Share;
-use super::tokenizer::Tokenizer;
-use super::turns::Turns;
 use crate::error::Result;
 use crate::ops::{Backend, Format};
+use crate::runtime::Turns;
+use crate::runtime::ledger::Share;
+use crate::text::Tokenizer;
 
 pub(super) struct Common {
     pub name: String,

@@ -13,9 +13,9 @@ mod qwen;
 mod smollm3;
 
 use super::architecture::Architecture;
-use super::config::Config;
 use super::kind::ModelKind;
 use crate::error::Result;
+use crate::hub::config::Config;
 
 type Read = fn(&Config) -> Result<Architecture>;
 

@@ -6,10 +6,12 @@ use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
 
-use super::checksum::{self, sha256};
-use super::files::{file_error, unreadable};
-use super::source::Source;
+use crate::error::Remedy::DownloadOnly;
 use crate::error::Result;
+use crate::hub::checksum;
+use crate::hub::checksum::sha256;
+use crate::hub::files::{file_error, unreadable};
+use crate::hub::source::Source;
 
 /// A Model's files as they were before any was read. An optional one that is absent is `None`.
 pub(super) struct Origin {
@@ -37,7 +39,8 @@ impl NotedFile {
             // A small file's checksum is Git's hash.
             && !checksum::matches(path, expected).map_err(failed)?
         {
-            let problem = "the file fails its checksum: fetch it again with ModelLoader::download";
+            let problem =
+                format!("the file fails its checksum: fetch it again with {DownloadOnly}");
             return Err(file_error(path, problem));
         }
         Ok(hash)

@@ -4,9 +4,9 @@ use std::ops::RangeInclusive;
 
 use serde_json::Value;
 
-use super::config::Config;
-use super::files::Files;
 use crate::error::Result;
+use crate::hub::config::Config;
+use crate::hub::files::Files;
 
 /// Settings that change what transformers generates and that we lack, each with the number at which it
 /// does nothing. Those with NaN have none.

@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use super::architecture::Limits;
 use super::common::Common;
-use super::decoder::Decoder;
 use super::fingerprint::Origin;
-use super::forward::{ForwardBatch, SequenceInput};
 use super::generation_config::RecommendedSampling;
-use super::head::{Head, Output};
-use super::quantize::{Copies, QuantizeStep};
-use super::tokenizer::Tokenizer;
-use super::turns::Seat;
+use super::network::decoder::Decoder;
+use super::network::forward::{ForwardBatch, SequenceInput};
+use super::network::head::{Head, Output};
+use super::weights::draft::{DraftWeights, QuantizeStep};
+use crate::error::Remedy::KvCacheMb;
 use crate::error::{InferenceError, Result};
 use crate::ops::{Device, GpuMemory, KvStore, Precision, Profile, Weights};
+use crate::runtime::Seat;
+use crate::text::Tokenizer;
 
 /// A language model on its device, with its Tokenizer. An [`Engine`](crate::Engine) runs it.
 pub struct Model {
@@ -133,9 +134,9 @@ impl Model {
         self.copies().plan(linears, spare)
     }
 
-    pub(crate) fn copies(&self) -> Copies<'_> {
+    pub(crate) fn copies(&self) -> DraftWeights<'_> {
         let (weight_bytes, profile) = (self.weight_bytes(), self.profile());
-        Copies { architecture: &self.decoder.architecture, weight_bytes, profile }
+        DraftWeights { architecture: &self.decoder.architecture, weight_bytes, profile }
     }
 
     pub(crate) fn quantize(&mut self, step: QuantizeStep) -> Result<()> {
@@ -192,7 +193,7 @@ impl Model {
                 error => error.to_string(),
             };
             InferenceError::ModelLoadingError(format!(
-                "no room for the KV Cache, so lower EngineOptions::kv_cache_mb ({cause})"
+                "no room for the KV Cache, so lower {KvCacheMb} ({cause})"
             ))
         })
     }

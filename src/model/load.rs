@@ -6,27 +6,28 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 
-use super::checkpoint::Checkpoint;
 use super::common::Common;
-use super::config::Config;
-use super::decoder::Decoder;
-use super::encoder::{Encoder, Stack};
 use super::families::Family;
-use super::files::Files;
 use super::fingerprint::Origin;
 use super::generation_config;
 use super::generator::{Adapter, Model};
-use super::hub;
 use super::kind::ModelKind;
-use super::lora::{Lora, LoraConfig};
-use super::quantize::QuantizeStep;
-use super::reader::Reader;
-use super::recipe::Recipe;
-use super::resources::Resources;
-use super::source::{Source, is_hub_id};
-use super::tokenizer::Tokenizer;
+use super::network::decoder::Decoder;
+use super::network::encoder::{Encoder, Stack};
+use super::pooling_config::PoolingConfig;
+use super::weights::checkpoint::Checkpoint;
+use super::weights::draft::QuantizeStep;
+use super::weights::lora::{Lora, LoraConfig};
+use super::weights::reader::Reader;
+use crate::error::Remedy::{AdapterOption, KernelsOption, ReferenceKernels, RunAsEncoder};
 use crate::error::{InferenceError, Result};
+use crate::hub;
+use crate::hub::config::Config;
+use crate::hub::files::Files;
+use crate::hub::source::{Source, is_hub_id};
 use crate::ops::{Backend, Format, Needs, Precision};
+use crate::runtime::Resources;
+use crate::text::Tokenizer;
 
 const MOST_ADAPTERS: usize = 256;
 
@@ -57,7 +58,7 @@ impl Sources {
         let base = Source::open(name, options)?;
         let mut this = Self { name: name.into(), base, adapters: Vec::new(), is_adapter: false };
         if this.base.is_adapter()? {
-            let remedy = "name the base as the Model, and add this with ModelLoader::adapter";
+            let remedy = format!("name the base as the Model, and add this with {AdapterOption}");
             let lost = |cause| {
                 InferenceError::invalid(
                     "model",
@@ -117,7 +118,7 @@ impl Sources {
         if self.is_adapter && config.require_unset("quantization_config").is_err() {
             let message = format!(
                 "{} is an adapter of {}, which is quantised: name that base's full weights as the \
-                 Model, and add the adapter with ModelLoader::adapter",
+                 Model, and add the adapter with {AdapterOption}",
                 self.name,
                 self.base.name()
             );
@@ -160,7 +161,7 @@ impl Sources {
             let files = match family {
                 Family::Decoder(_) => self.generator_files()?.1,
                 Family::Encoder(architecture) => {
-                    Recipe::read(&self.base, &config, &architecture)?;
+                    PoolingConfig::read(&self.base, &config, &architecture)?;
                     self.base.files(false)?
                 }
             };
@@ -175,10 +176,9 @@ impl Sources {
     pub fn generator(&self, mut target: Target) -> Result<Model> {
         let (path, config, family) = self.describe()?;
         let Family::Decoder(architecture) = family else {
-            return Err(self.wrong_kind(
-                family.kind(),
-                "which generates no text: use ModelLoader::load_encoder",
-            ));
+            return Err(
+                self.wrong_kind(family.kind(), &format!("which generates no text: {RunAsEncoder}"))
+            );
         };
         target.meet(architecture.needs(!self.adapters.is_empty()))?;
         let least = architecture.parameters() * target.backend.weight_bytes(Format::Bf16) as f64;
@@ -229,7 +229,7 @@ impl Sources {
             return Err(self.wrong_kind(family.kind(), remedy));
         };
         target.meet(Needs { head_size: architecture.shape.head_size, is_basic: false })?;
-        let mut recipe = Recipe::read(&self.base, &config, &architecture)?;
+        let mut recipe = PoolingConfig::read(&self.base, &config, &architecture)?;
         let files = self.base.files(false)?;
         let paths = files.all(&path).chain(recipe.paths.iter().map(Option::as_ref));
         let origin = Origin::note(paths, &self.base);
@@ -291,7 +291,9 @@ impl Target<'_> {
         match self.backend.fallback(needs) {
             Some(other) if self.may_fall_back => self.backend = other,
             Some(_) => {
-                let message = "these CUDA kernels cannot run this Model: drop ModelLoader::kernels, or use Kernels::Reference";
+                let message = format!(
+                    "these CUDA kernels cannot run this Model: drop {KernelsOption}, or use {ReferenceKernels}"
+                );
                 return Err(InferenceError::invalid("kernels", message));
             }
             None => {}

@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex};
 use candle_core::Tensor;
 
 use super::load::{Sources, Target};
-use super::{
-    BlockPool, Encoder, EncoderInput, KvCache, Model, OutputKind, SequenceInput, Tokenizer, hub,
-};
+use super::{Encoder, EncoderInput, Model, OutputKind, SequenceInput};
 use crate::error::Result;
+use crate::generate::scheduler::blocks::{BlockPool, KvCache};
+use crate::hub;
 use crate::ops::testing::{bits, noise};
 use crate::ops::{Backend, Norm, Table, Weights};
+use crate::text::Tokenizer;
 
 pub(crate) const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/tiny");
 
@@ -118,7 +119,13 @@ pub(crate) fn adapted_logits(
         let input = |&i: &usize| {
             let tokens = sequences[i][start..end(i)].to_vec();
             let outputs = vec![OutputKind::Logits; tokens.len()];
-            SequenceInput { tokens, cache: &caches[i], start, outputs, adapter: adapters[i] }
+            SequenceInput {
+                tokens,
+                blocks: caches[i].block_table(),
+                start,
+                outputs,
+                adapter: adapters[i],
+            }
         };
         let inputs: Vec<_> = live.iter().map(input).collect();
         let outputs = model.run(&mut *store, &inputs, Weights::Exact).unwrap();

@@ -87,13 +87,11 @@ fn the_head_gives_each_row_what_it_wants_and_computes_logits_for_no_others() {
     let all = logits(&model, &[&tokens], 20).remove(0);
     let rows: Vec<&[f32]> = all.chunks(model.limits().vocabulary).collect();
 
-    let (pool, mut store) = (BlockPool::new(2), model.kv_store(2).unwrap());
-    let mut cache = KvCache::default();
-    assert!(pool.grow(&mut cache, 20));
+    let mut store = model.kv_store(2).unwrap();
     let mut run = |outputs: &[OutputKind]| {
         calls.try_iter().count();
         let (tokens, outputs) = (tokens.clone(), outputs.into());
-        let input = SequenceInput { tokens, cache: &cache, start: 0, outputs, adapter: None };
+        let input = SequenceInput { tokens, blocks: vec![0, 1], start: 0, outputs, adapter: None };
         let outputs = model.run(&mut *store, &[input], Weights::Exact).unwrap().remove(0);
         (outputs, calls.try_iter().skip(1).collect::<Vec<_>>())
     };

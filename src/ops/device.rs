@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
+use crate::error::Remedy::CpuDevice;
 use crate::error::{InferenceError, Result};
 
 const CUDA_BUILD: &str = "install the CUDA toolkit, then use `make run` or add `--features cuda` \
@@ -33,7 +34,7 @@ impl Device {
             Self::Cuda(ordinal) => open_gpu(ordinal).map_err(|error| {
                 InferenceError::ModelLoadingError(format!(
                     "cannot use {self} ({}): check nvidia-smi and CUDA_VISIBLE_DEVICES, or use \
-                     Device::Cpu",
+                     {CpuDevice}",
                     crate::error::candle_message(&error)
                 ))
             }),

@@ -11,7 +11,7 @@ const WINDOWS: usize = 80;
 fn score(engine: &Engine, window: &[u32]) -> Vec<(u32, f64)> {
     let request = Request::new(window.to_vec()).echo(true).scores(1).up_to(0);
     let scored = |event| match event {
-        Event::Score(score) => Some((score.alternatives.first()?.0, score.logprob?.into())),
+        Event::Logprob(score) => Some((score.alternatives.first()?.0, score.logprob?.into())),
         _ => None,
     };
     engine.submit(request).unwrap().map(Result::unwrap).filter_map(scored).collect()

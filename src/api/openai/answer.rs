@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use utoipa::ToSchema;
 use vllm_inferencer::{
-    Engine, Event, FinishReason, Prepared, ReplyParser, ReplyPart, Response, Result, Score,
+    Engine, Event, FinishReason, Prepared, ReplyParser, ReplyPart, Response, Result, TokenLogprob,
 };
 
 use super::options::{Defaults, Delivery, Options};
@@ -45,7 +45,7 @@ pub struct ChoiceDelta {
     pub continues: bool,
     pub text: String,
     /// For the Tokens that start in `text`.
-    pub scores: Vec<Score>,
+    pub scores: Vec<TokenLogprob>,
     /// What `text` has made certain of a chat's reply.
     pub parts: Vec<ReplyPart>,
     /// How many calls that reply has begun so far, if it has tools.
@@ -181,7 +181,7 @@ impl<D: Dialect> Assembler<D> {
                 delta.ending.seed = response.seed;
                 self.usage.add(&response, index.is_multiple_of(self.choices));
             }
-            Event::Score(score) => {
+            Event::Logprob(score) => {
                 delta.scores.push(score);
                 return false;
             }

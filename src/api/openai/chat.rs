@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vllm_inferencer::{Engine, InferenceError, Prepared, ReplyPart, Result, Score};
+use vllm_inferencer::{Engine, InferenceError, Prepared, ReplyPart, Result, TokenLogprob};
 
 use super::answer::{Body, ChoiceDelta, Dialect, Ending, token_key};
 use super::options::{Defaults, Options, max_tokens};
@@ -180,12 +180,12 @@ struct ChatLogprobs {
 #[derive(Serialize, ToSchema)]
 struct ChosenToken {
     #[serde(flatten)]
-    own: TokenLogprob,
-    top_logprobs: Vec<TokenLogprob>,
+    own: Candidate,
+    top_logprobs: Vec<Candidate>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct TokenLogprob {
+struct Candidate {
     token: String,
     logprob: f32,
     #[schema(value_type = Vec<u32>)]
@@ -199,12 +199,12 @@ pub struct Chatting {
 }
 
 impl Chatting {
-    fn logprobs(&self, scores: Vec<Score>) -> Result<Option<ChatLogprobs>> {
+    fn logprobs(&self, scores: Vec<TokenLogprob>) -> Result<Option<ChatLogprobs>> {
         let entry = |(id, logprob)| {
             let bytes = self.engine.tokenizer().bytes_of(id)?;
-            Ok(TokenLogprob { token: token_key(id, &bytes), logprob, bytes })
+            Ok(Candidate { token: token_key(id, &bytes), logprob, bytes })
         };
-        let chosen = |score: Score| {
+        let chosen = |score: TokenLogprob| {
             let top_logprobs = score.alternatives.into_iter().map(entry).collect::<Result<_>>()?;
             let own = entry((score.id, score.logprob.unwrap_or_default()))?;
             Ok(ChosenToken { own, top_logprobs })

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
-use vllm_inferencer::{Engine, Prepared, Prompt, Request, Result, Score};
+use vllm_inferencer::{Engine, Prepared, Prompt, Request, Result, TokenLogprob};
 
 use super::answer::{Body, ChoiceDelta, Dialect, Ending, id_key, token_key};
 use super::options::{Defaults, Options, max_tokens};
@@ -109,10 +109,10 @@ pub struct Completions {
 }
 
 impl Completions {
-    fn logprobs(&self, scores: Vec<Score>) -> Result<Logprobs> {
+    fn logprobs(&self, scores: Vec<TokenLogprob>) -> Result<Logprobs> {
         let key_of = |id| self.engine.tokenizer().bytes_of(id).map(|bytes| token_key(id, &bytes));
         let mut all = Logprobs::default();
-        for Score { id, logprob, mut alternatives, offset, .. } in scores {
+        for TokenLogprob { id, logprob, mut alternatives, offset, .. } in scores {
             let own = key_of(id)?;
             if alternatives.iter().all(|&(other, _)| other != id) {
                 alternatives.extend(logprob.map(|logprob| (id, logprob)));

@@ -10,8 +10,8 @@ use super::source::{Part, Source};
 use super::vocabulary::Vocabulary;
 use super::workers::Workers;
 use crate::error::{InferenceError, Result};
-use crate::fair::{MemoryHold, Tenant};
-use crate::generate::reply::parser::ReplyParser;
+use crate::runtime::{MemoryHold, Tenant};
+use crate::text::ReplyParser;
 
 /// The rules and symbols that llguidance keeps for each byte of Lark.
 const BYTES_FOR_LARK: usize = 40;

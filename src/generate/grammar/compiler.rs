@@ -13,8 +13,9 @@ use super::source::{Part, Source};
 use super::vocabulary::Vocabulary;
 use super::workers::Workers;
 use crate::error::{InferenceError, Result};
-use crate::fair::Tenant;
-use crate::model::{Model, Tokenizer};
+use crate::model::Model;
+use crate::runtime::Tenant;
+use crate::text::Tokenizer;
 
 /// Of all the schemas of a request together, as compact JSON.
 const LARGEST_SOURCE: usize = 1 << 20;

@@ -8,11 +8,9 @@ use serde_json::{Value, json};
 use super::schema::{self, one_of, quoted, validator};
 use super::structured::StructuredOutput;
 use crate::error::{InferenceError, Result};
-use crate::generate::reply::format::{
-    Continuation, END_THINK, NAME, Reasoning, ReplyFormat, THINK,
-};
-use crate::generate::reply::parser::{ReplyParser, ReplyPart};
-use crate::model::{CallFormat, Calling};
+use crate::text::reply::format::{Continuation, END_THINK, NAME, Reasoning, ReplyFormat, THINK};
+use crate::text::{CallFormat, Calling};
+use crate::text::{ReplyParser, ReplyPart};
 
 /// Calls in one reply. A small Model may otherwise repeat a call until the context is full.
 const MOST_CALLS: usize = 16;

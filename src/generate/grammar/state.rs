@@ -11,9 +11,9 @@ use llguidance::CancellationHandle;
 
 use super::compiled::Grammar;
 use super::parser::{Next, Parser, Stuck};
-use crate::fair::MemoryHold;
 use crate::generate::wakeup::Wakeup;
 use crate::ops::TokenMask;
+use crate::runtime::MemoryHold;
 
 /// Most steps take under a millisecond. One that takes longer than this is costly.
 const PATIENCE: Duration = Duration::from_millis(5);

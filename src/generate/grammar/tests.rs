@@ -11,9 +11,10 @@ use serde_json::json;
 use super::compiler::Compiler;
 use super::guide::{Guidance, Guide};
 use super::source::Source;
-use crate::generate::reply::format::{Reasoning, ReplyFormat};
-use crate::model::{CallFormat, Calling, Chat, Model, testing};
+use crate::model::{Model, testing};
 use crate::ops::testing::{fastest, seeded};
+use crate::text::reply::format::{Reasoning, ReplyFormat};
+use crate::text::{CallFormat, Calling, Chat};
 use crate::{ReplyParser, ReplyPart, StructuredOutput};
 
 fn with_tools(format: CallFormat, is_required: bool, reasoning: Reasoning) -> ReplyFormat {

@@ -6,7 +6,7 @@ use llguidance::ParserFactory;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 
 use crate::error::{InferenceError, Result};
-use crate::model::Tokenizer;
+use crate::text::Tokenizer;
 
 /// Enough for the longest string whose characters are counted, at a state for each byte.
 const MOST_LEXER_STATES: usize = 100_000;

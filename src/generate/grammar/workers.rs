@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::fair::{FairPool, MemoryBudget};
+use crate::runtime::{FairPool, MemoryBudget};
 
 /// For the compiled grammars and the parsers of running sequences together.
 const MEMORY_MIB: usize = 512;

@@ -1,7 +1,7 @@
 //! Following a reply as it grows, so that stop strings end only its content.
 
 use super::stop::{StopMatcher, StopStrings};
-use crate::generate::reply::parser::{ReplyParser, ReplyPart};
+use crate::text::{ReplyParser, ReplyPart};
 
 pub(crate) struct ContentStops {
     pub parser: ReplyParser,

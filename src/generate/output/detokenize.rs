@@ -45,7 +45,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::{Tokenizer, testing};
+    use crate::model::testing;
+    use crate::text::Tokenizer;
 
     fn pieces(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
         let mut stream = Detokenizer::default();

@@ -1,10 +1,15 @@
 //! How likely the Model found a Token, and what it found likeliest.
 
-use crate::generate::event::Score;
+use crate::generate::event::TokenLogprob;
 use crate::ops;
 
 /// `None` if the logits are not finite.
-pub(crate) fn score(logits: &[f32], id: u32, alternatives: usize, offset: usize) -> Option<Score> {
+pub(crate) fn score(
+    logits: &[f32],
+    id: u32,
+    alternatives: usize,
+    offset: usize,
+) -> Option<TokenLogprob> {
     score_beside(logits, id, &likeliest(logits, alternatives), offset)
 }
 
@@ -14,14 +19,14 @@ pub(crate) fn score_beside(
     id: u32,
     others: &[u32],
     offset: usize,
-) -> Option<Score> {
+) -> Option<TokenLogprob> {
     let total = ops::log_sum_exp(logits);
     let logprob = |id: u32| {
         let logprob = (f64::from(logits[id as usize]) - total) as f32;
         logprob.is_finite().then_some(logprob)
     };
     let alternatives = others.iter().map(|&id| Some((id, logprob(id)?))).collect::<Option<_>>()?;
-    Some(Score { id, logprob: Some(logprob(id)?), alternatives, offset })
+    Some(TokenLogprob { id, logprob: Some(logprob(id)?), alternatives, offset })
 }
 
 /// The `count` Tokens with the largest logits, best first, and the lowest id first on a tie.

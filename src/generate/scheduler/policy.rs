@@ -5,9 +5,9 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::fair::{FairShares, Tenant};
 use crate::generate::sequence::Sequence;
 use crate::ops::Profile;
+use crate::runtime::{FairShares, Tenant};
 
 /// A Prompt gets past one that has so many times its Tokens left.
 const MUCH_LONGER: usize = 4;

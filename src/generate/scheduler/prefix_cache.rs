@@ -2,9 +2,9 @@
 
 use lru::LruCache;
 
-use crate::generate::event::Score;
+use super::blocks::{Block, KvCache};
+use crate::generate::event::TokenLogprob;
 use crate::generate::validate::Scope;
-use crate::model::{Block, KvCache};
 use crate::ops::BLOCK_SIZE;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -28,7 +28,7 @@ struct Entry {
     serial: u64,
     block: Block,
     /// One for each of its Tokens if they have been scored, and otherwise none.
-    scores: Vec<Score>,
+    scores: Vec<TokenLogprob>,
 }
 
 /// A parent is always more recently used than its children, so chains are evicted from their ends.
@@ -58,10 +58,10 @@ impl PrefixCache {
     }
 
     /// The scores of as many of the first `tokens` as are known with at least so many `alternatives`.
-    pub fn scores(&self, scope: Scope, tokens: &[u32], alternatives: usize) -> Vec<Score> {
+    pub fn scores(&self, scope: Scope, tokens: &[u32], alternatives: usize) -> Vec<TokenLogprob> {
         let blocks = self.chain(scope, tokens).map(|entry| &entry.scores);
         let known = blocks.take_while(|scores| detail(scores) >= Some(alternatives));
-        let mut scores: Vec<Score> = known.flatten().cloned().collect();
+        let mut scores: Vec<TokenLogprob> = known.flatten().cloned().collect();
         scores.iter_mut().for_each(|score| score.alternatives.truncate(alternatives));
         scores
     }
@@ -69,7 +69,13 @@ impl PrefixCache {
     /// Shares the full blocks of `cache`, which holds `tokens`, and marks them as just used. Where
     /// another sequence computed the same block first, `cache` gives up its copy for that one.
     /// `scores` are those of the first Tokens, as far as they are known.
-    pub fn publish(&mut self, scope: Scope, tokens: &[u32], scores: &[Score], cache: &mut KvCache) {
+    pub fn publish(
+        &mut self,
+        scope: Scope,
+        tokens: &[u32],
+        scores: &[TokenLogprob],
+        cache: &mut KvCache,
+    ) {
         let mut parent = Parent::Root(scope);
         let (mut chain, mut scores) = (Vec::new(), scores.chunks_exact(BLOCK_SIZE));
         for (block, &tokens) in cache.full_blocks().iter_mut().zip(tokens.as_chunks().0) {
@@ -99,14 +105,14 @@ impl PrefixCache {
 }
 
 /// How many alternatives a block's scores have, if there are any.
-fn detail(scores: &[Score]) -> Option<usize> {
+fn detail(scores: &[TokenLogprob]) -> Option<usize> {
     scores.last().map(|score| score.alternatives.len())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::BlockPool;
+    use crate::generate::scheduler::blocks::BlockPool;
 
     /// One block of each of the `fills`.
     fn tokens(fills: &[u32]) -> Vec<u32> {

@@ -62,7 +62,7 @@ impl Sequence {
     /// Notes the `output` for the Token after a label's `prefix`.
     fn score(&self, search: &mut LabelSearch, prefix: &[u32], output: &Output) -> Result<()> {
         let (request, tokens) = (&self.request, [&self.tokens, prefix].concat());
-        let adjusted = |logits| request.settings.sampling.adjusted(logits, request.draw(&tokens));
+        let adjusted = |logits| request.params.sampling.adjusted(logits, request.draw(&tokens));
         match output.logits().is_some_and(|logits| search.note(prefix, &adjusted(logits))) {
             true => Ok(()),
             false => Err(not_finite(tokens.len() - 1)),

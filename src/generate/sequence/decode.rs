@@ -7,10 +7,10 @@ use super::{Choice, Sequence, Status};
 use crate::error::Result;
 use crate::generate::event::{FinishReason, Progress};
 use crate::generate::output::not_finite;
-use crate::generate::reply::format::END_THINK;
 use crate::generate::sampling::logprobs;
 use crate::model::{Model, Output, OutputKind, SequenceInput};
 use crate::ops::TokenMask;
+use crate::text::reply::format::END_THINK;
 
 /// Why a Generation ends, and the end Token if one came.
 pub(super) type End = (FinishReason, Option<u32>);
@@ -23,11 +23,11 @@ impl Sequence {
 
     /// Whether each generated Token needs its logprob.
     pub(super) fn is_scored(&self) -> bool {
-        self.request.settings.logprobs || self.request.settings.scores.is_some()
+        self.request.params.logprobs || self.request.params.scores.is_some()
     }
 
     /// The next `count` Tokens that are not cached, then its drafts, with the outputs that it needs.
-    pub fn input(&self, count: usize) -> SequenceInput<'_> {
+    pub fn input(&self, count: usize) -> SequenceInput {
         let (start, drafts, probe) = (self.cache.len(), &self.draft.tokens, self.probe());
         let outputs = match &self.choice {
             Choice::Searching(search) if !probe.is_empty() => search.rows,
@@ -41,10 +41,10 @@ impl Sequence {
         };
         SequenceInput {
             tokens: [&self.tokens[start..][..count - probe.len()], probe, drafts].concat(),
-            cache: &self.cache,
+            blocks: self.cache.block_table(),
             start,
             outputs: (0..outputs).map(kind).collect(),
-            adapter: self.request.settings.adapter,
+            adapter: self.request.params.adapter,
         }
     }
 
@@ -101,7 +101,7 @@ impl Sequence {
             return Ok(());
         }
         let is_spent =
-            self.request.settings.reasoning_budget.is_some_and(|most| self.reasoned >= most);
+            self.request.params.reasoning_budget.is_some_and(|most| self.reasoned >= most);
         if is_spent && self.forced.is_empty() {
             let closing = model.tokenizer().encode_continuation(END_THINK)?;
             let is_known = closing.iter().all(|&id| (id as usize) < model.limits().vocabulary);
@@ -126,7 +126,7 @@ impl Sequence {
         let (request, tokenizer) = (&self.request, model.tokenizer());
         let (is_ending, is_end_of_text) =
             (request.ends_at(token), request.end_tokens.contains(&token));
-        let is_skipped = request.settings.skip_special && tokenizer.is_special(token);
+        let is_skipped = request.params.skip_special && tokenizer.is_special(token);
         let bytes = match is_ending || is_skipped || is_end_of_text {
             true => Vec::new(),
             false if request.prompt.is_chat && !self.has_begun() => {
@@ -139,7 +139,7 @@ impl Sequence {
         let after = now - last.unwrap_or(self.request.arrived);
         self.observe(Progress::Token { first: last.is_none(), after });
         let is_stopped = self.output.push(token, &bytes, output.logits());
-        let cut = self.request.settings.stop_reason();
+        let cut = self.request.params.stop_reason();
         if is_ending {
             let is_whole =
                 is_end_of_text || self.guide.as_ref().is_some_and(|guide| guide.borrow().may_end());

@@ -9,8 +9,9 @@ use super::policy::{AcceptanceStats, Draft, LONGEST_DRAFT, Policy, Source, fit};
 use crate::error::Result;
 use crate::generate::grammar::guide::Guide;
 use crate::generate::options::Drafts;
+use crate::generate::scheduler::blocks::KvCache;
 use crate::generate::validate::ValidatedRequest;
-use crate::model::{KvCache, Model, SequenceInput};
+use crate::model::{Model, SequenceInput};
 use crate::ops::{KvStore, TokenMask, Weights};
 
 /// How long all the grammars of one pass together may take over drafts.
@@ -147,7 +148,7 @@ impl Drafter<'_> {
             let (ngram::Guess { tokens: mut guess, sure }, request) =
                 (guess.unwrap_or_default(), one.sequence.request);
             // Sampled or penalised text leaves its loops.
-            let sure = sure && request.settings.sampling.is_plain();
+            let sure = sure && request.params.sampling.is_plain();
             if !sure {
                 guess.truncate(rows_each.clamp(1, one.missing()) - 1);
             }
@@ -163,10 +164,10 @@ impl Drafter<'_> {
             let tokens = [&one.tokens[one.stored..], &guess].concat();
             inputs.push(SequenceInput {
                 tokens,
-                cache: one.sequence.cache,
+                blocks: one.sequence.cache.block_table(),
                 start: one.stored,
                 outputs,
-                adapter: request.settings.adapter,
+                adapter: request.params.adapter,
             });
             open.push((one, guess, masks));
         }

@@ -46,7 +46,7 @@ fn of_two_that_are_owed_alike_the_one_that_holds_nothing_goes_first() {
     let _others = rig.of_tenant("c", 1).flood(9, 60, 60);
     (0..4).for_each(|_| _ = rig.step());
     // The third is far ahead, so the first is owed all that a newcomer is.
-    rig.coordinator.scheduler.charge(&rig.tenant, 999);
+    rig.core.scheduler.charge(&rig.tenant, 999);
     let _too_long = rig.of_tenant("a", 1).submit(tokens(2, 120), 1, false);
     assert_eq!(rig.of_tenant("b", 1).passes_for_a_short_one(), 3);
 }
@@ -89,7 +89,7 @@ fn many_streams_take_turns_beside_a_tenant_that_has_had_less() {
     assert_eq!([rig.step().len(), rig.step().len()], [60; 2]);
     let _other = rig.of_tenant("b", 1).submit(tokens(1, 2), 100, false);
     assert_eq!([rig.step().len(), rig.step().len()], [32 + 1; 2]);
-    assert!(rig.coordinator.scheduler.running[..60].iter().all(|one| one.tokens.len() > 4));
+    assert!(rig.core.scheduler.running[..60].iter().all(|one| one.tokens.len() > 4));
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn when_the_pool_runs_out_the_tenant_that_holds_the_most_gives_way() {
     while rig.count(is_preemption) == 0 {
         rig.step();
     }
-    let tenants = rig.coordinator.scheduler.running.iter().map(|one| one.tenant().name());
+    let tenants = rig.core.scheduler.running.iter().map(|one| one.tenant().name());
     assert_eq!(Vec::from_iter(tenants), ["a", "a", "b"]);
 }
 

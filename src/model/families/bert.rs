@@ -2,8 +2,8 @@
 
 use super::gpt2::gelu;
 use crate::error::Result;
+use crate::hub::config::Config;
 use crate::model::architecture::{Activation, Limits};
-use crate::model::config::Config;
 use crate::model::kind::ModelKind;
 use crate::ops::KvShape;
 

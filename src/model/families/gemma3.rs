@@ -3,9 +3,9 @@
 use super::gpt2::TANH_GELUS;
 use super::llama::{self, Defaults};
 use crate::error::Result;
+use crate::hub::config::Config;
 use crate::model::architecture::{Activation, Architecture, LayerKind, NormKind};
-use crate::model::config::Config;
-use crate::model::rope::Frequencies;
+use crate::model::network::rope::Frequencies;
 use crate::ops::{Attention, AttentionMask};
 
 const GEMMA3: Defaults = Defaults {

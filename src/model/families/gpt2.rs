@@ -1,10 +1,10 @@
 //! GPT-2.
 
 use crate::error::Result;
+use crate::hub::config::Config;
 use crate::model::architecture::{
     Activation, Architecture, LayerKind, Limits, Names, NormKind, Scales,
 };
-use crate::model::config::Config;
 use crate::ops::{Attention, KvShape, Order};
 
 /// Classes of transformers whose weights hold a language-model head, or can tie one.

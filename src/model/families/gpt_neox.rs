@@ -2,9 +2,9 @@
 
 use super::gpt2::gelu;
 use crate::error::Result;
+use crate::hub::config::Config;
 use crate::model::architecture::{Architecture, LayerKind, Limits, Names, NormKind, Scales};
-use crate::model::config::Config;
-use crate::model::rope::Frequencies;
+use crate::model::network::rope::Frequencies;
 use crate::ops::{Attention, KvShape, Order};
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {

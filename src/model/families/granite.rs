@@ -2,8 +2,8 @@
 
 use super::llama::{self, Defaults, LLAMA};
 use crate::error::Result;
+use crate::hub::config::Config;
 use crate::model::architecture::{Architecture, Scales};
-use crate::model::config::Config;
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let mut llama = llama::descendant(config, &Defaults { class: "GraniteForCausalLM", ..LLAMA })?;

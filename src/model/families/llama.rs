@@ -1,11 +1,11 @@
 //! Llama, and what the families that descend from it have in common.
 
 use crate::error::Result;
+use crate::hub::config::Config;
 use crate::model::architecture::{
     Activation, Architecture, LayerKind, Limits, Names, NormKind, Scales,
 };
-use crate::model::config::Config;
-use crate::model::rope::Frequencies;
+use crate::model::network::rope::Frequencies;
 use crate::ops::{Attention, KvShape, Order};
 
 /// A family's class in transformers, and what that takes for absent keys.

@@ -2,8 +2,8 @@
 
 use super::llama::{self, Defaults, LLAMA};
 use crate::error::Result;
+use crate::hub::config::Config;
 use crate::model::architecture::Architecture;
-use crate::model::config::Config;
 
 const SMOLLM3: Defaults = Defaults {
     class: "SmolLM3ForCausalLM",

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::memory;
 use super::pool::Pool;
 use super::simd::Isa;
+use crate::error::Remedy::ReferenceKernels;
 use crate::error::Result;
 use crate::ops::Precision;
 
@@ -29,7 +30,7 @@ impl Cpu {
 
     pub fn on(isa: Isa, Threads(shared): &Threads, threads: usize) -> Result<Self> {
         if isa.emulates_fma() {
-            tracing::warn!("this CPU has no AVX2, so Kernels::Reference is likely to be faster");
+            tracing::warn!("this CPU has no AVX2, so {ReferenceKernels} is likely to be faster");
         }
         memory::keep_freed_activations();
         let pool = shared.get().cloned().map_or_else(|| Pool::new(threads).map(Arc::new), Ok)?;

@@ -13,6 +13,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::shared::Shared;
+use crate::error::Remedy::ThreadCount;
 use crate::error::{InferenceError, Result};
 
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(500);
@@ -58,7 +59,7 @@ impl Pool {
                 thread::Builder::new().name("kernels".into()).spawn(move || board.serve(me));
             pool.workers.push(worker.map_err(|error| {
                 InferenceError::ModelLoadingError(format!(
-                    "cannot start {threads} threads ({error}): lower ModelLoader::threads"
+                    "cannot start {threads} threads ({error}): lower {ThreadCount}"
                 ))
             })?);
         }

@@ -35,7 +35,7 @@ enum Source {
 fn kept_bytes(event: &Event) -> usize {
     match event {
         Event::Prompt { text, .. } | Event::Text { text, .. } => 2 * text.len(),
-        Event::Score(score) => 128 * (1 + score.alternatives.len()),
+        Event::Logprob(score) => 128 * (1 + score.alternatives.len()),
         Event::Done(_) => 512,
         _ => 16,
     }

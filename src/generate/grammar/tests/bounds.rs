@@ -9,10 +9,10 @@ use super::{follows, guide, settle};
 use crate::generate::grammar::compiler::{Compilation, Compiler};
 use crate::generate::grammar::guide::{Guidance, Guide};
 use crate::generate::grammar::source::Source;
-use crate::generate::reply::format::ReplyFormat;
 use crate::generate::wakeup::Wakeup;
 use crate::model::testing;
 use crate::ops::testing::fastest;
+use crate::text::reply::format::ReplyFormat;
 use crate::{InferenceError, StructuredOutput, Tenant};
 
 fn source(form: &StructuredOutput) -> Source {

@@ -7,9 +7,9 @@ use super::{follows, guide};
 use crate::StructuredOutput;
 use crate::generate::grammar::compiler::Compiler;
 use crate::generate::grammar::schema::validator::violation;
-use crate::generate::reply::format::ReplyFormat;
 use crate::model::{Model, testing};
 use crate::ops::testing::{fastest, seeded};
+use crate::text::reply::format::ReplyFormat;
 
 struct Checker(Compiler, Model);
 

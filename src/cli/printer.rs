@@ -1,0 +1,124 @@
+//! One answer on stdout, as it grows.
+
+use std::time::Duration;
+
+use futures::executor::block_on;
+use serde::Serialize;
+use vllm_inferencer::{
+    Engine, Event, FinishReason, InferenceError, ModelKind, Prepared, ReplyPart, Request, Response,
+    Result,
+};
+
+use super::args::Args;
+use super::interrupt::Interrupts;
+use super::labels;
+use super::terminal::{self, print, to_json};
+use crate::api::json::Rest;
+
+/// An Engine whose answers are printed.
+pub struct Printer {
+    pub engine: Engine,
+    pub description: String,
+    json: bool,
+    /// Whether stdout must have nothing but the structured output.
+    is_structured: bool,
+    /// Those whose probabilities are wanted.
+    labels: Option<Vec<String>>,
+}
+
+impl Printer {
+    /// Loads the Model, unless a request `like` this can be refused without waiting for a download.
+    pub fn start(args: &Args, like: &Request) -> Result<Self> {
+        let setup = args.models.one(ModelKind::Generator)?;
+        like.check_without_model(&setup.options)?;
+        let model = setup.loader.load()?;
+        let description = model.to_string();
+        let engine = args.models.default_engine(&setup.start_engine(model)?)?;
+        Ok(Self {
+            engine,
+            description,
+            json: args.json || args.logprobs,
+            is_structured: args.form.is_given(),
+            labels: args.labels().map(Vec::from),
+        })
+    }
+
+    /// Prints `opening` and the completion as it grows, or the JSON response.
+    pub fn answer(
+        &self,
+        prepared: Prepared,
+        opening: &str,
+        mut interrupts: Option<&mut Interrupts>,
+    ) -> Result<Reply> {
+        let mut parser = prepared.reply_parser(0).filter(|_| self.is_structured);
+        let context = prepared.prompt_ids().next().unwrap_or_default().to_vec();
+        let (mut batch, mut text, mut content) = (prepared.start()?, String::new(), String::new());
+        let show = |text: &str| if self.json { Ok(()) } else { print(text) };
+        show(opening)?;
+        let mut show_content = |part| {
+            let ReplyPart::Content(text) = part else { return Ok(()) };
+            content += &text;
+            show(&text)
+        };
+        let response = loop {
+            let event = match &mut interrupts {
+                Some(interrupts) => interrupts.unless_interrupted(batch.next_event()),
+                None => Some(block_on(batch.next_event())),
+            };
+            let Some(event) = event else {
+                return show("\n").map(|()| Reply { text, response: None });
+            };
+            match event.unwrap_or_else(|| {
+                Err(InferenceError::GenerationError("it ended without an answer".into()))
+            }) {
+                Ok((_, Event::Text { text: piece, .. })) => {
+                    text += &piece;
+                    match &mut parser {
+                        Some(parser) => {
+                            parser.push(&piece).into_iter().try_for_each(&mut show_content)?
+                        }
+                        None => show(&piece)?,
+                    }
+                }
+                Ok((_, Event::Done(response))) => break response,
+                Ok(_) => {}
+                Err(error) => return show("\n").and(Err(error)),
+            }
+        };
+        parser.and_then(|mut parser| parser.finish()).map_or(Ok(()), show_content)?;
+
+        let shares = |labels| {
+            block_on(labels::probabilities(&self.engine, context, (&response, &content), labels))
+        };
+        let is_cut = self.is_structured && response.finish_reason == FinishReason::Length;
+        let printed = Printed {
+            response: &response,
+            probabilities: self.labels.as_deref().filter(|_| !is_cut).map(shares).transpose()?,
+        };
+        print(format_args!("{}\n", if self.json { to_json(&printed)? } else { String::new() }))?;
+        if is_cut {
+            let message = "the answer was cut before its form was complete: raise --max-tokens, and check any --stop";
+            return Err(InferenceError::refused(None, "form_cut", message));
+        }
+        terminal::say_speed(
+            &self.description,
+            response.tokens_generated,
+            Duration::from_millis(response.time_ms),
+        );
+        Ok(Reply { text, response: Some(response) })
+    }
+}
+
+pub struct Reply {
+    pub text: String,
+    /// `None` if Ctrl-C stopped it.
+    pub response: Option<Response>,
+}
+
+#[derive(Serialize)]
+struct Printed<'a> {
+    #[serde(flatten)]
+    response: &'a Response,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    probabilities: Option<Rest>,
+}

@@ -1,0 +1,83 @@
+//! A Model's files, and what can go wrong in reading one.
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use crate::error::{InferenceError, Result};
+
+/// The files that a Model needs beside `config.json`.
+pub(crate) struct Files {
+    pub tokenizer: PathBuf,
+    pub tokenizer_config: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
+    pub named_templates: NamedTemplates,
+    pub generation_config: Option<PathBuf>,
+    pub weights: Vec<PathBuf>,
+}
+
+/// The files in `additional_chat_templates/` that transformers chooses by itself.
+#[derive(Default)]
+pub(crate) struct NamedTemplates {
+    pub default: Option<PathBuf>,
+    pub tool_use: Option<PathBuf>,
+}
+
+/// The files of an adapter that take the place of its base's.
+pub(crate) struct AdapterTokenizer {
+    pub tokenizer: PathBuf,
+    pub tokenizer_config: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
+    pub named_templates: NamedTemplates,
+}
+
+impl Files {
+    pub fn with_tokenizer(self, own: Option<AdapterTokenizer>) -> Self {
+        let Some(AdapterTokenizer { tokenizer, tokenizer_config, chat_template, named_templates }) =
+            own
+        else {
+            return self;
+        };
+        Self { tokenizer, tokenizer_config, chat_template, named_templates, ..self }
+    }
+
+    /// With the `config`, in an order that fingerprints depend on. The named templates are left out, since
+    /// a released Model's fingerprint never changes.
+    pub fn all<'a>(&'a self, config: &'a PathBuf) -> impl Iterator<Item = Option<&'a PathBuf>> {
+        let Self { tokenizer, tokenizer_config, chat_template, generation_config, weights, .. } =
+            self;
+        let optional = [tokenizer_config, chat_template, generation_config].map(Option::as_ref);
+        optional.into_iter().chain([config, tokenizer].into_iter().chain(weights).map(Some))
+    }
+}
+
+pub(crate) fn is_weights(name: &str) -> bool {
+    name.ends_with(".safetensors")
+}
+
+/// Whether joining `name` to a folder stays inside that folder.
+pub(crate) fn stays_inside(name: &str) -> bool {
+    !name.is_empty()
+        && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// A file as text, in whichever Unicode encoding its last editor saved it.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).map_err(|error| unreadable(path, error))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+/// A loading error about one file.
+pub(crate) fn file_error(path: &Path, problem: impl fmt::Display) -> InferenceError {
+    InferenceError::ModelLoadingError(format!("{}: {problem}", path.display()))
+}
+
+/// A failure to open or read one of the Model's files, with its remedy.
+pub(crate) fn unreadable(path: &Path, error: std::io::Error) -> InferenceError {
+    let remedy = match error.kind() {
+        std::io::ErrorKind::PermissionDenied => {
+            "make it readable by this user (transformers saves weights with mode 0600)"
+        }
+        _ => "delete it and copy or download the Model again",
+    };
+    file_error(path, format!("{error}: {remedy}"))
+}

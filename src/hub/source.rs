@@ -1,0 +1,301 @@
+//! Where a Model's files are: in a folder, or on the Hub.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use super::config::Config;
+use super::files::{AdapterTokenizer, Files, NamedTemplates, stays_inside, unreadable};
+use super::repository::{DEFAULT_MODEL, Repository};
+use crate::error::Remedy::RevisionOption;
+use crate::error::{InferenceError, Result};
+use crate::hub;
+
+const CONFIG: &str = "config.json";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+const WEIGHTS: &str = "model.safetensors";
+const SHARD_INDEX: &str = "model.safetensors.index.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const GENERATION_CONFIG: &str = "generation_config.json";
+
+/// The short name of [`DEFAULT_MODEL`].
+const ALIAS: &str = "gpt2";
+
+pub(crate) enum Source {
+    Folder(PathBuf),
+    Hub(Box<Repository>),
+}
+
+/// Beside a Model's folder of the same name the alias stays, and [`Source::open`] refuses it as ambiguous.
+pub(crate) fn resolve_alias(model: String) -> String {
+    match model == ALIAS && !Path::new(ALIAS).join(CONFIG).exists() {
+        true => DEFAULT_MODEL.to_owned(),
+        false => model,
+    }
+}
+
+/// Whether `model` reads as `owner/name`.
+pub(crate) fn is_hub_id(model: &str) -> bool {
+    let is_name = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    model.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
+}
+
+impl Source {
+    pub fn open(model: &str, options: &hub::Options) -> Result<Self> {
+        let invalid = |message: String| Err(InferenceError::invalid("model", message));
+        match std::fs::metadata(model) {
+            Ok(_) if model == ALIAS => invalid(format!(
+                "{ALIAS} names both a folder here and a Model on the Hub: write ./{ALIAS} or \
+                 {DEFAULT_MODEL}"
+            )),
+            Ok(found) if found.is_dir() && options.revision.is_some() => invalid(format!(
+                "{model} is a folder, which has no revisions: drop {RevisionOption}"
+            )),
+            Ok(found) if found.is_dir() => Ok(Self::Folder(model.into())),
+            Ok(_) => invalid(format!("{model} is a file: name the folder that holds config.json")),
+            Err(_) if is_hub_id(model) => {
+                let repository = Repository::open(model, options)?;
+                let owner = Path::new(model).with_file_name("");
+                let meant =
+                    model == DEFAULT_MODEL || options.revision.is_some() || repository.is_known();
+                if owner.is_dir() && !meant {
+                    return invalid(format!(
+                        "there is no folder \"{model}\" although {} exists: check the path, or set \
+                         {RevisionOption} to main if the Hub's Model is meant",
+                        owner.display()
+                    ));
+                }
+                Ok(Self::Hub(repository.into()))
+            }
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                Err(unreadable(Path::new(model), error))
+            }
+            Err(_) => invalid(format!(
+                "there is no folder \"{model}\": check the path, or name a Hub id such as \
+                 {DEFAULT_MODEL}"
+            )),
+        }
+    }
+
+    /// Fetches damaged weights in the Hub cache again, and says whether there were any.
+    pub fn repair(&self) -> Result<bool> {
+        match self {
+            Self::Folder(_) => Ok(false),
+            Self::Hub(repository) => repository.repair(),
+        }
+    }
+
+    /// Its path, or its id on the Hub.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Folder(folder) => folder.display().to_string(),
+            Self::Hub(repository) => repository.id.clone(),
+        }
+    }
+
+    /// The commit that its files are of, once one has been fetched. `None` for a folder.
+    pub fn revision(&self) -> Option<String> {
+        let Self::Hub(repository) = self else { return None };
+        repository.commit().map(str::to_owned)
+    }
+
+    /// What one of its files must hash to, if the Hub cache has that on record.
+    pub fn checksum(&self, path: &Path) -> Option<String> {
+        let Self::Hub(repository) = self else { return None };
+        repository.checksum(path)
+    }
+
+    pub fn config(&self) -> Result<PathBuf> {
+        let remedy = "check the name and revision, or use a folder that save_pretrained() wrote";
+        self.file(CONFIG)?.ok_or_else(|| self.lacks(CONFIG, remedy))
+    }
+
+    /// Whether it has an adapter, and no weights of its own that might have that merged in.
+    pub fn is_adapter(&self) -> Result<bool> {
+        if self.has_local_weights() {
+            return Ok(false);
+        }
+        if self.has_local_adapter() {
+            return Ok(self.has(WEIGHTS) != Some(true) && self.has(SHARD_INDEX) != Some(true));
+        }
+        if self.local_file(ADAPTER_CONFIG).is_none() {
+            // This settles the commit, and offline says that the Model is not cached.
+            self.file(CONFIG)?;
+        }
+        Ok(self.exists(ADAPTER_CONFIG)? && !self.exists(WEIGHTS)? && !self.exists(SHARD_INDEX)?)
+    }
+
+    fn has_local_weights(&self) -> bool {
+        self.local_file(WEIGHTS).or(self.local_file(SHARD_INDEX)).is_some()
+    }
+
+    fn has_local_adapter(&self) -> bool {
+        self.local_file(ADAPTER_CONFIG).and(self.local_file(ADAPTER_WEIGHTS)).is_some()
+    }
+
+    pub fn adapter_config(&self) -> Result<PathBuf> {
+        let remedy = "name a LoRA adapter that PEFT's save_pretrained() wrote";
+        self.file(ADAPTER_CONFIG)?.ok_or_else(|| self.lacks(ADAPTER_CONFIG, remedy))
+    }
+
+    pub fn adapter_weights(&self) -> Result<PathBuf> {
+        let remedy = "load the adapter with PEFT and call save_pretrained(folder)";
+        let path =
+            self.file(ADAPTER_WEIGHTS)?.ok_or_else(|| self.lacks(ADAPTER_WEIGHTS, remedy))?;
+        self.settle().map(|()| path)
+    }
+
+    /// An adapter's own Tokenizer, if it has one.
+    pub fn own_tokenizer(&self) -> Result<Option<AdapterTokenizer>> {
+        let Some(tokenizer) = self.file("tokenizer.json")? else { return Ok(None) };
+        Ok(Some(AdapterTokenizer {
+            tokenizer,
+            tokenizer_config: self.file("tokenizer_config.json")?,
+            chat_template: self.file(CHAT_TEMPLATE)?,
+            named_templates: self.named_templates()?,
+        }))
+    }
+
+    fn named_templates(&self) -> Result<NamedTemplates> {
+        let template =
+            |name| self.file_if_known(&format!("additional_chat_templates/{name}.jinja"));
+        Ok(NamedTemplates { default: template("default")?, tool_use: template("tool_use")? })
+    }
+
+    fn settle(&self) -> Result<()> {
+        if let Self::Hub(repository) = self { repository.settle() } else { Ok(()) }
+    }
+
+    /// The weights come last, so that cached weights show that the other files were looked for.
+    pub fn files(&self, is_generator: bool) -> Result<Files> {
+        let tokenizer = self.file("tokenizer.json")?.ok_or_else(|| {
+            self.lacks(
+                "tokenizer.json",
+                "save the Tokenizer beside the weights with \
+                 AutoTokenizer.from_pretrained(...).save_pretrained(folder)",
+            )
+        })?;
+        // An encoder never reads these files. They only count towards its fingerprint.
+        let for_generating =
+            |name| if is_generator { self.file(name) } else { self.file_if_known(name) };
+        let files = Files {
+            tokenizer,
+            tokenizer_config: self.file("tokenizer_config.json")?,
+            chat_template: for_generating(CHAT_TEMPLATE)?,
+            named_templates: match is_generator {
+                true => self.named_templates()?,
+                false => NamedTemplates::default(),
+            },
+            generation_config: for_generating(GENERATION_CONFIG)?,
+            weights: self.weights()?,
+        };
+        self.settle().map(|()| files)
+    }
+
+    /// The single file, or else the shards, as in transformers.
+    pub fn weights(&self) -> Result<Vec<PathBuf>> {
+        // A cached index spares a sharded Model from asking the Hub for a single file.
+        let index = self.local_file(SHARD_INDEX);
+        if (index.is_none() || self.local_file(WEIGHTS).is_some())
+            && let Some(single) = self.file(WEIGHTS)?
+        {
+            // Saving shards into a folder leaves an earlier single file there. Dates do not survive a
+            // copy, so they cannot tell which save is meant.
+            if let (Self::Folder(_), Some(index)) = (self, index)
+                && self.shards(&index).is_ok()
+            {
+                return Err(InferenceError::ModelLoadingError(format!(
+                    "{self} holds two saves, {WEIGHTS} and the shards of {SHARD_INDEX}: move the \
+                     stale one of those two files out of the folder"
+                )));
+            }
+            return Ok(vec![single]);
+        }
+        match self.file(SHARD_INDEX)? {
+            Some(index) => self.shards(&index),
+            None if self.exists("pytorch_model.bin")?
+                || self.exists("pytorch_model.bin.index.json")? =>
+            {
+                let remedy = "load it with transformers and call save_pretrained(folder)";
+                Err(self.lacks("safetensors weights, only .bin ones", remedy))
+            }
+            None => Err(self.lacks(WEIGHTS, "save the weights there with save_pretrained()")),
+        }
+    }
+
+    fn shards(&self, index: &Path) -> Result<Vec<PathBuf>> {
+        let index = Config::read(index)?;
+        let map: HashMap<String, String> = index.get("weight_map")?.unwrap_or_default();
+        let names: BTreeSet<String> = map.into_values().collect();
+        if names.is_empty() || !names.iter().all(|name| stays_inside(name)) {
+            return Err(index.error("weight_map must name files in this folder: save it again"));
+        }
+        let missing = |name| self.lacks(name, "copy or save all the shards again");
+        names.iter().map(|name| self.file(name)?.ok_or_else(|| missing(name))).collect()
+    }
+
+    /// The file, if it is on this machine already.
+    fn local_file(&self, name: &str) -> Option<PathBuf> {
+        match self {
+            // A broken link, or a file that cannot be looked at, counts as there. Reading it says why.
+            Self::Folder(folder) => Some(folder.join(name))
+                .filter(|path| path.is_symlink() || path.try_exists().unwrap_or(true)),
+            Self::Hub(repository) => repository.cached(name),
+        }
+    }
+
+    /// The file, downloaded if need be. `None` if the Model has no such file, and an error if that is in doubt.
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Folder(_) => Ok(self.local_file(name)),
+            Self::Hub(repository) => repository.fetch(name),
+        }
+    }
+
+    /// [`Self::file`] for a file that other tools and earlier releases keep no record of. Once the
+    /// weights are cached, such a file counts as absent unless the cache or the Hub's listing has it.
+    fn file_if_known(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Hub(repository)
+                if !repository.is_refreshing()
+                    && (self.has_local_weights() || self.has_local_adapter())
+                    && repository.has(name).is_none() =>
+            {
+                Ok(None)
+            }
+            _ => self.file(name),
+        }
+    }
+
+    /// Whether the Model has the file, if that is known without a request for the file.
+    fn has(&self, name: &str) -> Option<bool> {
+        match self {
+            Self::Folder(_) => Some(self.local_file(name).is_some()),
+            Self::Hub(repository) => repository.has(name),
+        }
+    }
+
+    fn exists(&self, name: &str) -> Result<bool> {
+        match self {
+            Self::Folder(_) => Ok(self.local_file(name).is_some()),
+            Self::Hub(repository) => repository.exists(name),
+        }
+    }
+
+    fn lacks(&self, what: &str, remedy: &str) -> InferenceError {
+        InferenceError::ModelLoadingError(format!("{self} has no {what}: {remedy}"))
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Folder(folder) => folder.display().fmt(f),
+            Self::Hub(repository) => repository.fmt(f),
+        }
+    }
+}

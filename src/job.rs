@@ -1,0 +1,234 @@
+//! `--input`: a file's rows through an Engine, answered in the same order.
+
+mod bounded;
+mod cells;
+mod corrections;
+mod disguise;
+mod embedding;
+mod entry;
+mod generating;
+mod header;
+mod journal;
+mod layout;
+mod outcome;
+mod pass;
+mod plan;
+mod privacy;
+mod quotes;
+mod reading;
+mod reread;
+mod retry;
+mod row;
+mod sheet;
+mod source;
+mod survey;
+mod table;
+
+use std::fs::File;
+use std::path::Path;
+use std::time::Instant;
+
+use serde::Deserialize;
+use serde_json::json;
+use vllm_inferencer::{InferenceError, Result, StructuredOutput};
+
+use self::entry::Tally;
+use self::journal::{Journal, Start};
+use self::layout::Layout;
+use self::pass::{Runner, unwritable};
+use self::plan::Plan;
+use self::reading::{Reading, Stated, TABLES, WORKBOOKS, has_extension};
+use self::reread::Rereadable;
+use self::retry::EarlierOutput;
+use self::row::{PromptTemplate, no_prompts};
+use self::sheet::Sheet;
+use self::survey::Survey;
+use crate::api::json;
+use crate::cli::args::Args;
+use crate::cli::input::{self, TextFile};
+use crate::cli::interrupt::Interrupts;
+use crate::cli::job_flags::{Format, JobFlags};
+use crate::cli::terminal::{self, count};
+
+pub fn run(args: &Args, path: &Path) -> Result<()> {
+    let file = input::open(path)?;
+    let output = args.job.output.as_deref().filter(|&output| output != "-");
+    if args.job.retry_failed && output.is_none() {
+        let message = "--retry-failed needs an earlier run's file: name it with --output";
+        return Err(InferenceError::invalid("output", message));
+    }
+    // A pipe's rows are answered as they come, unless a resumed run must know them again.
+    if output.is_none() && !file.metadata()?.is_file() {
+        let mut text = TextFile::of(path, file)?;
+        let reading = detect(args, path, &mut text, None)?;
+        return conclude(path, run_to_stdout(args, reading, text, None)?, false);
+    }
+    let input = Rereadable::new(path, file.try_clone()?)?;
+    let tally = match output {
+        Some(output) => run_to_file(args, (path, &file), &input, output),
+        None => detect(args, path, &mut input.text()?, None).and_then(|reading| {
+            let total = Survey::of(&reading, input.text()?)?.rows;
+            run_to_stdout(args, reading, input.text()?, Some(total))
+        }),
+    };
+    if input.has_changed() || tally.is_ok() && input.is_outdated() {
+        let remedy = match output {
+            Some(_) => {
+                "add --overwrite to answer the new content, or restore the file and run the same command"
+            }
+            None => "run the same command to answer the new content",
+        };
+        return Err(InferenceError::IoError(format!(
+            "{} changed during the job, and only rows of its old content were answered: {remedy}",
+            path.display()
+        )));
+    }
+    conclude(path, tally?, output.is_some())
+}
+
+fn detect(
+    args: &Args,
+    path: &Path,
+    text: &mut TextFile,
+    version_1_format: Option<Format>,
+) -> Result<Reading> {
+    let (format, quotes, template) = (args.job.input_format, args.job.quotes, template(&args.job)?);
+    Reading::detect(path, &text.opening()?, Stated { format, quotes, template, version_1_format })
+}
+
+fn template(flags: &JobFlags) -> Result<Option<PromptTemplate>> {
+    let refuse = |problem| {
+        InferenceError::invalid("prompt_template", format!("--prompt-template: {problem}"))
+    };
+    let template = flags.prompt_template.as_deref().map(PromptTemplate::parse).transpose();
+    Ok(template.map_err(refuse)?.or(flags.prompt_column.as_deref().map(PromptTemplate::column)))
+}
+
+fn run_to_stdout(
+    args: &Args,
+    reading: Reading,
+    text: TextFile,
+    total: Option<usize>,
+) -> Result<Tally> {
+    let Plan { answerer, description, ahead, .. } =
+        Plan::new(args, reading.format, None, args.max_tokens)?;
+    let (layout, start) = (json_layout(reading.format), Instant::now());
+    let mut runner = Runner { reading, layout, answerer, ahead, tokens: 0 };
+    let tally = runner.print(text, total)?;
+    terminal::say_speed(&description, runner.tokens, start.elapsed());
+    Ok(tally)
+}
+
+fn run_to_file(
+    args: &Args,
+    (path, file): (&Path, &File),
+    input: &Rereadable,
+    output: &Path,
+) -> Result<Tally> {
+    let start = match &args.job {
+        job if job.overwrite => Start::Overwrite,
+        job if job.retry_failed => Start::RetryFailed,
+        _ => Start::Resume,
+    };
+    let version_1_format = journal::peek(output)
+        .filter(|entry| start != Start::Overwrite && entry.version_1_rows.is_some())
+        .filter(|entry| *entry.setting("input_sha256") == input.sha256)
+        .and_then(|entry| Format::deserialize(entry.setting("input_format")).ok());
+    let reading = detect(args, path, &mut input.text()?, version_1_format)?;
+    let survey = Survey::of(&reading, input.text()?)?;
+    let mut layout = file_layout(args, reading.format, output, &survey)?;
+
+    let mut journal = Journal::open(output, file, start)?;
+    let own = json!({"input_sha256": input.sha256, "input_format": reading.format});
+    journal.require(json::fields_of(&own)?.into_iter().chain(plan::settings(args)?).collect())?;
+    let chosen_limit = usize::deserialize(journal.entry().setting("max_tokens")).ok();
+    let Plan { answerer, model, description, ahead, settings, recommends_sampling } =
+        Plan::new(args, reading.format, Some(journal.entry().created), chosen_limit)?;
+    journal.require(settings)?;
+    journal.name_model(model);
+
+    let (done, total) = (journal.tally().rows, survey.rows);
+    let (mut interrupts, began) = (Interrupts::catch()?, Instant::now());
+    begin(&mut journal, &layout, layout.opening()?, total)?;
+    if done > 0 {
+        terminal::say(format_args!("{done} of {total} rows are done already"));
+    }
+    corrections::review(
+        args,
+        journal.entry(),
+        (&reading, input.text()?),
+        (output, &mut layout),
+        recommends_sampling,
+    )?;
+
+    let mut runner = Runner { reading, layout, answerer, ahead, tokens: 0 };
+    if start == Start::RetryFailed && journal.tally().failed > 0 {
+        terminal::say(format_args!("retrying {}", count(journal.tally().failed, "failed row")));
+        let mut draft = journal.draft()?;
+        let copied = draft.tally().rows;
+        if copied > 0 {
+            terminal::say(format_args!("an earlier retry got through {copied} of {done} rows"));
+        }
+        let earlier = EarlierOutput::open(args, output, &runner.layout, copied)?;
+        begin(&mut draft, &runner.layout, earlier.opening.clone(), done)?;
+        runner.write(input.text()?, &mut draft, done, Some(earlier), &mut interrupts)?;
+        journal.replace_with(draft).map_err(|error| unwritable(error, done, total))?;
+    }
+    runner.write(input.text()?, &mut journal, total, None, &mut interrupts)?;
+
+    let speed = terminal::speed(&description, runner.tokens, began.elapsed());
+    match journal.tally().guarded_cells {
+        0 => terminal::say(speed),
+        cells => terminal::say(format_args!(
+            "{speed}. An apostrophe keeps {} from running as a formula",
+            count(cells, "cell")
+        )),
+    }
+    Ok(journal.tally().clone())
+}
+
+fn begin(journal: &mut Journal, layout: &Layout, opening: String, total: usize) -> Result<()> {
+    let tally = Tally { guarded_cells: layout.guarded_cells(&opening), ..Tally::default() };
+    let done = journal.tally().rows;
+    journal.begin(opening, tally).map_err(|error| unwritable(error, done, total))
+}
+
+fn json_layout(format: Format) -> Layout {
+    if format == Format::Batch { Layout::Batch } else { Layout::Lines }
+}
+
+fn file_layout(args: &Args, format: Format, output: &Path, survey: &Survey) -> Result<Layout> {
+    if has_extension(output, &WORKBOOKS) {
+        let message =
+            format!("{} cannot be written: name it .csv, .tsv or .jsonl", output.display());
+        return Err(InferenceError::invalid("output", message));
+    }
+    if !has_extension(output, &TABLES) {
+        return Ok(json_layout(format));
+    }
+    let schema = match args.form.read()? {
+        Some(StructuredOutput::JsonSchema(schema)) => Some(schema),
+        _ => None,
+    };
+    let (has_tabs, labels) = (!has_extension(output, &["csv"]), args.labels().unwrap_or_default());
+    Sheet::new(survey, has_tabs, schema.as_ref(), labels).map(Layout::Table)
+}
+
+/// The job fails if any row did.
+fn conclude(path: &Path, tally: Tally, can_retry: bool) -> Result<()> {
+    let Tally { rows, failed, cut, first_failure, has_fault, .. } = tally;
+    let mut message = format!("{failed} of {rows} Prompts failed");
+    message.extend(first_failure.map(|failure| format!(", the first at {failure}")));
+    if can_retry && cut > 0 {
+        message +=
+            ". To run only the failed rows again, add --retry-failed and a higher --max-tokens";
+    } else if can_retry && has_fault {
+        message += ". To run only the failed rows again, add --retry-failed";
+    }
+    match (rows, failed) {
+        (0, _) => Err(no_prompts(path)),
+        (_, 0) => Ok(()),
+        _ if has_fault => Err(InferenceError::GenerationError(message)),
+        _ => Err(InferenceError::invalid("input", message)),
+    }
+}

@@ -1,0 +1,84 @@
+//! What quotes mean in a table, and a reader that checks them.
+
+use std::io::{self, Read};
+
+use crate::cli::job_flags::Quotes;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    CellStart,
+    Plain,
+    Quoted,
+    /// After a quote that closes the cell, unless another follows.
+    Closed,
+}
+
+/// Refuses a stray quote, with which the csv crate would swallow rows. Each row's ending becomes LF, and
+/// line endings inside a quoted cell stay as they are.
+pub struct StrictQuotes<R> {
+    source: R,
+    separator: u8,
+    quotes: Quotes,
+    place: Place,
+    after_carriage_return: bool,
+    line: usize,
+    /// The line of the last opening quote.
+    opened: usize,
+}
+
+impl<R> StrictQuotes<R> {
+    pub fn new(source: R, separator: u8, quotes: Quotes) -> Self {
+        let place = Place::CellStart;
+        Self { source, separator, quotes, place, after_carriage_return: false, line: 1, opened: 0 }
+    }
+
+    fn refusal(&self, problem: &str) -> io::Error {
+        io::Error::other(format!(
+            "the quote that starts a cell at line {} {problem}: put that whole cell in quotes and double the \
+             quotes inside it, or add --quotes literal if no cell is enclosed in quotes",
+            self.opened
+        ))
+    }
+
+    /// The byte to pass on for this one, if any.
+    fn step(&mut self, byte: u8) -> io::Result<Option<u8>> {
+        let ends_crlf =
+            std::mem::replace(&mut self.after_carriage_return, byte == b'\r') && byte == b'\n';
+        let is_break = matches!(byte, b'\r' | b'\n');
+        self.place = match (self.place, byte) {
+            (Place::Quoted, b'"') => Place::Closed,
+            (Place::Quoted, _) | (Place::Closed, b'"') => Place::Quoted,
+            _ if byte == self.separator || is_break => Place::CellStart,
+            (Place::CellStart, b'"') if self.quotes == Quotes::Csv => {
+                self.opened = self.line;
+                Place::Quoted
+            }
+            (Place::Closed, b' ') => Place::Closed,
+            (Place::Closed, _) => return Err(self.refusal("is closed before that cell ends")),
+            _ => Place::Plain,
+        };
+        self.line += usize::from(is_break && !ends_crlf);
+        let ends_row = is_break && self.place != Place::Quoted;
+        Ok(if ends_row { (!ends_crlf).then_some(b'\n') } else { Some(byte) })
+    }
+}
+
+impl<R: Read> Read for StrictQuotes<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let (count, mut kept) = (self.source.read(buffer)?, 0);
+            if count == 0 && self.place == Place::Quoted {
+                return Err(self.refusal("is never closed"));
+            }
+            for at in 0..count {
+                if let Some(byte) = self.step(buffer[at])? {
+                    buffer[kept] = byte;
+                    kept += 1;
+                }
+            }
+            if kept > 0 || count == 0 {
+                return Ok(kept);
+            }
+        }
+    }
+}

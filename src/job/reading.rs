@@ -1,0 +1,122 @@
+//! Which kind of file `--input` is, and how to read it.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::sync::Once;
+
+use vllm_inferencer::Result;
+
+use super::cells::is_same;
+use super::header::SEPARATORS;
+use super::row::PromptTemplate;
+use crate::api::json::Rest;
+use crate::cli::input::invalid;
+use crate::cli::job_flags::{Format, Quotes};
+
+/// Extensions of files that are no text.
+pub const WORKBOOKS: [&str; 7] = ["xlsx", "xlsm", "xls", "ods", "numbers", "parquet", "gz"];
+
+pub const TABLES: [&str; 3] = ["csv", "tsv", "tab"];
+
+pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    extensions.iter().any(|one| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(one)))
+}
+
+/// What is known of the input before it is looked at.
+pub struct Stated {
+    pub format: Option<Format>,
+    pub quotes: Option<Quotes>,
+    pub template: Option<PromptTemplate>,
+    /// The format in which a job with a version 1 journal has been reading this input.
+    pub version_1_format: Option<Format>,
+}
+
+#[derive(Clone)]
+pub struct Reading {
+    pub path: PathBuf,
+    pub format: Format,
+    /// Whether only the file's first line says that it has this format.
+    pub is_guess: bool,
+    pub is_array: bool,
+    /// As `--quotes` gives it.
+    pub quotes: Option<Quotes>,
+    pub template: Option<PromptTemplate>,
+    /// Whether rows were answered before ambiguous files were refused. The rest must be read the same way.
+    is_settled: bool,
+}
+
+impl Reading {
+    /// Unless the format is stated, the name of the file settles it, or else its `opening`.
+    pub fn detect(path: &Path, opening: &str, stated: Stated) -> Result<Self> {
+        let is_binary = opening.contains(['\0', char::REPLACEMENT_CHARACTER])
+            && has_extension(path, &WORKBOOKS);
+        if is_binary || opening.starts_with("PK\u{3}\u{4}") {
+            return Err(invalid(path, "this is no text file: save it as CSV UTF-8, or unpack it"));
+        }
+        let Stated { format: given, quotes, template, version_1_format } = stated;
+        let is_table = has_extension(path, &TABLES)
+            && version_1_format.is_none_or(|format| format == Format::Csv);
+        let is_json = has_extension(path, &["jsonl", "ndjson", "json"]);
+        let known = given.or(is_table.then_some(Format::Csv)).or(is_json.then_some(Format::Json));
+        let first_line = opening.split(['\r', '\n']).next().unwrap_or_default();
+        let mut format = known.unwrap_or(match () {
+            () if opens_json(opening) => Format::Json,
+            () if template.is_some() => Format::Csv,
+            () if version_1_format == Some(Format::Text) => Format::Text,
+            () if has_prompt_column(first_line) => Format::Csv,
+            () => Format::Text,
+        });
+        if format == Format::Json && template.is_none() && opens_batch(opening) {
+            format = Format::Batch;
+        }
+        Ok(Self {
+            path: path.into(),
+            format,
+            is_guess: known.is_none(),
+            is_array: matches!(format, Format::Json | Format::Batch) && opening.starts_with('['),
+            quotes,
+            template,
+            is_settled: version_1_format.is_some(),
+        })
+    }
+
+    /// Refuses a file that can be read in two ways, unless its job is already under way.
+    pub fn doubt(&self, problem: impl Display, remedy: &str) -> Result<()> {
+        static WARNED: Once = Once::new();
+        if !self.is_settled {
+            return Err(invalid(&self.path, format_args!("{problem}: {remedy}")));
+        }
+        WARNED.call_once(|| {
+            tracing::warn!(
+                "{}: {problem}. An earlier release began this job, which goes on reading the file as it \
+                 did. To start again, add --overwrite and {remedy}",
+                self.path.display()
+            );
+        });
+        Ok(())
+    }
+}
+
+fn has_prompt_column(line: &str) -> bool {
+    SEPARATORS.into_iter().any(|separator| {
+        let mut names = line.split(char::from(separator));
+        names.clone().count() > 1
+            && !names.clone().any(|name| name.starts_with(' '))
+            && names.any(|name| is_same(name.trim_matches('"'), "prompt"))
+    })
+}
+
+/// Whether `text` starts as a JSON object does, or an array of them.
+pub fn opens_json(text: &str) -> bool {
+    let opening: String = text.chars().filter(|c| !c.is_whitespace()).take(3).collect();
+    ["{\"", "{}", "[{\""].iter().any(|json| opening.starts_with(json))
+}
+
+fn opens_batch(opening: &str) -> bool {
+    let mut objects =
+        serde_json::Deserializer::from_str(opening.trim_start_matches('[')).into_iter::<Rest>();
+    objects
+        .next()
+        .and_then(Result::ok)
+        .is_some_and(|first| first.contains_key("custom_id") && first.contains_key("body"))
+}

@@ -1,0 +1,138 @@
+//! An output that is a table: its columns, and cells that are safe to open in a spreadsheet.
+
+use std::collections::HashSet;
+
+use csv::{QuoteStyle, StringRecord, WriterBuilder};
+use serde_json::Value;
+use vllm_inferencer::{InferenceError, Result};
+
+use super::cells::{Cells, ColumnNames};
+use super::header::{self, MOST_COLUMNS};
+use super::outcome::Answered;
+use super::row::as_text;
+use super::survey::Survey;
+use crate::cli::job_flags::Quotes;
+
+#[derive(Clone)]
+pub struct Sheet {
+    separator: u8,
+    has_mark: bool,
+    inputs: Vec<String>,
+    /// Of the schema.
+    properties: Vec<String>,
+    labels: Vec<String>,
+}
+
+impl Sheet {
+    /// Unless the table is to have tabs, it is saved as the input was.
+    pub fn new(
+        survey: &Survey,
+        has_tabs: bool,
+        schema: Option<&Value>,
+        labels: &[String],
+    ) -> Result<Self> {
+        if survey.columns.len() > MOST_COLUMNS {
+            let message = format!(
+                "the rows have over {MOST_COLUMNS} different fields: write JSON Lines instead"
+            );
+            return Err(InferenceError::invalid("output", message));
+        }
+        let properties = schema.and_then(|schema| {
+            // Pydantic puts a recursive model behind a reference.
+            let referred =
+                schema["$ref"].as_str().and_then(|place| schema.pointer(place.strip_prefix('#')?));
+            referred.unwrap_or(schema)["properties"].as_object()
+        });
+        let mut seen = HashSet::new();
+        Ok(Self {
+            separator: if has_tabs {
+                b'\t'
+            } else {
+                survey.separator.filter(|&own| own != b'\t').unwrap_or(b',')
+            },
+            has_mark: survey.has_mark,
+            inputs: survey.columns.clone(),
+            properties: properties.into_iter().flatten().map(|(name, _)| name.clone()).collect(),
+            labels: labels.iter().filter(|&label| seen.insert(label)).cloned().collect(),
+        })
+    }
+
+    pub fn header(&self) -> Result<String> {
+        let mut unique = ColumnNames::default();
+        let mut names = Vec::from_iter(self.inputs.iter().map(|name| unique.take(name)));
+        // These two keep their names before a property does.
+        let [answer, error] = ["answer", "error"].map(|name| unique.take(name));
+        names.push(answer);
+        names.extend(self.properties.iter().map(|name| unique.take(name)));
+        names.extend(self.labels.iter().map(|label| unique.take(&format!("p({label})"))));
+        names.push(error);
+        Ok(format!("{}{}", if self.has_mark { "\u{feff}" } else { "" }, self.line(names)?))
+    }
+
+    /// Drops the last input columns that an already written `header` lacks. Returns whether there were any.
+    pub fn fit_to(&mut self, header: &str) -> bool {
+        let width = self.parse(header).next().map_or(0, |names| names.len());
+        let inputs = width.saturating_sub(self.properties.len() + self.labels.len() + 2);
+        let is_narrower = inputs < self.inputs.len();
+        self.inputs.truncate(inputs);
+        is_narrower
+    }
+
+    pub fn record(&self, Answered { row, outcome, error }: Answered) -> Result<String> {
+        let outcome = outcome.unwrap_or_default();
+        let object = (!self.properties.is_empty()).then(|| serde_json::from_str(&outcome.answer));
+        let properties = match object {
+            Some(Ok(fields)) => Cells::of_object(&outcome.answer, &fields)?,
+            _ => Cells::default(),
+        };
+        let shares = outcome.fields.get("probabilities").unwrap_or(&Value::Null);
+        let mut cells = row.cells.texts(&self.inputs);
+        cells.push(outcome.answer);
+        cells.extend(properties.texts(&self.properties));
+        cells.extend(self.labels.iter().map(|label| as_text(&shares[label])));
+        cells.push(error.map(|error| error.message().into()).unwrap_or_default());
+        self.line(cells)
+    }
+
+    /// The last column holds the error.
+    pub fn is_failure(&self, record: &str) -> bool {
+        self.parse(record).any(|cells| cells.iter().next_back() != Some(""))
+    }
+
+    pub fn guarded_cells(&self, records: &str) -> usize {
+        let is_guarded = |cell: &&str| cell.strip_prefix('\'').is_some_and(is_formula);
+        self.parse(records).map(|cells| cells.iter().filter(is_guarded).count()).sum()
+    }
+
+    fn parse(&self, records: &str) -> impl Iterator<Item = StringRecord> {
+        header::reader(records.as_bytes(), self.separator, Quotes::Csv).into_records().flatten()
+    }
+
+    fn line(&self, mut cells: Vec<String>) -> Result<String> {
+        // An apostrophe makes a spreadsheet show the cell as text.
+        cells.iter_mut().filter(|cell| is_formula(cell)).for_each(|cell| cell.insert(0, '\''));
+        // A spreadsheet that expects another separator would start a cell after it.
+        let is_safe = !cells.iter().any(|cell| cell.contains([',', ';', '\t']));
+        let quotes = if is_safe { QuoteStyle::Necessary } else { QuoteStyle::NonNumeric };
+        let mut line = Vec::new();
+        let mut writer = WriterBuilder::new()
+            .delimiter(self.separator)
+            .quote_style(quotes)
+            .from_writer(&mut line);
+        writer.write_record(cells).map_err(std::io::Error::from)?;
+        drop(writer);
+        Ok(String::from_utf8_lossy(&line).into())
+    }
+}
+
+/// Whether a spreadsheet would evaluate the `cell`, which is no plain number.
+pub fn is_expression(cell: &str) -> bool {
+    let start = cell.trim_start();
+    start.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
+        && !start.replacen(',', ".", 1).parse::<f64>().is_ok_and(f64::is_finite)
+}
+
+/// Whether the `cell` could call a function, a program or another cell. Each of those has a letter in its name.
+pub fn is_formula(cell: &str) -> bool {
+    is_expression(cell) && cell.contains(char::is_alphabetic)
+}

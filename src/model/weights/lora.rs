@@ -1,0 +1,266 @@
+//! LoRA adapters, as PEFT saves them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use regex::Regex;
+use serde_json::Value;
+
+use super::checkpoint::Checkpoint;
+use super::reader::Projection;
+use crate::error::{InferenceError, Result};
+use crate::hub;
+use crate::hub::config::Config;
+use crate::hub::files::file_error;
+use crate::hub::source::{Source, is_hub_id, resolve_alias};
+use crate::model::architecture::Architecture;
+use crate::model::fingerprint::Origin;
+use crate::ops::LowRank;
+
+const HIGHEST_RANK: usize = 1024;
+
+/// What PEFT puts before a layer's name in the base.
+const WRAPPER: &str = "base_model.model.";
+
+/// Options that make an adapter more than two matrices beside a layer. So does any other that is named
+/// `use_*` or `*_config`, except the harmless ones.
+const UNSUPPORTED: [&str; 6] = [
+    "lora_bias",
+    "modules_to_save",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+];
+const HARMLESS: [&str; 3] = ["use_rslora", "eva_config", "runtime_config"];
+
+/// Ways of starting to train that leave the base's weights as they are.
+const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+
+/// The words that end the name of a quantised or converted copy, as in `Llama-3.2-1B-unsloth-bnb-4bit`.
+const COPY_SUFFIXES: [&str; 14] = [
+    "unsloth", "bnb", "4bit", "8bit", "nf4", "int4", "int8", "gptq", "awq", "fp8", "fp16", "bf16",
+    "fp32", "hf",
+];
+
+const MERGE: &str = "merge the adapter into its base with PEFT's merge_and_unload(), and save that";
+
+/// An `adapter_config.json` of a kind that can run.
+pub(in crate::model) struct LoraConfig {
+    path: PathBuf,
+    config: Config,
+    alpha: f64,
+    /// For the layers that each matches. The first counts.
+    alphas: Vec<(Regex, f64)>,
+    is_rank_stabilised: bool,
+}
+
+impl LoraConfig {
+    pub fn read(source: &Source) -> Result<Self> {
+        let path = source.adapter_config()?;
+        let config = Config::read(&path)?;
+        if let Some((key, value)) =
+            config.entries().find(|(key, value)| !is_supported(&config, key, value))
+        {
+            let kind = if key == "use_dora" { " (DoRA)" } else { "" };
+            let value = value.to_string();
+            return Err(config.error(format!("{key}: {value:.60}{kind} is not supported: {MERGE}")));
+        }
+        let alpha = |(pattern, alpha): (&String, &Value)| {
+            let layers = Regex::new(&format!(r"^(.*\.)?({pattern})$")).ok();
+            let problem =
+                || format!("alpha_pattern has no regular expression and number at {pattern}");
+            layers.zip(alpha.as_f64()).ok_or_else(|| config.error(problem()))
+        };
+        Ok(Self {
+            alpha: config.get("lora_alpha")?.unwrap_or(8.0),
+            alphas: config.part(&["alpha_pattern"])?.entries().map(alpha).collect::<Result<_>>()?,
+            is_rank_stabilised: config.get("use_rslora")? == Some(true),
+            path,
+            config,
+        })
+    }
+
+    /// The Model that it was trained on, and its revision.
+    pub fn base(&self) -> Result<Option<(String, Option<String>)>> {
+        let name = self.config.get::<String>("base_model_name_or_path")?;
+        let revision = self.config.get("revision")?;
+        Ok(name.filter(|name| !name.is_empty()).map(|name| (resolve_alias(name), revision)))
+    }
+
+    /// The base that the adapter names and its revision, if `model` has another name.
+    fn other_base(&self, model: &Source) -> Result<Option<(String, Option<String>)>> {
+        Ok(self.base()?.filter(|(base, _)| original_name(base) != original_name(&model.name())))
+    }
+
+    /// Two ids on the Hub with different names are different Models.
+    pub fn check_base_name(&self, model: &Source) -> Result<()> {
+        match self.other_base(model)? {
+            Some((base, _)) if is_hub_id(&base) && matches!(model, Source::Hub(_)) => {
+                Err(self.wrong_base(&base, model, ""))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A folder's name proves nothing, so the `weights` are compared with those of the named base, if
+    /// that base is on this machine.
+    pub fn check_base_weights(&self, model: &Source, weights: &[PathBuf]) -> Result<()> {
+        let Some((base, revision)) = self.other_base(model)? else { return Ok(()) };
+        let compare = || {
+            let options = hub::Options { revision, offline: true, ..hub::Options::default() };
+            let named = Checkpoint::open(&Source::open(&base, &options)?.weights()?)?;
+            named.resembles(&Checkpoint::open(weights)?)
+        };
+        match compare() {
+            Ok(Some(true)) => {}
+            Ok(Some(false)) => return Err(self.wrong_base(&base, model, ", whose weights differ")),
+            Ok(None) | Err(_) => tracing::warn!(
+                "{}: the adapter was made for {base}, whose weights are not here to compare with \
+                 those of {model}",
+                self.path.display()
+            ),
+        }
+        Ok(())
+    }
+
+    fn wrong_base(&self, base: &str, model: &Source, evidence: &str) -> InferenceError {
+        self.config.error(format!(
+            "the adapter was made for {base}, not for {}{evidence}: use that base, or correct \
+             base_model_name_or_path",
+            model.name()
+        ))
+    }
+
+    fn scale(&self, layer: &str, rank: usize) -> f32 {
+        let own = self.alphas.iter().find(|(layers, _)| layers.is_match(layer));
+        let (alpha, rank) = (own.map_or(self.alpha, |(_, alpha)| *alpha), rank as f64);
+        (alpha / if self.is_rank_stabilised { rank.sqrt() } else { rank }) as f32
+    }
+}
+
+/// A Model's name without its owner or parent folders, and without the marks of a quantised copy. QLoRA
+/// trains on such a copy, and the adapter is then meant for the full weights.
+fn original_name(id_or_path: &str) -> String {
+    let parts = id_or_path.trim_end_matches('/').rsplit('/');
+    // A snapshot in the Hub cache is at `models--owner--name/snapshots/commit`.
+    let cached = parts.clone().find_map(|part| part.strip_prefix("models--")?.split_once("--"));
+    let name = cached.map(|(_, name)| name).or(parts.clone().next()).unwrap_or_default();
+    let name = name.to_lowercase();
+    // Meta has published the same weights with and without this prefix.
+    let mut name = name.strip_prefix("meta-").unwrap_or(&name);
+    while let Some((rest, suffix)) = name.rsplit_once(['-', '_'])
+        && COPY_SUFFIXES.contains(&suffix)
+    {
+        name = rest;
+    }
+    name.to_owned()
+}
+
+fn is_supported(config: &Config, key: &str, value: &Value) -> bool {
+    match key {
+        "peft_type" => value == "LORA",
+        "task_type" => value.is_null() || value == "CAUSAL_LM",
+        "bias" => value == "none",
+        "init_lora_weights" => value.as_str().is_none_or(|start| PLAIN_STARTS.contains(&start)),
+        _ if HARMLESS.contains(&key) => true,
+        _ if UNSUPPORTED.contains(&key) || key.starts_with("use_") || key.ends_with("_config") => {
+            config.require_unset(key).is_ok()
+        }
+        _ => true,
+    }
+}
+
+/// An adapter's files, open.
+pub(in crate::model) struct Lora {
+    pub config: LoraConfig,
+    weights: PathBuf,
+    checkpoint: Checkpoint,
+    pub origin: Origin,
+}
+
+impl Lora {
+    pub fn open(source: &Source, config: LoraConfig) -> Result<Self> {
+        let weights = source.adapter_weights()?;
+        let origin = Origin::note([&config.path, &weights].map(Some), source);
+        let checkpoint = Checkpoint::open(std::slice::from_ref(&weights))?;
+        Ok(Self { config, weights, checkpoint, origin })
+    }
+
+    /// Each weight is kept in FP32, and in BF16 for drafts.
+    pub fn loaded_bytes(&self) -> f64 {
+        let count = |shape: Vec<usize>| shape.iter().product::<usize>() as f64;
+        6.0 * self.checkpoint.shapes().into_values().map(count).sum::<f64>()
+    }
+
+    /// What it adds to each linear layer of a base: layer by layer, in the order of
+    /// [`Architecture::projections`].
+    pub fn updates(&self, base: &Architecture) -> Result<Vec<Option<LowRank>>> {
+        let (mut unused, names) = (self.checkpoint.shapes(), &base.names);
+        let has_root =
+            unused.keys().any(|name| name.starts_with(&format!("{WRAPPER}{}", names.root)));
+        let (root, (always, gate)) = (if has_root { names.root } else { "" }, base.projections());
+        let mut updates = Vec::new();
+        for index in 0..base.layers.len() {
+            for projection in always.iter().chain(&gate) {
+                let layer = format!("{root}{}.{index}", names.layers);
+                updates.push(self.update(&layer, projection, &mut unused)?);
+            }
+        }
+        match unused.keys().next() {
+            Some(name) => Err(self.error(format!(
+                "{name} belongs to no attention or MLP layer of this base: use the base that it was \
+                 made for, or {MERGE}"
+            ))),
+            None if updates.iter().all(Option::is_none) => Err(self.error("it has no tensors".into())),
+            None => Ok(updates),
+        }
+    }
+
+    /// The parts of a `projection` each bring their own ranks, which reach only their own outputs.
+    fn update(
+        &self,
+        layer: &str,
+        projection: &Projection,
+        unused: &mut BTreeMap<String, Vec<usize>>,
+    ) -> Result<Option<LowRank>> {
+        let (mut down, mut ups, mut first_output) = (Vec::new(), Vec::new(), 0);
+        for &(part, outputs) in &projection.parts {
+            let (name, inputs) = (format!("{layer}.{part}"), projection.inputs);
+            let [a, b] = ["A", "B"].map(|matrix| format!("{WRAPPER}{name}.lora_{matrix}.weight"));
+            if let Some(a_shape) = unused.remove(&a) {
+                let (rank, b_shape) =
+                    (a_shape.first().copied().unwrap_or(0), unused.remove(&b).unwrap_or_default());
+                if a_shape != [rank, inputs] || b_shape != [outputs, rank] {
+                    return Err(self.error(format!(
+                        "its matrices for {name} are {a_shape:?} and {b_shape:?}, but this base has \
+                         {inputs} inputs and {outputs} outputs there: use the base that it was made for"
+                    )));
+                }
+                if !(1..=HIGHEST_RANK).contains(&rank) {
+                    return Err(self.error(format!(
+                        "{name} has rank {rank}, outside 1 to {HIGHEST_RANK}: {MERGE}"
+                    )));
+                }
+                down.extend(self.checkpoint.tensor(&a, &a_shape)?.to_vec()?);
+                let up = self.checkpoint.tensor(&b, &b_shape)?.to_vec()?;
+                ups.push((first_output, rank, self.config.scale(&name, rank), up));
+            }
+            first_output += outputs;
+        }
+        let rank = down.len() / projection.inputs;
+        let (mut up, mut first_rank) = (vec![0.0; projection.outputs() * rank], 0);
+        for (first_output, own_rank, scale, values) in ups {
+            for (at, value) in values.into_iter().enumerate() {
+                up[(first_output + at / own_rank) * rank + first_rank + at % own_rank] =
+                    value * scale;
+            }
+            first_rank += own_rank;
+        }
+        Ok((rank > 0).then(|| LowRank { rank, down, up: projection.reorder(up) }))
+    }
+
+    fn error(&self, problem: String) -> InferenceError {
+        file_error(&self.weights, problem)
+    }
+}

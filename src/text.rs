@@ -1,0 +1,17 @@
+//! Text: the Tokenizer, chat templates, tool formats, and reading a reply back.
+
+mod chat;
+mod control;
+mod hermes;
+pub(crate) mod reply;
+mod template;
+mod tojson;
+mod tokenizer;
+pub(crate) mod tokenizer_class;
+mod tools;
+
+pub use self::chat::Chat;
+pub use self::reply::parser::{ReplyParser, ReplyPart};
+pub use self::tokenizer::Tokenizer;
+pub use self::tools::ToolChoice;
+pub(crate) use self::tools::{CallFormat, Calling};

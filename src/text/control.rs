@@ -1,0 +1,112 @@
+//! Keeping the text of a conversation as text, so that a message cannot open another role's turn.
+//!
+//! Before the template runs, each control Token's name in a message is put between two private-use
+//! characters. The Tokenizer then spells a marked name as ordinary text. The ids are those of
+//! transformers' `sanitize_control_tokens=True`.
+
+use regex::{Captures, Regex, RegexBuilder};
+use serde_json::{Map, Value};
+
+use super::chat::Chat;
+use crate::error::{InferenceError, Result};
+
+const OPEN: char = '\u{f0000}';
+const CLOSE: char = '\u{f0001}';
+
+/// Tokens that open and close reasoning and calls. They are text, even where a Tokenizer calls them special.
+pub(crate) const REPLY_MARKERS: [&str; 5] =
+    ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"];
+
+pub(crate) fn is_mark(c: char) -> bool {
+    c == OPEN || c == CLOSE
+}
+
+/// Finds the names of a Tokenizer's control Tokens.
+pub(crate) struct ControlTokens(Regex);
+
+/// What a template made of a marked conversation.
+pub(crate) struct MarkedText(pub(crate) String);
+
+/// A stretch of a [`MarkedText`].
+pub(crate) enum Piece<'a> {
+    /// Any control Token in it is the template's own.
+    Template(&'a str),
+    /// A control Token's name from a message.
+    Quoted(&'a str),
+}
+
+impl ControlTokens {
+    pub fn new<'a>(names: impl Iterator<Item = &'a str>) -> Result<Self> {
+        let mut names = Vec::from_iter(names.filter(|name| !name.is_empty()));
+        names.sort_by_key(|name| std::cmp::Reverse(name.len()));
+        let marks = format!("[{OPEN}{CLOSE}]");
+        let options = Vec::from_iter(names.into_iter().map(regex::escape).chain([marks]));
+        let regex = RegexBuilder::new(&options.join("|")).size_limit(256 << 20).build();
+        regex.map(Self).map_err(|error| InferenceError::TokenizationError(error.to_string()))
+    }
+
+    /// The `chat` with the names marked in all that its caller wrote.
+    pub fn mark(&self, chat: &Chat) -> Chat {
+        let values =
+            |values: &[Value]| values.iter().map(|value| self.in_value(value, &[])).collect();
+        // The Model's own earlier replies keep the Tokens around their reasoning and calls.
+        let message = |message: &Map<String, Value>| {
+            let is_reply = message.get("role").is_some_and(|role| role == "assistant");
+            self.in_object(message, if is_reply { &REPLY_MARKERS } else { &[] })
+        };
+        Chat {
+            messages: chat.messages.iter().map(message).collect(),
+            variables: self.in_object(&chat.variables, &[]),
+            tools: values(&chat.tools),
+            documents: values(&chat.documents),
+            tool_choice: chat.tool_choice.clone(),
+            ..*chat
+        }
+    }
+
+    fn in_object(&self, members: &Map<String, Value>, except: &[&str]) -> Map<String, Value> {
+        let marked = |(name, value): (&String, _)| {
+            (self.in_text(name, except), self.in_value(value, except))
+        };
+        members.iter().map(marked).collect()
+    }
+
+    fn in_value(&self, value: &Value, except: &[&str]) -> Value {
+        match value {
+            Value::String(text) => self.in_text(text, except).into(),
+            Value::Array(items) => items.iter().map(|item| self.in_value(item, except)).collect(),
+            Value::Object(members) => self.in_object(members, except).into(),
+            _ => value.clone(),
+        }
+    }
+
+    fn in_text(&self, text: &str, except: &[&str]) -> String {
+        let marked = |found: &Captures| match &found[0] {
+            name if except.contains(&name) => name.to_owned(),
+            name => format!("{OPEN}{name}{CLOSE}"),
+        };
+        // A mark in the text itself could forge a piece, or hide a name.
+        self.0.replace_all(&text.replace(is_mark, ""), marked).into()
+    }
+}
+
+impl MarkedText {
+    pub fn text(&self) -> String {
+        self.0.replace(is_mark, "")
+    }
+
+    pub fn has_marks(&self) -> bool {
+        self.0.contains(is_mark)
+    }
+
+    /// A template may have cut a name from one of its marks. The other mark then only parts two pieces.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
+        let mut is_open = false;
+        self.0.split_inclusive(is_mark).map(move |piece| {
+            let is_quoted =
+                std::mem::replace(&mut is_open, piece.ends_with(OPEN)) && piece.ends_with(CLOSE);
+            let text = piece.trim_end_matches(is_mark);
+            if is_quoted { Piece::Quoted(text) } else { Piece::Template(text) }
+        })
+    }
+}
