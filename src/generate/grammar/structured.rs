@@ -64,7 +64,8 @@ impl StructuredOutput {
                 "the JSON Schema has no keyword that shapes the answer. A schema looks like \
                  {\"type\": \"object\", \"properties\": {\"name\": {\"type\": \"string\"}}}"
             }
-            Self::JsonSchema(schema) if !schema.is_boolean() => "the JSON Schema must be an object",
+            Self::JsonSchema(Value::Object(_) | Value::Bool(_)) => return Ok(()),
+            Self::JsonSchema(_) => "the JSON Schema must be an object",
             _ => return Ok(()),
         };
         Err(InferenceError::invalid("structured_outputs", problem))
