@@ -35,7 +35,7 @@ def tokens_served(server: Server) -> float:
     """Computed Prompt Tokens, which count when their sequence starts, and generated ones."""
     connection = server.connect()
     connection.request("GET", "/metrics")
-    series = r'^(?:cache_misses_total|inference_tokens_total.direction="out"\S*) (\S+)'
+    series = r'^(?:cache_misses_total|inference_tokens_total.direction="out")\S* (\S+)'
     return sum(map(float, re.findall(series, connection.getresponse().read().decode(), re.M)))
 
 

@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod conversation;
+pub mod dialect;
 pub mod embed;
 pub mod error;
 pub mod flags;

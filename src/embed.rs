@@ -6,27 +6,20 @@ mod request;
 mod scheduler;
 mod validate;
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::ops::Deref;
 use std::sync::{Arc, mpsc};
-use std::thread;
-use std::time::Instant;
 
 use futures::executor::block_on;
-use tokio::sync::watch;
 
 pub use self::options::EncoderOptions;
 pub use self::prepared::PreparedTexts;
-use self::prepared::stopped;
 pub use self::request::EncodeRequest;
-use self::scheduler::{Job, Scheduled, Scheduler};
+use self::scheduler::{ScheduledText, Scheduler, TextGroup};
 use self::validate::Validator;
 use crate::error::{InferenceError, Result};
 use crate::model::{Encoder, ModelKind};
-use crate::ops::{Device, KvStore};
-use crate::runtime::Seat;
-use crate::runtime::{Places, Tenant};
-use crate::text::Tokenizer;
+use crate::ops::KvStore;
+use crate::runtime::{EngineHandle, Load, ModelFacts, Permits, Seat, Tenant};
 
 /// A handle to the thread that runs an [`Encoder`]. Clones share that thread, which ends when the last
 /// handle is dropped and the accepted requests are done.
@@ -44,115 +37,69 @@ use crate::text::Tokenizer;
 /// ```
 #[derive(Clone)]
 pub struct EncoderEngine {
-    jobs: mpsc::Sender<Job>,
+    handle: EngineHandle,
+    inbox: mpsc::Sender<TextGroup>,
     validator: Arc<Validator>,
-    device: Device,
-    places: Arc<Places>,
-    tenant: Tenant,
-    running: Arc<AtomicUsize>,
-    /// Closes when the thread ends.
-    alive: watch::Receiver<()>,
+}
+
+impl Deref for EncoderEngine {
+    type Target = EngineHandle;
+
+    fn deref(&self) -> &EngineHandle {
+        &self.handle
+    }
 }
 
 impl EncoderEngine {
-    /// Moves `encoder` to a new thread and returns once that is ready.
+    /// Moves `encoder` to a new thread and returns once that thread is ready.
     pub fn start(encoder: Encoder, options: EncoderOptions) -> Result<Self> {
-        if options.max_batch == 0 {
-            return Err(InferenceError::invalid(
-                "max_batch",
-                "max_batch must be at least 1, not 0",
-            ));
+        let EncoderOptions { max_batch, max_queue, queue_timeout } = options;
+        if max_batch == 0 {
+            let message = "max_batch must be at least 1, not 0";
+            return Err(InferenceError::invalid("max_batch", message));
         }
-        let (tokenizer, recipe) = (Arc::clone(encoder.tokenizer()), Arc::clone(&encoder.recipe));
-        let ((jobs, inbox), (life, alive)) = (mpsc::channel(), watch::channel(()));
-        let engine = Self {
-            jobs,
-            validator: Arc::new(Validator { tokenizer, recipe, vocabulary: encoder.vocabulary() }),
+        let (tokenizer, config) = (Arc::clone(encoder.tokenizer()), Arc::clone(&encoder.recipe));
+        let facts = ModelFacts {
             device: encoder.device(),
-            places: Places::new(options.max_batch.saturating_add(options.max_queue)),
-            tenant: Tenant::default(),
-            running: Arc::default(),
-            alive,
+            tokenizer: Arc::clone(&tokenizer),
+            max_sequence_length: config.longest,
+            vocabulary_size: encoder.vocabulary(),
         };
-        let ((report, ready), running) = (mpsc::channel(), Arc::clone(&engine.running));
-        thread::Builder::new().name("encoder".into()).spawn(move || {
-            let _life = life;
-            match encoder.kv_store() {
-                Ok(store) => {
-                    let _ = report.send(Ok(()));
-                    let (seat, scheduler) = (encoder.seat(), Scheduler::new(options));
-                    Worker { encoder, store, seat, scheduler }.run(&inbox, &running);
-                }
-                Err(error) => _ = report.send(Err(error)),
-            }
-        })?;
-        ready.recv().unwrap_or_else(|_| Err(stopped())).map(|()| engine)
+        let validator = Arc::new(Validator { tokenizer, config, vocabulary: encoder.vocabulary() });
+        let load = Load::new(Permits::new(max_batch.saturating_add(max_queue), queue_timeout), 0);
+        let (scheduler, (sender, inbox)) =
+            (Scheduler::new(max_batch, Arc::clone(&load)), mpsc::channel());
+        let set_up = move || {
+            let (store, seat) = (encoder.kv_store()?, encoder.seat());
+            Ok(EncoderCore { encoder, store, inbox, scheduler, seat })
+        };
+        let handle = EngineHandle::spawn(facts, load, set_up, EncoderCore::run)?;
+        Ok(Self { handle, inbox: sender, validator })
     }
 
     /// As [`Engine::for_tenant`](crate::Engine::for_tenant).
     pub fn for_tenant(&self, tenant: &Tenant) -> Self {
-        Self { tenant: tenant.clone(), ..self.clone() }
+        Self { handle: self.handle.for_tenant(tenant), ..self.clone() }
     }
 
     /// [`ModelKind::Embedder`] or [`ModelKind::Reranker`].
     pub fn kind(&self) -> ModelKind {
-        self.validator.recipe.kind
-    }
-
-    /// Where the Encoder runs.
-    pub fn device(&self) -> Device {
-        self.device
-    }
-
-    /// The Encoder's Tokenizer.
-    pub fn tokenizer(&self) -> &Tokenizer {
-        &self.validator.tokenizer
-    }
-
-    /// The most Tokens in a text or a pair, special ones included.
-    pub fn max_sequence_length(&self) -> usize {
-        self.validator.recipe.longest
-    }
-
-    /// The Encoder's Token ids lie below this.
-    pub fn vocabulary_size(&self) -> usize {
-        self.validator.vocabulary
+        self.validator.config.kind
     }
 
     /// How many numbers a vector has.
     pub fn dimensions(&self) -> usize {
-        self.validator.recipe.dimensions
-    }
-
-    /// How many requests have a place but have not started, and how many have. This never waits.
-    pub fn occupancy(&self) -> (usize, usize) {
-        let taken = self.places.taken();
-        let running = self.running.load(Relaxed).min(taken);
-        (taken - running, running)
-    }
-
-    /// As [`Engine::failure`](crate::Engine::failure).
-    pub async fn failure(&self) -> InferenceError {
-        let _ = self.alive.clone().changed().await;
-        stopped()
+        self.validator.config.dimensions
     }
 
     /// Checks and encodes `request`. Fails with [`InferenceError::Overloaded`] at once if the queue is
     /// full. Encoding many texts takes milliseconds, so asynchronous callers should do this on a
     /// blocking thread.
     pub fn prepare(&self, request: &EncodeRequest) -> Result<PreparedTexts> {
-        let (arrived, place) = (Instant::now(), self.places.take(&self.tenant)?);
-        let inputs = self.validator.check(request)?;
-        Ok(PreparedTexts {
-            jobs: self.jobs.clone(),
-            place,
-            tenant: self.tenant.clone(),
-            arrived,
-            outputs: vec![Vec::new(); inputs.len()],
-            inputs,
-            dimensions: request.dimensions,
-            observer: None,
-        })
+        let permit = self.admit()?;
+        let (group, answer) =
+            TextGroup::new(self.validator.check(request)?, request.dimensions, permit);
+        Ok(PreparedTexts { inbox: self.inbox.clone(), group, answer })
     }
 
     /// Runs `request` and waits for a vector for each of its inputs.
@@ -168,7 +115,7 @@ impl EncoderEngine {
         self.encode(&EncodeRequest::embed(texts))
     }
 
-    /// A score for each of the `documents`, in their order. The higher, the better it answers the `query`.
+    /// A score for each of the `documents`, in their order. A higher score means a better answer to the `query`.
     pub fn rerank(
         &self,
         query: &str,
@@ -178,50 +125,52 @@ impl EncoderEngine {
     }
 }
 
-struct Worker {
+/// The state of an encoder's engine thread.
+struct EncoderCore {
     encoder: Encoder,
     store: Box<dyn KvStore>,
-    seat: Seat,
+    inbox: mpsc::Receiver<TextGroup>,
     scheduler: Scheduler,
+    seat: Seat,
 }
 
-impl Worker {
-    fn run(mut self, inbox: &mpsc::Receiver<Job>, running: &AtomicUsize) {
+impl EncoderCore {
+    fn run(mut self) {
         loop {
             if self.scheduler.is_idle() {
                 self.seat.rest();
-                let Ok(job) = inbox.recv() else { return };
-                self.scheduler.waiting.push(job);
+                let Ok(group) = self.inbox.recv() else { return };
+                self.scheduler.waiting.push(group);
             }
             self.seat.take_turn();
-            self.scheduler.waiting.extend(inbox.try_iter());
+            self.scheduler.waiting.extend(self.inbox.try_iter());
             let pass = self.scheduler.plan(self.encoder.pass_rows());
-            running.store(self.scheduler.running.len(), Relaxed);
             if !pass.is_empty() {
                 self.execute(&pass);
             }
             self.scheduler.retire();
-            running.store(self.scheduler.running.len(), Relaxed);
         }
     }
 
-    fn execute(&mut self, pass: &[Scheduled]) {
-        let inputs: Vec<_> = pass.iter().map(|(.., input)| input).collect();
+    fn execute(&mut self, pass: &[ScheduledText]) {
+        let inputs: Vec<_> = pass.iter().map(|text| &text.input).collect();
         let outputs = match (self.encoder.run(&mut *self.store, &inputs, &mut self.seat), pass) {
             (Ok(outputs), _) => outputs,
-            (Err(error), [(job, ..)]) => return self.scheduler.running[*job].failure = Some(error),
-            // Each tries alone, so that only those at fault fail.
+            (Err(error), [text]) => {
+                return self.scheduler.running[text.group].failure = Some(error);
+            }
+            // Each text is tried alone, so that only the requests at fault fail.
             (Err(_), _) => return pass.chunks(1).for_each(|one| self.execute(one)),
         };
-        for ((job, index, input), output) in pass.iter().zip(outputs) {
-            let job = &mut self.scheduler.running[*job];
+        for (ScheduledText { group, index, input }, output) in pass.iter().zip(outputs) {
+            let group = &mut self.scheduler.running[*group];
             if !output.iter().all(|value| value.is_finite()) {
                 let cause =
                     format!("the output for text {index} is not finite: check the Model's weights");
-                job.failure = Some(InferenceError::GenerationError(cause));
+                group.failure = Some(InferenceError::GenerationError(cause));
             }
-            job.outputs[*index] = self.encoder.recipe.finish(output, job.dimensions);
-            job.observer.iter().for_each(|observer| observer(input.ids.len()));
+            group.outputs[*index] = self.encoder.recipe.finish(output, group.dimensions);
+            group.observer.iter().for_each(|observer| observer(input.ids.len()));
         }
     }
 }

@@ -27,11 +27,18 @@ mod text;
 pub use embed::{EncodeRequest, EncoderEngine, EncoderOptions, PreparedTexts};
 pub use error::{InferenceError, Remedy, Result};
 pub use generate::{
-    Allowance, Batch, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Occupancy,
-    Prepared, Progress, Prompt, Request, Response, StructuredOutput, TokenLogprob,
+    Allowance, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Prepared, Progress,
+    Prompt, Reply, Request, Response, StructuredOutput, TokenLogprob,
 };
 pub use hub::{DEFAULT_MODEL, DownloadProgress};
 pub use model::{Adapter, Encoder, Model, ModelKind, ModelLoader};
 pub use ops::{Device, Kernels, Precision};
-pub use runtime::{FairShares, MemoryBudget, MemoryHold, Resources, Tenant};
+pub use runtime::{
+    EngineHandle, MemoryBudget, MemoryHold, Occupancy, Resources, Tenant, Turn, Turns,
+};
 pub use text::{Chat, ReplyParser, ReplyPart, Tokenizer, ToolChoice};
+
+/// Compiles and runs the examples of the library's page in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct LibraryPage;

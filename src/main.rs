@@ -5,7 +5,7 @@ mod cli;
 mod job;
 mod logging;
 mod server;
-mod setup;
+mod service;
 
 use std::io::Write;
 use std::process::ExitCode;

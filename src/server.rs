@@ -1,7 +1,7 @@
 //! The HTTP Server's life: listen, load, serve, drain.
 
 mod blocking;
-mod encoding;
+mod context;
 mod error;
 mod http;
 mod memory;
@@ -11,10 +11,8 @@ mod middleware;
 mod options;
 mod pipeline;
 mod redis;
-mod registry;
 mod response_cache;
 mod routes;
-mod runner;
 mod state;
 mod tenants;
 mod traces;
@@ -30,17 +28,17 @@ use vllm_inferencer::{InferenceError, Result};
 use self::blocking::BLOCKING_THREADS;
 use self::http::listener::Listener;
 pub use self::options::ServerOptions;
-use self::registry::ModelRegistry;
-use self::runner::{Loaded, Provenance};
 use self::state::AppState;
 use self::tenants::auth::Auth;
 use self::traces::Traces;
-use crate::setup::Setup;
+use crate::service::loading::{Hashing, Loaded, Provenance, load_all};
+use crate::service::registry::ModelRegistry;
+use crate::service::setup::Setup;
 
 /// When the server fails, the answers that say so get this long to leave.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
-/// Serves until a signal asks it to stop. See [`AppState::truncates`].
+/// Serves until a signal arrives. See [`AppState::truncates`].
 pub fn serve(mut setups: Vec<Setup>, truncates: bool, options: &ServerOptions) -> Result<()> {
     setups[0].name = options.served_model_name.clone().or(setups[0].name.take());
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -123,14 +121,15 @@ async fn run(
 
 /// Waits until the thread of a loaded Engine has died.
 async fn failure(models: &ModelRegistry) -> InferenceError {
-    let each = models.runners().map(|(_, runner)| runner.failure().boxed());
+    let each = models.engines().map(|(_, engine)| engine.failure().boxed());
     futures::future::select_all(each.chain([std::future::pending().boxed()])).await.0
 }
 
 async fn load(setups: Vec<Setup>, has_cache: bool) -> Result<Vec<Loaded>> {
+    let hashing = if has_cache { Hashing::SystemAndCache } else { Hashing::System };
     let (report, loaded) = oneshot::channel();
     let loader = std::thread::Builder::new().name("loader".into());
-    loader.spawn(move || _ = report.send(runner::load_all(&setups, has_cache)))?;
+    loader.spawn(move || _ = report.send(load_all(&setups, hashing)))?;
     loaded
         .await
         .unwrap_or_else(|_| Err(InferenceError::ModelLoadingError("the loader crashed".into())))

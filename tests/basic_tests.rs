@@ -67,7 +67,8 @@ fn the_library_works_inside_an_async_runtime() {
     runtime.block_on(async {
         let engine = engine(&common::tiny("plain"), Kernels::Tuned, |_| {});
         let case = &cases("tiny/plain.jsonl")[0];
-        let awaited = engine.submit(case.request()).unwrap().response().await.unwrap();
+        let awaited =
+            engine.prepare(case.request(), 1).unwrap().start().unwrap().response().await.unwrap();
         assert_eq!(awaited.token_ids, case.token_ids);
         case.check(&engine, false);
     });

@@ -44,7 +44,7 @@ fn a_request_sees_nothing_of_the_one_before() {
     let engine = engine(&common::tiny("plain"), Kernels::Tuned, |_| {});
     let cases = cases("tiny/plain.jsonl");
     for case in cases.iter().chain(cases.iter().rev()) {
-        drop(engine.submit(case.request()).unwrap());
+        drop(engine.prepare(case.request(), 1).unwrap().start().unwrap());
         case.check(&engine, true);
     }
 }

@@ -16,7 +16,7 @@ LAYERS = [
     {"main", "lib"},
     {"job"},
     {"cli", "server"},
-    {"setup", "logging"},
+    {"service", "logging"},
     {"api"},
     {"generate", "embed"},
     {"model"},

@@ -21,7 +21,7 @@ pub struct Conversation {
     /// `{"type": "allowed_tools", "allowed_tools": {"mode", "tools"}}`.
     tool_choice: Option<Value>,
     parallel_tool_calls: Option<bool>,
-    /// For templates that cite them.
+    /// For chat templates that cite documents.
     #[schema(value_type = Option<Vec<Object>>)]
     documents: Option<Vec<Rest>>,
     /// Variables for the chat template, such as Qwen3's `enable_thinking`.
@@ -65,7 +65,7 @@ struct ContentPart {
 }
 
 impl Message {
-    /// Its fields as a template wants them, or what is wrong with them.
+    /// The message's fields as a template wants them, or what is wrong with them.
     fn read(self) -> Result<Rest, String> {
         let Self { role, content, mut rest } = self;
         rest.retain(|_, value| !value.is_null() && *value != Value::Array(Vec::new()));

@@ -1,4 +1,4 @@
-//! The body of `POST /v1/embeddings`, and what it has in common with a reranking.
+//! The body of `POST /v1/embeddings`, and the fields that it shares with reranking.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -7,7 +7,7 @@ use vllm_inferencer::{EncodeRequest, InferenceError, Result};
 use super::json;
 use super::sampling::Given;
 
-/// One or several, as text or as Token ids.
+/// One Prompt or several, as text or as Token ids.
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged)]
 pub enum Prompts {
@@ -21,7 +21,7 @@ pub enum Prompts {
 pub struct Truncation {
     /// Cuts the end off what is too long, which is otherwise refused. By default as `--truncate` says.
     truncate: Option<bool>,
-    /// Cuts each input to so many Tokens, or with -1 to the Model's length.
+    /// Cuts each input to this many Tokens, or with -1 to the Model's length.
     #[schema(minimum = -1)]
     truncate_prompt_tokens: Option<i64>,
 }
@@ -45,7 +45,7 @@ impl Truncation {
 #[derive(Clone, clap::Args, Deserialize, Serialize, ToSchema)]
 #[group(requires = "embed")]
 pub struct VectorSettings {
-    /// Keep only the first so many numbers of each vector, normalised again if the Model normalises
+    /// Keep only the first N numbers of each vector, normalised again if the Model normalises
     #[arg(long, value_name = "N")]
     #[schema(minimum = 1)]
     dimensions: Option<usize>,

@@ -14,7 +14,7 @@ pub struct ApiError {
     /// In seconds.
     #[serde(skip)]
     pub retry_after: Option<u64>,
-    /// Whether trying again cannot help, although the status says that it may.
+    /// Whether trying again cannot help, although the status invites a retry.
     #[serde(skip)]
     pub is_final: bool,
     #[schema(inline)]
@@ -29,7 +29,7 @@ struct Details {
     code: &'static str,
 }
 
-/// What the log and the metrics learn of an error. Its message may quote the request.
+/// What the log and the metrics learn of an error. The message is left out, since it may quote the request.
 #[derive(Clone, Copy)]
 pub struct Failure {
     pub status: StatusCode,
@@ -39,6 +39,9 @@ pub struct Failure {
 impl Failure {
     pub fn of(error: &InferenceError) -> Self {
         let (status, code) = match error {
+            InferenceError::InvalidInput { code: code @ "model_not_found", .. } => {
+                (StatusCode::NOT_FOUND, *code)
+            }
             InferenceError::InvalidInput { code, .. } => (StatusCode::BAD_REQUEST, *code),
             InferenceError::Overloaded(_) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "generation_failed"),
@@ -70,11 +73,6 @@ impl ApiError {
         Failure { status: self.status, code: self.error.code }
     }
 
-    pub fn about(mut self, param: Option<String>) -> Self {
-        self.error.param = param;
-        self
-    }
-
     /// The error for a route that has another name for a field.
     pub fn renaming(mut self, field: &str, name: &str) -> Self {
         if self.error.param.as_deref() == Some(field) {
@@ -93,10 +91,10 @@ impl From<InferenceError> for ApiError {
         if status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!("{error}");
         }
-        let answer = Self::new(status, code, &error);
-        match error {
-            InferenceError::InvalidInput { param, .. } => answer.about(param),
-            _ => answer,
+        let mut answer = Self::new(status, code, &error);
+        if let InferenceError::InvalidInput { param, .. } = error {
+            answer.error.param = param;
         }
+        answer
     }
 }

@@ -1,9 +1,11 @@
-//! The body of `POST /generate`, and a line of `--input`.
+//! The dialect of `POST /generate`, which a line of `--input` has too.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vllm_inferencer::{Request, Result};
+use vllm_inferencer::{Engine, Event, InferenceError, Prepared, Prompt, Request, Response, Result};
 
+use super::dialect::{Defaults, Dialect, Heading, Writer};
+use super::error::ApiError;
 use super::json::{self, Rest};
 use super::sampling::{Given, Sampling};
 use super::structured::StructuredOutputs;
@@ -13,17 +15,17 @@ use super::structured::StructuredOutputs;
 #[schema(examples(json!({"prompt": "Once upon a time", "max_tokens": 3})))]
 pub struct GenerateBody {
     /// A Model or an adapter. By default the first Model that generates.
-    pub model: Option<String>,
+    model: Option<String>,
     /// The text to continue.
     #[schema(value_type = String, required, min_length = 1)]
-    pub prompt: Option<String>,
+    prompt: Option<String>,
     /// By default 50, or the room that the context leaves.
     #[schema(minimum = 1)]
     max_tokens: Option<usize>,
     /// Adds the log-probability of each generated Token.
     logprobs: Option<bool>,
     /// Answers with server-sent events: deltas, then the usual response.
-    pub stream: Option<bool>,
+    stream: Option<bool>,
     /// Only requests with the same salt share cached Prompts, grammars and answers.
     cache_salt: Option<String>,
     structured_outputs: Option<StructuredOutputs>,
@@ -34,19 +36,78 @@ pub struct GenerateBody {
     rest: Rest,
 }
 
-impl GenerateBody {
-    /// The request, with the settings of `defaults` where the body has none.
-    pub fn into_request(self, defaults: Request) -> Result<Request> {
+impl Dialect for GenerateBody {
+    type Writer = GenerateWriter;
+
+    fn model(&self) -> Option<&str> {
+        self.model.as_deref()
+    }
+
+    fn is_streamed(&self) -> bool {
+        self.stream == Some(true)
+    }
+
+    fn prepare(
+        self,
+        engine: &Engine,
+        defaults: &Defaults,
+        _: Heading,
+    ) -> Result<(Prepared, GenerateWriter), ApiError> {
         json::refuse_unknown::<Self>(&self.rest)?;
-        let request = defaults
-            .prompt(json::required("prompt", self.prompt)?)
+        let prompt: Prompt = match (json::required("prompt", self.prompt)?, &defaults.chat) {
+            (text, Some(chat)) if !text.is_empty() => chat.clone().message("user", text).into(),
+            (text, _) => text.into(),
+        };
+        let form = self.structured_outputs.map(|form| form.read()).transpose()?;
+        let request = (defaults.request.clone().prompt(prompt))
             .given(self.max_tokens, Request::max_tokens)
             .given(self.cache_salt.as_deref(), Request::cache_salt)
             .given(self.logprobs, Request::logprobs)
-            .given(
-                self.structured_outputs.map(|form| form.read()).transpose()?,
-                Request::structured,
-            );
-        self.sampling.apply(request)
+            .given(form, Request::structured);
+        Ok((engine.prepare(self.sampling.apply(request)?, 1)?, GenerateWriter(None)))
     }
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum GenerateChunk {
+    Text { delta: String },
+    Done(Response),
+}
+
+/// Holds the latest chunk.
+pub struct GenerateWriter(Option<GenerateChunk>);
+
+impl Writer for GenerateWriter {
+    type Whole = Response;
+    type Chunk = GenerateChunk;
+
+    fn push(&mut self, _: usize, event: Event) -> bool {
+        self.0 = match event {
+            Event::Text { text, .. } => Some(GenerateChunk::Text { delta: text }),
+            Event::Done(response) => Some(GenerateChunk::Done(response)),
+            _ => None,
+        };
+        self.0.is_some()
+    }
+
+    fn chunk(&mut self, _: usize) -> Result<GenerateChunk> {
+        self.0.take().ok_or_else(no_answer)
+    }
+
+    fn whole(self) -> Result<Response> {
+        if let Some(GenerateChunk::Done(response)) = self.0 {
+            Ok(response)
+        } else {
+            Err(no_answer())
+        }
+    }
+
+    fn cell(response: &Response) -> Result<String> {
+        Ok(response.reply.content.clone())
+    }
+}
+
+pub fn no_answer() -> InferenceError {
+    InferenceError::GenerationError("it ended without an answer".into())
 }

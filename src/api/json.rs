@@ -7,7 +7,7 @@ use serde_path_to_error::Segment;
 use utoipa::ToSchema;
 use vllm_inferencer::{InferenceError, Result};
 
-/// Each takes up to a kilobyte to parse, however short it is.
+/// The most objects and arrays in a body. Each takes up to a kilobyte to parse, however short it is.
 const MOST_CONTAINERS: usize = 1 << 15;
 
 /// Fields that a template prints, where 3.0 and 3 are different Prompts.
@@ -93,8 +93,8 @@ pub fn refuse_unknown<T: ToSchema>(rest: &Rest) -> Result<()> {
     Err(InferenceError::refused(Some(&name), "unknown_field", message))
 }
 
-/// Refuses other servers' options that would change the answer. `neutral` has each with the values at
-/// which it does not.
+/// Refuses other servers' options that would change the answer. `neutral` maps each such option to
+/// the values at which the option changes nothing.
 pub fn refuse_unsupported(rest: &Rest, neutral: &Value, remedy: fn(&str) -> &str) -> Result<()> {
     for (name, value) in rest {
         if let Some(Value::Array(allowed)) = neutral.get(name)
@@ -111,7 +111,7 @@ pub fn refuse_unsupported(rest: &Rest, neutral: &Value, remedy: fn(&str) -> &str
     Ok(())
 }
 
-/// The objects and arrays that `json` closes.
+/// How many objects and arrays `json` closes.
 fn containers(json: &[u8]) -> usize {
     let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
     while let Some(byte) = bytes.next() {
@@ -142,7 +142,7 @@ fn make_whole(value: &mut Value) {
     }
 }
 
-/// A type's JSON Schema, and those that it refers to.
+/// A type's JSON Schema, and the schemas that it refers to.
 struct Schemas {
     root: Value,
     named: Map<String, Value>,

@@ -5,7 +5,7 @@ use serde_json::Number;
 use utoipa::ToSchema;
 use vllm_inferencer::{Chat, EncodeRequest, InferenceError, ModelLoader, Request, Result};
 
-#[derive(Clone, clap::Args, Deserialize, Serialize, ToSchema)]
+#[derive(Clone, Default, clap::Args, Deserialize, Serialize, ToSchema)]
 #[group(requires = "generating")]
 pub struct Sampling {
     /// How freely Tokens are drawn. 0 is Greedy Sampling and the default; on the OpenAI routes the default is the checkpoint's or else 1, and the most is 2

@@ -148,7 +148,7 @@ impl Args {
         })
     }
 
-    /// Those whose probabilities are wanted.
+    /// The labels whose probabilities are wanted.
     pub fn labels(&self) -> Option<&[String]> {
         self.form.choice.as_deref().filter(|_| self.logprobs)
     }
@@ -175,7 +175,7 @@ pub fn read_flags<C: Parser>() -> C {
     })
 }
 
-/// The environment variable that holds the value clap refused, or that clashes with a flag. Its message
+/// The environment variable that holds the value clap refused, or that clashes with a flag. clap's message
 /// names only flags.
 fn variable_at_fault(error: &clap::Error, command: &clap::Command) -> Option<String> {
     let named = |kind| error.get(kind).map(ToString::to_string);

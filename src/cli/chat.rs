@@ -21,7 +21,7 @@ Ctrl-C     stops a reply, or clears the line
 /help      shows this
 /exit      ends, as Ctrl-D does";
 
-/// Old turns go until the reply has this many Tokens, or a quarter of the context if that is less.
+/// Old turns are dropped until the reply has room for this many Tokens, or a quarter of the context if that is less.
 const ROOM_TO_REPLY: usize = 512;
 
 struct Conversation {
@@ -111,7 +111,7 @@ impl Conversation {
         }
     }
 
-    /// The conversation with one more `message`, and without so many of its oldest turns.
+    /// The conversation with one more `message`, and without its `dropped` oldest turns.
     fn prepare(&self, message: &str, dropped: usize) -> Result<Prepared> {
         let add = |chat: Chat, (asked, reply): &(String, String)| {
             chat.message("user", asked).message("assistant", reply)

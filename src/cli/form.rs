@@ -65,7 +65,7 @@ fn object(text: &str) -> Result<Rest, String> {
 }
 
 impl Setting {
-    /// Adds to the `body` of a chat what that does not set itself.
+    /// Adds to the `body` of a chat the settings that the body lacks.
     pub fn fill_in(&self, body: &mut Rest) {
         let is_system =
             |message: &Value| message["role"] == "system" || message["role"] == "developer";

@@ -5,16 +5,16 @@ use vllm_inferencer::{Engine, Event, Prompt, Request, Response, Result};
 
 use crate::api::json::Rest;
 
-/// How likely the Model is to begin its answer with each label, as a share of them all. `content` is the
-/// part of the `response` that is a label, after any reasoning.
+/// How likely the Model is to begin its answer with each label, as a share of all the labels. The labels
+/// are scored after the Prompt's Tokens in `context` and any reasoning in the `response`.
 pub async fn probabilities(
     engine: &Engine,
     mut context: Vec<u32>,
-    (response, content): (&Response, &str),
+    response: &Response,
     labels: &[String],
 ) -> Result<Rest> {
     let (tokenizer, mut reasoning, mut unspelled) =
-        (engine.tokenizer(), &response.token_ids[..], content.len());
+        (engine.tokenizer(), &response.token_ids[..], response.reply.content.len());
     while let [before @ .., last] = reasoning
         && unspelled > 0
     {
@@ -31,10 +31,11 @@ pub async fn probabilities(
     }
     let prompts =
         distinct.iter().map(|(_, ids)| Prompt::Tokens([&context[..], ids].concat())).collect();
-    let like = Request::new("").up_to(0).echo(true).scores(0).unscored(context.len());
-    let (mut batch, mut sums) =
-        (engine.submit_batch(prompts, 1, like)?, vec![0.0_f64; distinct.len()]);
-    while let Some((index, event)) = batch.next_event().await.transpose()? {
+    let request =
+        Request::new("").prompts(prompts).up_to(0).echo(true).scores(0).unscored(context.len());
+    let (mut generation, mut sums) =
+        (engine.prepare(request, 1)?.start()?, vec![0.0_f64; distinct.len()]);
+    while let Some((index, event)) = generation.next_event().await.transpose()? {
         if let Event::Logprob(score) = event {
             sums[index] += f64::from(score.logprob.unwrap_or(0.0));
         }
@@ -49,7 +50,7 @@ pub async fn probabilities(
         .collect())
 }
 
-/// A label that begins another does not get that one's part.
+/// A label that begins a longer label does not get the longer label's probability.
 fn shares(spellings: &[&[u32]], logprobs: &[f64]) -> impl Iterator<Item = f64> {
     let highest = logprobs.iter().copied().fold(f64::MIN, f64::max);
     let mut shares: Vec<f64> =

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser};
 use vllm_inferencer::{
-    DEFAULT_MODEL, Device, Drafts, Engine, EngineOptions, InferenceError, Kernels, ModelKind,
-    ModelLoader, Precision, Resources, Result,
+    DEFAULT_MODEL, Device, Drafts, EngineOptions, InferenceError, Kernels, ModelKind, ModelLoader,
+    Precision, Resources, Result,
 };
 
 use super::models_file::{self, Entry};
 use super::terminal;
 use crate::api::flags::seconds;
 use crate::api::sampling::Given;
-use crate::setup::Setup;
+use crate::service::setup::Setup;
 
 const MOST_MODELS: usize = 64;
 
@@ -129,7 +129,7 @@ impl Models {
         chosen.or(available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN)
     }
 
-    /// At least one, all with the same threads and memory plan.
+    /// At least one setup. All have the same threads and memory plan.
     pub fn all(&self) -> Result<Vec<Setup>> {
         let ModelArgs { model: ids, models, revision, lora, .. } = &self.model;
         let is_new = |&(at, id): &(usize, &String)| !ids[..at].contains(id);
@@ -156,7 +156,7 @@ impl Models {
         Err(InferenceError::invalid("model", problem))
     }
 
-    /// For a command that runs one: the first of this `kind` in the file, or else, as with any flag, the last
+    /// For a command that runs one Model: the first of this `kind` in the file, or else, as with any flag, the last
     /// `--model`.
     pub fn one(&self, kind: ModelKind) -> Result<Setup> {
         let ModelArgs { model: ids, models, lora, .. } = &self.model;
@@ -166,10 +166,10 @@ impl Models {
         };
         let mut entry = entries.swap_remove(self.first_of(kind, &entries)?);
         entry.adapters.extend_from_slice(lora);
-        Ok(self.setup(&entry, &Resources::default()))
+        Ok(Setup { kind: Some(kind), ..self.setup(&entry, &Resources::default()) })
     }
 
-    /// If there is none it is the very first, and loading that says what is wrong with its kind.
+    /// The index of the first entry of this `kind`. If there is none, 0: loading that Model then names its kind.
     fn first_of(&self, kind: ModelKind, entries: &[Entry]) -> Result<usize> {
         for (at, entry) in entries.iter().enumerate().filter(|_| entries.len() > 1) {
             if self.setup(entry, &Resources::default()).loader.kind()? == kind {
@@ -182,10 +182,6 @@ impl Models {
     /// Outside a server, `--lora` can only mean that its adapter is to answer.
     pub fn default_adapter(&self) -> Option<&str> {
         self.model.lora.last().map(|(name, _)| name.as_str())
-    }
-
-    pub fn default_engine(&self, engine: &Engine) -> Result<Engine> {
-        self.default_adapter().map_or(Ok(engine.clone()), |name| engine.with_adapter(name))
     }
 
     pub fn ids(&self) -> &[String] {
@@ -224,6 +220,7 @@ impl Models {
         Setup {
             name: name.clone(),
             loader,
+            kind: None,
             adapters: adapters.clone(),
             options,
             drafts_chosen: drafts.is_some(),
@@ -237,7 +234,7 @@ mod tests {
 
     use super::*;
 
-    /// These change only the speed, so no output can show that they arrive.
+    /// These flags change only the speed, so no output can show that they arrive.
     #[test]
     fn speed_flags_reach_the_engine() {
         let options = |flag: &str| {

@@ -13,7 +13,10 @@ use super::args::Args;
 use super::interrupt::Interrupts;
 use super::labels;
 use super::terminal::{self, print, to_json};
+use crate::api::generate::no_answer;
 use crate::api::json::Rest;
+use crate::service::loading::Hashing;
+use crate::service::registry::ModelRegistry;
 
 /// An Engine whose answers are printed.
 pub struct Printer {
@@ -22,7 +25,7 @@ pub struct Printer {
     json: bool,
     /// Whether stdout must have nothing but the structured output.
     is_structured: bool,
-    /// Those whose probabilities are wanted.
+    /// The labels whose probabilities are wanted.
     labels: Option<Vec<String>>,
 }
 
@@ -31,12 +34,10 @@ impl Printer {
     pub fn start(args: &Args, like: &Request) -> Result<Self> {
         let setup = args.models.one(ModelKind::Generator)?;
         like.check_without_model(&setup.options)?;
-        let model = setup.loader.load()?;
-        let description = model.to_string();
-        let engine = args.models.default_engine(&setup.start_engine(model)?)?;
+        let models = ModelRegistry::load(setup, Hashing::None)?;
         Ok(Self {
-            engine,
-            description,
+            engine: models.find(args.models.default_adapter())?.generator()?.clone(),
+            description: models.first().loaded()?.description.clone(),
             json: args.json || args.logprobs,
             is_structured: args.form.is_given(),
             labels: args.labels().map(Vec::from),
@@ -50,46 +51,30 @@ impl Printer {
         opening: &str,
         mut interrupts: Option<&mut Interrupts>,
     ) -> Result<Reply> {
-        let mut parser = prepared.reply_parser(0).filter(|_| self.is_structured);
         let context = prepared.prompt_ids().next().unwrap_or_default().to_vec();
-        let (mut batch, mut text, mut content) = (prepared.start()?, String::new(), String::new());
+        let (mut generation, mut text) = (prepared.start()?, String::new());
         let show = |text: &str| if self.json { Ok(()) } else { print(text) };
         show(opening)?;
-        let mut show_content = |part| {
-            let ReplyPart::Content(text) = part else { return Ok(()) };
-            content += &text;
-            show(&text)
-        };
         let response = loop {
-            let event = match &mut interrupts {
-                Some(interrupts) => interrupts.unless_interrupted(batch.next_event()),
-                None => Some(block_on(batch.next_event())),
+            let next = match &mut interrupts {
+                Some(interrupts) => interrupts.unless_interrupted(generation.next_event()),
+                None => Some(generation.next()),
             };
-            let Some(event) = event else {
+            let Some(next) = next else {
                 return show("\n").map(|()| Reply { text, response: None });
             };
-            match event.unwrap_or_else(|| {
-                Err(InferenceError::GenerationError("it ended without an answer".into()))
-            }) {
-                Ok((_, Event::Text { text: piece, .. })) => {
-                    text += &piece;
-                    match &mut parser {
-                        Some(parser) => {
-                            parser.push(&piece).into_iter().try_for_each(&mut show_content)?
-                        }
-                        None => show(&piece)?,
-                    }
-                }
-                Ok((_, Event::Done(response))) => break response,
+            match next.unwrap_or_else(|| Err(no_answer())).map(|(_, event)| event) {
+                Ok(Event::Part(ReplyPart::Content(piece))) if self.is_structured => show(&piece)?,
+                Ok(Event::Text { text: piece, .. }) if self.is_structured => text += &piece,
+                Ok(Event::Text { text: piece, .. }) => show(&piece).map(|()| text += &piece)?,
+                Ok(Event::Done(response)) => break response,
                 Ok(_) => {}
                 Err(error) => return show("\n").and(Err(error)),
             }
         };
-        parser.and_then(|mut parser| parser.finish()).map_or(Ok(()), show_content)?;
 
-        let shares = |labels| {
-            block_on(labels::probabilities(&self.engine, context, (&response, &content), labels))
-        };
+        let shares =
+            |labels| block_on(labels::probabilities(&self.engine, context, &response, labels));
         let is_cut = self.is_structured && response.finish_reason == FinishReason::Length;
         let printed = Printed {
             response: &response,
@@ -111,7 +96,7 @@ impl Printer {
 
 pub struct Reply {
     pub text: String,
-    /// `None` if Ctrl-C stopped it.
+    /// `None` if Ctrl-C stopped the reply.
     pub response: Option<Response>,
 }
 

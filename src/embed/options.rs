@@ -7,7 +7,7 @@ use std::time::Duration;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EncoderOptions {
-    /// How many of a tenant's requests share passes. 1 is strictly one at a time, whoever's it is. Default 64.
+    /// How many of a tenant's requests share passes. 1 runs one request at a time, across all tenants. Default 64.
     pub max_batch: usize,
     /// How many more requests are accepted beyond `max_batch`. Default 256.
     pub max_queue: usize,

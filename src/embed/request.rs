@@ -1,12 +1,12 @@
 //! What a caller asks of an encoder.
 
-/// Texts to embed, or a query and the documents to score it with. There may be 2,048.
+/// Texts to embed, or a query and the documents to score it with. The limit is 2,048 texts.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EncodeRequest {
     pub(super) inputs: Inputs,
     pub(super) dimensions: Option<usize>,
-    /// The length that longer inputs are cut to, if that is under the Model's.
+    /// The length that longer inputs are cut to, if that is less than the Model's.
     pub(super) truncation: Option<usize>,
     pub(super) prompt_name: Option<String>,
 }
@@ -32,8 +32,8 @@ impl EncodeRequest {
         Self::new(Inputs::Texts(strings(texts)))
     }
 
-    /// A vector for each list of the Model's own Token ids, with the special Tokens around them. They get
-    /// no prompt.
+    /// A vector for each list of the Model's own Token ids, with the special Tokens around them. No
+    /// prompt is put before the ids.
     pub fn embed_tokens(lists: Vec<Vec<u32>>) -> Self {
         Self::new(Inputs::Tokens(lists))
     }
@@ -46,7 +46,7 @@ impl EncodeRequest {
         Self::new(Inputs::Pairs { query: query.into(), documents: strings(documents) })
     }
 
-    /// Keeps only the first so many numbers of each vector, normalised again if the Model normalises.
+    /// Keeps only the first `count` numbers of each vector, normalised again if the Model normalises.
     pub fn dimensions(mut self, count: usize) -> Self {
         self.dimensions = Some(count);
         self
@@ -58,7 +58,7 @@ impl EncodeRequest {
         self
     }
 
-    /// Cuts each input to so many `tokens`, special ones included, or to the Model's length if that is less.
+    /// Cuts each input to `tokens` Tokens, special ones included, or to the Model's length if that is less.
     pub fn truncate_to(mut self, tokens: usize) -> Self {
         self.truncation = Some(tokens);
         self

@@ -1,4 +1,4 @@
-//! Encoding a request's texts and checking them against the Encoder, before its thread sees them.
+//! Encoding a request's texts and checking them against the Encoder, before the engine thread sees them.
 
 use std::sync::Arc;
 
@@ -15,11 +15,11 @@ const MOST_TEXTS: usize = 2048;
 const BYTES_A_TOKEN: usize = 64;
 const LEAST_READ: usize = 128 << 10;
 
-/// A text's Tokens, or more of its first than can be used.
+/// A text's Tokens. Of a very long text only the start is encoded, which is more than the Model can take.
 #[derive(Clone, Copy)]
 struct Encoded<'a> {
     ids: &'a [u32],
-    /// About how many the whole has, if these are not all.
+    /// About how many Tokens the whole text has, if `ids` are only its start.
     estimate: Option<usize>,
 }
 
@@ -31,17 +31,17 @@ impl Encoded<'_> {
 
 pub(super) struct Validator {
     pub tokenizer: Arc<Tokenizer>,
-    pub recipe: Arc<PoolingConfig>,
+    pub config: Arc<PoolingConfig>,
     pub vocabulary: usize,
 }
 
 /// What one request's inputs have in common.
 struct Shaping<'a> {
     validator: &'a Validator,
-    /// The field that they are in.
+    /// The request's field that holds the inputs.
     field: &'static str,
     truncation: Option<usize>,
-    /// How many special Tokens each gets.
+    /// How many special Tokens each input gets.
     special: usize,
 }
 
@@ -52,7 +52,7 @@ impl Validator {
             Inputs::Tokens(lists) => ("input", lists.len(), ModelKind::Embedder),
             Inputs::Pairs { documents, .. } => ("documents", documents.len(), ModelKind::Reranker),
         };
-        let PoolingConfig { kind: own, dimensions: most, .. } = *self.recipe;
+        let PoolingConfig { kind: own, dimensions: most, .. } = *self.config;
         if kind != own {
             let message =
                 format!("the Model is {}, not {}", own.with_article(), kind.with_article());
@@ -88,7 +88,7 @@ impl Validator {
     }
 
     fn prompt(&self, name: Option<&String>) -> Result<&str> {
-        let PoolingConfig { prompts, default_prompt, .. } = &*self.recipe;
+        let PoolingConfig { prompts, default_prompt, .. } = &*self.config;
         let Some(name) = name.or(default_prompt.as_ref()) else { return Ok("") };
         prompts.get(name).map(String::as_str).ok_or_else(|| {
             let known = Vec::from_iter(prompts.keys().map(String::as_str)).join(", ");
@@ -103,9 +103,9 @@ impl Validator {
 
 impl Shaping<'_> {
     fn texts(&self, prompt: &str, texts: &[String]) -> Result<Vec<EncoderInput>> {
-        let Validator { tokenizer, recipe, .. } = self.validator;
+        let Validator { tokenizer, config, .. } = self.validator;
         let mut skipped = 0;
-        if !prompt.is_empty() && !recipe.pools_prompt {
+        if !prompt.is_empty() && !config.pools_prompt {
             let ids = tokenizer.encode(prompt, true)?;
             skipped =
                 ids.len() - usize::from(ids.last().is_some_and(|&id| tokenizer.is_special(id)));
@@ -118,7 +118,7 @@ impl Shaping<'_> {
         texts.iter().enumerate().map(shape).collect()
     }
 
-    /// Ids of another Tokenizer would give a vector too, and a wrong one. They lack this one's frame.
+    /// Another Tokenizer's ids would give a wrong vector. They are recognised by lacking this Tokenizer's special Tokens.
     fn tokens(&self, lists: &[Vec<u32>]) -> Result<Vec<EncoderInput>> {
         let (frame, _) = self.validator.tokenizer.frame(&[u32::MAX], None)?;
         let mut sides = frame.split(|&id| id == u32::MAX);
@@ -156,9 +156,9 @@ impl Shaping<'_> {
         format!("{}[{index}]", self.field)
     }
 
-    /// The parts of an [`Encoded`].
+    /// The `ids` and the `estimate` of an [`Encoded`].
     fn encode(&self, prompt: &str, text: &str, place: &str) -> Result<(Vec<u32>, Option<usize>)> {
-        let (text, longest) = ([prompt, text].concat(), self.validator.recipe.longest);
+        let (text, longest) = ([prompt, text].concat(), self.validator.config.longest);
         let most = LEAST_READ.max(BYTES_A_TOKEN * longest);
         let (ids, read) = self.validator.tokenizer.encode_start(&text, longest, most)?;
         if read < text.len() && ids.len() < longest {
@@ -173,8 +173,8 @@ impl Shaping<'_> {
 
     /// Of a pair, the longer text is cut first, as in transformers.
     fn fit(&self, index: usize, first: Encoded, second: Option<Encoded>) -> Result<EncoderInput> {
-        let Validator { tokenizer, recipe, vocabulary } = self.validator;
-        let (a, b, longest) = (first.length(), second.map_or(0, Encoded::length), recipe.longest);
+        let Validator { tokenizer, config, vocabulary } = self.validator;
+        let (a, b, longest) = (first.length(), second.map_or(0, Encoded::length), config.longest);
         let room = self.truncation.unwrap_or(usize::MAX).min(longest) - self.special;
         if a + b > room && self.truncation.is_none() {
             let about =
@@ -200,7 +200,7 @@ impl Shaping<'_> {
         let problem = match ids.iter().find(|&&id| id as usize >= *vocabulary) {
             Some(id) => format!("holds Token {id}, but the Model has only {vocabulary} embeddings"),
             None if ids.is_empty() => "has no Tokens".into(),
-            None if !recipe.has_segments => {
+            None if !config.has_segments => {
                 return Ok(EncoderInput { segments: vec![0; ids.len()], ids, skipped: 0 });
             }
             None => return Ok(EncoderInput { ids, segments, skipped: 0 }),

@@ -6,8 +6,9 @@ use tokio::sync::Notify;
 
 use super::wakeup::Wakeup;
 
-/// How many more Tokens some sequences may generate between them. When none is left they pause, and once
-/// it is closed too they end with [`FinishReason::Length`](crate::FinishReason::Length). Clones share it.
+/// How many more Tokens some sequences may generate between them. When no Token is left the sequences pause,
+/// or, if the allowance is closed, end with [`FinishReason::Length`](crate::FinishReason::Length). Clones
+/// share one balance.
 #[derive(Clone, Debug, Default)]
 pub struct Allowance(Arc<Shared>);
 
@@ -21,7 +22,7 @@ struct Shared {
 struct Balance {
     tokens: usize,
     is_closed: bool,
-    /// That of the Engine in which a sequence waits for more.
+    /// Wakes the Engine in which a sequence waits for a grant.
     waiting: Option<Wakeup>,
 }
 
@@ -30,21 +31,21 @@ impl Allowance {
         self.0.balance.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Adds so many `tokens`.
+    /// Adds `tokens` to the balance.
     pub fn grant(&self, tokens: usize) {
         let mut balance = self.balance();
         balance.tokens = balance.tokens.saturating_add(tokens);
         balance.waiting.take().inspect(Wakeup::wake);
     }
 
-    /// Says that no more will come.
+    /// Declares that no more grants will come.
     pub fn close(&self) {
         let mut balance = self.balance();
         balance.is_closed = true;
         balance.waiting.take().inspect(Wakeup::wake);
     }
 
-    /// Whether it has been closed.
+    /// Whether the allowance has been closed.
     pub fn is_closed(&self) -> bool {
         self.balance().is_closed
     }
@@ -57,7 +58,8 @@ impl Allowance {
         }
     }
 
-    /// Takes one Token, if there is one. `None` if there never will be. Otherwise the next grant rings the `wakeup`.
+    /// Takes one Token. `Some(false)` if none is left, and then the next grant rings the `wakeup`. `None` if none
+    /// is left and the allowance is closed.
     pub(super) fn take(&self, wakeup: &Wakeup) -> Option<bool> {
         let mut balance = self.balance();
         let Some(left) = balance.tokens.checked_sub(1) else {

@@ -2,14 +2,16 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::Remedy::KvCacheMb;
 use crate::error::{InferenceError, Result};
 use crate::model::Model;
 use crate::ops::BLOCK_SIZE;
+use crate::runtime::{Load, Permits};
 
-/// The least that is asked for by default. With GPT-2's weights and a CUDA context, it stays under 2 GB.
+/// The default KV pool, unless the context needs more. With GPT-2's weights and a CUDA context, the total is under 2 GB.
 const USUAL_KV_CACHE_MB: u64 = 768;
 
 /// Far beyond any useful count, and small enough that sums of counts cannot overflow.
@@ -23,7 +25,7 @@ pub struct EngineOptions {
     /// The largest Max Tokens that a request may ask for. Default 512.
     pub max_tokens_limit: usize,
     /// The most Tokens for a request with a [`ceiling`](super::Request::ceiling). By default only the
-    /// context limits those.
+    /// context limits such a request.
     pub ceiling_limit: Option<usize>,
     /// Whether a Generation keeps a KV Cache. Without one, every step computes the whole sequence.
     pub kv_cache: bool,
@@ -50,7 +52,7 @@ pub enum Drafts {
     /// Every source that is known to pay: both on the CPU, and on a GPU n-grams with the exact kernels.
     #[default]
     All,
-    /// A copy of the Model's own layers in 8 or 4 bits.
+    /// Draft weights: the Model's own layers in 8 or 4 bits.
     Model,
     /// Earlier n-grams of the same sequence.
     Ngram,
@@ -67,7 +69,7 @@ impl Drafts {
         matches!(self, Self::All | Self::Ngram)
     }
 
-    /// What is left while the Model's copy is not there.
+    /// The sources that are left without draft weights.
     pub(super) fn without_model(self) -> Self {
         if self.by_ngram() { Self::Ngram } else { Self::None }
     }
@@ -128,12 +130,16 @@ impl EngineOptions {
         Ok(())
     }
 
+    pub(super) fn load(&self, blocks: usize) -> Arc<Load> {
+        Load::new(Permits::new(self.max_batch + self.max_queue, self.queue_timeout), blocks)
+    }
+
     /// The KV pool for `model`.
     pub(super) fn kv_pool(&self, model: &Model) -> Result<PoolSize> {
         let (context, block_bytes) = (model.limits().context, model.block_bytes() as u64);
         let whole_mb = (context.div_ceil(BLOCK_SIZE) as u64 * block_bytes).div_ceil(1 << 20);
         let spare = model.spare_memory();
-        // A longer context must not cost the copies their room.
+        // A longer context must not cost the draft weights their room.
         let affordable =
             spare.map_or(0, |spare| spare.saturating_sub(model.copies().bytes()) / 2) >> 20;
         let blocks = pool_blocks(self.kv_cache_mb, whole_mb.min(affordable), spare, block_bytes)?;
@@ -160,11 +166,11 @@ impl EngineOptions {
 #[derive(Clone, Copy)]
 pub(super) struct PoolSize {
     pub blocks: usize,
-    /// So many are first touched only for running sequences, and never just to keep old prefixes.
+    /// Blocks whose memory is first touched only for a running sequence, and never just to keep old prefixes.
     pub reserve: usize,
 }
 
-/// `context_mb` is what a long context asks for.
+/// The pool's size in blocks. `context_mb` is the memory that the Model's whole context would take.
 fn pool_blocks(
     asked_mb: Option<usize>,
     context_mb: u64,

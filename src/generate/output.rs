@@ -10,13 +10,14 @@ use std::time::Duration;
 
 use self::content::ContentStops;
 use self::detokenize::Detokenizer;
-use super::event::{Event, EventSender, FinishReason, Generation, Response, TokenLogprob};
+use super::event::{Event, EventSender, FinishReason, Reply, Response, TokenLogprob};
 use super::grammar::compiled::Grammar;
 use super::request::SamplingParams;
 use super::sampling::logprobs;
 use crate::error::InferenceError;
 use crate::error::Remedy::DownloadOnly;
-use crate::text::ReplyParser;
+use crate::text::reply::format::ReplyFormat;
+use crate::text::{ReplyParser, ReplyPart};
 
 /// A Prompt as both text and Tokens.
 #[derive(Default)]
@@ -31,19 +32,23 @@ pub(super) struct EncodedPrompt {
     pub unfinished: Detokenizer,
 }
 
-/// Turns a sequence's Tokens into the events of its [`Generation`].
+/// Turns a sequence's Tokens into the events of its [`Generation`](super::Generation).
 pub(super) struct OutputProcessor {
     prompt: Arc<EncodedPrompt>,
     params: Arc<SamplingParams>,
     events: EventSender,
+    /// The sequence's index in its request.
+    index: usize,
     text: Detokenizer,
     stops: ContentStops,
-    /// A parser that has read nothing.
+    format: Arc<ReplyFormat>,
+    /// Has read the text that was sent. The parser in `stops` is ahead by the text that is held back.
     parser: ReplyParser,
+    reply: Reply,
     completion: String,
     /// Code points sent, counted as [`TokenLogprob::offset`] is.
     sent: usize,
-    /// Those whose Tokens have no text sent yet.
+    /// The logprobs of Tokens whose text has not been sent yet.
     scores: VecDeque<TokenLogprob>,
     logprobs: Vec<f32>,
 }
@@ -64,12 +69,17 @@ impl OutputProcessor {
     pub fn new(
         prompt: Arc<EncodedPrompt>,
         params: Arc<SamplingParams>,
-        parser: ReplyParser,
-    ) -> (Self, Generation) {
-        let (events, generation) = Generation::channel();
+        format: Arc<ReplyFormat>,
+        events: EventSender,
+        index: usize,
+    ) -> Self {
+        let parser = ReplyParser::new(Arc::clone(&format));
         let sent = if params.echo { prompt.text.chars().count() } else { 0 };
-        let processor = Self {
+        Self {
             events,
+            index,
+            format,
+            reply: Reply::default(),
             text: prompt.unfinished.counting_from(sent),
             stops: ContentStops::new(parser.clone()),
             parser,
@@ -79,13 +89,7 @@ impl OutputProcessor {
             logprobs: Vec::new(),
             prompt,
             params,
-        };
-        (processor, generation)
-    }
-
-    /// Whether the caller has gone.
-    pub fn is_abandoned(&self) -> bool {
-        self.events.is_closed()
+        }
     }
 
     /// The parser that has read the completion so far.
@@ -93,7 +97,7 @@ impl OutputProcessor {
         &self.stops.parser
     }
 
-    /// Sends the Prompt with its `scores`, if it is to be echoed.
+    /// Sends the Prompt with its `scores`, if the request asks for an echo.
     pub fn begin(&mut self, scores: &[TokenLogprob]) {
         if self.params.echo {
             let placed =
@@ -104,7 +108,7 @@ impl OutputProcessor {
         }
     }
 
-    /// Takes a generated Token, which prints as `bytes`. True if it completes a stop string.
+    /// Takes a generated Token, which prints as `bytes`. True if the Token completes a stop string.
     pub fn push(&mut self, id: u32, bytes: &[u8], logits: Option<&[f32]>) -> bool {
         let (offset, piece) = self.text.push(bytes);
         let params = &self.params;
@@ -123,7 +127,7 @@ impl OutputProcessor {
         self.say(&piece, false)
     }
 
-    /// Sends what is sure to come before any stop string. True if one has come.
+    /// Sends the text that is sure to come before any stop string. True if a stop string has come.
     fn say(&mut self, piece: &str, last: bool) -> bool {
         let (text, stopped) = self.stops.push(&self.params.stop, piece, last);
         if stopped {
@@ -133,9 +137,20 @@ impl OutputProcessor {
             self.completion.push_str(&text);
             self.sent += text.chars().count();
             self.send_scores(self.sent);
+            self.parser.push(&text).into_iter().for_each(|part| self.send_part(part));
             self.send(Event::Text { text });
         }
         stopped
+    }
+
+    fn send_part(&mut self, part: ReplyPart) {
+        match &part {
+            ReplyPart::Content(text) => self.reply.content += text,
+            ReplyPart::Reasoning(_) => self.reply.has_reasoning = true,
+            ReplyPart::Call(_) => self.reply.calls += 1,
+            ReplyPart::Arguments(_) => {}
+        }
+        self.send(Event::Part(part));
     }
 
     /// Sends the scores of the Tokens that start before `end`.
@@ -149,7 +164,7 @@ impl OutputProcessor {
     }
 
     fn send(&self, event: Event) {
-        let _ = self.events.unbounded_send(Ok(event));
+        self.events.send(self.index, Ok(event));
     }
 
     pub fn finish(&mut self, ending: Ending) {
@@ -159,6 +174,7 @@ impl OutputProcessor {
         let rest = if silent { String::new() } else { self.text.flush() };
         let finish_reason = if self.say(&rest, true) { self.params.stop_reason() } else { reason };
         self.send_scores(usize::MAX);
+        self.parser.finish().into_iter().for_each(|part| self.send_part(part));
         self.logprobs.truncate(generated.len());
         let (prompt, params) = (&self.prompt, &self.params);
         let response = Response {
@@ -172,19 +188,25 @@ impl OutputProcessor {
             finish_reason,
             logprobs: params.logprobs.then(|| std::mem::take(&mut self.logprobs)),
             seed: (!params.sampling.is_greedy()).then_some(seed),
-            end_token,
+            reply: Reply {
+                is_call_cut: self.parser.is_cut(),
+                end_token,
+                stop_string: self.stops.matched.take(),
+                ..std::mem::take(&mut self.reply)
+            },
         };
         let Some(grammar) = grammar.filter(|_| finish_reason == FinishReason::Stop) else {
             return self.send(Event::Done(response));
         };
-        let events = self.events.clone();
-        grammar.validate(self.parser.clone(), response.completion.clone(), move |outcome| {
-            let _ = events.unbounded_send(outcome.map(|()| Event::Done(response)));
+        let (events, index) = (self.events.clone(), self.index);
+        let parser = ReplyParser::new(Arc::clone(&self.format));
+        grammar.validate(parser, response.completion.clone(), move |outcome| {
+            events.send(index, outcome.map(|()| Event::Done(response)));
         });
     }
 
     pub fn fail(&self, error: InferenceError) {
-        let _ = self.events.unbounded_send(Err(error));
+        self.events.send(self.index, Err(error));
     }
 }
 

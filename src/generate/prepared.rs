@@ -1,83 +1,84 @@
 //! A request that has been checked but not started, so that a server can meter it or look it up.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use sha2::{Digest, Sha256};
 
 use super::allowance::Allowance;
-use super::batch::Batch;
-use super::event::{Observer, Progress};
-use super::load::QueuePermit;
+use super::event::{Generation, Observer, Progress};
 use super::output::EncodedPrompt;
-use super::queue::Queue;
-use super::request::{Length, Prompt, SamplingParams};
+use super::request::{Length, Request};
+use super::scheduler::group::SequenceGroup;
+use super::sequence::Caller;
 use super::validate::{ValidatedRequest, Validator};
+use super::wakeup::Wakeup;
 use crate::error::{InferenceError, Result};
-use crate::runtime::Tenant;
+use crate::runtime::{Permit, stopped};
 use crate::text::ReplyParser;
 
-const MOST_SEQUENCES: usize = 2048;
-
-/// Echoed Tokens, scores and alternatives in one answer.
+/// The most echoed Tokens, logprobs and alternatives in one answer.
 const MOST_ENTRIES: usize = 1 << 18;
 
-/// Encoded Prompts, with a place in the queue that is held for them until this is dropped.
+/// The way to the engine thread, which ends when the last clone is gone and its work is done.
+#[derive(Clone)]
+pub(super) struct Inbox {
+    /// The permits bound this channel.
+    pub groups: mpsc::Sender<SequenceGroup>,
+    pub wakeup: Wakeup,
+}
+
+impl Inbox {
+    pub fn new() -> (Self, mpsc::Receiver<SequenceGroup>) {
+        let (groups, arrivals) = mpsc::channel();
+        (Self { groups, wakeup: Wakeup::default() }, arrivals)
+    }
+}
+
+/// Encoded Prompts, which hold a place in the queue until they are dropped.
 #[must_use = "nothing runs until it is started"]
 pub struct Prepared {
-    queue: Queue,
-    permit: QueuePermit,
+    inbox: Inbox,
+    permit: Permit,
     /// At least one.
     prompts: Vec<ValidatedRequest>,
     choices: usize,
+    observer: Option<Observer>,
+    allowance: Option<Allowance>,
 }
 
 impl Prepared {
     pub(super) fn new(
-        validator: &Validator,
-        queue: &Queue,
-        tenant: &Tenant,
-        prompts: Vec<Prompt>,
+        request: Request,
         choices: usize,
-        params: SamplingParams,
+        validator: &Validator,
+        permit: Permit,
+        inbox: &Inbox,
     ) -> Result<Self> {
-        check_counts(prompts.len(), choices)?;
-        params.check(&validator.options)?;
-        prompts.iter().try_for_each(Prompt::check)?;
-        let permit = Arc::new(queue.load.places.take(tenant)?);
-        let mut prompts = validator.check(prompts, params, tenant)?;
+        let mut prompts = validator.check(request.prompts, request.params, permit.tenant())?;
         bound_entries(&mut prompts, choices)?;
-        Ok(Self { queue: queue.clone(), permit, prompts, choices })
+        Ok(Self { inbox: inbox.clone(), permit, prompts, choices, observer: None, allowance: None })
     }
 
-    /// Makes it share the prefix cache only with requests that are private to the same `owner`.
-    pub fn private_to(mut self, owner: &str) -> Self {
-        let owner = Arc::<str>::from(owner);
-        self.prompts.iter_mut().for_each(|one| one.owner = Some(Arc::clone(&owner)));
-        self
-    }
-
-    /// Makes [`EngineOptions::queue_timeout`](crate::EngineOptions::queue_timeout) and its times count from this `instant`.
+    /// Makes [`EngineOptions::queue_timeout`](crate::EngineOptions::queue_timeout) and the reported times
+    /// count from this `instant`.
     pub fn arrived_at(mut self, instant: Instant) -> Self {
-        self.prompts.iter_mut().for_each(|one| one.arrived = instant);
+        self.permit.arrived = instant;
         self
     }
 
-    /// Calls `observer` on the engine thread, so it must not block or panic.
-    pub fn on_progress(mut self, observer: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        let observer: Observer = Arc::new(observer);
-        self.prompts.iter_mut().for_each(|one| one.observer = Some(Arc::clone(&observer)));
-        self
+    /// Calls `observer` on the engine thread, so the observer must not block or panic.
+    pub fn on_progress(self, observer: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { observer: Some(Box::new(observer)), ..self }
     }
 
-    /// Makes each Token that it generates come out of an `allowance`.
-    pub fn drawing_on(mut self, allowance: &Allowance) -> Self {
-        self.prompts.iter_mut().for_each(|one| one.allowance = Some(allowance.clone()));
-        self
+    /// Takes each generated Token out of the `allowance`.
+    pub fn drawing_on(self, allowance: &Allowance) -> Self {
+        Self { allowance: Some(allowance.clone()), ..self }
     }
 
-    /// Waits until its grammars are compiled, and fails if one cannot be used. Otherwise
-    /// [`start`](Self::start) blocks for that.
+    /// Waits until the request's grammars are compiled, and fails if one cannot be used. Without this call,
+    /// [`start`](Self::start) blocks until then.
     pub async fn compiled(&self) -> Result<()> {
         for grammar in self.prompts.iter().filter_map(|one| one.grammar.as_ref()) {
             grammar.finished().await?;
@@ -90,13 +91,13 @@ impl Prepared {
         self.prompts.iter().map(|one| &one.prompt.ids[..])
     }
 
-    /// What reads the completion of the sequence with this `index`, if there is such a one. Unless its Prompt
-    /// is a chat, all of that is content.
+    /// A parser that splits the completion of the sequence at `index` into the parts that
+    /// [`Event::Part`](crate::Event::Part) carries. Unless the Prompt is a chat, the whole completion is content.
     pub fn reply_parser(&self, index: usize) -> Option<ReplyParser> {
         self.prompts.get(index / self.choices).map(|one| ReplyParser::new(Arc::clone(&one.reply)))
     }
 
-    /// Whether it has a [`ceiling`](crate::Request::ceiling) of `None`.
+    /// Whether the request has a [`ceiling`](crate::Request::ceiling) of `None`.
     pub fn is_open_ended(&self) -> bool {
         matches!(self.prompts[0].params.length, Length::Ceiling(None))
     }
@@ -116,7 +117,7 @@ impl Prepared {
         self.prompts.iter().map(|one| one.prompt.ids.len() + self.choices * one.max_tokens).sum()
     }
 
-    /// About how many bytes it holds while it waits.
+    /// About how many bytes the request holds while it waits.
     pub fn bytes(&self) -> usize {
         let each = |one: &ValidatedRequest| {
             let EncodedPrompt { text, ids, offsets, .. } = &*one.prompt;
@@ -130,16 +131,17 @@ impl Prepared {
         self.prompts.iter().map(each).sum::<usize>() + grammar
     }
 
-    /// A hash of its owner and of all in it that can change the answer, or `None` if it samples
-    /// without a seed. It is comparable only for the same build and
+    /// A hash of the tenant and of all that can change the answer, or `None` if the request samples
+    /// without a seed. Hashes are comparable only for the same build and
     /// [`Model::fingerprint`](crate::Model::fingerprint).
     pub fn fingerprint(&self) -> Option<[u8; 32]> {
-        let ValidatedRequest { params, owner, .. } = &self.prompts[0];
+        let ValidatedRequest { params, tenant, .. } = &self.prompts[0];
         if !params.sampling.is_greedy() && params.sampling.seed.is_none() {
             return None;
         }
         // `Debug` is unambiguous, and leaves no setting out.
-        let mut hash = Sha256::new_with_prefix(format!("{:?}", (owner, params, self.choices)));
+        let mut hash =
+            Sha256::new_with_prefix(format!("{:?}", (tenant.name(), params, self.choices)));
         for one in &self.prompts {
             let EncodedPrompt { text, ids, offsets, is_chat, unfinished: _ } = &*one.prompt;
             let ending = (one.max_tokens, &one.end_tokens);
@@ -148,32 +150,24 @@ impl Prepared {
         Some(hash.finalize().into())
     }
 
-    /// Queues it.
-    pub fn start(self) -> Result<Batch> {
-        let Self { queue, permit, prompts, choices } = self;
-        prompts
-            .iter()
-            .filter_map(|one| one.grammar.as_ref())
-            .try_for_each(|one| one.wait().map(drop))?;
-        let each = |one: ValidatedRequest| {
-            (0..choices).map(move |choice| ValidatedRequest { choice, ..one.clone() })
-        };
-        Batch::start(queue, prompts.into_iter().flat_map(each), permit)
+    /// Queues the request.
+    pub fn start(self) -> Result<Generation> {
+        let Inbox { groups, wakeup } = self.inbox.clone();
+        let (group, generation) = self.into_group()?;
+        groups.send(group).map_err(|_| stopped())?;
+        wakeup.wake();
+        Ok(generation)
+    }
+
+    pub(super) fn into_group(self) -> Result<(SequenceGroup, Generation)> {
+        let (events, generation) = Generation::channel(self.sequences());
+        let Self { inbox, permit, prompts, choices, observer, allowance } = self;
+        let caller = Caller { events, observer, allowance, wakeup: inbox.wakeup };
+        Ok((SequenceGroup::new(prompts, choices, caller, permit)?, generation))
     }
 }
 
-fn check_counts(prompts: usize, choices: usize) -> Result<()> {
-    if (1..=MOST_SEQUENCES).contains(&prompts.saturating_mul(choices)) {
-        return Ok(());
-    }
-    let param = if (1..=MOST_SEQUENCES).contains(&prompts) { "n" } else { "prompt" };
-    let message = format!(
-        "Prompts times n must be from 1 to {MOST_SEQUENCES}, not {prompts} times {choices}"
-    );
-    Err(InferenceError::invalid(param, message))
-}
-
-/// An answer that names no length gets as many Tokens as it has room for.
+/// Holds the answer to [`MOST_ENTRIES`]. A request without Max Tokens is shortened to fit, and any other is refused.
 fn bound_entries(checked: &mut [ValidatedRequest], choices: usize) -> Result<()> {
     let (mut total, share) = (0, MOST_ENTRIES / (checked.len() * choices));
     for ValidatedRequest { prompt, params, max_tokens, .. } in &mut *checked {

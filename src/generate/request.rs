@@ -13,11 +13,12 @@ use crate::error::{InferenceError, Result};
 use crate::text::Chat;
 
 const DEFAULT_MAX_TOKENS: usize = 50;
+const MOST_SEQUENCES: usize = 2048;
 const MOST_ALTERNATIVES: usize = 20;
 const LONGEST_SALT: usize = 1024;
 const MOST_STOP_BYTES: usize = 16 << 10;
 
-/// In each of a request's lists of Token ids.
+/// The most ids in each of a request's lists of Token ids.
 const MOST_LISTED: usize = 128;
 
 /// What a Generation continues.
@@ -65,9 +66,8 @@ impl From<Chat> for Prompt {
 /// A Prompt, and how to continue it.
 #[derive(Clone, Debug)]
 #[must_use]
-#[doc(alias = "SamplingParams")]
 pub struct Request {
-    pub(super) prompt: Prompt,
+    pub(super) prompts: Vec<Prompt>,
     pub(super) params: SamplingParams,
 }
 
@@ -89,12 +89,12 @@ pub(super) struct SamplingParams {
     pub scored_tokens: Vec<u32>,
     pub add_special: Option<bool>,
     pub logprobs: bool,
-    /// How many alternatives each [`TokenLogprob`](super::TokenLogprob) has, if those are wanted.
+    /// How many alternatives each [`TokenLogprob`](super::TokenLogprob) has, if logprob events are wanted.
     pub scores: Option<usize>,
     pub echo: bool,
     /// How many of an echoed Prompt's first Tokens get no score.
     pub unscored: usize,
-    /// Its number in the Model.
+    /// The adapter's number in the Model.
     pub adapter: Option<usize>,
 }
 
@@ -102,9 +102,9 @@ pub(super) struct SamplingParams {
 pub(super) enum Length {
     /// Max Tokens, which must fit.
     Asked(usize),
-    /// As many of these as fit.
+    /// Up to this many Tokens, within the context and `max_tokens_limit`.
     UpTo(usize),
-    /// The same, under another limit. `None` for all that fit.
+    /// The same, but within `ceiling_limit`. `None` for as many as fit.
     Ceiling(Option<usize>),
 }
 
@@ -117,12 +117,17 @@ impl Default for Length {
 impl Request {
     /// Greedy Sampling for 50 Tokens, or as many as the context and the limit leave.
     pub fn new(prompt: impl Into<Prompt>) -> Self {
-        Self { prompt: prompt.into(), params: SamplingParams::default() }
+        Self { prompts: vec![prompt.into()], params: SamplingParams::default() }
     }
 
     /// Replaces the Prompt.
-    pub fn prompt(mut self, prompt: impl Into<Prompt>) -> Self {
-        self.prompt = prompt.into();
+    pub fn prompt(self, prompt: impl Into<Prompt>) -> Self {
+        self.prompts(vec![prompt.into()])
+    }
+
+    /// Replaces the Prompt with several, each of which is continued with the same settings.
+    pub fn prompts(mut self, prompts: Vec<Prompt>) -> Self {
+        self.prompts = prompts;
         self
     }
 
@@ -139,20 +144,20 @@ impl Request {
         self
     }
 
-    /// Lets it go on until the context is full, or for so many `tokens`, which is at least 1. The limit on
-    /// this is [`EngineOptions::ceiling_limit`], and by default there is none.
+    /// Lets the Generation go on until the context is full, or for at most `tokens`, which is at least 1. Its
+    /// limit is [`EngineOptions::ceiling_limit`], and by default there is none.
     pub fn ceiling(mut self, tokens: Option<usize>) -> Self {
         self.params.length = Length::Ceiling(tokens);
         self
     }
 
-    /// Holds the completion to a form. In a chat, that starts after any reasoning.
+    /// Holds the completion to a form. In a chat, the form starts after any reasoning.
     pub fn structured(mut self, form: StructuredOutput) -> Self {
         self.params.structured = Some(form);
         self
     }
 
-    /// Ends a chat's reasoning with `</think>` once that has so many `tokens`.
+    /// Ends a chat's reasoning with `</think>` once the reasoning is `tokens` long.
     pub fn thinking_token_budget(mut self, tokens: usize) -> Self {
         self.params.reasoning_budget = Some(tokens);
         self
@@ -197,13 +202,13 @@ impl Request {
         self
     }
 
-    /// Is taken from the logit of each Token that is in the completion. From -2 to 2.
+    /// Subtracts `penalty` from the logit of each Token that is in the completion. From -2 to 2.
     pub fn presence_penalty(mut self, penalty: f64) -> Self {
         self.params.sampling.presence_penalty = penalty;
         self
     }
 
-    /// Is taken from a Token's logit for each time that it is in the completion. From -2 to 2.
+    /// Subtracts `penalty` from a Token's logit for each time that the Token is in the completion. From -2 to 2.
     pub fn frequency_penalty(mut self, penalty: f64) -> Self {
         self.params.sampling.frequency_penalty = penalty;
         self
@@ -221,7 +226,7 @@ impl Request {
         self
     }
 
-    /// Ends the completion just before the first of these strings that it comes to hold. They may
+    /// Ends the completion just before the first of these strings to appear in it. The strings may
     /// have 16 KiB in all, and empty ones are ignored. A chat's reasoning and calls are not searched.
     pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.params.stop = StopStrings::new(strings.into_iter().map(Into::into).collect());
@@ -240,7 +245,7 @@ impl Request {
         self
     }
 
-    /// Whether to send an [`Event::Token`](crate::Event::Token) for each one that is generated.
+    /// Whether to send an [`Event::Token`](crate::Event::Token) for each generated Token.
     pub fn token_events(mut self, send: bool) -> Self {
         self.params.token_events = send;
         self
@@ -285,17 +290,29 @@ impl Request {
         self
     }
 
-    /// Leaves so many of the first Tokens of an [`echo`](Self::echo) without a logprob. The prefix cache can
-    /// then supply them from any earlier request.
+    /// Leaves the first `tokens` of an [`echo`](Self::echo) without a logprob. The prefix cache can
+    /// then supply those Tokens from any earlier request.
     pub fn unscored(mut self, tokens: usize) -> Self {
         self.params.unscored = tokens;
         self
     }
 
-    /// Makes those of [`Engine::submit`](crate::Engine::submit)'s checks that need no Model.
+    /// Makes the checks of [`Engine::prepare`](crate::Engine::prepare) that need no Model.
     pub fn check_without_model(&self, options: &EngineOptions) -> Result<()> {
         self.params.check(options)?;
-        self.prompt.check()
+        self.prompts.iter().try_for_each(Prompt::check)
+    }
+
+    pub(super) fn check_count(&self, choices: usize) -> Result<()> {
+        let prompts = self.prompts.len();
+        if (1..=MOST_SEQUENCES).contains(&prompts.saturating_mul(choices)) {
+            return Ok(());
+        }
+        let param = if (1..=MOST_SEQUENCES).contains(&prompts) { "n" } else { "prompt" };
+        let message = format!(
+            "Prompts times n must be from 1 to {MOST_SEQUENCES}, not {prompts} times {choices}"
+        );
+        Err(InferenceError::invalid(param, message))
     }
 }
 
@@ -373,7 +390,7 @@ impl SamplingParams {
         [("stop_token_ids", &self.stop_tokens), ("logprob_token_ids", &self.scored_tokens)]
     }
 
-    /// Why a Generation ends that a stop string or stop Token cuts. Its form may be unfinished then.
+    /// The finish reason after a stop string or a stop Token, either of which may cut a structured output short.
     pub fn stop_reason(&self) -> FinishReason {
         if self.structured.is_some() { FinishReason::Length } else { FinishReason::Stop }
     }

@@ -1,28 +1,29 @@
 //! The scheduler: who runs, and how many of their Tokens go into the next pass. It holds no tensors.
 
 pub(crate) mod blocks;
+pub(super) mod group;
 mod policy;
 mod prefix_cache;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use self::blocks::{BlockPool, KvCache};
+use self::group::SequenceGroup;
 pub(super) use self::policy::ScheduledSequence;
 use self::policy::{Policy, Room};
 use self::prefix_cache::PrefixCache;
-use super::load::Load;
 use super::options::EngineOptions;
-use super::sequence::{Job, Sequence};
+use super::sequence::Sequence;
 use super::speculation::policy::LONGEST_DRAFT;
 use super::speculation::warmup::Demand;
 use crate::error::InferenceError;
-use crate::error::Remedy::QueueTimeout;
 use crate::ops::{BLOCK_SIZE, Profile};
-use crate::runtime::{FairShares, Tenant};
+use crate::runtime::{FairShares, Load, Permit, Tenant};
 
 pub(super) struct Scheduler {
+    /// Requests with sequences that have not entered the queue yet.
+    groups: Vec<SequenceGroup>,
     waiting: VecDeque<Sequence>,
     /// In the order in which they started.
     pub running: Vec<Sequence>,
@@ -35,7 +36,6 @@ pub(super) struct Scheduler {
     prefixes: Option<PrefixCache>,
     keep_caches: bool,
     max_batch: usize,
-    queue_timeout: Option<Duration>,
     profile: Profile,
     load: Arc<Load>,
 }
@@ -49,6 +49,7 @@ impl Scheduler {
         load: Arc<Load>,
     ) -> Self {
         Self {
+            groups: Vec::new(),
             waiting: VecDeque::new(),
             running: Vec::new(),
             full: false,
@@ -58,18 +59,30 @@ impl Scheduler {
             prefixes: (options.prefix_cache && options.kv_cache).then(PrefixCache::new),
             keep_caches: options.kv_cache,
             max_batch: options.max_batch,
-            queue_timeout: options.queue_timeout,
             profile,
             load,
         }
     }
 
-    pub fn enqueue(&mut self, job: Job) {
-        self.waiting.push_back(Sequence::new(job));
+    pub fn enqueue(&mut self, group: SequenceGroup) {
+        self.groups.push(group);
+        self.draw_from_groups();
+    }
+
+    fn draw_from_groups(&mut self) {
+        let Self { groups, waiting, running, load, max_batch, .. } = self;
+        groups.retain_mut(|group| {
+            while let Some(next) =
+                group.next_sequence(waiting.iter().chain(&*running), load, *max_batch)
+            {
+                waiting.push_back(next);
+            }
+            !group.is_spent()
+        });
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.running.is_empty()
+        self.groups.is_empty() && self.waiting.is_empty() && self.running.is_empty()
     }
 
     /// Whether a request that arrives now might start at once.
@@ -109,7 +122,7 @@ impl Scheduler {
     pub fn plan(&mut self) -> Vec<ScheduledSequence> {
         self.retire();
         self.grow_or_preempt();
-        // Those whose next sequence waits for a prefix. One that waits for room holds everybody up.
+        // Tenants whose next sequence waits for a prefix. A sequence that waits for room holds everybody up.
         let mut passed_over = Vec::new();
         self.full = false;
         while !self.full
@@ -120,13 +133,14 @@ impl Scheduler {
                 passed_over.push(tenant);
             }
         }
-        self.expire();
-        self.load.show(self.running.iter().map(|sequence| &sequence.cache));
+        self.fail_waiting(Permit::expired);
+        let blocks = KvCache::distinct_blocks(self.running.iter().map(|sequence| &sequence.cache));
+        self.load.publish(self.running.len(), blocks);
         self.policy().share_pass()
     }
 
-    /// Declares the first `length` positions of a running sequence cached. Its pass also computed so many
-    /// `probed` positions, which are not kept.
+    /// Declares the first `length` positions of a running sequence cached. The pass also computed
+    /// `probed` more positions, which are not kept.
     pub fn commit(&mut self, index: usize, length: usize, probed: usize) {
         let sequence = &mut self.running[index];
         let full = sequence.cache.full_blocks().len();
@@ -142,21 +156,21 @@ impl Scheduler {
         self.shares.charge(tenant, tokens);
     }
 
-    /// Empties the prefix cache of all that no sequence holds.
+    /// Empties the prefix cache of the blocks that no sequence holds.
     #[cfg(test)]
     pub fn evict_all(&mut self) {
         self.prefixes.iter_mut().for_each(|prefixes| prefixes.evict(0, usize::MAX));
     }
 
-    /// Lets go of the sequences that have ended or whose callers have gone.
+    /// Drops the sequences that have ended or whose callers have gone, and lets their groups send more.
     fn retire(&mut self) {
         self.running.iter_mut().for_each(Sequence::poll);
-        self.waiting.iter_mut().for_each(Sequence::check_place);
-        self.waiting.retain(|sequence| !sequence.is_finished());
+        self.fail_waiting(Permit::lost);
         for mut sequence in self.running.extract_if(.., |sequence| sequence.is_finished()) {
             self.full = false;
             publish(&mut self.prefixes, &mut sequence);
         }
+        self.draw_from_groups();
     }
 
     /// Gives each running sequence room for its Tokens, oldest first and at the cost of newer ones.
@@ -193,14 +207,14 @@ impl Scheduler {
         self.waiting.push_front(victim.preempted());
     }
 
-    /// Gives a running sequence room for its Tokens and so many `more`, if there is that.
+    /// Gives a running sequence room for its Tokens and `more` positions. False if the pool is too full.
     fn grow(&mut self, index: usize, more: usize) -> bool {
         let positions = self.running[index].positions() + more;
         self.make_room(self.running[index].cache.missing(positions))
             && self.pool.grow(&mut self.running[index].cache, positions)
     }
 
-    /// Whether so many `blocks` are free, if need be at the cost of idle prefixes.
+    /// Evicts idle prefixes until `blocks` are free. False if that is not enough.
     fn make_room(&mut self, blocks: usize) -> bool {
         let (free, reserved) = (self.pool.free(), self.reserve.min(self.pool.untouched()));
         if let Some(prefixes) = &mut self.prefixes {
@@ -209,19 +223,12 @@ impl Scheduler {
         self.pool.free() >= blocks
     }
 
-    fn expire(&mut self) {
-        let Some(limit) = self.queue_timeout else { return };
-        for late in self.waiting.iter_mut().filter(|sequence| sequence.is_late(limit)) {
-            late.fail(InferenceError::Overloaded(format!(
-                "the request waited {} s without starting ({QueueTimeout}): try \
-                 again shortly",
-                limit.as_secs_f64()
-            )));
-        }
+    fn fail_waiting(&mut self, refusal: fn(&Permit) -> Option<InferenceError>) {
+        self.waiting.iter_mut().for_each(|sequence| sequence.check_permit(refusal));
         self.waiting.retain(|sequence| !sequence.is_finished());
     }
 
-    /// Starts the `tenant`'s waiting sequence that is `at` this place, if it can have a place and room for its Tokens.
+    /// Starts the `tenant`'s sequence at index `at` of the queue, if the batch and the pool have room for it.
     fn admit(&mut self, mut at: usize, tenant: &Tenant) -> bool {
         self.full =
             self.running.len() >= self.max_batch && self.victim_for(tenant, Room::Place).is_none();
@@ -252,12 +259,12 @@ impl Scheduler {
         true
     }
 
-    /// What keeps a sequence of this `length` from starting. If nothing does, its `cache` has grown to that.
+    /// What keeps a sequence of this `length` from starting. If nothing does, the `cache` has grown to the `length`.
     fn lack(&mut self, cache: &mut KvCache, length: usize) -> Option<Room> {
         if self.running.len() >= self.max_batch {
             return Some(Room::Place);
         }
-        // With a block to spare for each of the others, or it would soon be preempted for them.
+        // With a block to spare for each running sequence, or the newcomer would soon be preempted.
         let fits = self.make_room(cache.missing(length) + self.running.len())
             && self.pool.grow(cache, length);
         (!fits).then_some(Room::Positions(length))
@@ -268,7 +275,7 @@ impl Scheduler {
     }
 }
 
-/// Whether waiting for the `other`'s prefill will spare `next` two blocks beyond those it has `cached`.
+/// Whether waiting for the `other`'s prefill will spare `next` two blocks beyond its `cached` positions.
 fn is_about_to_supply(other: &Sequence, next: &Sequence, cached: usize) -> bool {
     let end = cached + 2 * BLOCK_SIZE;
     !other.is_decoding()

@@ -6,57 +6,46 @@ mod decode;
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::event::{FinishReason, Generation, Progress, TokenLogprob};
+use super::allowance::Allowance;
+use super::event::{EventSender, FinishReason, Observer, Progress, TokenLogprob};
 use super::grammar::compiled::Grammar;
 use super::grammar::guide::{Guidance, Guide};
 use super::grammar::labels::{LabelSearch, Labels};
-use super::load::{KvReservation, QueuePermit};
 use super::output::{Ending, OutputProcessor};
 use super::scheduler::blocks::KvCache;
 use super::speculation::drafter::Decoding;
 use super::speculation::policy::{AcceptanceStats, Draft};
 use super::validate::{Scope, ValidatedRequest};
-use crate::error::{InferenceError, Result};
+use super::wakeup::Wakeup;
+use crate::error::InferenceError;
 use crate::model::Output;
-use crate::runtime::Tenant;
-use crate::text::ReplyParser;
+use crate::runtime::{Permit, Tenant};
 
-/// What crosses to the engine thread, there to become a [`Sequence`].
-pub(super) struct Job {
-    request: ValidatedRequest,
-    grammar: Option<Arc<Grammar>>,
-    output: OutputProcessor,
-    holds: (QueuePermit, KvReservation),
+/// What the sequences of one request share.
+pub(super) struct Caller {
+    pub events: EventSender,
+    pub observer: Option<Observer>,
+    pub allowance: Option<Allowance>,
+    pub wakeup: Wakeup,
 }
 
-impl Job {
-    /// Blocks until the request's grammar is compiled.
-    pub fn new(
-        request: ValidatedRequest,
-        holds: (QueuePermit, KvReservation),
-    ) -> Result<(Self, Generation)> {
-        let grammar = request.grammar.as_ref().map(|grammar| grammar.wait()).transpose()?;
-        let parser = ReplyParser::new(Arc::clone(&request.reply));
-        let (output, generation) =
-            OutputProcessor::new(Arc::clone(&request.prompt), Arc::clone(&request.params), parser);
-        Ok((Self { request, grammar, output, holds }, generation))
-    }
-
-    #[cfg(test)]
-    pub fn block_grammar_threads(&self) -> impl Sized + use<> {
-        self.grammar.as_ref().map(|grammar| grammar.block_threads())
-    }
+/// A sequence's place in its request.
+pub(super) struct Membership {
+    pub caller: Arc<Caller>,
+    pub index: usize,
+    /// When the sequence entered the queue.
+    pub arrived: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Status {
     Waiting,
-    /// Its next Token needs more than the last one to be computed.
+    /// More than the latest Token is uncached.
     Prefilling,
     Decoding,
-    /// It waits again, and will then prefill all that it has.
+    /// Back in the queue. The sequence will prefill its Prompt and its generated Tokens again.
     Preempted,
     Finished,
 }
@@ -88,38 +77,54 @@ pub(super) struct Sequence {
     /// The Prompt, then what has been generated.
     pub tokens: Vec<u32>,
     pub cache: KvCache,
-    /// Guessed Tokens for its next pass to verify.
+    /// Guessed Tokens for the next pass to verify.
     pub draft: Draft,
-    /// Of the Prompt's first Tokens, if it is to be scored.
+    /// The logprobs of the Prompt's Tokens so far, if the Prompt is to be scored.
     pub scores: Vec<TokenLogprob>,
     /// How much of the Prompt the prefix cache supplied.
     cached_tokens: usize,
-    /// The most positions that it had when it was preempted.
+    /// The longest that the cache was at any preemption.
     reached: usize,
-    /// It has then gained as much as it had to compute again, and may make way for another tenant.
+    /// The cache length at which the sequence has gained as many positions as it had to compute again. Until
+    /// then no other tenant can preempt it.
     protected_until: usize,
     pub last_token: Option<Instant>,
     stats: AcceptanceStats,
     grammar: Option<Arc<Grammar>>,
     guide: Option<RefCell<Guide>>,
     choice: Choice,
-    /// Its next Tokens, whatever the Model says.
+    /// The next Tokens, whatever the Model says.
     forced: VecDeque<u32>,
-    /// How many Tokens of reasoning it has generated.
+    /// Tokens of reasoning generated so far.
     reasoned: usize,
-    /// Whether its allowance has been charged for its next Token.
+    /// Whether the allowance has been charged for the next Token.
     has_paid: bool,
-    /// Whether it waits for its grammar or its allowance, and sits out the next pass.
+    /// Whether the sequence waits for its grammar or its allowance, and sits out the next pass.
     pub is_paused: bool,
     output: OutputProcessor,
-    holds: Option<(QueuePermit, KvReservation)>,
+    membership: Membership,
+    /// `None` once the sequence has ended.
+    permit: Option<Arc<Permit>>,
 }
 
 impl Sequence {
-    pub fn new(Job { request, grammar, output, holds }: Job) -> Self {
+    pub fn new(
+        request: ValidatedRequest,
+        grammar: Option<Arc<Grammar>>,
+        membership: Membership,
+        permit: Arc<Permit>,
+    ) -> Self {
+        let Caller { events, wakeup, .. } = &*membership.caller;
+        let output = OutputProcessor::new(
+            Arc::clone(&request.prompt),
+            Arc::clone(&request.params),
+            Arc::clone(&request.reply),
+            events.clone(),
+            membership.index,
+        );
         let guide = grammar.clone().map(|grammar| {
             let ends = [&request.end_tokens[..], &request.params.stop_tokens].concat();
-            Guide::new(grammar, ends, holds.1.wakeup().clone())
+            Guide::new(grammar, ends, wakeup.clone())
         });
         let is_choosing = request.params.sampling.is_greedy() && !request.reply.must_call();
         let labels = grammar.as_ref().and_then(|grammar| grammar.labels.clone());
@@ -145,26 +150,27 @@ impl Sequence {
             reasoned: 0,
             has_paid: false,
             is_paused: false,
-            holds: Some(holds),
+            permit: Some(permit),
+            membership,
             request,
             output,
         }
     }
 
-    /// Whether it has ended, or its caller has gone.
+    /// Whether the sequence has ended, or its caller has gone.
     pub fn is_finished(&self) -> bool {
-        self.status == Status::Finished || self.output.is_abandoned()
+        self.status == Status::Finished || self.membership.caller.events.is_closed()
     }
 
-    /// Leaves the queue, with the cache that it will run in.
+    /// Leaves the queue, with the cache to run in.
     pub fn started(mut self, cache: KvCache) -> Self {
         if self.status == Status::Waiting {
-            let (waited, choice) = (self.request.arrived.elapsed(), self.request.choice);
+            let (waited, choice) = (self.membership.arrived.elapsed(), self.request.choice);
             let (prompt_tokens, cached_tokens) = (self.prompt_length(), cache.len());
             self.observe(Progress::Started { waited, choice, prompt_tokens, cached_tokens });
             self.cached_tokens = cached_tokens;
         }
-        self.holds.iter().for_each(|(place, _)| place.keep());
+        self.permit.iter().for_each(|permit| permit.keep());
         self.protected_until = self.reached + self.reached.saturating_sub(cache.len());
         (self.status, self.cache) = (Status::Prefilling, cache);
         self.poll();
@@ -186,7 +192,7 @@ impl Sequence {
         }
     }
 
-    /// Finds out whether it can have its next Token now. If it never can, it ends.
+    /// Pauses the sequence unless its next Token can come now, and ends the sequence if no Token ever can.
     pub fn poll(&mut self) {
         if self.is_finished() {
             return;
@@ -210,16 +216,16 @@ impl Sequence {
 
     /// As [`Allowance::take`](super::Allowance::take), once for each Token.
     fn pay(&mut self) -> Option<bool> {
-        let metered = self.request.allowance.as_ref().zip(self.holds.as_ref());
-        self.has_paid = self.has_paid
-            || metered.map_or(Some(true), |(left, (_, kv))| left.take(kv.wakeup()))?;
+        let Caller { allowance, wakeup, .. } = &*self.membership.caller;
+        self.has_paid =
+            self.has_paid || allowance.as_ref().map_or(Some(true), |left| left.take(wakeup))?;
         Some(self.has_paid)
     }
 
     fn finish(&mut self, reason: FinishReason, end_token: Option<u32>) {
         self.end();
         let (generated, seed) = (&self.tokens[self.prompt_length()..], self.request.seed);
-        let (cached_tokens, took) = (self.cached_tokens, self.request.arrived.elapsed());
+        let (cached_tokens, took) = (self.cached_tokens, self.membership.arrived.elapsed());
         let grammar = self.grammar.as_deref();
         self.output.finish(Ending {
             generated,
@@ -237,13 +243,13 @@ impl Sequence {
         self.output.fail(error);
     }
 
-    /// It comes before the last event, so that a caller who asks again at once finds the place free.
+    /// Call this before sending the last event, so that a caller who asks again at once finds the place free.
     fn end(&mut self) {
-        (self.status, self.holds) = (Status::Finished, None);
+        (self.status, self.permit) = (Status::Finished, None);
     }
 
     fn observe(&self, progress: Progress) {
-        if let Some(observer) = &self.request.observer {
+        if let Some(observer) = &self.membership.caller.observer {
             observer(progress);
         }
     }
@@ -252,7 +258,15 @@ impl Sequence {
         self.request.scope()
     }
 
-    fn prompt_length(&self) -> usize {
+    pub fn is_for(&self, caller: &Arc<Caller>) -> bool {
+        Arc::ptr_eq(&self.membership.caller, caller)
+    }
+
+    pub fn expected_positions(&self) -> usize {
+        self.request.expected_positions()
+    }
+
+    pub fn prompt_length(&self) -> usize {
         self.request.prompt.ids.len()
     }
 
@@ -264,20 +278,13 @@ impl Sequence {
         self.cache.len() >= self.protected_until
     }
 
-    /// Fails it if it still waits to start, and its place has gone to another tenant.
-    pub fn check_place(&mut self) {
-        let place =
-            self.holds.as_ref().filter(|_| self.status == Status::Waiting && !self.request.patient);
-        if let Some(refusal) = place.and_then(|(place, _)| place.lost()) {
-            self.fail(refusal);
+    /// Fails the request if it has not started and `refusal` gives an error for its permit. Only a request's
+    /// first sequence is checked, so that work which has begun is never undone.
+    pub fn check_permit(&mut self, refusal: fn(&Permit) -> Option<InferenceError>) {
+        let is_new = self.status == Status::Waiting && self.membership.index == 0;
+        if let Some(error) = self.permit.as_deref().filter(|_| is_new).and_then(refusal) {
+            self.fail(error);
         }
-    }
-
-    /// Whether it should stop waiting to start, if that may take `limit`.
-    pub fn is_late(&self, limit: Duration) -> bool {
-        self.status == Status::Waiting
-            && !self.request.patient
-            && self.request.arrived.elapsed() > limit
     }
 
     /// The Tokens before the first whose output is needed, which the prefix cache may supply.
@@ -285,12 +292,12 @@ impl Sequence {
         &self.tokens[..if self.is_scoring() { self.scores.len() } else { self.tokens.len() } - 1]
     }
 
-    /// How many alternatives its Prompt's scores have, while some of those are missing.
+    /// How many alternatives each of the Prompt's logprobs has. `None` once no logprob is missing.
     pub fn wants_scores(&self) -> Option<usize> {
         self.request.params.scores.filter(|_| self.is_scoring())
     }
 
-    /// Whether its scores are whole from the start, as the prefix cache keeps them.
+    /// Whether the Prompt is scored from its first Token, which is how the prefix cache keeps logprobs.
     pub fn shares_scores(&self) -> bool {
         self.request.params.unscored <= 1
     }
@@ -299,12 +306,12 @@ impl Sequence {
         self.status == Status::Decoding
     }
 
-    /// The Tokens that its next pass computes after its own, to score a label.
+    /// A label's Tokens that the next pass computes after the sequence's own, to score the label.
     pub fn probe(&self) -> &[u32] {
         if let Choice::Searching(search) = &self.choice { &search.probe } else { &[] }
     }
 
-    /// How many positions its cache needs for the next pass, without drafts.
+    /// How many positions the cache needs for the next pass, without drafts.
     pub fn positions(&self) -> usize {
         self.tokens.len() + self.probe().len()
     }
@@ -313,22 +320,22 @@ impl Sequence {
         self.positions() - self.cache.len()
     }
 
-    /// Whether it has had its first Token.
+    /// Whether the first Token has been generated.
     fn has_begun(&self) -> bool {
         self.tokens.len() > self.prompt_length()
     }
 
-    /// Whether it is in a Prompt whose every position needs output.
+    /// Whether the sequence is still in a Prompt whose every position needs output.
     fn is_scoring(&self) -> bool {
         self.request.params.scores_prompt() && !self.has_begun()
     }
 
-    /// How many more Tokens it may generate.
+    /// How many more Tokens may be generated.
     pub fn remaining(&self) -> usize {
         self.request.positions() - self.tokens.len()
     }
 
-    /// What drafts are made from, while it decodes.
+    /// The drafter's view of the sequence, while the sequence decodes.
     pub fn decoding(&self) -> Option<Decoding<'_>> {
         let (Self { request, tokens, cache, stats, .. }, guide) = (self, self.guide.as_ref());
         let is_free = self.forced.is_empty() && !matches!(self.choice, Choice::Searching(_));

@@ -1,10 +1,7 @@
 //! Encoding a request and checking it against the Model, before the engine thread sees it.
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::allowance::Allowance;
-use super::event::Observer;
 use super::grammar::compiler::{Compilation, Compiler};
 use super::grammar::source::Source;
 use super::options::EngineOptions;
@@ -19,7 +16,7 @@ use crate::runtime::Tenant;
 use crate::text::Tokenizer;
 use crate::text::reply::format::ReplyFormat;
 
-/// How many Tokens a sequence with a ceiling is expected to take, however high that is.
+/// How many Tokens a sequence with a ceiling is expected to take, however high the ceiling is.
 const USUAL_LENGTH: usize = 512;
 
 /// Seeds are drawn below this, so that every reader of JSON keeps all their digits.
@@ -28,7 +25,7 @@ const SEEDS: u64 = 1 << 53;
 /// Only sequences that have the same scope share keys and values.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Scope {
-    owner: Option<Arc<str>>,
+    tenant: Tenant,
     salt: Option<Arc<str>>,
     adapter: Option<usize>,
 }
@@ -40,35 +37,28 @@ pub(super) struct ValidatedRequest {
     pub params: Arc<SamplingParams>,
     pub reply: Arc<ReplyFormat>,
     pub grammar: Option<Arc<Compilation>>,
-    /// The end-of-text Tokens. In a chat the Tokenizer's is among them.
+    /// The end-of-text Tokens. In a chat the Tokenizer's own end Token is among them.
     pub end_tokens: Arc<[u32]>,
     /// The context, which scoring a choice's labels may use beyond Max Tokens.
     pub context: usize,
-    pub allowance: Option<Allowance>,
     pub max_tokens: usize,
     pub seed: u64,
-    /// Which of its Prompt's continuations it is.
+    /// The sequence's number among its Prompt's continuations.
     pub choice: usize,
-    pub arrived: Instant,
     pub tenant: Tenant,
-    /// Whether it goes on with work already begun, which the queue's time limit must not undo.
-    pub patient: bool,
-    /// Whose part of the prefix cache it uses.
-    pub owner: Option<Arc<str>>,
-    pub observer: Option<Observer>,
 }
 
 impl ValidatedRequest {
     pub fn scope(&self) -> Scope {
         let SamplingParams { cache_salt, adapter, .. } = &*self.params;
-        Scope { owner: self.owner.clone(), salt: cache_salt.clone(), adapter: *adapter }
+        Scope { tenant: self.tenant.clone(), salt: cache_salt.clone(), adapter: *adapter }
     }
 
     pub fn positions(&self) -> usize {
         self.prompt.ids.len() + self.max_tokens
     }
 
-    /// The positions that it will probably need.
+    /// The KV positions that the sequence will probably need.
     pub fn expected_positions(&self) -> usize {
         let has_ceiling = matches!(self.params.length, Length::Ceiling(_));
         self.prompt.ids.len()
@@ -85,7 +75,7 @@ impl ValidatedRequest {
         }
     }
 
-    /// The place of the Token after `tokens`, which start with the Prompt.
+    /// What keys the draw of the Token after `tokens`, which start with the Prompt.
     pub fn draw<'a>(&self, tokens: &'a [u32]) -> Draw<'a> {
         Draw { seed: self.seed, choice: self.choice, tokens, prompt_length: self.prompt.ids.len() }
     }
@@ -145,7 +135,6 @@ impl Validator {
         params: SamplingParams,
         tenant: &Tenant,
     ) -> Result<Vec<ValidatedRequest>> {
-        let arrived = Instant::now();
         self.require_known("logit_bias", params.sampling.logit_bias.keys())?;
         params
             .token_lists()
@@ -159,7 +148,7 @@ impl Validator {
                 Arc::clone(if is_chat { &self.chat_end_tokens } else { &self.end_tokens });
             let (prompt, reply) = self.encode(prompt, &params)?;
             let max_tokens = self.max_tokens(prompt.ids.len(), params.length)?;
-            // The Prompts of a batch nearly always have one grammar, which may be large.
+            // The Prompts of a request nearly always have one grammar, which may be large.
             let (reply, grammar) = match last.take().filter(|(known, _)| **known == reply) {
                 Some(known) => known,
                 None => {
@@ -177,15 +166,10 @@ impl Validator {
                 grammar,
                 end_tokens,
                 context: self.context(),
-                allowance: None,
                 params: Arc::clone(&params),
                 seed: params.sampling.seed.unwrap_or_else(|| rand::random_range(..SEEDS)),
                 choice: 0,
-                arrived,
                 tenant: tenant.clone(),
-                patient: false,
-                owner: None,
-                observer: None,
             })
         };
         let count = prompts.len();
@@ -204,7 +188,7 @@ impl Validator {
         self.limits.context.min(self.pool)
     }
 
-    /// The limit, in words, with the remedy if that is an option.
+    /// The limit, in words, with the option that raises it, if there is one.
     fn describe_context(&self) -> String {
         match self.pool < self.limits.context {
             true => {

@@ -1,7 +1,7 @@
 //! A vector for each row.
 
 use futures::FutureExt;
-use vllm_inferencer::{EncodeRequest, EncoderEngine, InferenceError};
+use vllm_inferencer::{EncodeRequest, InferenceError};
 
 use super::outcome::{Answerer, Outcome, Running, batch_body};
 use super::row::{Row, Task};
@@ -9,16 +9,13 @@ use crate::api::embed::{Embedded, EmbeddingBody, Prompts, VectorSettings};
 use crate::api::error::ApiError;
 use crate::api::json;
 use crate::api::openai::embeddings::Embeddings;
-use crate::setup::Setup;
+use crate::service::registry::ModelRegistry;
 
 /// Embeds rows, with the CLI's flags as defaults.
 pub struct Embedding {
-    pub setup: Setup,
-    pub engine: EncoderEngine,
+    pub models: ModelRegistry,
     pub defaults: VectorSettings,
     pub truncates: bool,
-    /// Only a batch file needs it.
-    pub system_fingerprint: String,
 }
 
 impl Answerer for Embedding {
@@ -27,6 +24,7 @@ impl Answerer for Embedding {
             Task::Line(text) | Task::Made(text) => {
                 return self.run(
                     &self.defaults.apply(EncodeRequest::embed([text])).truncate(self.truncates),
+                    row,
                     None,
                 );
             }
@@ -35,13 +33,13 @@ impl Answerer for Embedding {
         };
         let is_base64 =
             matches!(row.task, Ok(Task::Batch(_))).then(|| body.is_base64()).transpose()?;
-        self.run(&body.into_request(Some(&self.defaults), self.truncates)?, is_base64)
+        self.run(&body.into_request(Some(&self.defaults), self.truncates)?, row, is_base64)
     }
 }
 
 impl Embedding {
     fn with_one_text(&self, mut body: EmbeddingBody) -> vllm_inferencer::Result<EmbeddingBody> {
-        body.model.iter().try_for_each(|name| self.setup.adapter_named(name).map(drop))?;
+        self.models.find(body.model.as_deref())?;
         // Files of Prompts and corpora have their own names for a line's text.
         let other = ["prompt", "text"].iter().find_map(|name| body.rest.get(*name)?.as_str());
         body.input = body.input.or(other.map(|text| Prompts::Text(text.into())));
@@ -54,20 +52,24 @@ impl Embedding {
         }
     }
 
-    /// Only for a batch file does it matter whether the vectors are in base64.
-    fn run(&self, request: &EncodeRequest, is_base64: Option<bool>) -> Result<Running, ApiError> {
-        let prepared = self.engine.prepare(request)?;
-        let (tokens, source) = (
-            prepared.lengths().sum(),
-            [self.setup.name(), &self.system_fingerprint].map(String::from),
-        );
+    /// `is_base64` is set only for a batch file, whose lines get the route's own answer.
+    fn run(
+        &self,
+        request: &EncodeRequest,
+        row: &Row,
+        is_base64: Option<bool>,
+    ) -> Result<Running, ApiError> {
+        let model = self.models.first();
+        let (prepared, heading) =
+            (model.encoder()?.prepare(request)?, model.heading(row.stamp(0))?);
+        let tokens = prepared.lengths().sum();
         let vectors = prepared.start();
         let running = async move {
             let vectors = vectors.await?;
             let answer = serde_json::to_string(&vectors[0]).map_err(InferenceError::from)?;
             let fields = match is_base64 {
                 Some(is_base64) => {
-                    json::fields_of(&Embeddings::new(vectors, tokens, is_base64, source))
+                    json::fields_of(&Embeddings::new(vectors, tokens, is_base64, heading))
                 }
                 None => json::fields_of(&Embedded {
                     embedding: vectors.concat(),

@@ -4,22 +4,30 @@ use futures::future::BoxFuture;
 use vllm_inferencer::InferenceError;
 
 use super::row::Row;
+use crate::api::dialect::Stamp;
 use crate::api::error::ApiError;
 use crate::api::json::Rest;
 
 #[derive(Default)]
 pub struct Outcome {
-    /// What a line of JSON has of it. For a batch file, the route's own answer.
+    /// The row's fields in JSON Lines. For a batch file, the route's own answer.
     pub fields: Rest,
-    /// What a table has of it: the reply without any reasoning.
+    /// The row's answer in a table: the reply without any reasoning.
     pub answer: String,
     /// Whether the answer ran out of Tokens before it was usable, which fails the row.
     pub is_cut: bool,
-    /// Those that count towards the speed.
+    /// The Tokens that count towards the reported speed.
     pub tokens: usize,
 }
 
 pub type Running = BoxFuture<'static, Result<Outcome, ApiError>>;
+
+impl Row {
+    /// The same in every run of a job that was `created` at this time.
+    pub fn stamp(&self, created: u64) -> Stamp {
+        Stamp { request_id: self.line.to_string(), created, call_seed: self.line as u64 }
+    }
+}
 
 /// A row that has run. A cut answer has both an outcome and an error.
 pub struct Answered {
@@ -53,7 +61,7 @@ pub fn names_route(url: &str, route: &str) -> bool {
     format!("/{path}").ends_with(route.trim_start_matches("/v1"))
 }
 
-/// The body of a batch file's line, which must be for one of the `routes`, and which that is.
+/// The body of a batch file's line, which must be for one of the `routes`, and the index of its route.
 pub fn batch_body(fields: &Rest, routes: &[&str]) -> Result<(Rest, usize), InferenceError> {
     let refuse = |name: &str, expected: &str| {
         InferenceError::invalid(name, format!("{name} must be {expected}"))

@@ -2,20 +2,23 @@
 
 use std::sync::Arc;
 
+use futures::executor::block_on;
 use serde_json::{Value, json};
-use vllm_inferencer::{InferenceError, ModelKind, Request, Result, StructuredOutput};
+use vllm_inferencer::{Chat, Engine, InferenceError, ModelKind, Request, Result, StructuredOutput};
 
 use super::embedding::Embedding;
 use super::entry::ModelName;
 use super::generating::{CHAT_MAX_TOKENS, Generating};
 use super::outcome::Answerer;
+use crate::api::dialect::Defaults;
 use crate::api::json::{self, Rest};
 use crate::api::sampling::Given;
 use crate::cli::args::Args;
 use crate::cli::job_flags::Format;
 use crate::cli::job_flags::Quotes;
 use crate::cli::{embed, hints};
-use crate::setup::Setup;
+use crate::service::loading::{Hashing, Loaded};
+use crate::service::registry::{ModelRegistry, ServedModel};
 
 /// Rows read ahead, as a multiple of the batch: enough to keep it full while a long Generation holds up the output.
 const READ_AHEAD: usize = 4;
@@ -76,105 +79,77 @@ impl Plan {
             args.models.one(if args.embed { ModelKind::Embedder } else { ModelKind::Generator })?;
         let options = &mut setup.options;
         let ahead = (READ_AHEAD * options.max_batch).min(1 << 16);
-        // As many again, and a few, are on their way between the threads.
+        // Up to `ahead` more rows, and a few, are on their way between the threads.
         (options.max_queue, options.queue_timeout) = (2 * ahead + 4, None);
-        // Hashing the weights takes as long as loading them.
-        let is_hashed = created.is_some() || format == Format::Batch;
-        match args.embed {
-            true => Self::embedding(args, setup, ahead, is_hashed),
-            false => {
-                Self::generating(args, setup, ahead, (is_hashed, created), format, chosen_limit)
-            }
-        }
-    }
-
-    fn embedding(args: &Args, setup: Setup, ahead: usize, is_hashed: bool) -> Result<Self> {
-        let encoder = setup.loader.load_encoder()?;
-        let system_fingerprint =
-            is_hashed.then(|| encoder.system_fingerprint()).transpose()?.unwrap_or_default();
-        let settings = json::fields_of(&json!({"model_fingerprint": system_fingerprint}))?;
-        let model = ModelName::new(encoder.name(), encoder.revision());
-        let (description, engine) = (encoder.to_string(), embed::start(args, &setup, encoder)?);
-        let (defaults, truncates) = (args.vectors.clone(), args.truncate);
-        let answerer =
-            Arc::new(Embedding { setup, engine, defaults, truncates, system_fingerprint });
-        Ok(Self { answerer, model, description, ahead, settings, recommends_sampling: false })
-    }
-
-    fn generating(
-        args: &Args,
-        setup: Setup,
-        ahead: usize,
-        (is_hashed, created): (bool, Option<u64>),
-        format: Format,
-        chosen_limit: Option<usize>,
-    ) -> Result<Self> {
         let max_tokens = args.max_tokens.or(chosen_limit);
-        let defaults = match args.chat {
+        let request = match args.chat {
             true => args.request("-")?.ceiling(max_tokens.or(Some(CHAT_MAX_TOKENS))),
             false => args.request("-")?.given(max_tokens, Request::max_tokens),
         };
-        defaults.check_without_model(&setup.options)?;
-        let (model, mut fingerprints) = (setup.loader.load()?, Vec::new());
-        if is_hashed {
-            fingerprints.push((None, model.system_fingerprint()?));
-            for adapter in model.adapters() {
-                fingerprints.push((
-                    Some(adapter.name().to_owned()),
-                    model.system_fingerprint_with(adapter)?,
-                ));
-            }
-        }
-        let name = ModelName::new(model.name(), model.revision());
-        let (description, base) = (model.to_string(), setup.start_engine(model)?);
-        let usual = args.models.default_engine(&base)?;
-        // What is wrong with every row is said once.
-        let probe = if args.chat {
-            defaults.clone().prompt(args.setting.chat().message("user", "-"))
-        } else {
-            defaults.clone()
+        request.check_without_model(options)?;
+        let max_tokens_limit = options.ceiling_limit;
+        let is_hashed = created.is_some() || format == Format::Batch;
+        let models =
+            ModelRegistry::load(setup, if is_hashed { Hashing::System } else { Hashing::None })?;
+        let base = Arc::clone(models.first());
+        let Loaded { provenance, description, .. } = base.loaded()?;
+        let plan = |answerer, settings: Value, recommends_sampling| {
+            let mut settings = json::fields_of(&settings)?;
+            let fingerprint = provenance.system_fingerprint.as_str().into();
+            settings.shift_insert(0, "model_fingerprint".into(), fingerprint);
+            let model = ModelName::new(&base.root, provenance.revision.as_deref());
+            let description = description.clone();
+            Ok(Self { answerer, model, description, ahead, settings, recommends_sampling })
         };
-        match usual
-            .prepare(probe, 1)
-            .and_then(|prepared| futures::executor::block_on(prepared.compiled()))
-        {
-            Err(
-                error @ InferenceError::InvalidInput {
-                    code: "no_chat_template" | "invalid_grammar",
-                    ..
-                },
-            ) => return Err(error),
-            _ if !args.chat && matches!(format, Format::Text | Format::Csv) => {
-                hints::if_it_could_chat(&usual, "")
-            }
-            _ => {}
+        if args.embed {
+            embed::check_flags(args, base.encoder()?)?;
+            let (defaults, truncates) = (args.vectors.clone(), args.truncate);
+            return plan(Arc::new(Embedding { models, defaults, truncates }), json!({}), false);
         }
-        let usual_adapter = args.models.default_adapter().map(str::to_owned);
-        let adapters = fingerprints.get(1..).filter(|adapters| !adapters.is_empty());
-        let settings = json::fields_of(&json!({
-            "model_fingerprint": fingerprints.first().map(|(_, fingerprint)| fingerprint),
-            "adapter_fingerprints": adapters,
-            "lora": usual_adapter,
-            "max_tokens_limit": setup.options.ceiling_limit,
-            "context_tokens": base.max_sequence_length(),
-        }))?;
-        let recommends_sampling = base.recommends_sampling();
-        let answerer = Arc::new(Generating {
-            setup,
-            base,
-            usual,
-            defaults,
-            max_tokens,
+
+        let default_adapter = args.models.default_adapter();
+        let engine = models.find(default_adapter)?.generator()?.clone();
+        let chat = args.chat.then(|| args.setting.chat());
+        check_every_row(&engine, request.clone(), chat.clone())?;
+        if !args.chat && matches!(format, Format::Text | Format::Csv) {
+            hints::if_it_could_chat(&engine, "");
+        }
+        let fingerprint = |adapter: &Arc<ServedModel>| {
+            Ok((adapter.name.clone(), adapter.loaded()?.provenance.system_fingerprint.clone()))
+        };
+        let adapters: Vec<_> = models.all().skip(1).map(fingerprint).collect::<Result<_>>()?;
+        let settings = json!({
+            "adapter_fingerprints": Some(adapters).filter(|adapters| !adapters.is_empty()),
+            "lora": default_adapter,
+            "max_tokens_limit": max_tokens_limit,
+            "context_tokens": engine.max_sequence_length(),
+        });
+        let openai_sampling = Some(args.sampling.clone());
+        let answerer = Generating {
+            models,
+            default_adapter: default_adapter.map(str::to_owned),
+            defaults: Defaults { request, max_tokens, chat, openai_sampling },
             has_chosen_limit: chosen_limit.is_some(),
-            sampling: args.sampling.clone(),
             is_structured: args.form.is_given(),
             setting: args.chat.then(|| args.setting.clone()),
             labels: args.labels().map(Vec::from),
             is_repeatable: created.is_some(),
             created: created.unwrap_or_else(crate::api::clock::now),
-            fingerprints,
-            usual_adapter,
-        });
-        Ok(Self { answerer, model: name, description, ahead, settings, recommends_sampling })
+        };
+        plan(Arc::new(answerer), settings, engine.recommends_sampling())
+    }
+}
+
+/// Reports once a fault that every row would have: a missing chat template, or a bad grammar.
+fn check_every_row(engine: &Engine, request: Request, chat: Option<Chat>) -> Result<()> {
+    let probe = request.given(chat.map(|chat| chat.message("user", "-")), Request::prompt);
+    match engine.prepare(probe, 1).and_then(|prepared| block_on(prepared.compiled())) {
+        Err(
+            error @ InferenceError::InvalidInput {
+                code: "no_chat_template" | "invalid_grammar",
+                ..
+            },
+        ) => Err(error),
+        _ => Ok(()),
     }
 }

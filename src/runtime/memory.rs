@@ -24,9 +24,16 @@ pub struct MemoryBudget {
 
 #[derive(Default)]
 struct Usage {
-    /// By owner: the first bytes of each hold, and the bytes beyond those.
-    parties: HashMap<Option<Tenant>, [usize; 2]>,
+    parties: HashMap<Party, usize>,
     total: usize,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Party {
+    /// The first [`SMALL`] bytes of each of an owner's holds.
+    Small(Option<Tenant>),
+    /// The bytes beyond those.
+    Large(Option<Tenant>),
 }
 
 /// A part of a [`MemoryBudget`], which is given back when the hold is dropped.
@@ -59,20 +66,33 @@ impl MemoryHold {
         self.resize(|held| held + bytes)
     }
 
-    /// Sets the hold to the `size` that follows from its present one. Only growing can fail.
+    /// Sets the hold to `size(bytes held now)`. Only growing can fail.
     pub fn resize(&self, size: impl FnOnce(usize) -> usize) -> Result<()> {
         let MemoryBudget { bound, refusal, usage, on_change } = &*self.budget;
         let Usage { parties, total } = &mut *usage.lock().unwrap_or_else(PoisonError::into_inner);
-        let (party, old) =
-            (parties.entry(self.owner.clone()).or_default(), self.bytes.load(Relaxed));
-        let (new, split) =
-            (size(old), |bytes: usize| [bytes.min(SMALL), bytes.saturating_sub(SMALL)]);
-        let (after, sum) =
-            ([0, 1].map(|at| party[at] - split(old)[at] + split(new)[at]), *total - old + new);
-        if (0..2).any(|at| after[at] > party[at] && after[at] > 2 * bound.saturating_sub(sum)) {
+        let old = self.bytes.load(Relaxed);
+        let new = size(old);
+        let sum = *total - old + new;
+        let changes = [
+            (Party::Small(self.owner.clone()), old.min(SMALL), new.min(SMALL)),
+            (
+                Party::Large(self.owner.clone()),
+                old.saturating_sub(SMALL),
+                new.saturating_sub(SMALL),
+            ),
+        ];
+        let is_over = |(party, old, new): &(Party, usize, usize)| {
+            new > old
+                && parties.get(party).unwrap_or(&0) - old + new > 2 * bound.saturating_sub(sum)
+        };
+        if changes.iter().any(is_over) {
             return Err(InferenceError::Overloaded(refusal.clone()));
         }
-        (*party, *total) = (after, sum);
+        for (party, old, new) in changes {
+            let held = parties.entry(party).or_default();
+            *held = *held - old + new;
+        }
+        *total = sum;
         on_change(sum);
         self.bytes.store(new, Relaxed);
         Ok(())

@@ -1,40 +1,44 @@
-//! The places of an Engine's batch and queue together.
+//! Admission to an engine: a permit for each place in the batch and the queue.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::tenant::Tenant;
-use crate::error::InferenceError;
-use crate::error::Remedy::{MaxBatch, MaxQueue};
+use crate::error::Remedy::{MaxBatch, MaxQueue, QueueTimeout};
+use crate::error::{InferenceError, Result};
 
-pub(crate) struct Places {
+pub(crate) struct Permits {
     count: usize,
+    queue_timeout: Option<Duration>,
     taken: Mutex<Taken>,
 }
 
 #[derive(Default)]
 struct Taken {
-    /// In order of arrival.
+    /// By the number of their arrival.
     holders: BTreeMap<u64, Arc<Holder>>,
     arrivals: u64,
 }
 
 struct Holder {
     tenant: Tenant,
-    /// Whichever comes first: it starts, or its place goes to another.
+    /// Set once: true when the request starts, false if the permit goes to another tenant first.
     is_kept: OnceLock<bool>,
 }
 
-/// Is free again when it is dropped.
-pub(crate) struct Place {
-    places: Arc<Places>,
+/// A request's place in an engine, until the permit is dropped.
+pub(crate) struct Permit {
+    /// The queue's time limit counts from here.
+    pub arrived: Instant,
+    permits: Arc<Permits>,
     number: u64,
     holder: Arc<Holder>,
 }
 
-impl Places {
-    pub fn new(count: usize) -> Arc<Self> {
-        Arc::new(Self { count, taken: Mutex::default() })
+impl Permits {
+    pub fn new(count: usize, queue_timeout: Option<Duration>) -> Arc<Self> {
+        Arc::new(Self { count, queue_timeout, taken: Mutex::default() })
     }
 
     fn lock(&self) -> MutexGuard<'_, Taken> {
@@ -45,8 +49,8 @@ impl Places {
         self.lock().holders.len()
     }
 
-    /// A free place, or else the newest waiting one of a tenant that holds more than its share.
-    pub fn take(self: &Arc<Self>, tenant: &Tenant) -> Result<Place, InferenceError> {
+    /// A free permit, or else the newest waiting permit of a tenant that holds more than its share.
+    pub fn take(self: &Arc<Self>, tenant: &Tenant) -> Result<Permit> {
         let mut taken = self.lock();
         while taken.holders.len() >= self.count {
             let number = taken.newest_of_the_greediest(tenant).ok_or_else(|| self.refusal(""))?;
@@ -57,23 +61,24 @@ impl Places {
         Ok(self.add(&mut taken, tenant))
     }
 
-    /// A free place for work that has begun.
-    pub fn take_spare(self: &Arc<Self>, tenant: &Tenant) -> Option<Place> {
+    /// A free permit for a request that was admitted earlier. Such a permit is never lost and never expires.
+    pub fn take_spare(self: &Arc<Self>, tenant: &Tenant) -> Option<Permit> {
         let mut taken = self.lock();
         (taken.holders.len() < self.count)
             .then(|| self.add(&mut taken, tenant))
-            .inspect(Place::keep)
+            .inspect(Permit::keep)
     }
 
-    fn add(self: &Arc<Self>, taken: &mut Taken, tenant: &Tenant) -> Place {
+    fn add(self: &Arc<Self>, taken: &mut Taken, tenant: &Tenant) -> Permit {
         let holder = Arc::new(Holder { tenant: tenant.clone(), is_kept: OnceLock::new() });
         taken.arrivals += 1;
         taken.holders.insert(taken.arrivals, Arc::clone(&holder));
-        Place { places: Arc::clone(self), number: taken.arrivals, holder }
+        let (permits, number) = (Arc::clone(self), taken.arrivals);
+        Permit { arrived: Instant::now(), permits, number, holder }
     }
 
     fn refusal(&self, by_whom: &str) -> InferenceError {
-        let Self { count, .. } = self;
+        let count = self.count;
         InferenceError::Overloaded(format!(
             "all {count} places are taken ({MaxBatch} plus {MaxQueue}){by_whom}: try again shortly"
         ))
@@ -81,7 +86,7 @@ impl Places {
 }
 
 impl Taken {
-    /// Nobody loses an only place.
+    /// A tenant never loses its only permit.
     fn newest_of_the_greediest(&self, newcomer: &Tenant) -> Option<u64> {
         let mut held = HashMap::<&Tenant, usize>::new();
         self.holders.values().for_each(|holder| *held.entry(&holder.tenant).or_default() += 1);
@@ -95,22 +100,37 @@ impl Taken {
     }
 }
 
-impl Place {
-    /// From now on it cannot go to another tenant.
+impl Permit {
+    pub fn tenant(&self) -> &Tenant {
+        &self.holder.tenant
+    }
+
+    /// Notes that the request has started. From now on the permit is not lost and does not expire.
     pub fn keep(&self) {
         let _ = self.holder.is_kept.set(true);
     }
 
-    /// Why its request must fail, if the place has gone to another tenant.
+    /// The request's error, if the permit has gone to another tenant.
     pub fn lost(&self) -> Option<InferenceError> {
         (self.holder.is_kept.get() == Some(&false))
-            .then(|| self.places.refusal(", and this tenant has more than its share"))
+            .then(|| self.permits.refusal(", and this tenant has more than its share"))
+    }
+
+    /// The request's error, if the request has waited too long to start.
+    pub fn expired(&self) -> Option<InferenceError> {
+        let limit = self.permits.queue_timeout.filter(|_| self.holder.is_kept.get().is_none())?;
+        (self.arrived.elapsed() > limit).then(|| {
+            let seconds = limit.as_secs_f64();
+            InferenceError::Overloaded(format!(
+                "the request waited {seconds} s without starting ({QueueTimeout}): try again shortly"
+            ))
+        })
     }
 }
 
-impl Drop for Place {
+impl Drop for Permit {
     fn drop(&mut self) {
-        self.places.lock().holders.remove(&self.number);
+        self.permits.lock().holders.remove(&self.number);
     }
 }
 
@@ -120,15 +140,16 @@ mod tests {
 
     #[test]
     fn a_full_queue_is_shared_by_weight_at_the_cost_of_the_newest_waiting() {
-        let (places, low, high) = (Places::new(10), Tenant::new("low", 1), Tenant::new("high", 4));
-        let fill = |tenant| Vec::from_iter(std::iter::from_fn(|| places.take(tenant).ok()));
+        let (permits, low, high) =
+            (Permits::new(10, None), Tenant::new("low", 1), Tenant::new("high", 4));
+        let fill = |tenant| Vec::from_iter(std::iter::from_fn(|| permits.take(tenant).ok()));
         let flood = fill(&low);
         flood[9].keep();
         let others = fill(&high);
         let lost = Vec::from_iter((0..10).filter(|&at| flood[at].lost().is_some()));
         assert_eq!((others.len(), lost), (8, Vec::from_iter(1..9)));
-        assert!(fill(&low).is_empty() && places.take_spare(&Tenant::default()).is_none());
+        assert!(fill(&low).is_empty() && permits.take_spare(&Tenant::default()).is_none());
         drop((flood, others));
-        assert_eq!(places.taken(), 0);
+        assert_eq!(permits.taken(), 0);
     }
 }

@@ -4,41 +4,51 @@ use std::collections::HashMap;
 
 use super::tenant::Tenant;
 
-/// How much each [`Tenant`] has been served of something, for its weight. Serve the one that has had the least.
+/// How much service each [`Tenant`] has had, divided by its weight. The tenant with the least goes next.
 ///
-/// Nobody is further behind than a credit. So a newcomer goes first, and no time of idleness buys more than that.
+/// A floor follows the busy tenants at the distance of a credit, and no counter is below the floor. So a
+/// newcomer goes first, and idle time never buys more than the credit.
 #[derive(Debug)]
 #[doc(alias = "VTC")]
-pub struct FairShares {
-    /// Only those above the floor.
+pub(crate) struct FairShares {
+    /// Only the counters above the floor.
     served: HashMap<Tenant, u128>,
     floor: u128,
     credit: u128,
 }
 
 impl FairShares {
-    /// The `credit` is that of a tenant of weight 1.
+    /// The `credit` is for a tenant of weight 1.
     pub fn new(credit: usize) -> Self {
         Self { served: HashMap::new(), floor: 0, credit: Tenant::default().weighted(credit) }
     }
 
     /// Shares of a Model's passes. The credit is a few passes' Tokens.
-    pub(crate) fn of_tokens() -> Self {
+    pub fn of_tokens() -> Self {
         Self::new(256)
     }
 
-    /// A number that is only for comparing with another tenant's.
+    /// The tenant's counter, which means something only beside another tenant's.
     pub fn served(&self, tenant: &Tenant) -> u128 {
         self.served.get(tenant).copied().unwrap_or(self.floor)
     }
 
-    /// Notes that the `tenant` has been served this `amount` more.
+    /// Adds to the tenant's counter and raises the floor.
     pub fn charge(&mut self, tenant: &Tenant, amount: usize) {
-        let served = self.served(tenant) + tenant.weighted(amount);
-        self.served.insert(tenant.clone(), served);
-        if served > self.floor + self.credit {
-            self.floor = served - self.credit;
-            self.served.retain(|_, served| *served > self.floor);
+        self.add(tenant, amount);
+        self.raise_floor_to(tenant);
+    }
+
+    pub(super) fn add(&mut self, tenant: &Tenant, amount: usize) {
+        self.served.insert(tenant.clone(), self.served(tenant) + tenant.weighted(amount));
+    }
+
+    /// Brings every counter to within the credit of this tenant's.
+    pub(super) fn raise_floor_to(&mut self, tenant: &Tenant) {
+        let floor = self.served(tenant).saturating_sub(self.credit);
+        if floor > self.floor {
+            self.floor = floor;
+            self.served.retain(|_, served| *served > floor);
         }
     }
 }

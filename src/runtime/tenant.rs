@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-/// One of those who share an Engine. Tenants of one name are the same.
+/// A customer, team or program that shares an engine with others. Tenants with the same name are equal.
 #[derive(Clone, Debug)]
 pub struct Tenant {
     name: Arc<str>,
@@ -11,23 +11,23 @@ pub struct Tenant {
 }
 
 impl Tenant {
-    /// While several want more than there is, each gets a share in proportion to its `weight`, which is at least 1.
+    /// When the engine is busy, each tenant gets a share in proportion to its `weight`, which is at least 1.
     pub fn new(name: &str, weight: u16) -> Self {
         Self { name: name.into(), weight: weight.max(1) }
     }
 
-    /// Its name.
+    /// The tenant's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// An `amount` of its own, in a measure that can be compared with another's.
+    /// The `amount` divided by the tenant's weight, in fixed point.
     pub(crate) fn weighted(&self, amount: usize) -> u128 {
         ((amount as u128) << 16) / u128::from(self.weight)
     }
 }
 
-/// The one that requests are for unless they name another. It has no name, and a weight of 1.
+/// The tenant of requests that name none. Its name is empty, and its weight is 1.
 impl Default for Tenant {
     fn default() -> Self {
         Self::new("", 1)

@@ -1,137 +1,126 @@
-//! Models that share threads take turns on them, and each gets an equal share of the time.
-//!
-//! This is start-time fair queuing: the next turn goes to whoever has had the least time.
+//! A fair queue whose callers wait for a turn and then do the work themselves.
 
-use std::collections::BTreeSet;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-#[derive(Default)]
-pub(crate) struct Turns {
-    state: Mutex<State>,
-    changed: Condvar,
+use futures::executor::block_on;
+use tokio::sync::oneshot;
+
+use super::queue::{FairQueue, Ticket, USUAL_CREDIT};
+use super::tenant::Tenant;
+
+/// Limits how many callers work at once, and shares the time between tenants by their weights.
+pub struct Turns(Mutex<FairQueue<oneshot::Sender<Turn>>>);
+
+/// The right to work, until the turn is dropped.
+pub struct Turn {
+    turns: Arc<Turns>,
+    ticket: Ticket,
+    since: Instant,
 }
 
-#[derive(Default)]
-struct State {
-    is_taken: bool,
-    /// The time that each has had, and its number.
-    waiting: BTreeSet<(Duration, usize)>,
-    /// The time that the latest to start had had. Nobody saves up beyond that by being idle.
-    clock: Duration,
-    seats: usize,
+/// One turn at a time and no credit, as Models that share threads need.
+impl Default for Turns {
+    fn default() -> Self {
+        Self(Mutex::new(FairQueue::new(1, Duration::ZERO)))
+    }
 }
 
 impl Turns {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Up to `slots` turns at a time.
+    pub fn new(slots: usize) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(FairQueue::new(slots, USUAL_CREDIT))))
     }
 
-    pub fn seat(self: &Arc<Self>) -> Seat {
-        let mut state = self.state();
-        state.seats += 1;
-        Seat { turns: Arc::clone(self), number: state.seats, used: Duration::ZERO, since: None }
+    fn queue(&self) -> MutexGuard<'_, FairQueue<oneshot::Sender<Turn>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Joins the queue at once. Long turns never hold all the slots, so a short turn does not wait for them.
+    pub fn ask(self: &Arc<Self>, tenant: &Tenant, is_long: bool) -> oneshot::Receiver<Turn> {
+        let (grant, turn) = oneshot::channel();
+        let ticket = Ticket { tenant: tenant.clone(), party: is_long.then(Tenant::default) };
+        self.queue().push(ticket, grant);
+        self.dispatch();
+        turn
+    }
+
+    fn dispatch(self: &Arc<Self>) {
+        // The lock must be free at `send`, which drops the turn if the caller has just left.
+        let next = || {
+            let mut queue = self.queue();
+            queue.retain(|grant| !grant.is_closed());
+            queue.start_next()
+        };
+        while let Some((ticket, grant)) = next() {
+            let _ = grant.send(Turn { turns: Arc::clone(self), ticket, since: Instant::now() });
+        }
+    }
+
+    pub(crate) fn seat(self: &Arc<Self>) -> Seat {
+        static SEATS: AtomicUsize = AtomicUsize::new(0);
+        let owner = Tenant::new(&SEATS.fetch_add(1, Relaxed).to_string(), 1);
+        Seat { turns: Arc::clone(self), owner, turn: None }
     }
 }
 
-/// One thread's place among the [`Turns`].
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.turns.queue().finish(&self.ticket, self.since.elapsed());
+        self.turns.dispatch();
+    }
+}
+
+/// An engine thread's claim on [`Turns`]. Busy seats get equal shares of the time.
 pub(crate) struct Seat {
     turns: Arc<Turns>,
-    number: usize,
-    used: Duration,
-    /// While it has the turn.
-    since: Option<Instant>,
+    owner: Tenant,
+    turn: Option<Turn>,
 }
 
 impl Seat {
-    /// Waits for the turn. One that it has, it keeps unless somebody waits who has had less time.
+    /// Blocks until this seat has the turn. A seat that has the turn yields only to one that has used less time.
     pub fn take_turn(&mut self) {
-        let (mut state, changed) = (self.turns.state(), &self.turns.changed);
-        match self.since {
-            Some(since) => (self.used, state.is_taken) = (self.used + since.elapsed(), false),
-            None => self.used = self.used.max(state.clock),
-        }
-        let me = (self.used, self.number);
-        state.waiting.insert(me);
-        if state.waiting.first() != Some(&me) {
-            changed.notify_all();
-        }
-        let must_wait = |state: &mut State| state.is_taken || state.waiting.first() != Some(&me);
-        let mut state =
-            changed.wait_while(state, must_wait).unwrap_or_else(PoisonError::into_inner);
-        state.waiting.remove(&me);
-        (state.is_taken, state.clock) = (true, state.clock.max(self.used));
-        self.since = Some(Instant::now());
-    }
-
-    /// Gives the turn up. It must come before any wait.
-    pub fn rest(&mut self) {
-        if let Some(since) = self.since.take() {
-            self.used += since.elapsed();
-            self.turns.state().is_taken = false;
-            self.turns.changed.notify_all();
-        }
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
+        let next = self.turns.ask(&self.owner, false);
         self.rest();
+        self.turn = block_on(next).ok();
+    }
+
+    /// Gives the turn up. Call this before any wait.
+    pub fn rest(&mut self) {
+        self.turn = None;
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::mpsc;
-    use std::thread;
-
     use super::*;
 
-    const HOUR: Duration = Duration::from_secs(3600);
-
-    /// Who works when, if the `busy` one has the turn and the `other` comes for three steps.
-    fn order(mut busy: Seat, mut other: Seat) -> Vec<&'static str> {
-        let (log, order) = mpsc::channel();
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                for _ in 0..3 {
-                    other.take_turn();
-                    log.send("other").unwrap();
-                }
-                other.rest();
-            });
-            while busy.turns.state().waiting.is_empty() {
-                thread::yield_now();
-            }
-            busy.take_turn();
-            log.send("busy").unwrap();
-            busy.rest();
-        });
-        order.try_iter().collect()
+    #[test]
+    fn a_short_turn_never_waits_for_long_ones_and_another_tenants_goes_next() {
+        let (turns, [a, b]) = (Turns::new(2), ["a", "b"].map(|name| Tenant::new(name, 1)));
+        let [mut first, mut second, mut other] = [&a, &a, &b].map(|tenant| turns.ask(tenant, true));
+        assert!(turns.ask(&a, false).try_recv().is_ok() && other.try_recv().is_err());
+        drop(first.try_recv().unwrap());
+        assert!(second.try_recv().is_err());
+        drop(other.try_recv().unwrap());
+        assert!(second.try_recv().is_ok());
     }
 
     #[test]
-    fn whoever_has_had_less_time_goes_first_and_keeps_the_turn() {
-        let turns = Arc::<Turns>::default();
-        let (mut busy, other) = (turns.seat(), turns.seat());
-        busy.take_turn();
-        busy.used = HOUR;
-        assert_eq!(order(busy, other), ["other", "other", "other", "busy"]);
-
-        let (mut busy, mut other) = (turns.seat(), turns.seat());
-        other.used = 3 * HOUR;
-        busy.take_turn();
-        assert_eq!(order(busy, other), ["busy", "other", "other", "other"]);
-    }
-
-    #[test]
-    fn idle_time_is_not_saved_up() {
-        let turns = Arc::<Turns>::default();
-        let (mut busy, mut idle) = (turns.seat(), turns.seat());
-        busy.used = HOUR;
-        busy.take_turn();
-        busy.rest();
-        idle.take_turn();
-        assert!(idle.used >= HOUR);
+    fn a_seat_keeps_the_turn_from_a_rival_that_has_used_more_time_until_it_rests() {
+        let (turns, rival) = (Arc::<Turns>::default(), Tenant::new("rival", 1));
+        let mut seat = turns.seat();
+        let mut long = turns.ask(&rival, false).try_recv().unwrap();
+        long.since -= Duration::from_secs(10);
+        drop(long);
+        seat.take_turn();
+        let mut wanted = turns.ask(&rival, false);
+        seat.take_turn();
+        assert!(wanted.try_recv().is_err());
+        seat.rest();
+        assert!(wanted.try_recv().is_ok());
     }
 }

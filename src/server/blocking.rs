@@ -3,12 +3,13 @@
 use tokio::sync::oneshot;
 use vllm_inferencer::InferenceError;
 
-use super::encoding::ENCODING_THREADS;
+/// Few, because a body takes many times its size until it is encoded.
+pub const ENCODING_THREADS: usize = 2;
 
-/// Two more write large answers.
+/// The two threads beyond those for encoding write answers.
 pub const BLOCKING_THREADS: usize = ENCODING_THREADS + 2;
 
-/// Runs what may take milliseconds, and would hold up `/health` on an HTTP thread.
+/// Runs `work` that may take milliseconds, and so would hold up `/health` on an HTTP thread.
 pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, InferenceError> {

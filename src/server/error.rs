@@ -10,7 +10,6 @@ use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use utoipa::openapi::{self, Content, Ref, RefOr};
 use utoipa::{IntoResponses, ToSchema};
-use vllm_inferencer::ModelKind;
 
 use crate::api::error::ApiError;
 
@@ -25,24 +24,6 @@ pub fn not_found(uri: &Uri) -> ApiError {
     };
     let message = format!("there is no route {}: {remedy}", uri.path());
     ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
-}
-
-pub fn unknown_model(name: &str, served: &str) -> ApiError {
-    let message = format!("there is no model \"{name:.200}\" here: this server runs {served}");
-    ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).about(Some("model".into()))
-}
-
-pub fn wrong_kind(name: &str, kind: ModelKind, wanted: ModelKind) -> ApiError {
-    let routes = match kind {
-        ModelKind::Embedder => "/v1/embeddings",
-        ModelKind::Reranker => "/v1/rerank",
-        _ => "/generate, /v1/completions or /v1/chat/completions",
-    };
-    let (kind, wanted) = (kind.with_article(), wanted.with_article());
-    let message = format!(
-        "{name} is {kind}, for POST {routes}. This route needs {wanted}: name one, or add one with --model"
-    );
-    ApiError::new(StatusCode::BAD_REQUEST, "wrong_model_kind", message).about(Some("model".into()))
 }
 
 pub fn wrong_method(method: &Method, uri: &Uri) -> ApiError {

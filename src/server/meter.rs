@@ -1,34 +1,37 @@
 //! Counting what the Engine does for one request.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use prometheus::IntCounter;
 use vllm_inferencer::{FinishReason, Progress};
 
-use super::metrics::ModelMetrics;
+use super::metrics::{ModelMetrics, TokenCounters};
+use crate::api::dialect::Usage;
 
-/// A request's Tokens in and out, counted as they happen, so that a client that leaves has still used
-/// them. As in `usage`, each Prompt counts once and end-of-text Tokens count.
+/// Counts a request's Tokens as they happen, so that a client that leaves has still used them.
 pub struct Meter {
-    own: [AtomicU64; 2],
-    tenant: [IntCounter; 2],
+    tenant: TokenCounters,
     metrics: Arc<ModelMetrics>,
-    history: Mutex<History>,
+    tally: Mutex<Tally>,
 }
 
-/// For a request's span.
-#[derive(Default)]
-pub struct History {
-    /// Once it is queued: when it started, and when it got its first and its latest Token.
-    pub marks: Option<[Option<Instant>; 3]>,
-    /// Each kind once.
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub usage: Usage,
+    /// `None` until the request is in the Engine's queue.
+    pub phases: Option<Phases>,
+    /// Each reason once.
     pub finish_reasons: Vec<&'static str>,
 }
 
-impl History {
+#[derive(Clone, Default)]
+pub struct Phases {
+    pub started: Option<Instant>,
+    pub first_token: Option<Instant>,
+    pub last_token: Option<Instant>,
+}
+
+impl Tally {
     pub fn note_end(&mut self, reason: FinishReason) {
         let name = if reason == FinishReason::Length { "length" } else { "stop" };
         if !self.finish_reasons.contains(&name) {
@@ -39,27 +42,17 @@ impl History {
 
 impl Meter {
     pub fn new(metrics: Arc<ModelMetrics>, tenant: &str) -> Self {
-        Self {
-            own: Default::default(),
-            tenant: metrics.tokens_of(tenant),
-            metrics,
-            history: Mutex::default(),
-        }
+        Self { tenant: metrics.tokens_of(tenant), metrics, tally: Mutex::default() }
     }
 
-    pub fn history(&self) -> MutexGuard<'_, History> {
-        self.history.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn tokens(&self) -> [u64; 2] {
-        self.own.each_ref().map(|count| count.load(Relaxed))
-    }
-
-    pub fn add(&self, tokens: [usize; 2]) {
-        for ((own, tenant), tokens) in self.own.iter().zip(&self.tenant).zip(tokens) {
-            own.fetch_add(tokens as u64, Relaxed);
-            tenant.inc_by(tokens as u64);
-        }
+    pub fn add(&self, usage: Usage) {
+        self.tally().usage.add(usage);
+        self.tenant.input.inc_by(usage.input as u64);
+        self.tenant.output.inc_by(usage.output as u64);
     }
 
     /// Runs on the engine thread.
@@ -67,19 +60,23 @@ impl Meter {
         let metrics = &self.metrics;
         match progress {
             Progress::Started { waited, choice, prompt_tokens, cached_tokens, .. } => {
-                self.history().marks.get_or_insert_default()[0].get_or_insert_with(Instant::now);
+                self.tally()
+                    .phases
+                    .get_or_insert_default()
+                    .started
+                    .get_or_insert_with(Instant::now);
                 metrics.queue.observe(waited.as_secs_f64());
                 metrics.prefix_hits.inc_by(cached_tokens as u64);
                 metrics.prefix_misses.inc_by((prompt_tokens - cached_tokens) as u64);
-                self.add([if choice == 0 { prompt_tokens } else { 0 }, 0]);
+                self.add(Usage { input: if choice == 0 { prompt_tokens } else { 0 }, output: 0 });
             }
             Progress::Token { first, after, .. } => {
-                if let Some([_, earliest, latest]) = &mut self.history().marks {
-                    earliest.get_or_insert(*latest.insert(Instant::now()));
+                if let Some(Phases { first_token, last_token, .. }) = &mut self.tally().phases {
+                    first_token.get_or_insert(*last_token.insert(Instant::now()));
                 }
                 let times = if first { &metrics.first_token } else { &metrics.between_tokens };
                 times.observe(after.as_secs_f64());
-                self.add([0, 1]);
+                self.add(Usage { input: 0, output: 1 });
             }
             Progress::Drafts { proposed, accepted, .. } => {
                 metrics.drafts_proposed.inc_by(proposed as u64);

@@ -15,7 +15,7 @@ use vllm_inferencer::Occupancy;
 
 use crate::logging::stderr;
 
-/// From a step on a GPU to the longest wait in the queue.
+/// Histogram buckets, from a step on a GPU to the longest wait in the queue.
 const SECONDS: [f64; 17] = [
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
     60.0, 120.0,
@@ -26,14 +26,14 @@ const TOKENS: &str = "inference_tokens_total";
 
 pub struct Metrics {
     registry: Registry,
-    /// In the order of their names.
+    /// In the order of the registry.
     pub models: Vec<Arc<ModelMetrics>>,
     pub client_memory: IntGauge,
     pub redis_down: IntGauge,
     pub tenants_file_rejected: IntGauge,
 }
 
-/// Those of one Model or adapter.
+/// The metrics of one Model or adapter.
 pub struct ModelMetrics {
     pub name: String,
     requests: IntCounterVec,
@@ -50,10 +50,10 @@ pub struct ModelMetrics {
     pub preemptions: IntCounter,
 }
 
-/// How busy a Model is now.
-pub enum Load {
-    Generator(Occupancy),
-    Encoder { waiting: usize, running: usize },
+/// One tenant's counters for one Model.
+pub struct TokenCounters {
+    pub input: IntCounter,
+    pub output: IntCounter,
 }
 
 fn listed<C: Collector + Clone + 'static>(
@@ -68,8 +68,7 @@ impl Metrics {
     pub fn new(names: &[&str]) -> prometheus::Result<Self> {
         let registry = Registry::new();
         let gauge = |name, help| listed(&registry, IntGauge::new(name, help));
-        let of_model =
-            |name: &&str| ModelMetrics::new(&registry, name, names.len() > 1).map(Arc::new);
+        let of_model = |name: &&str| ModelMetrics::new(&registry, name).map(Arc::new);
         Ok(Self {
             models: names.iter().map(of_model).collect::<prometheus::Result<_>>()?,
             client_memory: gauge("client_memory_bytes", "What counts against --client-memory-mb.")?,
@@ -90,17 +89,17 @@ impl Metrics {
         self.models.iter().for_each(|model| _ = model.tokens_of(tenant));
     }
 
-    /// All of them as text, with each loaded Model's name and load, and the bytes in use on the GPU.
+    /// All metrics as text, with each loaded Model's name and load, and the bytes in use on the GPU.
     /// Unless `by_tenant`, Tokens are summed over the tenants.
     pub fn render(
         &self,
-        loads: &[(&str, Load)],
+        loads: &[(&str, Occupancy)],
         gpu_bytes: Option<u64>,
         by_tenant: bool,
     ) -> prometheus::Result<String> {
         let now = Registry::new();
         for (name, load) in loads {
-            show_load(&now, (loads.len() > 1).then_some(name), load)?;
+            show_load(&now, name, *load)?;
         }
         if let Some(bytes) = gpu_bytes {
             let help = "Memory in use on the GPU, by any process.";
@@ -130,15 +129,12 @@ fn show_totals(registry: &Registry, tokens: &MetricFamily) -> prometheus::Result
 }
 
 impl ModelMetrics {
-    fn new(registry: &Registry, model: &str, has_others: bool) -> prometheus::Result<Self> {
+    fn new(registry: &Registry, model: &str) -> prometheus::Result<Self> {
         let of_model = |name, help| Opts::new(name, help).const_label("model", model);
         let family = |name, help, labels: &[&str]| {
             listed(registry, IntCounterVec::new(of_model(name, help), labels))
         };
-        let counter = |name, help| {
-            let options = if has_others { of_model(name, help) } else { Opts::new(name, help) };
-            listed(registry, IntCounter::with_opts(options))
-        };
+        let counter = |name, help| listed(registry, IntCounter::with_opts(of_model(name, help)));
         let help = "Time in the queue, to the first Token, between Tokens, and in total.";
         let durations = HistogramOpts::from(of_model("inference_duration_seconds", help));
         let durations = HistogramVec::new(durations.buckets(SECONDS.into()), &["operation"]);
@@ -197,27 +193,24 @@ impl ModelMetrics {
         self.lookups.with_label_values(&[result]).inc();
     }
 
-    /// The tenant's counters of Tokens in and out.
-    pub fn tokens_of(&self, tenant: &str) -> [IntCounter; 2] {
-        ["in", "out"].map(|direction| self.tokens.with_label_values(&[tenant, direction]))
+    pub fn tokens_of(&self, tenant: &str) -> TokenCounters {
+        let counter = |direction| self.tokens.with_label_values(&[tenant, direction]);
+        TokenCounters { input: counter("in"), output: counter("out") }
     }
 }
 
 /// The names are vLLM's, which inference gateways route on.
-fn show_load(registry: &Registry, model: Option<&str>, load: &Load) -> prometheus::Result<()> {
+fn show_load(registry: &Registry, model: &str, load: Occupancy) -> prometheus::Result<()> {
     let show = |options: Opts, value| {
-        let options = model
-            .into_iter()
-            .fold(options, |options, name| options.const_label("model_name", name));
-        listed(registry, Gauge::with_opts(options)).map(|gauge| gauge.set(value))
+        let gauge = Gauge::with_opts(options.const_label("model_name", model));
+        listed(registry, gauge).map(|gauge| gauge.set(value))
     };
-    let (Load::Generator(Occupancy { waiting, running, .. }) | Load::Encoder { waiting, running }) =
-        *load;
+    let Occupancy { waiting, running, block_size, blocks, blocks_used, .. } = load;
     show(Opts::new("vllm:num_requests_waiting", "Sequences in the queue."), waiting as f64)?;
     show(Opts::new("vllm:num_requests_running", "Sequences in the batch."), running as f64)?;
-    let Load::Generator(Occupancy { block_size, blocks, blocks_used, .. }) = *load else {
+    if blocks == 0 {
         return Ok(());
-    };
+    }
     let help = "The share of the KV pool that running sequences hold, from 0 to 1.";
     show(Opts::new("vllm:kv_cache_usage_perc", help), blocks_used as f64 / blocks as f64)?;
     let pool = Opts::new("vllm:cache_config_info", "The size of the KV pool, on any device.");

@@ -3,4 +3,4 @@
 pub mod answers;
 pub mod auth;
 pub mod origin;
-pub mod request_log;
+pub mod track;

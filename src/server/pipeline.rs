@@ -1,5 +1,6 @@
 //! The steps that the `POST` routes have in common.
 
 pub mod admission;
-pub mod events;
+pub mod answer;
+mod events;
 pub mod vectors;

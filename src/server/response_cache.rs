@@ -1,4 +1,5 @@
-//! The response cache: the events of earlier answers and the vectors of earlier texts, in Redis while that is up and otherwise here.
+//! The response cache: the events of earlier answers and the vectors of earlier texts, in Redis while
+//! Redis is up, and otherwise in this process.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -6,17 +7,17 @@ use std::time::{Duration, Instant};
 use lru::LruCache;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use vllm_inferencer::{Event, Prepared};
+use vllm_inferencer::{Event, Reply};
 
 use super::redis::{RedisClient, script};
 
 /// A longer answer is not kept.
-const LARGEST: usize = 512 << 10;
+const LARGEST: usize = 1 << 20;
 
 /// What an entry is taken to need beside its events.
 const OVERHEAD: usize = 256;
 
-/// A hash of the answers, with their total size as `bytes`, and a sorted set of when each expires.
+/// Redis keys: a hash of the answers, with their total size as `bytes`, and a sorted set of when each expires.
 const KEYS: [&str; 2] = ["{answers}", "{answers}:expiry"];
 
 /// Arguments: key.
@@ -53,6 +54,11 @@ end";
 
 pub type Key = [u8; 32];
 
+/// The key for a Model's fingerprint and the fingerprint of a request or a text.
+pub fn cache_key(model: [u8; 32], request: [u8; 32]) -> Key {
+    Sha256::new_with_prefix(model).chain_update(request).finalize().into()
+}
+
 pub struct ResponseCache {
     life: Duration,
     most_bytes: usize,
@@ -70,16 +76,6 @@ impl ResponseCache {
     pub fn new(life: Duration, most_bytes: usize, redis: Option<RedisClient>) -> Self {
         let local = Mutex::new(Local { entries: LruCache::unbounded(), bytes: 0 });
         Self { life, most_bytes, local, redis }
-    }
-
-    /// `None` for a request whose answer is left to chance. `model` is the Model's fingerprint.
-    pub fn key(model: &[u8; 32], request: &Prepared) -> Option<Key> {
-        Some(Sha256::new_with_prefix(model).chain_update(request.fingerprint()?).finalize().into())
-    }
-
-    /// For an `owner`'s text, by its fingerprint and the Encoder's.
-    pub fn vector_key(model: &[u8; 32], text: [u8; 32], owner: &str) -> Key {
-        Sha256::new_with_prefix(model).chain_update(text).chain_update(owner).finalize().into()
     }
 
     fn local(&self) -> MutexGuard<'_, Local> {
@@ -131,25 +127,25 @@ impl ResponseCache {
 #[derive(Default)]
 pub struct Transcript(pub Vec<u8>);
 
-/// A sequence's index, its event, and the end-of-text Token that a serialised `Response` leaves out.
+/// A sequence's index, its event, and the [`Reply`] that a serialised `Response` leaves out.
 #[derive(Deserialize, Serialize)]
-struct Line<E>(usize, E, Option<u32>);
+struct Line<E, R>(usize, E, Option<R>);
 
 impl Transcript {
-    /// `None` once it is too long to keep.
-    pub fn with(mut self, index: usize, event: &Event) -> Option<Self> {
-        let end_token = if let Event::Done(response) = event { response.end_token } else { None };
-        serde_json::to_writer(&mut self.0, &Line(index, event, end_token)).ok()?;
+    /// False once the transcript is too long to keep.
+    pub fn push(&mut self, index: usize, event: &Event) -> bool {
+        let reply = if let Event::Done(response) = event { Some(&response.reply) } else { None };
+        let is_written = serde_json::to_writer(&mut self.0, &Line(index, event, reply)).is_ok();
         self.0.push(b'\n');
-        (self.0.len() <= LARGEST).then_some(self)
+        is_written && self.0.len() <= LARGEST
     }
 
-    /// `None` unless it is a whole answer of so many `sequences`.
+    /// `None` unless the transcript is a whole answer with this number of `sequences`.
     pub fn events(&self, sequences: usize) -> Option<Vec<(usize, Event)>> {
-        let restore = |line: serde_json::Result<Line<Event>>| {
-            let Line(index, mut event, end_token) = line.ok()?;
+        let restore = |line: serde_json::Result<Line<Event, Reply>>| {
+            let Line(index, mut event, reply) = line.ok()?;
             if let Event::Done(response) = &mut event {
-                response.end_token = end_token;
+                response.reply = reply?;
             }
             Some((index, event))
         };

@@ -17,9 +17,9 @@ use axum::{Json, Router};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
-use self::openai::{chat, completions, embeddings, models};
+use self::openai::{embeddings, models};
 use super::error;
-use super::middleware::request_log::{self, Tracker};
+use super::middleware::track::{Tracker, track};
 use super::middleware::{answers, auth, origin};
 use super::state::AppState;
 use super::traces::Traces;
@@ -29,16 +29,17 @@ use crate::api::error::ApiError;
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
     connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-/// The routes that `inference_requests_total` counts.
-const COUNTED: &[&str] = &[
-    "/generate",
-    "/v1/completions",
-    "/v1/chat/completions",
-    "/v1/embeddings",
-    "/v1/rerank",
-    "/v2/rerank",
-    "/rerank",
-];
+/// For a route that runs a Model, OpenTelemetry's name for what the route does. `inference_requests_total`
+/// counts these routes.
+fn operation_of(route: &str) -> Option<&'static str> {
+    match route {
+        "/generate" | "/v1/completions" => Some("text_completion"),
+        "/v1/chat/completions" => Some("chat"),
+        "/v1/embeddings" => Some("embeddings"),
+        "/v1/rerank" | "/v2/rerank" | "/rerank" => Some("rerank"),
+        _ => None,
+    }
+}
 
 #[derive(OpenApi)]
 #[openapi(
@@ -47,8 +48,8 @@ const COUNTED: &[&str] = &[
         health::health,
         health::livez,
         health::metrics,
-        completions::complete,
-        chat::chat,
+        openai::complete,
+        openai::chat,
         embeddings::embed,
         rerank::rerank,
         models::list,
@@ -71,8 +72,8 @@ pub fn router(
 ) -> Router {
     let routes = Router::new()
         .route("/generate", post(generate::generate))
-        .route("/v1/completions", post(completions::complete))
-        .route("/v1/chat/completions", post(chat::chat))
+        .route("/v1/completions", post(openai::complete))
+        .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/embeddings", post(embeddings::embed))
         .route("/v1/rerank", post(rerank::rerank))
         .route("/v2/rerank", post(rerank::rerank))
@@ -95,10 +96,9 @@ pub fn router(
         })
         .layer(from_fn_with_state(Arc::clone(state), answers::hold))
         .with_state(Arc::clone(state));
-    let tracker =
-        Tracker { metrics: Arc::clone(&state.models.first().metrics), counted: COUNTED, traces };
-    let track = from_fn_with_state(Arc::new(tracker), request_log::track);
-    origin::guard(routes, origins, trusts_loopback).layer(track)
+    let tracker = Tracker { metrics: Arc::clone(&state.metrics.models[0]), operation_of, traces };
+    origin::guard(routes, origins, trusts_loopback)
+        .layer(from_fn_with_state(Arc::new(tracker), track))
 }
 
 async fn description() -> impl IntoResponse {

@@ -6,25 +6,28 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use vllm_inferencer::{MemoryBudget, Result};
+use vllm_inferencer::{InferenceError, MemoryBudget, Result, Turns};
 
-use super::encoding::EncodingQueue;
+use super::blocking::ENCODING_THREADS;
 use super::error;
 use super::memory::client_budget;
 use super::metrics::Metrics;
 use super::options::ServerOptions;
 use super::redis::RedisClient;
-use super::registry::ModelRegistry;
 use super::response_cache::ResponseCache;
 use super::tenants::auth::Auth;
 use super::tenants::quota::Quotas;
+use crate::api::clock::now;
 use crate::api::error::ApiError;
-use crate::setup::Setup;
+use crate::service::registry::ModelRegistry;
+use crate::service::setup::Setup;
 
 pub type Shared = axum::extract::State<Arc<AppState>>;
 
 pub struct AppState {
     pub models: ModelRegistry,
+    /// When the server started, in seconds since 1970.
+    pub started: u64,
     pub metrics: Arc<Metrics>,
     pub client_timeout: Duration,
     pub queue_timeout: Option<Duration>,
@@ -36,22 +39,25 @@ pub struct AppState {
     pub quotas: Quotas,
     pub response_cache: Option<ResponseCache>,
     pub redis: Option<RedisClient>,
-    pub encoding: Arc<EncodingQueue>,
+    /// Turns at parsing and encoding.
+    pub encoding: Arc<Turns>,
     pub memory: Arc<MemoryBudget>,
     draining: AtomicBool,
     /// Carries nothing. Each receiver is an accepted request.
     accepted: watch::Sender<()>,
 }
 
-/// Keeps the server from exiting while it lives.
+/// Keeps the server from exiting until this guard is dropped.
 pub struct Accepted {
     _token: watch::Receiver<()>,
 }
 
 impl AppState {
     pub fn new(setups: &[Setup], truncates: bool, options: &ServerOptions) -> Result<Self> {
-        let (models, metrics) = ModelRegistry::new(setups)?;
-        let metrics = Arc::new(metrics);
+        let models = ModelRegistry::new(setups)?;
+        let metrics = Metrics::new(&Vec::from_iter(models.all().map(|model| &*model.name)));
+        let metrics =
+            Arc::new(metrics.map_err(|error| InferenceError::HttpError(error.to_string()))?);
         let auth = Auth::new(options, &metrics)?;
         let open = |url| RedisClient::open(url, metrics.redis_down.clone());
         let redis = options.redis_url.as_deref().map(open).transpose()?;
@@ -59,6 +65,7 @@ impl AppState {
         let cache = |life| ResponseCache::new(life, bytes, redis.clone());
         Ok(Self {
             models,
+            started: now(),
             memory: client_budget(options.client_memory_mb as usize, metrics.client_memory.clone()),
             metrics,
             queue_timeout: setups[0].options.queue_timeout,
@@ -69,7 +76,7 @@ impl AppState {
             quotas: Quotas::new(redis.clone()),
             response_cache: options.response_cache_ttl.map(cache),
             redis,
-            encoding: EncodingQueue::new(),
+            encoding: Turns::new(ENCODING_THREADS),
             draining: AtomicBool::new(false),
             accepted: watch::Sender::new(()),
         })

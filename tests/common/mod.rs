@@ -125,7 +125,9 @@ impl Case {
 
     /// Like `check` for each case, in one batch.
     pub fn check_together(cases: &[Self], engine: &Engine, logprobs: bool) {
-        let submit = |case: &Self| engine.submit(case.request().logprobs(logprobs)).unwrap();
+        let submit = |case: &Self| {
+            engine.prepare(case.request().logprobs(logprobs), 1).unwrap().start().unwrap()
+        };
         let generations: Vec<_> = cases.iter().map(submit).collect();
         for (case, generation) in cases.iter().zip(generations) {
             case.compare(generation, logprobs);
@@ -136,7 +138,8 @@ impl Case {
         let prompt = &self.prompt;
         let (mut pieces, mut last) = (String::new(), None);
         for event in generation {
-            match event.unwrap() {
+            match event.unwrap().1 {
+                Event::Part(_) => {}
                 Event::Text { text, .. } => pieces.push_str(&text),
                 Event::Done(response) => last = Some(response),
                 event => panic!("unexpected {event:?}"),

@@ -106,8 +106,11 @@ impl Server {
     /// The value of the `series` with this name and these labels.
     pub fn metric(&self, series: &str) -> f64 {
         let text = self.metrics();
-        let value = text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
-        value.unwrap_or_else(|| panic!("no {series} in {text}")).parse().unwrap()
+        let is_meant = |line: &&str| {
+            line.strip_prefix(series).is_some_and(|rest| rest.starts_with([' ', '{']))
+        };
+        let line = text.lines().find(is_meant).unwrap_or_else(|| panic!("no {series} in {text}"));
+        line.rsplit(' ').next().unwrap().parse().unwrap()
     }
 
     pub fn generate(&self, body: &Value) -> Reply {

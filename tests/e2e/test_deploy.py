@@ -219,7 +219,7 @@ def test_promtool_accepts_the_metrics_and_the_alerts_use_only_those(tmp_path, he
         reply = requests.post(f"{url}/generate", json={"prompt": "a"}, headers=key_of("acme"))
         reply.raise_for_status()
         text = requests.get(f"{url}/metrics", headers=headers).text
-    assert ("acme" in text) == bool(headers) and "vllm:num_requests_waiting 0" in text
+    assert ("acme" in text) == bool(headers) and "vllm:num_requests_waiting{model_name=" in text
     # Its linter dislikes a colon in a name, but gateways need exactly these.
     passes(tool("promtool"), "check", "metrics", input=text.replace("vllm:", "vllm_"))
     remarks = run(tool("promtool"), "check", "metrics", input=text).stderr.splitlines()

@@ -79,27 +79,14 @@ def test_the_limits_of_users_and_of_everybody_hold_across_both_replicas(tmp_path
         assert "example" not in fleet.ask_valkey("KEYS", "*")
 
 
-def test_a_minute_slides_and_is_shared_with_replicas_of_the_first_release(tmp_path):
-    tenants = dict.fromkeys(["new", "mixed"], "requests_per_minute = 4")
-    with Fleet(tmp_path, tenants, *TINY) as fleet:
-        until(lambda: time.time() % 60 < 50)
-        end = (int(time.time()) // 60 + 1) * 60
-
-        def key(tenant, rest):
-            return f"vllm_inferencer:{{tenant:{tenant}}}:requests:{rest}"
-
-        # As if the clock's minute had just turned, and then as if 60 s had passed since the first.
-        assert statuses(fleet, "new", [0] * 4) == [200] * 4
-        fleet.ask_valkey("RENAME", key("new", f"60:{end}"), key("new", f"60:{end - 60}"))
-        assert int(fleet.post("new", TEN_TOKENS, replica=1).headers["retry-after"]) > 45
-        first = fleet.ask_valkey("ZRANGE", key("new", "log"), "0", "0")
-        fleet.ask_valkey("ZINCRBY", key("new", "log"), "-60000", first)
-        assert statuses(fleet, "new", [1, 1]) == [200, 429]
-
-        # That release counts in these fields, and admits while spent + held is under the limit.
-        fleet.ask_valkey("HSET", key("mixed", f"60:{end}"), "spent", "1", "held", "1")
-        assert statuses(fleet, "mixed", [0, 1, 0]) == [200, 200, 429]
-        assert fleet.ask_valkey("HMGET", key("mixed", f"60:{end}"), "spent", "held") == "3\n1"
+def test_a_minute_slides_across_both_replicas(tmp_path):
+    with Fleet(tmp_path, {"acme": "requests_per_minute = 4"}, *TINY) as fleet:
+        assert statuses(fleet, "acme", [0] * 4) == [200] * 4
+        assert int(fleet.post("acme", TEN_TOKENS, replica=1).headers["retry-after"]) > 45
+        # As if 60 s had passed since the first request.
+        log = "vllm_inferencer:{tenant:acme}:requests:log"
+        fleet.ask_valkey("ZINCRBY", log, "-60000", fleet.ask_valkey("ZRANGE", log, "0", "0"))
+        assert statuses(fleet, "acme", [1, 1]) == [200, 429]
 
 
 def test_what_a_request_holds_is_shared_and_comes_back_from_a_killed_replica(tmp_path):

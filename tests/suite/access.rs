@@ -54,7 +54,7 @@ fn metrics_show_tenants_only_to_the_metrics_key() {
         let others = ["acme-key", "wrong", ""].map(|key| get_with(server, "/metrics", key));
         for Reply { body, .. } in others.into_iter().chain([server.get("/metrics")]) {
             assert!(body.contains("inference_tokens_total{direction=\"out\",model=\"m\"} 7\n"));
-            assert!(body.contains("\nvllm:num_requests_waiting 0\n"));
+            assert!(body.contains("\nvllm:num_requests_waiting{model_name="));
             assert!(
                 ["acme", "globex", "tenant="].iter().all(|word| !body.contains(word)),
                 "{body}"

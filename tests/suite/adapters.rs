@@ -51,7 +51,9 @@ fn mixed_requests_get_what_each_adapter_gives_alone_with_speculation_and_cached_
         let answer = engine.generate(request.clone()).unwrap();
         assert_eq!((answer.cached_tokens, &answer.logprobs), (0, expected));
     }
-    let together = engines.each_ref().map(|engine| engine.submit(request.clone()).unwrap());
+    let together = engines
+        .each_ref()
+        .map(|engine| engine.prepare(request.clone(), 1).unwrap().start().unwrap());
     for (generation, expected) in together.into_iter().zip(&alone) {
         let answer = block_on(generation.response()).unwrap();
         assert!(answer.cached_tokens > 0 && answer.logprobs == *expected);

@@ -73,7 +73,7 @@ fn a_text_has_the_same_vector_alone_and_among_other_callers() {
             scope.spawn(move || assert_eq!(engine.embed(&texts[first..]).unwrap(), alone[first..]));
         }
     });
-    assert_eq!(engine.occupancy(), (0, 0));
+    assert_eq!((engine.occupancy().waiting, engine.occupancy().running), (0, 0));
 }
 
 #[test]

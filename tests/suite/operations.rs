@@ -16,13 +16,13 @@ use vllm_inferencer::{Device, ModelLoader, Precision};
 /// Over two blocks of the KV Cache.
 const LONG: &str = "Zebras quickly vex a jumpy dwarf; Zebras quickly vex a jumpy fox.";
 
-/// The series of `/metrics`, less their `model` label.
+/// The series of `/metrics`, less their `model` or `model_name` label.
 fn metrics(server: &Server) -> HashMap<String, f64> {
     let series = |line: &str| {
         let (name, value) = line.rsplit_once(' ').unwrap();
         let parts = name
             .split(['{', ',', '}'])
-            .filter(|part| !part.is_empty() && !part.starts_with("model="));
+            .filter(|part| !part.is_empty() && !part.starts_with("model"));
         (parts.collect::<Vec<_>>().join(" ").replace('"', ""), value.parse().unwrap())
     };
     server.metrics().lines().filter(|line| !line.starts_with('#')).map(series).collect()

@@ -14,7 +14,8 @@ fn score(engine: &Engine, window: &[u32]) -> Vec<(u32, f64)> {
         Event::Logprob(score) => Some((score.alternatives.first()?.0, score.logprob?.into())),
         _ => None,
     };
-    engine.submit(request).unwrap().map(Result::unwrap).filter_map(scored).collect()
+    let generation = engine.prepare(request, 1).unwrap().start().unwrap();
+    generation.filter_map(|next| scored(next.unwrap().1)).collect()
 }
 
 #[test]

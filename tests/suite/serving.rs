@@ -195,7 +195,7 @@ fn a_caller_that_never_reads_stalls_nobody() {
     let engine = crate::common::engine(&crate::common::tiny("plain"), Kernels::Tuned, |options| {
         options.max_batch = 1
     });
-    let unread = engine.submit(Request::new("a").max_tokens(120)).unwrap();
+    let unread = engine.prepare(Request::new("a").max_tokens(120), 1).unwrap().start().unwrap();
     engine.generate(Request::new("b")).unwrap();
     let answer = futures::FutureExt::now_or_never(unread.response()).expect("it has ended");
     assert_eq!(answer.unwrap().tokens_generated, 120);

@@ -55,10 +55,7 @@ fn each_flag_for_drafts_has_its_effect_and_keeps_the_text() {
     let answer = |flags: &[&str]| {
         let server = Server::gpt2(flags);
         let text = server.generate(&json!({"prompt": "Once upon a time"})).ok()["text"].clone();
-        let metrics = server.get("/metrics").body;
-        let drafts =
-            metrics.lines().find_map(|line| line.strip_prefix("draft_tokens_accepted_total "));
-        (text, drafts.unwrap().parse::<usize>().unwrap())
+        (text, server.metric("draft_tokens_accepted_total") as usize)
     };
     let (expected, 0) = answer(&["--no-speculation"]) else { panic!("it speculated") };
     for (source, range) in [("none", 0..1), ("ngram", 5..35), ("model", 38..50)] {
@@ -95,8 +92,10 @@ fn int8_is_close_to_fp32_and_the_same_under_any_load() {
     };
     let (plain, busy) = (start(Drafts::None, 1), start(Drafts::All, 3));
     let cases = &cases("gpt2_greedy.jsonl")[..10];
-    let together: Vec<_> =
-        cases.iter().map(|case| busy.submit(case.request().logprobs(true)).unwrap()).collect();
+    let together: Vec<_> = cases
+        .iter()
+        .map(|case| busy.prepare(case.request().logprobs(true), 1).unwrap().start().unwrap())
+        .collect();
     let mut errors = Vec::new();
     for (case, together) in cases.iter().zip(together) {
         let alone = plain.generate(case.request().logprobs(true)).unwrap();

@@ -1,57 +1,49 @@
-//! Many choices as one answer, or as a stream of chunks.
+//! The envelope that OpenAI's chat and completions share: many choices as one answer, or as a stream of chunks.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use utoipa::ToSchema;
-use vllm_inferencer::{
-    Engine, Event, FinishReason, Prepared, ReplyParser, ReplyPart, Response, Result, TokenLogprob,
-};
+use vllm_inferencer::{Event, Prepared, ReplyPart, Result, TokenLogprob};
 
-use super::options::{Defaults, Delivery, Options};
-use crate::api::error::ApiError;
+use super::options::Options;
+use crate::api::dialect::{Heading, Usage, Writer};
 
-/// What asks for one kind of completion.
-pub trait Body: DeserializeOwned + ToSchema + Send + 'static {
-    type Dialect: Dialect;
-
-    fn options(&self) -> &Options;
-    fn dialect(&self, engine: &Engine) -> Self::Dialect;
-    fn prepare(self, engine: &Engine, defaults: Defaults) -> Result<Prepared, ApiError>;
-}
-
-/// How one kind of completion words its choices.
-pub trait Dialect: Send + Sync + 'static {
+/// How a route spells each choice inside the envelope.
+pub trait ChoiceFormat: Send + 'static {
     type Choice: Serialize;
     type Chunk: Serialize + Send;
 
     const ID_PREFIX: &str;
-    /// A chat has one Prompt, and replies with parts.
-    const IS_CHAT: bool;
-    /// The `object` of a whole answer, and of a chunk.
-    const OBJECTS: [&str; 2];
+    /// The `object` of a whole answer.
+    const OBJECT: &str;
+    const CHUNK_OBJECT: &str;
 
-    fn choice(&self, whole: ChoiceDelta) -> Result<Self::Choice>;
-    fn chunk(&self, delta: ChoiceDelta) -> Result<Self::Chunk>;
+    fn choice(&mut self, whole: ChoiceDelta) -> Result<Self::Choice>;
+    fn chunk(&mut self, delta: ChoiceDelta) -> Result<Self::Chunk>;
+
+    /// As [`Writer::cell`].
+    fn cell(choice: &Self::Choice) -> Result<String>;
+
+    /// As [`Writer::extra_bytes`].
+    fn extra_bytes(&self) -> usize {
+        0
+    }
 }
 
 /// A stretch of one choice, or all of it.
 #[derive(Default)]
 pub struct ChoiceDelta {
     pub index: usize,
-    /// Whether some of the choice came before it.
+    /// Whether an earlier chunk had some of this choice.
     pub continues: bool,
     pub text: String,
     /// For the Tokens that start in `text`.
     pub scores: Vec<TokenLogprob>,
     /// What `text` has made certain of a chat's reply.
     pub parts: Vec<ReplyPart>,
-    /// How many calls that reply has begun so far, if it has tools.
-    pub calls: Option<usize>,
-    /// If they were asked for and have not been sent.
-    pub prompt_ids: Option<Vec<u32>>,
+    /// How many calls the reply has begun so far.
+    pub calls: usize,
     pub ending: Ending,
 }
 
@@ -59,7 +51,7 @@ pub struct ChoiceDelta {
 #[derive(Default, Serialize, ToSchema)]
 pub struct Ending {
     pub finish_reason: Option<Finish>,
-    /// If it was sampled: with this seed, the request gives it again. In a stream, only in its last chunk.
+    /// For a sampled choice: the seed with which the request gives it again. In a stream, only in its last chunk.
     #[serde(skip_serializing_if = "Option::is_none")]
     seed: Option<u64>,
     /// With `return_token_ids`. An end-of-text Token is among them.
@@ -73,17 +65,6 @@ pub enum Finish {
     Length,
     Stop,
     ToolCalls,
-}
-
-impl Finish {
-    fn of(reason: FinishReason, reply: Option<&ReplyParser>) -> Self {
-        match reply {
-            _ if reason != FinishReason::Stop => Self::Length,
-            Some(reply) if reply.is_cut() => Self::Length,
-            Some(reply) if reply.calls() > 0 => Self::ToolCalls,
-            _ => Self::Stop,
-        }
-    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -101,11 +82,12 @@ pub struct Answer<C> {
     choices: Vec<C>,
     /// In a stream, null except in the chunk that `include_usage` adds.
     #[schema(inline)]
-    usage: Option<Usage>,
+    usage: Option<UsageReport>,
 }
 
-#[derive(Clone, Copy, Default, Serialize, ToSchema)]
-struct Usage {
+#[derive(Serialize, ToSchema)]
+#[schema(as = Usage)]
+struct UsageReport {
     /// Each Prompt counts once, whatever `n` is.
     prompt_tokens: usize,
     /// End-of-text Tokens count.
@@ -115,135 +97,125 @@ struct Usage {
     prompt_tokens_details: PromptDetails,
 }
 
-#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+#[derive(Serialize, ToSchema)]
 struct PromptDetails {
-    /// How many the prefix cache supplied.
+    /// How many Prompt Tokens the prefix cache supplied.
     cached_tokens: usize,
 }
 
-/// What every chunk of an answer repeats.
-pub struct Heading {
-    pub request_id: String,
-    pub created: u64,
-    pub model: String,
-    pub system_fingerprint: String,
-}
-
 /// Gathers a request's events into its choices.
-pub struct Assembler<D> {
-    pub dialect: Arc<D>,
+pub struct Envelope<F> {
+    format: F,
     heading: Heading,
     /// Continuations of each Prompt.
     choices: usize,
-    /// Each Prompt's, if they were asked for. A chat's are taken out when they are sent.
-    prompt_ids: Vec<Vec<u32>>,
-    /// For a chat, a parser that has read nothing, and one for each choice that has begun.
-    parser: Option<ReplyParser>,
-    replies: BTreeMap<usize, ReplyParser>,
+    /// The envelope's `prompt_token_ids`, until they are sent.
+    pub prompt_ids: Option<Vec<u32>>,
     /// What has not been sent of each choice.
     unsent: BTreeMap<usize, ChoiceDelta>,
     usage: Usage,
+    cached_tokens: usize,
+    /// Whether a stream still owes its chunk of `usage`.
+    is_usage_due: bool,
 }
 
-impl<D: Dialect> Assembler<D> {
-    pub fn new(dialect: D, delivery: Delivery, prepared: &Prepared, heading: Heading) -> Self {
+impl<F: ChoiceFormat> Envelope<F> {
+    pub fn new(format: F, options: &Options, prepared: &Prepared, heading: Heading) -> Self {
         Self {
-            dialect: Arc::new(dialect),
+            format,
             heading,
             choices: prepared.choices(),
-            prompt_ids: prepared.prompt_ids().filter(|_| delivery.has_ids).map(Vec::from).collect(),
-            parser: prepared.reply_parser(0).filter(|_| D::IS_CHAT),
-            replies: BTreeMap::new(),
+            prompt_ids: None,
             unsent: BTreeMap::new(),
             usage: Usage::default(),
+            cached_tokens: 0,
+            is_usage_due: options.streams_usage(),
         }
     }
 
-    /// Takes an event of the choice with this `index`. True if that now has more text, or has ended.
-    pub fn push(&mut self, index: usize, event: Event) -> bool {
-        let prompt_ids = self.prompt_ids.get(index / self.choices).filter(|_| !D::IS_CHAT);
-        let begin =
-            || ChoiceDelta { index, prompt_ids: prompt_ids.cloned(), ..ChoiceDelta::default() };
-        let delta = self.unsent.entry(index).or_insert_with(begin);
-        let mut reply = self
-            .parser
-            .as_ref()
-            .map(|new| self.replies.entry(index).or_insert_with(|| new.clone()));
-        match event {
-            Event::Prompt { text, .. } | Event::Text { text, .. } if !text.is_empty() => {
-                delta.text += &text;
-                delta.parts.extend(reply.iter_mut().flat_map(|reply| reply.push(&text)));
-            }
-            Event::Done(response) => {
-                delta.parts.extend(reply.as_mut().and_then(|reply| reply.finish()));
-                delta.ending.finish_reason =
-                    Some(Finish::of(response.finish_reason, reply.as_deref()));
-                delta.ending.seed = response.seed;
-                self.usage.add(&response, index.is_multiple_of(self.choices));
-            }
-            Event::Logprob(score) => {
-                delta.scores.push(score);
-                return false;
-            }
-            Event::Token { id, .. } => {
-                delta.ending.token_ids.get_or_insert_default().push(id);
-                return false;
-            }
-            _ => return false,
-        }
-        delta.calls = reply.filter(|reply| reply.has_tools()).map(|reply| reply.calls());
-        true
-    }
-
-    /// What has not been sent of a choice.
-    pub fn take_delta(&mut self, index: usize) -> ChoiceDelta {
-        self.unsent
-            .insert(index, ChoiceDelta { index, continues: true, ..ChoiceDelta::default() })
-            .unwrap_or_default()
-    }
-
-    /// Without a choice, it is the chunk that has the usage.
-    pub fn chunk(&mut self, choice: Option<D::Chunk>) -> Answer<D::Chunk> {
-        let usage = choice.is_none().then_some(self.usage);
-        self.answer(true, Vec::from_iter(choice), usage)
-    }
-
-    pub fn whole(mut self) -> Result<Answer<D::Choice>> {
-        let deltas = std::mem::take(&mut self.unsent).into_values();
-        let choices = deltas.map(|delta| self.dialect.choice(delta)).collect::<Result<_>>()?;
-        Ok(self.answer(false, choices, Some(self.usage)))
-    }
-
-    fn answer<C>(&mut self, is_chunk: bool, choices: Vec<C>, usage: Option<Usage>) -> Answer<C> {
-        let Heading { request_id, created, model, system_fingerprint } = &self.heading;
+    fn wrap<C>(&mut self, object: &'static str, choices: Vec<C>, has_usage: bool) -> Answer<C> {
+        let Heading { stamp, model, system_fingerprint } = &self.heading;
         Answer {
-            id: format!("{}-{request_id}", D::ID_PREFIX),
-            object: D::OBJECTS[usize::from(is_chunk)],
-            created: *created,
+            id: format!("{}-{}", F::ID_PREFIX, stamp.request_id),
+            object,
+            created: stamp.created,
             model: model.clone(),
             system_fingerprint: system_fingerprint.clone(),
-            prompt_token_ids: self.prompt_ids.pop_if(|_| D::IS_CHAT),
+            prompt_token_ids: self.prompt_ids.take(),
             choices,
-            usage,
+            usage: has_usage.then_some(UsageReport {
+                prompt_tokens: self.usage.input,
+                completion_tokens: self.usage.output,
+                total_tokens: self.usage.total(),
+                prompt_tokens_details: PromptDetails { cached_tokens: self.cached_tokens },
+            }),
         }
     }
 }
 
-/// A sequence's Tokens in and out. Only the first continuation of a Prompt counts that.
-pub fn billed(response: &Response, is_first: bool) -> [usize; 2] {
-    let prompt = if is_first { response.prompt_tokens } else { 0 };
-    [prompt, response.tokens_generated + usize::from(response.end_token.is_some())]
-}
+impl<F: ChoiceFormat> Writer for Envelope<F> {
+    type Whole = Answer<F::Choice>;
+    type Chunk = Answer<F::Chunk>;
 
-impl Usage {
-    fn add(&mut self, response: &Response, with_prompt: bool) {
-        let [prompt, completion] = billed(response, with_prompt);
-        self.prompt_tokens += prompt;
-        self.completion_tokens += completion;
-        if with_prompt {
-            self.prompt_tokens_details.cached_tokens += response.cached_tokens;
+    const CLOSING: Option<&str> = Some("[DONE]");
+
+    fn push(&mut self, index: usize, event: Event) -> bool {
+        let delta = self.unsent.entry(index).or_insert(ChoiceDelta { index, ..Default::default() });
+        match event {
+            Event::Prompt { text, .. } | Event::Text { text, .. } => {
+                delta.text += &text;
+                return !text.is_empty();
+            }
+            Event::Done(response) => {
+                delta.ending.finish_reason = Some(match response.reply.calls {
+                    _ if response.is_cut() => Finish::Length,
+                    0 => Finish::Stop,
+                    _ => Finish::ToolCalls,
+                });
+                delta.ending.seed = response.seed;
+                let choice = index % self.choices;
+                self.usage.add(Usage::of(&response, choice));
+                self.cached_tokens += if choice == 0 { response.cached_tokens } else { 0 };
+                return true;
+            }
+            Event::Part(part) => {
+                delta.calls += usize::from(matches!(part, ReplyPart::Call(_)));
+                match (delta.parts.last_mut(), part) {
+                    (Some(ReplyPart::Content(text)), ReplyPart::Content(more)) => *text += &more,
+                    (_, part) => delta.parts.push(part),
+                }
+            }
+            Event::Logprob(score) => delta.scores.push(score),
+            Event::Token { id, .. } => delta.ending.token_ids.get_or_insert_default().push(id),
+            _ => {}
         }
-        self.total_tokens = self.prompt_tokens + self.completion_tokens;
+        false
+    }
+
+    fn chunk(&mut self, index: usize) -> Result<Self::Chunk> {
+        let unsent = self.unsent.entry(index).or_default();
+        let next =
+            ChoiceDelta { index, continues: true, calls: unsent.calls, ..Default::default() };
+        let choice = self.format.chunk(std::mem::replace(unsent, next))?;
+        Ok(self.wrap(F::CHUNK_OBJECT, vec![choice], false))
+    }
+
+    fn trailer(&mut self) -> Option<Self::Chunk> {
+        std::mem::take(&mut self.is_usage_due).then(|| self.wrap(F::CHUNK_OBJECT, Vec::new(), true))
+    }
+
+    fn whole(mut self) -> Result<Self::Whole> {
+        let deltas = std::mem::take(&mut self.unsent).into_values();
+        let choices = deltas.map(|delta| self.format.choice(delta)).collect::<Result<_>>()?;
+        Ok(self.wrap(F::OBJECT, choices, true))
+    }
+
+    fn cell(whole: &Self::Whole) -> Result<String> {
+        whole.choices.first().map_or(Ok(String::new()), F::cell)
+    }
+
+    fn extra_bytes(&self) -> usize {
+        self.format.extra_bytes()
     }
 }
 

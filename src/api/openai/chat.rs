@@ -1,12 +1,14 @@
 //! The body and the choices of `POST /v1/chat/completions`.
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 use vllm_inferencer::{Engine, InferenceError, Prepared, ReplyPart, Result, TokenLogprob};
 
-use super::answer::{Body, ChoiceDelta, Dialect, Ending, token_key};
-use super::options::{Defaults, Options, max_tokens};
+use super::answer::{ChoiceDelta, ChoiceFormat, Ending, Envelope, token_key};
+use super::options::{Options, max_tokens};
 use crate::api::conversation::Conversation;
+use crate::api::dialect::{Defaults, Dialect, Heading};
 use crate::api::error::ApiError;
 use crate::api::json::Rest;
 
@@ -38,27 +40,32 @@ pub struct ChatBody {
     rest: Rest,
 }
 
-impl Body for ChatBody {
-    type Dialect = Chatting;
+impl Dialect for ChatBody {
+    type Writer = Envelope<ChatFormat>;
 
-    fn options(&self) -> &Options {
-        &self.options
+    fn model(&self) -> Option<&str> {
+        self.options.model.as_deref()
     }
 
-    fn dialect(&self, engine: &Engine) -> Chatting {
-        Chatting {
-            engine: engine.clone(),
-            scored: self.logprobs == Some(true),
-            shows_reasoning: self.include_reasoning != Some(false),
-        }
+    fn is_streamed(&self) -> bool {
+        self.options.is_streamed()
     }
 
-    fn prepare(self, engine: &Engine, defaults: Defaults) -> Result<Prepared, ApiError> {
+    fn form_field(&self) -> &'static str {
+        self.options.form_field()
+    }
+
+    fn prepare(
+        self,
+        engine: &Engine,
+        defaults: &Defaults,
+        heading: Heading,
+    ) -> Result<(Prepared, Self::Writer), ApiError> {
         let Self { conversation, logprobs, top_logprobs, options, .. } = self;
         let chat = conversation.into_chat()?;
         let (field, max_tokens) = max_tokens(self.max_completion_tokens, self.max_tokens);
         let mut request = options
-            .request(&self.rest, defaults.request)?
+            .request(&self.rest, engine, defaults)?
             .ceiling(max_tokens.or(defaults.max_tokens));
         if let Some(budget) = self.thinking_token_budget.filter(|&budget| budget != -1) {
             let message = format!("thinking_token_budget must be at least -1, not {budget}");
@@ -73,10 +80,22 @@ impl Body for ChatBody {
             let message = "top_logprobs needs \"logprobs\": true";
             return Err(InferenceError::invalid("top_logprobs", message).into());
         }
-        engine.prepare(request.prompt(chat), options.choices()).map_err(|error| {
-            let error = ApiError::from(error).renaming("prompt", "messages");
-            error.renaming("logprobs", "top_logprobs").renaming("max_tokens", field)
-        })
+        let prepared =
+            engine.prepare(request.prompt(chat), options.choices()).map_err(|error| {
+                let error = ApiError::from(error).renaming("prompt", "messages");
+                error.renaming("logprobs", "top_logprobs").renaming("max_tokens", field)
+            })?;
+        let prompt_ids = prepared.prompt_ids().next().unwrap_or_default();
+        let has_tools = prepared.reply_parser(0).is_some_and(|parser| parser.has_tools());
+        let format = ChatFormat {
+            engine: engine.clone(),
+            scored: logprobs == Some(true),
+            shows_reasoning: self.include_reasoning != Some(false),
+            call_ids: has_tools.then(|| CallIds::new(heading.stamp.call_seed, prompt_ids)),
+        };
+        let mut writer = Envelope::new(format, &options, &prepared, heading);
+        writer.prompt_ids = options.returns_ids().then(|| prompt_ids.to_vec());
+        Ok((prepared, writer))
     }
 }
 
@@ -136,9 +155,30 @@ struct Function {
     arguments: String,
 }
 
+/// Tool calls' ids. They follow from a seed, so that a resumed job has the bytes of an unbroken one.
+struct CallIds {
+    hash: Sha256,
+    issued: u64,
+}
+
+impl CallIds {
+    /// The Prompt is hashed too, so that a conversation's next turn gets other ids from the same `seed`.
+    fn new(seed: u64, prompt_ids: &[u32]) -> Self {
+        let mut hash = Sha256::new_with_prefix(seed.to_le_bytes());
+        prompt_ids.iter().for_each(|id| hash.update(id.to_le_bytes()));
+        Self { hash, issued: 0 }
+    }
+
+    fn issue(&mut self) -> String {
+        let hash = self.hash.clone().chain_update(self.issued.to_le_bytes()).finalize();
+        self.issued += 1;
+        format!("call_{}", hex::encode(&hash[..8]))
+    }
+}
+
 impl ChatMessage {
-    /// The `parts` of a reply, which has had so many `calls` by the end of them.
-    fn of(parts: Vec<ReplyPart>, calls: usize) -> Self {
+    /// `calls` is how many calls the reply has begun by the end of these `parts`.
+    fn of(parts: Vec<ReplyPart>, calls: usize, ids: &mut Option<CallIds>) -> Self {
         let mut message = Self::default();
         for part in parts {
             let ChatMessage { content, reasoning_content, tool_calls, .. } = &mut message;
@@ -146,7 +186,7 @@ impl ChatMessage {
                 ReplyPart::Content(text) => *content.get_or_insert_default() += &text,
                 ReplyPart::Reasoning(text) => *reasoning_content.get_or_insert_default() += &text,
                 ReplyPart::Call(name) => tool_calls.push(ToolCall {
-                    id: Some(format!("call_{:016x}", rand::random::<u64>())),
+                    id: ids.as_mut().map(CallIds::issue),
                     r#type: Some("function"),
                     function: Function { name: Some(name), ..Function::default() },
                     index: None,
@@ -185,6 +225,7 @@ struct ChosenToken {
 }
 
 #[derive(Serialize, ToSchema)]
+#[schema(as = TokenLogprob)]
 struct Candidate {
     token: String,
     logprob: f32,
@@ -192,13 +233,15 @@ struct Candidate {
     bytes: Vec<u8>,
 }
 
-pub struct Chatting {
+pub struct ChatFormat {
     engine: Engine,
     scored: bool,
     shows_reasoning: bool,
+    /// `None` if the request has no tools.
+    call_ids: Option<CallIds>,
 }
 
-impl Chatting {
+impl ChatFormat {
     fn logprobs(&self, scores: Vec<TokenLogprob>) -> Result<Option<ChatLogprobs>> {
         let entry = |(id, logprob)| {
             let bytes = self.engine.tokenizer().bytes_of(id)?;
@@ -214,15 +257,15 @@ impl Chatting {
     }
 }
 
-impl Dialect for Chatting {
+impl ChoiceFormat for ChatFormat {
     type Choice = ChatChoice;
     type Chunk = ChatChunk;
 
     const ID_PREFIX: &str = "chatcmpl";
-    const IS_CHAT: bool = true;
-    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
-    fn choice(&self, mut whole: ChoiceDelta) -> Result<ChatChoice> {
+    fn choice(&mut self, mut whole: ChoiceDelta) -> Result<ChatChoice> {
         let length = whole.text.chars().count();
         whole.scores.retain(|score| score.offset < length);
         let ChatChunk { index, delta: mut message, logprobs, ending } = self.chunk(whole)?;
@@ -230,16 +273,23 @@ impl Dialect for Chatting {
         Ok(ChatChoice { index, message, logprobs, ending })
     }
 
-    fn chunk(&self, delta: ChoiceDelta) -> Result<ChatChunk> {
-        let ChoiceDelta { index, continues, text, scores, parts, calls, ending, .. } = delta;
+    fn chunk(&mut self, delta: ChoiceDelta) -> Result<ChatChunk> {
+        let ChoiceDelta { index, continues, text, scores, parts, calls, ending } = delta;
         let logprobs = self.logprobs(if text.is_empty() { Vec::new() } else { scores })?;
-        let mut delta = ChatMessage::of(parts, calls.unwrap_or(0));
+        let mut delta = ChatMessage::of(parts, calls, &mut self.call_ids);
         delta.reasoning_content.take_if(|_| !self.shows_reasoning);
         delta.role = (!continues).then_some("assistant");
         // A reply that is nothing but calls has no content, however it is joined.
-        if calls.is_none_or(|calls| calls == 0 && ending.finish_reason.is_some()) {
+        if self.call_ids.is_none() || calls == 0 && ending.finish_reason.is_some() {
             delta.content.get_or_insert_default();
         }
         Ok(ChatChunk { index, delta, logprobs, ending })
+    }
+
+    fn cell(ChatChoice { message, .. }: &ChatChoice) -> Result<String> {
+        match message.tool_calls.is_empty() {
+            true => Ok(message.content.clone().unwrap_or_default()),
+            false => Ok(serde_json::to_string(&message.tool_calls)?),
+        }
     }
 }

@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize, Serializer};
 use utoipa::ToSchema;
 use vllm_inferencer::{Engine, Prepared, Prompt, Request, Result, TokenLogprob};
 
-use super::answer::{Body, ChoiceDelta, Dialect, Ending, id_key, token_key};
-use super::options::{Defaults, Options, max_tokens};
+use super::answer::{ChoiceDelta, ChoiceFormat, Ending, Envelope, id_key, token_key};
+use super::options::{Options, max_tokens};
+use crate::api::dialect::{Defaults, Dialect, Heading};
 use crate::api::embed::Prompts;
 use crate::api::error::ApiError;
 use crate::api::json::{self, Rest};
@@ -35,18 +36,27 @@ pub struct CompletionBody {
     rest: Rest,
 }
 
-impl Body for CompletionBody {
-    type Dialect = Completions;
+impl Dialect for CompletionBody {
+    type Writer = Envelope<CompletionFormat>;
 
-    fn options(&self) -> &Options {
-        &self.options
+    fn model(&self) -> Option<&str> {
+        self.options.model.as_deref()
     }
 
-    fn dialect(&self, engine: &Engine) -> Completions {
-        Completions { engine: engine.clone(), scored: self.logprobs.is_some() }
+    fn is_streamed(&self) -> bool {
+        self.options.is_streamed()
     }
 
-    fn prepare(self, engine: &Engine, defaults: Defaults) -> Result<Prepared, ApiError> {
+    fn form_field(&self) -> &'static str {
+        self.options.form_field()
+    }
+
+    fn prepare(
+        self,
+        engine: &Engine,
+        defaults: &Defaults,
+        heading: Heading,
+    ) -> Result<(Prepared, Self::Writer), ApiError> {
         let Self { prompt, echo, logprobs, options, rest, .. } = self;
         let prompts: Vec<Prompt> = match json::required("prompt", prompt)? {
             Prompts::Text(text) => vec![text.into()],
@@ -56,15 +66,24 @@ impl Body for CompletionBody {
         };
         let (field, max_tokens) = max_tokens(self.max_completion_tokens, self.max_tokens);
         let request = options
-            .request(&rest, defaults.request)?
+            .request(&rest, engine, defaults)?
             .given(echo, Request::echo)
             .given(logprobs, Request::scores);
         let request = match max_tokens {
             Some(0) => request.up_to(0),
             _ => request.ceiling(max_tokens.or(defaults.max_tokens).or(Some(DEFAULT_MAX_TOKENS))),
         };
-        let prepared = engine.prepare_batch(prompts, options.choices(), request);
-        prepared.map_err(|error| ApiError::from(error).renaming("max_tokens", field))
+        let prepared = (engine.prepare(request.prompts(prompts), options.choices()))
+            .map_err(|error| ApiError::from(error).renaming("max_tokens", field))?;
+        let prompt_ids = prepared.prompt_ids().filter(|_| options.returns_ids());
+        let format = CompletionFormat {
+            engine: engine.clone(),
+            scored: logprobs.is_some(),
+            prompt_ids: prompt_ids.map(Vec::from).collect(),
+            choices: prepared.choices(),
+        };
+        let writer = Envelope::new(format, &options, &prepared, heading);
+        Ok((prepared, writer))
     }
 }
 
@@ -103,12 +122,15 @@ impl Serialize for Ranking {
     }
 }
 
-pub struct Completions {
+pub struct CompletionFormat {
     engine: Engine,
     scored: bool,
+    /// Each Prompt's Tokens, with `return_token_ids`.
+    prompt_ids: Vec<Vec<u32>>,
+    choices: usize,
 }
 
-impl Completions {
+impl CompletionFormat {
     fn logprobs(&self, scores: Vec<TokenLogprob>) -> Result<Logprobs> {
         let key_of = |id| self.engine.tokenizer().bytes_of(id).map(|bytes| token_key(id, &bytes));
         let mut all = Logprobs::default();
@@ -134,23 +156,31 @@ impl Completions {
     }
 }
 
-impl Dialect for Completions {
+impl ChoiceFormat for CompletionFormat {
     type Choice = Choice;
     type Chunk = Choice;
 
     const ID_PREFIX: &str = "cmpl";
-    const IS_CHAT: bool = false;
-    const OBJECTS: [&str; 2] = ["text_completion"; 2];
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = Self::OBJECT;
 
-    fn choice(
-        &self,
-        ChoiceDelta { index, text, scores, prompt_ids, ending, .. }: ChoiceDelta,
-    ) -> Result<Choice> {
-        let logprobs = self.scored.then(|| self.logprobs(scores)).transpose()?;
-        Ok(Choice { index, text, logprobs, prompt_token_ids: prompt_ids, ending })
+    fn choice(&mut self, whole: ChoiceDelta) -> Result<Choice> {
+        self.chunk(whole)
     }
 
-    fn chunk(&self, delta: ChoiceDelta) -> Result<Choice> {
-        self.choice(delta)
+    fn chunk(&mut self, delta: ChoiceDelta) -> Result<Choice> {
+        let ChoiceDelta { index, continues, text, scores, ending, .. } = delta;
+        let logprobs = self.scored.then(|| self.logprobs(scores)).transpose()?;
+        let prompt_ids = self.prompt_ids.get(index / self.choices).filter(|_| !continues);
+        Ok(Choice { index, text, logprobs, prompt_token_ids: prompt_ids.cloned(), ending })
+    }
+
+    fn cell(choice: &Choice) -> Result<String> {
+        Ok(choice.text.clone())
+    }
+
+    /// Each choice repeats its Prompt's ids: 4 bytes for an id, and up to 7 for its JSON.
+    fn extra_bytes(&self) -> usize {
+        (4 + 7) * self.choices * self.prompt_ids.iter().map(Vec::len).sum::<usize>()
     }
 }

@@ -5,12 +5,14 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use crate::api::dialect::Heading;
+
 #[derive(Serialize, ToSchema)]
 pub struct Embeddings {
     object: &'static str,
     data: Vec<Embedding>,
     model: String,
-    /// Keep it with an index: while it is the same, so are the vectors.
+    /// Store this with an index. While the fingerprint is the same, so are the vectors.
     system_fingerprint: String,
     usage: InputUsage,
 }
@@ -30,7 +32,7 @@ enum Vector {
     Base64(String),
 }
 
-/// The two are equal.
+/// The two counts are equal.
 #[derive(Serialize, ToSchema)]
 pub struct InputUsage {
     pub prompt_tokens: usize,
@@ -42,13 +44,7 @@ pub fn to_bytes(vector: &[f32]) -> Vec<u8> {
 }
 
 impl Embeddings {
-    /// `source` is the Model's name and its fingerprint.
-    pub fn new(
-        vectors: Vec<Vec<f32>>,
-        tokens: usize,
-        is_base64: bool,
-        source: [String; 2],
-    ) -> Self {
+    pub fn new(vectors: Vec<Vec<f32>>, tokens: usize, is_base64: bool, heading: Heading) -> Self {
         let entry = |(index, vector): (usize, Vec<f32>)| {
             let embedding = match is_base64 {
                 true => Vector::Base64(STANDARD.encode(to_bytes(&vector))),
@@ -56,8 +52,8 @@ impl Embeddings {
             };
             Embedding { object: "embedding", index, embedding }
         };
-        let (data, [model, system_fingerprint]) =
-            (vectors.into_iter().enumerate().map(entry).collect(), source);
+        let data = vectors.into_iter().enumerate().map(entry).collect();
+        let Heading { model, system_fingerprint, .. } = heading;
         let usage = InputUsage { prompt_tokens: tokens, total_tokens: tokens };
         Self { object: "list", data, model, system_fingerprint, usage }
     }

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 use vllm_inferencer::{Engine, InferenceError, Request, Result, StructuredOutput};
 
+use crate::api::dialect::Defaults;
 use crate::api::json::{self, Rest};
 use crate::api::sampling::{Given, Sampling};
 use crate::api::structured::{ResponseFormat, StructuredOutputs};
@@ -56,57 +57,36 @@ pub fn max_tokens(newer: Option<usize>, older: Option<usize>) -> (&'static str, 
     if newer.is_some() { ("max_completion_tokens", newer) } else { ("max_tokens", older) }
 }
 
-/// What holds where a body says nothing.
-pub struct Defaults {
-    pub request: Request,
-    pub max_tokens: Option<usize>,
-}
-
-impl Defaults {
-    pub fn openai(engine: &Engine) -> Self {
-        Self { request: Self::sampling(engine, Request::new("")), max_tokens: None }
-    }
-
-    /// `request` with OpenAI's temperature of 1, unless the checkpoint recommends its own sampling.
-    pub fn sampling(engine: &Engine, request: Request) -> Request {
-        engine.with_recommended_sampling(request.temperature(1.0))
-    }
-}
-
-/// How an answer is sent.
-#[derive(Clone, Copy)]
-pub struct Delivery {
-    pub is_streamed: bool,
-    /// Whether a stream ends with a chunk of `usage`.
-    pub has_usage: bool,
-    pub has_ids: bool,
-    /// The field that an error in its structured output is about.
-    pub form_field: &'static str,
-}
-
 impl Options {
     pub fn choices(&self) -> usize {
         self.n.unwrap_or(1)
     }
 
-    pub fn delivery(&self) -> Delivery {
-        Delivery {
-            is_streamed: self.stream == Some(true),
-            has_usage: self.stream_options.as_ref().and_then(|options| options.include_usage)
-                == Some(true),
-            has_ids: self.return_token_ids == Some(true),
-            form_field: if self.structured_outputs.is_some() {
-                "structured_outputs"
-            } else {
-                "response_format"
-            },
-        }
+    pub fn is_streamed(&self) -> bool {
+        self.stream == Some(true)
     }
 
-    /// The `defaults` with these settings, if the `rest` of the body asks for
-    /// nothing that would be missed.
-    pub fn request(&self, rest: &Rest, defaults: Request) -> Result<Request> {
+    pub fn streams_usage(&self) -> bool {
+        self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
+    }
+
+    pub fn returns_ids(&self) -> bool {
+        self.return_token_ids == Some(true)
+    }
+
+    pub fn form_field(&self) -> &'static str {
+        if self.structured_outputs.is_some() { "structured_outputs" } else { "response_format" }
+    }
+
+    /// The `defaults` with these settings. Fails if the `rest` of the body asks for something that we lack.
+    pub fn request(&self, rest: &Rest, engine: &Engine, defaults: &Defaults) -> Result<Request> {
         self.refuse_unsupported(rest)?;
+        let mut request = defaults.request.clone();
+        if let Some(overrides) = &defaults.openai_sampling {
+            // OpenAI's temperature is 1, unless the checkpoint recommends its own sampling.
+            request =
+                overrides.apply(engine.with_recommended_sampling(request.temperature(1.0)))?;
+        }
         let temperature = self.sampling.temperature.unwrap_or(0.0);
         if !(0.0..=HIGHEST_TEMPERATURE).contains(&temperature) {
             let message =
@@ -122,7 +102,7 @@ impl Options {
             ))
         };
         let biases: Vec<_> = self.logit_bias.iter().flatten().map(bias).collect::<Result<_>>()?;
-        let request = defaults
+        let request = request
             .logit_bias(biases)
             .given(self.presence_penalty, Request::presence_penalty)
             .given(self.frequency_penalty, Request::frequency_penalty)

@@ -8,23 +8,24 @@ pub(crate) struct ContentStops {
     matcher: StopMatcher,
     /// The end of the completion, which is held back.
     unsent: String,
-    /// The bytes of the completion before that.
+    /// The bytes of the completion before `unsent`.
     sent: usize,
     /// The bytes of content that are sure to come before any stop string.
     cleared: usize,
-    is_stopped: bool,
+    /// The stop string that has come.
+    pub matched: Option<String>,
 }
 
 impl ContentStops {
     pub fn new(parser: ReplyParser) -> Self {
         let (matcher, unsent) = Default::default();
-        Self { parser, matcher, unsent, sent: 0, cleared: 0, is_stopped: false }
+        Self { parser, matcher, unsent, sent: 0, cleared: 0, matched: None }
     }
 
     /// Takes a `piece` of the completion. Gives the text that is now sure to come before any of the
-    /// `stops`, and whether one has come.
+    /// `stops`, and whether a stop string has come.
     pub fn push(&mut self, stops: &StopStrings, piece: &str, is_last: bool) -> (String, bool) {
-        if self.is_stopped {
+        if self.matched.is_some() {
             return (String::new(), true);
         }
         let mut parts = self.parser.push(piece);
@@ -36,13 +37,14 @@ impl ContentStops {
         }
         self.unsent += piece;
         for part in parts {
-            if let (ReplyPart::Content(text), false) = (part, self.is_stopped) {
-                let (cleared, is_stopped) = self.matcher.push(stops, &text);
-                (self.cleared, self.is_stopped) = (self.cleared + cleared.len(), is_stopped);
+            if let (ReplyPart::Content(text), None) = (part, &self.matched) {
+                let (cleared, matched) = self.matcher.push(stops, &text);
+                self.cleared += cleared.len();
+                self.matched = matched.map(str::to_owned);
             }
         }
         let end = match self.parser.content_start() {
-            _ if !self.is_stopped && (is_last || self.parser.is_calling()) => {
+            _ if self.matched.is_none() && (is_last || self.parser.is_calling()) => {
                 self.sent + self.unsent.len()
             }
             Some(start) => start + self.cleared,
@@ -50,6 +52,6 @@ impl ContentStops {
         };
         let text = self.unsent.drain(..end - self.sent).collect();
         self.sent = end;
-        (text, self.is_stopped)
+        (text, self.matched.is_some())
     }
 }

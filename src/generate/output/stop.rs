@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-/// In order, so that a search costs little more for thousands than for one.
+/// Stop strings in sorted order, so that a search costs little more for thousands than for one.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct StopStrings {
-    /// None is empty, and none starts with another.
+    /// No string is empty, and no string starts with another.
     sorted: Vec<String>,
-    /// Of all that were given.
+    /// The total length of the strings as they were given.
     pub bytes: usize,
 }
 
@@ -21,7 +21,7 @@ impl StopStrings {
     }
 }
 
-/// A place in the held text where a stop string may have begun, and those that still fit it.
+/// An offset in the held text where a stop string may have begun, and the range of strings that still fit.
 struct Opening(usize, Range<usize>);
 
 #[derive(Default)]
@@ -31,8 +31,8 @@ pub(crate) struct StopMatcher {
 }
 
 impl StopMatcher {
-    /// The text that `piece` shows to be no part of any of the `stops`, and whether one has come.
-    pub fn push(&mut self, stops: &StopStrings, piece: &str) -> (String, bool) {
+    /// The text that `piece` shows to be no part of any of the `stops`, and the stop string if one has come.
+    pub fn push<'a>(&mut self, stops: &'a StopStrings, piece: &str) -> (String, Option<&'a str>) {
         let (known, all) = (self.held.len(), 0..stops.sorted.len());
         self.open.extend(piece.char_indices().map(|(at, _)| Opening(known + at, all.clone())));
         self.held.push_str(piece);
@@ -42,9 +42,9 @@ impl StopMatcher {
             let strings = &stops.sorted[fitting.clone()];
             let (before, after) =
                 strings.split_at(strings.partition_point(|s| s[matched..] <= *new));
-            if before.last().is_some_and(|stop| new.starts_with(&stop[matched..])) {
+            if let Some(stop) = before.last().filter(|stop| new.starts_with(&stop[matched..])) {
                 self.held.truncate(at);
-                return (self.flush(), true);
+                return (self.flush(), Some(stop));
             }
             let first = fitting.start + before.len();
             let count = after.partition_point(|stop| stop[matched..].starts_with(new));
@@ -52,7 +52,7 @@ impl StopMatcher {
         }
         let safe = self.open.first().map_or(self.held.len(), |Opening(at, _)| *at);
         self.open.iter_mut().for_each(|Opening(at, _)| *at -= safe);
-        (self.held.drain(..safe).collect(), false)
+        (self.held.drain(..safe).collect(), None)
     }
 
     fn flush(&mut self) -> String {
@@ -73,7 +73,7 @@ mod tests {
         let (stops, mut watch) = (StopStrings::new(vec!["éab".into()]), StopMatcher::default());
         let said = ["xé", "a", "é", "abc"].map(|piece| watch.push(&stops, piece));
         let said = said.each_ref().map(|(text, stopped)| (text.as_str(), *stopped));
-        assert_eq!(said, [("x", false), ("", false), ("éa", false), ("", true)]);
+        assert_eq!(said, [("x", None), ("", None), ("éa", None), ("", Some("éab"))]);
     }
 
     #[test]
@@ -83,10 +83,11 @@ mod tests {
             let (mut watch, mut whole, mut said) = (StopMatcher::default(), String::new(), String::new());
             for piece in pieces {
                 whole.push_str(&piece);
-                let (text, stopped) = watch.push(&StopStrings::new(stops.clone()), &piece);
+                let sorted = StopStrings::new(stops.clone());
+                let (text, stopped) = watch.push(&sorted, &piece);
                 said.push_str(&text);
                 let first = stops.iter().filter_map(|stop| whole.find(stop)).min();
-                prop_assert_eq!(stopped, first.is_some());
+                prop_assert_eq!(stopped.and_then(|stop| whole.find(stop)), first);
                 if let Some(first) = first {
                     whole.truncate(first);
                     break;

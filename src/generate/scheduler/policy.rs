@@ -1,7 +1,7 @@
-//! Whose turn it is: to start, to be in a pass, and to make way.
+//! The scheduler's choices: which sequence starts, which are in a pass, and which is preempted.
 //!
-//! Between tenants, the one that has been served the least goes first. Within one it is the oldest
-//! sequence, except that a much shorter Prompt gets past one that is being prefilled.
+//! Between tenants, the one that has been served the least goes first. Within a tenant the oldest
+//! sequence goes first, except that a much shorter Prompt overtakes a Prompt that is being prefilled.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -9,18 +9,18 @@ use crate::generate::sequence::Sequence;
 use crate::ops::Profile;
 use crate::runtime::{FairShares, Tenant};
 
-/// A Prompt gets past one that has so many times its Tokens left.
+/// A Prompt overtakes another that has this many times its Tokens left.
 const MUCH_LONGER: usize = 4;
 
-/// Attention over so many positions costs about as much as the rest of a small Model.
+/// Attention over this many positions costs about as much as the rest of a small Model.
 const DEPTH_OF_A_ROW: usize = 3072;
 
-/// Smaller chunks would only wait for the keys and values to be read.
+/// The most that a row counts against the budget. Smaller chunks would only wait for keys and values to be read.
 const DEAREST_ROW: usize = 3;
 
 /// One running sequence's part of the next pass.
 pub(in crate::generate) struct ScheduledSequence {
-    /// Its place among the running.
+    /// The sequence's index among the running sequences.
     pub index: usize,
     /// How many of its uncached Tokens to compute.
     pub tokens: usize,
@@ -47,7 +47,7 @@ impl Policy<'_> {
         }
     }
 
-    /// Which of the `waiting` should start. None does while its tenant's earlier Prompts fill a pass.
+    /// The index of the `waiting` sequence to start. A sequence waits while its tenant's earlier Prompts fill a pass.
     pub fn next_in_line(
         &self,
         waiting: &VecDeque<Sequence>,
@@ -73,8 +73,8 @@ impl Policy<'_> {
             .min_by_key(|&at| rank(waiting[at].tenant()))
     }
 
-    /// The first tenant's sequences that are decoding all get their next Token. The other tenants' take turns if
-    /// they are many, so that its passes stay short. Prompts share a budget.
+    /// All decoding sequences of the least served tenant get their next Token. Other tenants' sequences take turns
+    /// if they are many, so that passes stay short. Prompts share a budget.
     pub fn share_pass(&self) -> Vec<ScheduledSequence> {
         let (running, mut tokens) = (self.running, vec![0; self.running.len()]);
         let mut order = Vec::from_iter((0..running.len()).filter(|&at| !running[at].is_paused));
@@ -82,7 +82,7 @@ impl Policy<'_> {
             (self.shares.served(running[at].tenant()), running[at].tenant().name())
         });
         let (mut budget, mut rows) = (self.prefill_budget(), self.profile.decoding_beside_others);
-        // Somebody else waits for a shared pass, so there a row counts as what it costs.
+        // In a shared pass a deep row delays other sequences, so the row counts as what its attention costs.
         let cost = |at: usize| {
             if order.len() > 1 {
                 DEAREST_ROW.min(1 + running[at].cache.len() / DEPTH_OF_A_ROW)
@@ -132,15 +132,16 @@ impl Policy<'_> {
         held
     }
 
-    /// When the pool runs out: the newest sequence of the tenant that holds the most of it, but not the oldest of all.
+    /// The sequence to preempt when the pool runs out: the newest of the tenant that holds the most positions, but
+    /// never the oldest of all.
     pub fn victim_of_growth(&self) -> usize {
         let held = self.holdings(Room::Positions(0));
         let share = |tenant: &Tenant| tenant.weighted(held[tenant]);
         (1..self.running.len()).max_by_key(|&at| share(self.running[at].tenant())).unwrap_or(0)
     }
 
-    /// The newest sequence of a tenant that has been served no less than the `newcomer`, and holds more than that
-    /// would with what it is `lacking`. So the victim cannot take it back.
+    /// The sequence to preempt for a `newcomer`. Its tenant has been served no less, and holds more room than the
+    /// newcomer will hold with the `lacking` room. So the victim cannot preempt the newcomer in return.
     pub fn victim_for(&self, newcomer: &Tenant, lacking: Room) -> Option<usize> {
         let mut held = self.holdings(lacking);
         let more = if let Room::Positions(positions) = lacking { positions } else { 1 };

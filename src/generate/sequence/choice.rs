@@ -24,7 +24,7 @@ impl Sequence {
         }
     }
 
-    /// Scores labels with the `outputs` of a pass. Then it either sets the next probe, or writes the winner.
+    /// Scores labels with the `outputs` of a pass. Then sets the next probe, or writes the winning label.
     pub(super) fn choose(
         &mut self,
         mut outputs: impl Iterator<Item = Output>,
@@ -32,7 +32,7 @@ impl Sequence {
     ) -> Result<Option<End>> {
         let mut search = match std::mem::replace(&mut self.choice, Choice::Made) {
             Choice::Searching(mut search) => {
-                // A preempted sequence comes back with no probe, and with an output that it has had.
+                // A preempted sequence comes back with no probe, and with an output that was already scored.
                 let lengths = (search.probe.len() + 1).saturating_sub(search.rows).max(1)
                     ..=search.probe.len();
                 for (length, output) in lengths.zip(outputs) {

@@ -26,7 +26,7 @@ impl Sequence {
         self.request.params.logprobs || self.request.params.scores.is_some()
     }
 
-    /// The next `count` Tokens that are not cached, then its drafts, with the outputs that it needs.
+    /// The next `count` Tokens that are not cached, then the drafts, with the outputs that the sequence needs.
     pub fn input(&self, count: usize) -> SequenceInput {
         let (start, drafts, probe) = (self.cache.len(), &self.draft.tokens, self.probe());
         let outputs = match &self.choice {
@@ -48,8 +48,8 @@ impl Sequence {
         }
     }
 
-    /// Takes the outputs of a pass for as long as its draft had the Tokens that really came. Returns
-    /// how many it had.
+    /// Takes the outputs of a pass for as long as the draft matches the Tokens that are really chosen.
+    /// Returns how many drafted Tokens were accepted.
     pub fn accept(&mut self, outputs: Vec<Output>, model: &Model) -> Result<usize> {
         let (known, draft) = (self.tokens.len(), &std::mem::take(&mut self.draft));
         let mut outputs = outputs.into_iter();
@@ -136,7 +136,7 @@ impl Sequence {
         };
         let now = Instant::now();
         let last = self.last_token.replace(now);
-        let after = now - last.unwrap_or(self.request.arrived);
+        let after = now - last.unwrap_or(self.membership.arrived);
         self.observe(Progress::Token { first: last.is_none(), after });
         let is_stopped = self.output.push(token, &bytes, output.logits());
         let cut = self.request.params.stop_reason();

@@ -71,7 +71,7 @@ fn tenants_that_both_want_more_are_served_by_their_weights() {
         });
         let [low, high] = [("low", 1), ("high", 4)]
             .map(|(name, weight)| rig.of_tenant(name, weight).flood(120, length, max_tokens));
-        while rig.load.places.taken() > 140 {
+        while rig.load.permits.taken() > 140 {
             rig.step();
         }
         let done = |all: Vec<Generation>| {
@@ -125,4 +125,12 @@ fn a_full_queue_fails_the_flooders_newest_and_the_newcomer_goes_next() {
     assert!(matches!(outcome(flood.pop().unwrap()), Err(InferenceError::Overloaded(_))));
     rig.run();
     assert!(flood.into_iter().all(|one| outcome(one).is_ok()));
+}
+
+#[test]
+fn tenants_share_no_prefixes() {
+    let mut rig = Rig::new(32, |_| {});
+    let cached = ["a", "b", "a"]
+        .map(|name| rig.of_tenant(name, 1).answer(tokens(1, 40), 1, false).cached_tokens);
+    assert_eq!(cached, [0, 0, 32]);
 }

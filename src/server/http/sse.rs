@@ -13,36 +13,34 @@ use serde::Serialize;
 use vllm_inferencer::{MemoryHold, Result};
 
 use crate::api::error::{ApiError, Failure};
-use crate::server::memory::until_written;
-use crate::server::middleware::request_log::RequestLog;
+use crate::server::context::RequestContext;
+use crate::server::memory::{CHUNK_BYTES, until_written};
 
-/// The last tells nginx and its like to pass each event on at once.
+/// The last header tells nginx and its like to pass each event on at once.
 const HEADERS: [(HeaderName, &str); 3] = [
     (CONTENT_TYPE, "text/event-stream"),
     (CACHE_CONTROL, "no-cache"),
     (HeaderName::from_static("x-accel-buffering"), "no"),
 ];
 
-/// What an event takes beside its text, while it waits.
-const EVENT_BYTES: usize = 160;
-
 fn event(data: &impl Serialize) -> Result<Bytes> {
     Ok(format!("data: {}\n\n", serde_json::to_string(data)?).into_bytes().into_boxed_slice().into())
 }
 
 /// Sends each of `events` as JSON, then any `closing` words. The headers wait for the first event, so
-/// a request that fails before it gets a real status.
+/// a request that fails before that event gets a real status.
 ///
-/// Events are taken as they come, however the client reads, so that the unread ones count in the `memory`.
+/// Events are taken as they come, however the client reads, so that unread events count in the `memory`.
 pub async fn respond<T: Serialize + Send + 'static>(
     events: impl Stream<Item = Result<T>> + Send + 'static,
     closing: Option<&'static str>,
-    (memory, log): (Arc<MemoryHold>, Arc<RequestLog>),
+    memory: Arc<MemoryHold>,
+    context: Arc<RequestContext>,
 ) -> Result<Response> {
     let counting = Arc::clone(&memory);
     let mut events = Box::pin(events.fuse().map(move |data| {
         let bytes = event(&data?)?;
-        counting.grow(bytes.len() + EVENT_BYTES).map(|()| until_written(&counting, bytes))
+        counting.grow(bytes.len() + CHUNK_BYTES).map(|()| until_written(&counting, bytes))
     }));
     let ((sender, unread), mut next) =
         (mpsc::unbounded(), events.next().await.transpose()?.map(Ok));
@@ -53,10 +51,11 @@ pub async fn respond<T: Serialize + Send + 'static>(
             tokio::task::consume_budget().await;
             next = events.next().await;
         }
+        drop(events);
         if let Some(Err(error)) = &next {
-            let _ = log.failure.set(Failure::of(error));
+            context.finish(Err(Failure::of(error))).await;
         }
-        drop((events, log));
+        drop(context);
         let failure =
             next.and_then(Result::err).and_then(|error| event(&ApiError::from(error)).ok());
         let closing = closing.map(|words| format!("data: {words}\n\n").into());
@@ -66,7 +65,7 @@ pub async fn respond<T: Serialize + Send + 'static>(
     let (task, handle) = pump.remote_handle();
     tokio::spawn(task);
     let body = unread.map(move |bytes| {
-        let _ = (&handle, memory.resize(|held| held.saturating_sub(EVENT_BYTES)));
+        let _ = (&handle, memory.resize(|held| held.saturating_sub(CHUNK_BYTES)));
         Ok::<_, Infallible>(bytes)
     });
     Ok((HEADERS, Body::from_stream(body)).into_response())

@@ -14,7 +14,7 @@ use axum::middleware::{self, Next};
 use axum::response::IntoResponse;
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
-use super::request_log::{CACHE, REQUEST_ID};
+use super::track::{CACHE, REQUEST_ID};
 use crate::api::error::ApiError;
 use crate::server::error;
 

@@ -1,4 +1,4 @@
-//! A `POST` up to where it starts: admitted, read, parsed and validated.
+//! The steps that every `POST` takes: admit, parse, choose a Model, encode, and reserve Tokens.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,38 +6,36 @@ use std::time::Duration;
 use axum::extract::{FromRequest, Request};
 use serde::de::DeserializeOwned;
 use utoipa::ToSchema;
-use vllm_inferencer::{Engine, InferenceError, MemoryHold, ModelKind, Prepared};
+use vllm_inferencer::{InferenceError, ModelKind, Result, Tenant, Turn};
 
+use crate::api::clock::now;
+use crate::api::dialect::Stamp;
 use crate::api::error::ApiError;
 use crate::api::json;
 use crate::server::blocking::off_thread;
-use crate::server::encoding::EncodingTurn;
+use crate::server::context::{Caller, RequestContext};
 use crate::server::http::body;
+use crate::server::memory::Cost;
+use crate::server::meter::Meter;
 use crate::server::metrics::ModelMetrics;
-use crate::server::middleware::request_log::RequestLog;
-use crate::server::registry::ServedModel;
-use crate::server::response_cache::{Key, ResponseCache};
 use crate::server::state::{Accepted, AppState};
-use crate::server::tenants::quota::QuotaGuard;
 use crate::server::tenants::scope::User;
+use crate::service::registry::ServedModel;
+
+/// Larger bodies leave one encoding thread to the smaller ones.
+const LARGEST_QUICK_BODY: usize = 64 << 10;
 
 /// A request that is within its tenant's limits on requests, and whose body has arrived.
 pub struct AdmittedRequest {
-    pub(super) state: Arc<AppState>,
-    pub(super) quota: Arc<QuotaGuard>,
-    pub(super) log: Arc<RequestLog>,
-    pub memory: Arc<MemoryHold>,
+    pub state: Arc<AppState>,
+    pub(super) context: Arc<RequestContext>,
+    pub(super) caller: Caller,
     body: Vec<u8>,
-    /// From parsing to the end of encoding.
-    turn: Option<EncodingTurn>,
+    /// Held from parsing to the end of encoding.
+    turn: Option<Turn>,
+    /// The chosen Model's metrics, and until then the first Model's.
+    metrics: Arc<ModelMetrics>,
     _accepted: Accepted,
-}
-
-pub struct Validated {
-    pub prepared: Prepared,
-    /// If its answer may be kept.
-    pub(super) cache_key: Option<Key>,
-    pub(super) metrics: Arc<ModelMetrics>,
 }
 
 impl FromRequest<Arc<AppState>> for AdmittedRequest {
@@ -45,52 +43,53 @@ impl FromRequest<Arc<AppState>> for AdmittedRequest {
 
     async fn from_request(request: Request, state: &Arc<AppState>) -> Result<Self, ApiError> {
         let (mut head, body) = request.into_parts();
-        let quota: Option<Arc<QuotaGuard>> = head.extensions.remove();
-        let ((quota, log), memory): (_, Arc<MemoryHold>) = quota
-            .zip(head.extensions.remove())
-            .zip(head.extensions.remove())
+        let context: Option<Arc<RequestContext>> = head.extensions.remove();
+        let caller = context.as_ref().and_then(|context| context.record().caller.clone());
+        let (context, caller) = (context.zip(caller))
             .ok_or_else(|| InferenceError::HttpError("a route lacks its guard".into()))?;
         let admit = async {
             let accepted = state.accept()?;
-            quota.enter().await.map(|()| accepted)
+            caller.quota.enter().await.map(|()| accepted)
         };
         let _accepted = match admit.await {
             Ok(accepted) => accepted,
             Err(refusal) => return Err(body::refuse(body, state.client_timeout, refusal).await),
         };
-        let body = body::read(body, state.client_timeout, &memory).await?;
-        Ok(Self { state: Arc::clone(state), quota, log, memory, body, turn: None, _accepted })
+        let body = body::read(body, state.client_timeout, &caller.memory).await?;
+        let (state, metrics) = (Arc::clone(state), Arc::clone(&state.metrics.models[0]));
+        Ok(Self { state, context, caller, body, turn: None, metrics, _accepted })
     }
 }
 
 impl AdmittedRequest {
-    /// Its id in the log.
-    pub fn id(&self) -> &str {
-        &self.log.id
+    pub(super) fn tenant(&self) -> &Tenant {
+        self.caller.quota.tenant()
     }
 
-    /// Waits for what must come before it can start, as long as `--queue-timeout` allows.
-    async fn in_time<T>(&self, wait: impl Future<Output = T>) -> Result<T, InferenceError> {
+    pub fn stamp(&self) -> Stamp {
+        Stamp { request_id: self.context.id.clone(), created: now(), call_seed: rand::random() }
+    }
+
+    /// Awaits a step that comes before the request can start, for as long as `--queue-timeout` allows.
+    pub(super) async fn in_time<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
         let limit = self.state.queue_timeout.unwrap_or(Duration::MAX);
-        tokio::time::timeout(limit.saturating_sub(self.log.arrived.elapsed()), wait).await.map_err(|_| {
+        tokio::time::timeout(limit.saturating_sub(self.context.arrived.elapsed()), wait).await.map_err(|_| {
             let seconds = limit.as_secs_f64();
             InferenceError::Overloaded(format!("the request waited {seconds} s without starting (--queue-timeout): try again shortly"))
         })
     }
 
-    /// Also counts the request as its `user`'s.
+    /// Parses the body, and counts the request against the limit of the body's `user`.
     pub async fn parse<B: DeserializeOwned + ToSchema + Send + 'static>(
         &mut self,
     ) -> Result<B, ApiError> {
-        let turn = self
-            .in_time(self.state.encoding.turn(self.quota.tenant(), self.body.len()))
-            .await?
-            .ok();
-        let (body, log) = (std::mem::take(&mut self.body), Arc::clone(&self.log));
+        let turn = self.state.encoding.ask(self.tenant(), self.body.len() > LARGEST_QUICK_BODY);
+        let turn = self.in_time(turn).await?.ok();
+        let (body, context) = (std::mem::take(&mut self.body), Arc::clone(&self.context));
         let parse = move || {
             let mut fields = json::object(&body)?;
-            log.span.iter().for_each(|span| span.note_settings(&fields));
-            // The second is OpenAI's newer name for it.
+            context.span.iter().for_each(|span| span.note_settings(&fields));
+            // `safety_identifier` is OpenAI's newer name for `user`.
             let user = ["user", "safety_identifier"]
                 .map(|name| fields.shift_remove(name))
                 .iter()
@@ -101,18 +100,17 @@ impl AdmittedRequest {
         let (outcome, turn) = off_thread(move || (parse(), turn)).await?;
         let (parsed, user) = outcome?;
         self.turn = turn;
-        self.quota.enter_as(user).await?;
+        self.caller.quota.enter_as(user).await?;
         Ok(parsed)
     }
 
-    /// As [`ModelRegistry::choose`](crate::server::registry::ModelRegistry::choose). The request counts as that Model's.
-    pub fn choose(
-        &self,
-        name: Option<&str>,
-        kind: ModelKind,
-    ) -> Result<Arc<ServedModel>, ApiError> {
+    /// As [`ModelRegistry::choose`](crate::service::registry::ModelRegistry::choose). The request then
+    /// counts in that Model's metrics.
+    pub fn choose(&mut self, name: Option<&str>, kind: ModelKind) -> Result<Arc<ServedModel>> {
         let model = self.state.models.choose(name, kind)?;
-        let _ = self.log.model.set(Arc::clone(&model.metrics));
+        let metrics = self.state.metrics.models.iter().find(|metrics| metrics.name == model.name);
+        self.metrics = Arc::clone(metrics.unwrap_or(&self.metrics));
+        self.context.record().model = Some(Arc::clone(&self.metrics));
         Ok(Arc::clone(model))
     }
 
@@ -125,23 +123,23 @@ impl AdmittedRequest {
         off_thread(move || (work(), turn).0).await?
     }
 
-    /// Makes what `prepare` gives the tenant's own, in the prefix cache and the response cache.
-    pub async fn validate(
-        &mut self,
-        model: &ServedModel,
-        prepare: impl FnOnce(&Engine) -> Result<Prepared, ApiError> + Send + 'static,
-    ) -> Result<Validated, ApiError> {
-        let (tenant, fingerprint, arrived) =
-            (self.quota.tenant().clone(), model.loaded()?.cache_fingerprint, self.log.arrived);
-        let (engine, metrics) = (model.engine()?.for_tenant(&tenant), Arc::clone(&model.metrics));
-        let validate = move || {
-            let prepared = prepare(&engine)?.private_to(tenant.name()).arrived_at(arrived);
-            let cache_key = fingerprint.and_then(|model| ResponseCache::key(&model, &prepared));
-            Ok(Validated { prepared, cache_key, metrics })
-        };
-        let validated = self.encode(validate).await?;
-        self.memory.grow(validated.prepared.bytes())?;
-        self.in_time(validated.prepared.compiled()).await??;
-        Ok(validated)
+    /// Counts `cost` against the bound on clients' memory.
+    pub(super) fn charge(&self, cost: Cost) -> Result<()> {
+        self.caller.memory.grow(cost.bytes())
+    }
+
+    /// Sets `tokens` of the tenant's budget aside. The request is billed for what the returned meter counts.
+    pub(super) async fn reserve(&self, tokens: usize) -> Result<Arc<Meter>, ApiError> {
+        self.caller.quota.reserve(tokens as u64).await?;
+        let meter = Arc::new(Meter::new(Arc::clone(&self.metrics), self.tenant().name()));
+        self.context.record().meter = Some(Arc::clone(&meter));
+        Ok(meter)
+    }
+
+    /// Notes whether the response cache had the whole answer.
+    pub(super) fn note_lookup(&self, is_hit: bool) {
+        let result = if is_hit { "hit" } else { "miss" };
+        self.context.record().cache = Some(result);
+        self.metrics.count_lookup(result);
     }
 }

@@ -1,153 +1,136 @@
 //! The events of an answer, from the Engine or from the response cache.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use futures::FutureExt;
 use futures::future::RemoteHandle;
-use vllm_inferencer::{Allowance, Batch, Event, MemoryHold, Result};
+use vllm_inferencer::{Allowance, Event, Generation, Prepared, Result};
 
-use super::admission::{AdmittedRequest, Validated};
-use crate::api::error::{ApiError, Failure};
-use crate::api::openai::answer::billed;
+use super::admission::AdmittedRequest;
+use crate::api::dialect::Usage;
+use crate::api::error::ApiError;
 use crate::server::blocking::off_thread;
+use crate::server::context::RequestContext;
+use crate::server::memory::Cost;
 use crate::server::meter::Meter;
-use crate::server::middleware::request_log::RequestLog;
 use crate::server::response_cache::{Key, Transcript};
 
 pub struct EventStream {
-    source: Source,
+    events: Events,
     /// Sequences that have not ended.
     unfinished: usize,
-    /// What will go into the cache if all of them end well.
+    /// What will go into the response cache if every sequence ends well.
     recording: Option<(Key, Transcript)>,
-    /// If it draws on its tenant's budget as it goes, with the task that does so.
+    /// For a request that draws on its tenant's budget as it goes, with the task that keeps it supplied.
     allowance: Option<(Allowance, RemoteHandle<()>)>,
+    meter: Arc<Meter>,
     request: AdmittedRequest,
 }
 
-enum Source {
-    Engine(Batch),
-    Cache(std::vec::IntoIter<(usize, Event)>),
-}
-
-/// About what an event adds to an answer that is being put together, with its JSON.
-fn kept_bytes(event: &Event) -> usize {
-    match event {
-        Event::Prompt { text, .. } | Event::Text { text, .. } => 2 * text.len(),
-        Event::Logprob(score) => 128 * (1 + score.alternatives.len()),
-        Event::Done(_) => 512,
-        _ => 16,
-    }
+enum Events {
+    Live(Generation),
+    Replayed(std::vec::IntoIter<(usize, Event)>),
 }
 
 impl EventStream {
-    /// Reserves the tenant's Tokens, and then replays an earlier answer or queues the request.
-    pub async fn start(request: AdmittedRequest, validated: Validated) -> Result<Self, ApiError> {
-        let AdmittedRequest { state, quota, log, .. } = &request;
-        let Validated { mut prepared, cache_key, metrics } = validated;
-        let meter = Arc::new(Meter::new(Arc::clone(&metrics), quota.tenant().name()));
+    /// Reserves the tenant's Tokens, and then replays the answer that is cached under `key` or queues the request.
+    pub async fn start(
+        request: AdmittedRequest,
+        mut prepared: Prepared,
+        key: Option<Key>,
+    ) -> Result<Self, ApiError> {
+        let (quota, unfinished) = (Arc::clone(&request.caller.quota), prepared.sequences());
         let pays_as_it_goes = prepared.is_open_ended() && quota.smallest_budget().is_some();
         let reserved = match pays_as_it_goes {
-            true => prepared.prompt_ids().map(<[_]>::len).sum::<usize>() + prepared.sequences(),
+            true => prepared.prompt_ids().map(<[_]>::len).sum::<usize>() + unfinished,
             false => prepared.most_tokens(),
         };
-        quota.reserve(reserved as u64, &meter).await?;
-        let _ = log.meter.set(Arc::clone(&meter));
-
-        let (unfinished, choices) = (prepared.sequences(), prepared.choices());
-        let mut found = None;
-        if let Some((cache, key)) = state.response_cache.as_ref().zip(cache_key) {
-            if let Some(transcript) = cache.get(key).await.map(Transcript) {
-                found = off_thread(move || transcript.events(unfinished)).await?;
+        let meter = request.reserve(reserved).await?;
+        let (mut allowance, mut recording) = (None, None);
+        let events = if let Some(key) = key
+            && let Some((events, usage)) = replay(&request, &prepared, key, reserved).await?
+        {
+            meter.add(usage);
+            Events::Replayed(events.into_iter())
+        } else {
+            if pays_as_it_goes {
+                let supplied = Allowance::default();
+                supplied.grant(unfinished);
+                prepared = prepared.drawing_on(&supplied);
+                let kept = supplied.clone();
+                let (task, handle) = async move { quota.supply(&supplied).await }.remote_handle();
+                tokio::spawn(task);
+                allowance = Some((kept, handle));
             }
-            let cost = |(index, event): &(usize, Event)| match event {
-                Event::Done(response) => {
-                    billed(response, index.is_multiple_of(choices)).iter().sum()
-                }
-                _ => 0,
-            };
-            let lacking = found.iter().flatten().map(cost).sum::<usize>().saturating_sub(reserved);
-            if lacking > 0 && quota.reserve(lacking as u64, &meter).await.is_err() {
-                found = None;
-            }
-            let result = log.cache.get_or_init(|| if found.is_some() { "hit" } else { "miss" });
-            metrics.count_lookup(result);
-        }
-        let mut allowance = None;
-        let (source, recording) = match found {
-            Some(mut events) => {
-                for (index, event) in &mut events {
-                    let Event::Done(response) = event else { continue };
-                    response.time_ms = log.arrived.elapsed().as_millis() as u64;
-                    response.cached_tokens = 0;
-                    meter.add(billed(response, index.is_multiple_of(choices)));
-                }
-                (Source::Cache(events.into_iter()), None)
-            }
-            None => {
-                if pays_as_it_goes {
-                    let (supplied, quota, meter) =
-                        (Allowance::default(), Arc::clone(quota), Arc::clone(&meter));
-                    supplied.grant(unfinished);
-                    prepared = prepared.drawing_on(&supplied);
-                    let kept = supplied.clone();
-                    let (task, handle) =
-                        async move { quota.supply(&supplied, &meter).await }.remote_handle();
-                    tokio::spawn(task);
-                    allowance = Some((kept, handle));
-                }
-                meter.history().marks.get_or_insert_default();
-                let batch =
-                    prepared.on_progress(move |progress| meter.observe(progress)).start()?;
-                (Source::Engine(batch), cache_key.map(|key| (key, Transcript::default())))
-            }
+            recording = key.map(|key| (key, Transcript::default()));
+            meter.tally().phases.get_or_insert_default();
+            let meter = Arc::clone(&meter);
+            Events::Live(prepared.on_progress(move |progress| meter.observe(progress)).start()?)
         };
-        log.generating.store(true, Relaxed);
-        Ok(Self { source, unfinished, recording, allowance, request })
+        Ok(Self { events, unfinished, recording, allowance, meter, request })
     }
 
-    /// Where a stream of its events counts, and notes a failure.
-    pub fn accounts(&self) -> (Arc<MemoryHold>, Arc<RequestLog>) {
-        (Arc::clone(&self.request.memory), Arc::clone(&self.request.log))
+    pub fn context(&self) -> &RequestContext {
+        &self.request.context
     }
 
-    /// As [`Batch::next_event`].
+    /// Whether every sequence has had its last event.
+    pub fn is_over(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    /// As [`Generation::next_event`]. Drop the stream after an error.
     pub async fn next_event(&mut self) -> Option<Result<(usize, Event)>> {
-        let next = match &mut self.source {
-            Source::Engine(batch) => batch.next_event().await?,
-            Source::Cache(events) => Ok(events.next()?),
+        let next = match &mut self.events {
+            Events::Live(generation) => generation.next_event().await?,
+            Events::Replayed(events) => Ok(events.next()?),
         };
-        let AdmittedRequest { state, quota, log, memory, .. } = &self.request;
-        let next = next.and_then(|next| memory.grow(kept_bytes(&next.1)).map(|()| next));
-        if let (Ok((_, Event::Done(response))), Some(meter)) = (&next, log.meter.get()) {
-            meter.history().note_end(response.finish_reason);
-        }
-        let recording = self.recording.take();
-        match &next {
-            Ok((index, event)) => {
-                self.unfinished -= usize::from(matches!(event, Event::Done(_)));
-                self.recording =
-                    recording.and_then(|(key, so_far)| Some((key, so_far.with(*index, event)?)));
-            }
-            Err(error) => {
-                (self.unfinished, self.source) = (0, Source::Cache(Default::default()));
-                let _ = log.failure.set(Failure::of(error));
-            }
-        }
-        if self.unfinished == 0 {
-            if self.allowance.take().is_some_and(|(allowance, _)| allowance.is_closed()) {
-                // An answer that the budget cut is not the answer to its request.
-                self.recording = None;
-            }
-            if let Some((cache, (key, whole))) =
-                state.response_cache.as_ref().zip(self.recording.take())
-            {
-                cache.put(key, whole.0).await;
-            }
-            log.generating.store(false, Relaxed);
-            quota.settle(log.failure.get().copied()).await;
-        }
-        Some(next)
+        Some(async { self.account_for(next?).await }.await)
     }
+
+    async fn account_for(&mut self, (index, event): (usize, Event)) -> Result<(usize, Event)> {
+        self.request.charge(Cost::Event(&event))?;
+        self.recording.take_if(|(_, transcript)| !transcript.push(index, &event));
+        if let Event::Done(response) = &event {
+            self.meter.tally().note_end(response.finish_reason);
+            self.unfinished -= 1;
+        }
+        if self.is_over() {
+            // An answer that the budget cut is not the answer to its request.
+            let is_cut = self.allowance.take().is_some_and(|(allowance, _)| allowance.is_closed());
+            if let Some((key, transcript)) = self.recording.take().filter(|_| !is_cut)
+                && let Some(cache) = &self.request.state.response_cache
+            {
+                cache.put(key, transcript.0).await;
+            }
+        }
+        Ok((index, event))
+    }
+}
+
+/// The events that are cached under `key` and their cost, if the tenant can pay what is beyond `reserved`.
+async fn replay(
+    request: &AdmittedRequest,
+    prepared: &Prepared,
+    key: Key,
+    reserved: usize,
+) -> Result<Option<(Vec<(usize, Event)>, Usage)>> {
+    let Some(cache) = &request.state.response_cache else { return Ok(None) };
+    let (sequences, mut found, mut usage) = (prepared.sequences(), None, Usage::default());
+    if let Some(transcript) = cache.get(key).await.map(Transcript) {
+        found = off_thread(move || transcript.events(sequences)).await?;
+    }
+    for (index, event) in found.iter_mut().flatten() {
+        if let Event::Done(response) = event {
+            response.time_ms = request.context.arrived.elapsed().as_millis() as u64;
+            response.cached_tokens = 0;
+            usage.add(Usage::of(response, *index % prepared.choices()));
+        }
+    }
+    let lacking = usage.total().saturating_sub(reserved);
+    if lacking > 0 && request.caller.quota.reserve(lacking as u64).await.is_err() {
+        found = None;
+    }
+    request.note_lookup(found.is_some());
+    Ok(found.map(|events| (events, usage)))
 }

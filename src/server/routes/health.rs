@@ -9,8 +9,8 @@ use utoipa::ToSchema;
 use vllm_inferencer::InferenceError;
 
 use crate::api::error::ApiError;
-use crate::server::runner::{Provenance, Runner};
 use crate::server::state::Shared;
+use crate::service::loading::{AnyEngine, Provenance};
 
 #[derive(Serialize, ToSchema)]
 pub struct Health {
@@ -40,7 +40,7 @@ pub async fn health(state: Shared) -> (StatusCode, Json<Health>) {
         Err(status) => (StatusCode::SERVICE_UNAVAILABLE, status),
     };
     let model = state.models.first();
-    let device = model.runner().ok().map(|runner| runner.device().to_string());
+    let device = model.loaded().ok().map(|loaded| loaded.engine.device().to_string());
     let version = env!("CARGO_PKG_VERSION");
     let provenance = model.loaded().ok().map(|loaded| loaded.provenance.clone());
     let names = state.models.all().map(|model| model.name.clone());
@@ -69,10 +69,10 @@ pub async fn livez() -> Json<Alive> {
 ))]
 pub async fn metrics(state: Shared, headers: HeaderMap) -> Result<impl IntoResponse, ApiError> {
     let loads: Vec<_> =
-        state.models.runners().map(|(name, runner)| (name, runner.load())).collect();
-    let gpu_bytes = state.models.runners().find_map(|(_, runner)| match runner {
-        Runner::Generator(engine) => engine.gpu_memory_used(),
-        Runner::Encoder(_) => None,
+        state.models.engines().map(|(name, engine)| (name, engine.occupancy())).collect();
+    let gpu_bytes = state.models.engines().find_map(|(_, engine)| match engine {
+        AnyEngine::Generator(engine) => engine.gpu_memory_used(),
+        AnyEngine::Encoder(_) => None,
     });
     let by_tenant = state.metrics_auth.as_ref().is_some_and(|auth| auth.identify(&headers).is_ok());
     let text = state.metrics.render(&loads, gpu_bytes, by_tenant);

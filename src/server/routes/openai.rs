@@ -1,7 +1,33 @@
 //! The routes under `/v1`, as OpenAI's clients speak them.
 
-mod answer;
-pub mod chat;
-pub mod completions;
 pub mod embeddings;
 pub mod models;
+
+use axum::response::Response;
+
+use crate::api::error::ApiError;
+use crate::api::openai::answer::Answer;
+use crate::api::openai::chat::{ChatBody, ChatChoice};
+use crate::api::openai::completions::{Choice, CompletionBody};
+use crate::server::pipeline::admission::AdmittedRequest;
+use crate::server::pipeline::answer::respond;
+
+/// Write the assistant's next message, as OpenAI's API does.
+#[utoipa::path(post, path = "/v1/chat/completions", tag = "chat", request_body = ChatBody, responses(
+    (status = OK, description = "The choices. A stream has chunks with a `delta` for a `message`, then `[DONE]`", content(
+        (Answer<ChatChoice> = "application/json"), ("text/event-stream"))),
+    ApiError,
+))]
+pub async fn chat(request: AdmittedRequest) -> Result<Response, ApiError> {
+    respond::<ChatBody>(request).await
+}
+
+/// Continue or score Prompts, as OpenAI's API does.
+#[utoipa::path(post, path = "/v1/completions", tag = "completions", request_body = CompletionBody, responses(
+    (status = OK, description = "The choices. A stream has chunks of the same form, then `[DONE]`", content(
+        (Answer<Choice> = "application/json"), ("text/event-stream"))),
+    ApiError,
+))]
+pub async fn complete(request: AdmittedRequest) -> Result<Response, ApiError> {
+    respond::<CompletionBody>(request).await
+}

@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vllm_inferencer::{EncodeRequest, InferenceError, ModelKind};
 
+use crate::api::dialect::Heading;
 use crate::api::embed::Truncation;
 use crate::api::error::ApiError;
 use crate::api::json::{self, Rest};
 use crate::api::openai::embeddings::InputUsage;
 use crate::server::pipeline::admission::AdmittedRequest;
 use crate::server::pipeline::vectors::Vectors;
-use crate::server::state::Shared;
 
 /// Null means absent, and unknown fields are ignored.
 #[derive(Deserialize, ToSchema)]
@@ -62,7 +62,7 @@ pub struct Reranking {
 
 #[derive(Serialize, ToSchema)]
 struct Ranked {
-    /// Its place in `documents`.
+    /// The document's index in `documents`.
     index: usize,
     /// As sentence-transformers gives it: from 0 to 1, unless the Model asks for its raw logit.
     relevance_score: f32,
@@ -75,10 +75,7 @@ struct Ranked {
     (status = OK, description = "The best documents", body = Reranking),
     ApiError,
 ))]
-pub async fn rerank(
-    state: Shared,
-    mut request: AdmittedRequest,
-) -> Result<Json<Reranking>, ApiError> {
+pub async fn rerank(mut request: AdmittedRequest) -> Result<Json<Reranking>, ApiError> {
     let body: RerankBody = request.parse().await?;
     let model = request.choose(body.model.as_deref(), ModelKind::Reranker)?;
     let neutral = serde_json::json!({
@@ -86,7 +83,7 @@ pub async fn rerank(
         "use_activation": [], "truncation_side": ["right"], "relevant_spans": [],
     });
     json::refuse_unsupported(&body.rest, &neutral, |_| "leave it out")?;
-    // Parsed, they may be far larger than the body that counts for them.
+    // Parsed fields may be far larger than the body, which is all that the memory bound counts.
     drop(body.rest);
     let text = |(GivenDocument::Text(text) | GivenDocument::Object(Document { text }))| text;
     let mut texts: Vec<String> =
@@ -95,7 +92,7 @@ pub async fn rerank(
     if query.trim().is_empty() {
         return Err(InferenceError::invalid("query", "query is empty: say what to look for").into());
     }
-    let longest = model.runner()?.max_sequence_length();
+    let longest = model.encoder()?.max_sequence_length();
     if let Some(limit) = body.max_tokens_per_doc.filter(|&limit| limit < longest) {
         let message = format!(
             "max_tokens_per_doc must be at least the Model's {longest} Tokens, not {limit}: for a \
@@ -103,7 +100,7 @@ pub async fn rerank(
         );
         return Err(InferenceError::invalid("max_tokens_per_doc", message).into());
     }
-    let truncates = state.truncates || body.max_tokens_per_doc.is_some();
+    let truncates = request.state.truncates || body.max_tokens_per_doc.is_some();
     let asked = body.truncation.apply(EncodeRequest::rerank(query, &texts), truncates)?;
     if body.return_documents != Some(true) {
         texts = Vec::new();
@@ -116,10 +113,11 @@ pub async fn rerank(
     let mut results: Vec<_> = each.into_iter().flatten().enumerate().map(rank).collect();
     results.sort_by(|a, b| b.relevance_score.total_cmp(&a.relevance_score));
     results.truncate(body.top_n.filter(|&count| count > 0).unwrap_or(usize::MAX));
+    let Heading { stamp, model, system_fingerprint } = model.heading(request.stamp())?;
     Ok(Json(Reranking {
-        id: request.id().into(),
-        model: model.name.clone(),
-        system_fingerprint: model.loaded()?.provenance.system_fingerprint.clone(),
+        id: stamp.request_id,
+        model,
+        system_fingerprint,
         results,
         usage: InputUsage { prompt_tokens: tokens, total_tokens: tokens },
     }))

@@ -47,7 +47,7 @@ pub async fn tokenize(
     mut request: AdmittedRequest,
 ) -> Result<Json<Tokenized>, ApiError> {
     let body: TokenizeBody = request.parse().await?;
-    let engine = state.models.find(body.model.as_deref())?.runner()?.clone();
+    let engine = state.models.find(body.model.as_deref())?.loaded()?.engine.clone();
     let encode = request.encode(move || {
         let (tokenizer, add_special) = (engine.tokenizer(), body.add_special_tokens);
         let tokens = match (body.prompt, body.conversation.messages.is_some()) {
@@ -92,7 +92,7 @@ pub async fn detokenize(
     mut request: AdmittedRequest,
 ) -> Result<Json<Detokenized>, ApiError> {
     let body: DetokenizeBody = request.parse().await?;
-    let engine = state.models.find(body.model.as_deref())?.runner()?.clone();
+    let engine = state.models.find(body.model.as_deref())?.loaded()?.engine.clone();
     let decode = request.encode(move || {
         let (tokens, tokenizer) = (json::required("tokens", body.tokens)?, engine.tokenizer());
         check_length("tokens", tokens.len(), "ids")?;
@@ -142,7 +142,7 @@ pub async fn info(
 ) -> Result<Json<TokenizerInfo>, ApiError> {
     state.readiness().map_err(error::not_ready)?;
     let query = query.map_err(|error| InferenceError::invalid("model", error.body_text()))?;
-    let tokenizer = state.models.find(query.model.as_deref())?.runner()?.tokenizer();
+    let tokenizer = state.models.find(query.model.as_deref())?.loaded()?.engine.tokenizer();
     Ok(Json(TokenizerInfo {
         bos_token: tokenizer.bos_token().map(str::to_owned),
         eos_token: tokenizer.eos_token().map(str::to_owned),

@@ -19,7 +19,7 @@ pub struct Claim {
 }
 
 /// The end of the present period of so many `seconds`.
-pub fn period_end(seconds: u64) -> u64 {
+fn period_end(seconds: u64) -> u64 {
     (now() / seconds + 1) * seconds
 }
 

@@ -6,6 +6,7 @@
 use std::num::NonZeroU64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use axum::http::StatusCode;
 use futures::future::{join, join_all};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -17,11 +18,10 @@ use super::lease;
 use super::ledger::Ledger;
 use super::rate::{Entry, Rates};
 use super::scope::{Scope, User};
-use crate::api::error::{ApiError, Failure};
-use crate::server::meter::Meter;
+use crate::api::error::ApiError;
 use crate::server::redis::RedisClient;
 
-/// A request with no Max Tokens takes its budget in parts of this share, and of at most so many Tokens.
+/// A request with no Max Tokens reserves one sixteenth of the budget at a time, and at most 256 Tokens.
 const INSTALMENTS: u64 = 16;
 const LARGEST_INSTALMENT: u64 = 256;
 
@@ -77,7 +77,7 @@ struct Hold {
 }
 
 impl Hold {
-    /// Gives back all but what was `used`. The task ends once other replicas can see that.
+    /// Gives back all but what was `used`. The returned task ends once other replicas can see the refund.
     fn settle(mut self, used: u64) -> Option<JoinHandle<()>> {
         self.used = used;
         self.shared.take()
@@ -94,7 +94,7 @@ impl Drop for Hold {
     }
 }
 
-/// What one request holds of the limits, until it is settled or dropped.
+/// What one request holds of the limits, until the guard is settled.
 pub struct QuotaGuard {
     account: Arc<Account>,
     quotas: Quotas,
@@ -107,7 +107,6 @@ struct Held {
     entries: Vec<Entry>,
     /// Each instalment, in each budget.
     instalments: Vec<Vec<Hold>>,
-    meter: Option<Arc<Meter>>,
 }
 
 impl QuotaGuard {
@@ -123,7 +122,7 @@ impl QuotaGuard {
         self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The tenant's come first, so that what they refuse never touches everybody's.
+    /// The tenant's limits come first, so that a request that they refuse never counts against the global limits.
     fn levels(&self) -> [(Scope, Limits); 2] {
         [
             (Scope::Tenant(self.tenant().clone()), self.account.limits),
@@ -135,7 +134,7 @@ impl QuotaGuard {
         self.levels().into_iter().filter_map(|(_, limits)| Some(limits.budget?.0.get())).min()
     }
 
-    /// Takes one of the concurrent requests, and one of the minute's.
+    /// Counts the request against the limits on concurrent requests and on requests a minute.
     pub async fn enter(&self) -> Result<(), ApiError> {
         for (scope, limits) in self.levels() {
             let hold = self
@@ -148,7 +147,7 @@ impl QuotaGuard {
         Ok(())
     }
 
-    /// Takes one of the `user`'s requests of the minute.
+    /// Counts the request against the `user`'s requests a minute.
     pub async fn enter_as(&self, user: Option<User>) -> Result<(), ApiError> {
         let Some(user) = user else { return Ok(()) };
         self.count(Scope::User(self.tenant().clone(), user), self.account.user_requests_per_minute)
@@ -163,9 +162,8 @@ impl QuotaGuard {
         Ok(())
     }
 
-    /// Sets aside so many more `tokens` before the request can use them, so that no budget is ever overdrawn.
-    /// It will be charged what the `meter` counts.
-    pub async fn reserve(&self, tokens: u64, meter: &Arc<Meter>) -> Result<(), ApiError> {
+    /// Sets more `tokens` aside before the request can use them, so that no budget is ever overdrawn.
+    pub async fn reserve(&self, tokens: u64) -> Result<(), ApiError> {
         let mut holds: Vec<Hold> = Vec::new();
         for (scope, limits) in self.levels() {
             let claim = || {
@@ -181,19 +179,17 @@ impl QuotaGuard {
                 }
             }
         }
-        let mut held = self.held();
-        held.instalments.push(holds);
-        held.meter = Some(Arc::clone(meter));
+        self.held().instalments.push(holds);
         Ok(())
     }
 
-    /// Keeps an `allowance` supplied from the budgets, a small part at a time, until one runs out.
-    pub async fn supply(&self, allowance: &Allowance, meter: &Arc<Meter>) {
+    /// Keeps an `allowance` supplied from the budgets, a small part at a time, until a budget runs out.
+    pub async fn supply(&self, allowance: &Allowance) {
         let limit = self.smallest_budget().unwrap_or(u64::MAX);
         loop {
             allowance.exhausted().await;
             let mut tokens = (limit / INSTALMENTS).clamp(1, LARGEST_INSTALMENT);
-            while self.reserve(tokens, meter).await.is_err() {
+            while self.reserve(tokens).await.is_err() {
                 tokens /= 2;
                 if tokens == 0 {
                     return allowance.close();
@@ -203,20 +199,19 @@ impl QuotaGuard {
         }
     }
 
-    /// Gives back what was not used. It comes before the last of the answer, so that a client's
-    /// next request finds that free on any replica. One that was put off does not count towards the minute's.
-    pub async fn settle(&self, failure: Option<Failure>) {
+    /// Gives back all but the `used` Tokens, and waits until other replicas can see that. A request that was
+    /// answered with 429 or 503 does not count towards the requests of the minute.
+    pub async fn settle(&self, used: usize, status: StatusCode) {
         let mut entries = std::mem::take(&mut self.held().entries);
-        entries.retain(|_| {
-            failure.is_some_and(|failure| matches!(failure.status.as_u16(), 429 | 503))
-        });
+        entries.retain(|_| matches!(status.as_u16(), 429 | 503));
         let refunds = entries.into_iter().map(|entry| self.quotas.rates.refund(entry));
-        join(join_all(self.release()), join_all(refunds)).await;
+        join(join_all(self.release(used)), join_all(refunds)).await;
     }
 
-    fn release(&self) -> Vec<JoinHandle<()>> {
-        let Held { concurrent, instalments, meter, .. } = std::mem::take(&mut *self.held());
-        let mut unpaid = meter.map_or(0, |meter| meter.tokens().iter().sum());
+    /// As [`settle`](Self::settle), without the wait and the refund.
+    pub fn release(&self, used: usize) -> Vec<JoinHandle<()>> {
+        let Held { concurrent, instalments, .. } = std::mem::take(&mut *self.held());
+        let mut unpaid = used as u64;
         let charge = |holds: Vec<Hold>| {
             let used = holds.first().map_or(0, |hold| hold.claim.amount.min(unpaid));
             unpaid -= used;
@@ -228,11 +223,5 @@ impl QuotaGuard {
             .chain(concurrent.into_iter().map(|hold| hold.settle(0)))
             .flatten()
             .collect()
-    }
-}
-
-impl Drop for QuotaGuard {
-    fn drop(&mut self) {
-        self.release();
     }
 }

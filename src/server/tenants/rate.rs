@@ -1,4 +1,4 @@
-//! Requests a minute, as a sliding window: a log of those in the last 60 seconds, here and in Redis.
+//! Requests a minute, as a sliding window: a log of the last 60 seconds' requests, in this process and in Redis.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -7,50 +7,32 @@ use std::time::{Duration, Instant};
 use lru::LruCache;
 use redis::Cmd;
 
-use super::claim::period_end;
 use super::scope::Scope;
-use crate::api::clock::now;
 use crate::api::error::ApiError;
 use crate::server::error;
 use crate::server::redis::{NoAnswer, RedisClient, script};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// A replica remembers so many of a tenant's users, and forgets those that have been quiet the longest.
+/// A replica remembers this many of a tenant's users, and forgets those that have been quiet the longest.
 const MOST_USERS: usize = 1 << 16;
 
-/// Logs a request and gives 0, or gives the seconds until there is room for it.
+/// Logs a request and gives 0, or gives the seconds until there is room for the request.
 ///
-/// Keys: the log; and for a tenant, this minute of the clock and the one before, in which replicas of the first
-/// release count. We count there too, for them, and note how many of those the log has. Arguments: the request's
-/// name, the limit, and the seconds left of this minute.
+/// Key: the log. Arguments: the request's name, and the limit.
 const ENTER: &str = "
 -- A script whose first write is a removal may run in a Redis that is full.
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - 60000)
 local over = redis.call('ZCARD', KEYS[1]) - ARGV[2]
-for at = 2, #KEYS do
-  local count = redis.call('HMGET', KEYS[at], 'spent', 'held', 'logged')
-  over = over + (count[1] or 0) + (count[2] or 0) - (count[3] or 0)
-end
 if over >= 0 then
   local oldest = redis.call('ZRANGE', KEYS[1], over, over, 'WITHSCORES')[2]
-  return math.max(1, oldest and math.ceil((oldest + 60000 - now) / 1000) or tonumber(ARGV[3]))
+  return math.max(1, math.ceil((oldest + 60000 - now) / 1000))
 end
 redis.call('ZADD', KEYS[1], now, ARGV[1])
 redis.call('PEXPIRE', KEYS[1], 60000)
-if KEYS[2] then
-  for _, field in ipairs({'spent', 'logged'}) do redis.call('HINCRBY', KEYS[2], field, 1) end
-  redis.call('EXPIRE', KEYS[2], ARGV[3] + 60)
-end
 return 0";
 
-/// Undoes that, with the same keys and name.
-const REFUND: &str = "
-if redis.call('ZREM', KEYS[1], ARGV[1]) == 1 and KEYS[2] and redis.call('EXISTS', KEYS[2]) == 1 then
-  for _, field in ipairs({'spent', 'logged'}) do redis.call('HINCRBY', KEYS[2], field, -1) end
-end";
-
-/// This replica's requests by scope. A tenant's users are kept apart from all else, so that they push out only each other.
+/// This replica's requests by scope. A tenant's users are kept apart from all else, so that they evict only each other.
 #[derive(Default)]
 struct Logs(HashMap<Option<Scope>, LruCache<Scope, VecDeque<Instant>>>);
 
@@ -98,7 +80,7 @@ pub struct Rates {
 pub struct Entry {
     scope: Scope,
     at: Instant,
-    /// What takes it out of Redis, if it may be there.
+    /// The command that takes the request out of Redis, if the request may be logged there.
     refund: Option<Cmd>,
 }
 
@@ -122,21 +104,10 @@ impl Rates {
         let mut entry = Entry { scope, at, refund: None };
         let Some(redis) = &self.redis else { return Ok(entry) };
 
-        let (start, end, name) =
-            (format!("{}:requests", entry.scope.key()), period_end(60), rand::random::<u64>());
-        let keys = [
-            format!("{start}:log"),
-            format!("{start}:60:{end}"),
-            format!("{start}:60:{}", end - 60),
-        ];
-        let keys = &keys.each_ref().map(String::as_str)
-            [..if let Scope::Tenant(_) = entry.scope { 3 } else { 1 }];
-        match redis
-            .ask(script(ENTER, keys).arg(name).arg(limit).arg(end.saturating_sub(now())))
-            .await
-        {
+        let (log, name) = (format!("{}:requests:log", entry.scope.key()), rand::random::<u64>());
+        match redis.ask(script(ENTER, &[&log]).arg(name).arg(limit)).await {
             Ok(0) | Err(NoAnswer::Failed) => {
-                entry.refund = Some(script(REFUND, keys).arg(name).clone())
+                entry.refund = Some(redis::cmd("ZREM").arg(log).arg(name).clone())
             }
             Err(NoAnswer::NotAsked) => {}
             Ok(wait) => {

@@ -11,8 +11,9 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::SdkTracer;
 
 use crate::api::json::Rest;
+use crate::server::meter::{Phases, Tally};
 
-/// Fields of a body, each with its name below `gen_ai.request`. A later one wins.
+/// Fields of a body, each with its name below `gen_ai.request`. A later field wins.
 const COUNTS: [(&str, &str); 5] = [
     ("max_tokens", "max_tokens"),
     ("max_completion_tokens", "max_tokens"),
@@ -30,7 +31,7 @@ pub struct RequestSpan {
     context: Context,
     /// One moment by both clocks.
     start: (Instant, SystemTime),
-    /// If its route runs a Model.
+    /// `None` unless the route runs a Model.
     operation: Option<&'static str>,
 }
 
@@ -40,10 +41,8 @@ pub struct Summary<'a> {
     pub error: Option<&'static str>,
     pub tenant: Option<&'a str>,
     pub model: Option<&'a str>,
-    pub tokens: Option<[u64; 2]>,
-    pub finish_reasons: Vec<&'static str>,
-    /// If it got as far as the Engine's queue: when it left that, and when it got its first and last Tokens.
-    pub marks: Option<[Option<Instant>; 3]>,
+    /// `None` unless the request reserved Tokens.
+    pub tally: Option<Tally>,
 }
 
 /// The caller's span, as its `traceparent` names it.
@@ -69,15 +68,9 @@ impl RequestSpan {
         parent: &Context,
         method: &Method,
         route: &str,
+        operation: Option<&'static str>,
         id: &str,
     ) -> Self {
-        let operation = match route {
-            "/v1/chat/completions" => Some("chat"),
-            "/generate" | "/v1/completions" => Some("text_completion"),
-            "/v1/embeddings" => Some("embeddings"),
-            "/v1/rerank" | "/rerank" => Some("rerank"),
-            _ => None,
-        };
         let method =
             if [Method::GET, Method::POST].contains(method) { method.as_str() } else { "_OTHER" };
         let mut texts = vec![
@@ -109,7 +102,7 @@ impl RequestSpan {
         &self.context
     }
 
-    /// Takes only numbers.
+    /// Records the body's numeric settings, and no text.
     pub fn note_settings(&self, body: &Rest) {
         let count = |(field, name)| Some((name, Value::from(body.get(field)?.as_i64()?)));
         let share = |name| Some((name, Value::from(body.get(name)?.as_f64()?)));
@@ -125,10 +118,7 @@ impl RequestSpan {
         );
     }
 
-    pub fn end(
-        &self,
-        Summary { status, error, tenant, model, tokens, finish_reasons, marks }: Summary,
-    ) {
+    pub fn end(&self, Summary { status, error, tenant, model, tally }: Summary) {
         let (span, end) = (self.context.span(), Instant::now());
         let texts = [
             ("error.type", error),
@@ -142,10 +132,11 @@ impl RequestSpan {
                 .filter_map(|(name, text)| Some(KeyValue::new(name, text?.to_owned()))),
         );
         span.set_attribute(KeyValue::new("http.response.status_code", i64::from(status.as_u16())));
-        let counts = ["gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens"]
-            .into_iter()
-            .zip(tokens.into_iter().flatten());
-        span.set_attributes(counts.map(|(name, count)| KeyValue::new(name, count as i64)));
+        if let Some(Tally { usage, .. }) = &tally {
+            span.set_attribute(KeyValue::new("gen_ai.usage.input_tokens", usage.input as i64));
+            span.set_attribute(KeyValue::new("gen_ai.usage.output_tokens", usage.output as i64));
+        }
+        let Tally { phases, finish_reasons, .. } = tally.unwrap_or_default();
         if !finish_reasons.is_empty() {
             let reasons = Array::String(finish_reasons.into_iter().map(Into::into).collect());
             span.set_attribute(KeyValue::new(
@@ -163,9 +154,10 @@ impl RequestSpan {
         let time =
             |instant: Instant| self.start.1 + instant.saturating_duration_since(self.start.0);
         let mut from = Some(self.start.0);
-        for (name, until) in
-            ["queue", "prefill", "decode"].into_iter().zip(marks.into_iter().flatten())
-        {
+        let ends = phases.map(|Phases { started, first_token, last_token }| {
+            [("queue", started), ("prefill", first_token), ("decode", last_token)]
+        });
+        for (name, until) in ends.into_iter().flatten() {
             let Some(from) = std::mem::replace(&mut from, until) else { break };
             let phase = self.tracer.span_builder(name).with_start_time(time(from));
             phase

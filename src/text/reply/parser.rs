@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::format::{END_THINK, NAME, Reasoning, ReplyFormat, THINK};
 
 /// A stretch of a reply. Those of one kind join, and where the completion was cut makes no difference.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Deserialize, serde::Serialize)]
 #[non_exhaustive]
 pub enum ReplyPart {
     /// Text between `<think>` and `</think>`.

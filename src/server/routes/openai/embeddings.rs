@@ -10,7 +10,6 @@ use crate::api::openai::embeddings::Embeddings;
 use crate::server::blocking::off_thread;
 use crate::server::pipeline::admission::AdmittedRequest;
 use crate::server::pipeline::vectors::Vectors;
-use crate::server::state::Shared;
 
 /// More vectors than this are written off the HTTP threads.
 const FEW_VECTORS: usize = 8;
@@ -20,14 +19,14 @@ const FEW_VECTORS: usize = 8;
     (status = OK, description = "The vectors, in the order of the texts", body = Embeddings),
     ApiError,
 ))]
-pub async fn embed(state: Shared, mut request: AdmittedRequest) -> Result<Response, ApiError> {
+pub async fn embed(mut request: AdmittedRequest) -> Result<Response, ApiError> {
     let body: EmbeddingBody = request.parse().await?;
     let model = request.choose(body.model.as_deref(), ModelKind::Embedder)?;
-    let (is_base64, asked) = (body.is_base64()?, body.into_request(None, state.truncates)?);
+    let (is_base64, asked) = (body.is_base64()?, body.into_request(None, request.state.truncates)?);
     let Vectors { each, tokens } = Vectors::of(&mut request, &model, asked).await?;
 
-    let source = [model.name.clone(), model.loaded()?.provenance.system_fingerprint.clone()];
+    let heading = model.heading(request.stamp())?;
     let is_small = each.len() <= FEW_VECTORS;
-    let write = move || Json(Embeddings::new(each, tokens, is_base64, source)).into_response();
+    let write = move || Json(Embeddings::new(each, tokens, is_base64, heading)).into_response();
     Ok(if is_small { write() } else { off_thread(write).await? })
 }

@@ -8,9 +8,9 @@ use utoipa::ToSchema;
 
 use crate::api::error::ApiError;
 use crate::server::error;
-use crate::server::registry::ServedModel;
-use crate::server::runner::Provenance;
 use crate::server::state::Shared;
+use crate::service::loading::Provenance;
+use crate::service::registry::ServedModel;
 
 #[derive(Serialize, ToSchema)]
 pub struct ModelList {
@@ -43,12 +43,12 @@ fn card(state: &Shared, model: &ServedModel) -> Result<ModelCard, ApiError> {
     Ok(ModelCard {
         id: model.name.clone(),
         object: "model",
-        created: model.since,
+        created: state.started,
         owned_by: env!("CARGO_PKG_NAME"),
         root: model.root.clone(),
         parent: model.parent.clone(),
-        kind: model.runner()?.kind().to_string(),
-        max_model_len: model.runner()?.max_sequence_length(),
+        kind: model.loaded()?.engine.kind().to_string(),
+        max_model_len: model.loaded()?.engine.max_sequence_length(),
         provenance: model.loaded()?.provenance.clone(),
     })
 }

@@ -1,0 +1,123 @@
+//! What an API for generating text must supply: how its body becomes a request, and how events become its answer.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use utoipa::ToSchema;
+use vllm_inferencer::{Chat, Engine, Event, Prepared, Request, Response, Result};
+
+use super::error::ApiError;
+use super::sampling::Sampling;
+
+/// The body of a request to generate.
+pub trait Dialect: DeserializeOwned + ToSchema + Send + 'static {
+    type Writer: Writer;
+
+    fn model(&self) -> Option<&str>;
+
+    fn is_streamed(&self) -> bool;
+
+    /// The field that asks for structured output, which a grammar's error names.
+    fn form_field(&self) -> &'static str {
+        "structured_outputs"
+    }
+
+    fn prepare(
+        self,
+        engine: &Engine,
+        defaults: &Defaults,
+        heading: Heading,
+    ) -> Result<(Prepared, Self::Writer), ApiError>;
+}
+
+/// Spells a request's events as one whole answer, or as a stream of chunks.
+pub trait Writer: Send + 'static {
+    type Whole: Serialize;
+    type Chunk: Serialize + Send;
+
+    /// The data of the event that closes a stream.
+    const CLOSING: Option<&str> = None;
+
+    /// Takes an event of the sequence at `index`. True if a stream should now send that sequence's chunk.
+    fn push(&mut self, index: usize, event: Event) -> bool;
+
+    /// What has not been sent of the sequence at `index`.
+    fn chunk(&mut self, index: usize) -> Result<Self::Chunk>;
+
+    /// A chunk to send after every sequence has ended. Called until it gives `None`.
+    fn trailer(&mut self) -> Option<Self::Chunk> {
+        None
+    }
+
+    fn whole(self) -> Result<Self::Whole>;
+
+    /// The first sequence's answer as a table's cell has it.
+    fn cell(whole: &Self::Whole) -> Result<String>;
+
+    /// About how many bytes the answer takes that no event accounts for.
+    fn extra_bytes(&self) -> usize {
+        0
+    }
+}
+
+/// What holds where a body says nothing.
+#[derive(Clone)]
+pub struct Defaults {
+    pub request: Request,
+    /// For the OpenAI routes.
+    pub max_tokens: Option<usize>,
+    /// If set, the `prompt` of a `/generate` body is a user's message in this conversation.
+    pub chat: Option<Chat>,
+    /// If set, an OpenAI body samples as that API does, and these settings then override the checkpoint's.
+    pub openai_sampling: Option<Sampling>,
+}
+
+/// The server's defaults.
+impl Default for Defaults {
+    fn default() -> Self {
+        let openai_sampling = Some(Sampling::default());
+        Self { request: Request::new(""), max_tokens: None, chat: None, openai_sampling }
+    }
+}
+
+/// What sets one answer apart from another to the same body.
+pub struct Stamp {
+    pub request_id: String,
+    /// Seconds since 1970.
+    pub created: u64,
+    /// Tool calls' ids follow from this number and the Prompt.
+    pub call_seed: u64,
+}
+
+/// What every chunk of an answer repeats.
+pub struct Heading {
+    pub stamp: Stamp,
+    pub model: String,
+    pub system_fingerprint: String,
+}
+
+/// Tokens that a request is billed for.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub input: usize,
+    /// End-of-text Tokens count.
+    pub output: usize,
+}
+
+impl Usage {
+    /// Prompt Tokens are billed once, on `choice` 0.
+    pub fn of(response: &Response, choice: usize) -> Self {
+        Self {
+            input: if choice == 0 { response.prompt_tokens } else { 0 },
+            output: response.tokens_generated + usize::from(response.reply.end_token.is_some()),
+        }
+    }
+
+    pub fn total(self) -> usize {
+        self.input + self.output
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.input += other.input;
+        self.output += other.output;
+    }
+}
