@@ -140,7 +140,7 @@ KERNEL rotate(float* out, const float* qkv, const float* angles, const float* qu
 }
 
 // Where one row of a pass is in its sequence.
-struct Place {
+struct RowMapping {
     unsigned position;  // NONE for a row that only pads the pass
     unsigned first;     // the first position that this pass writes
     unsigned table;     // where the sequence's block table starts in `tables`
@@ -148,7 +148,7 @@ struct Place {
 
 // `attend` for heads of up to PARTS * WARP dimensions, which lie across the lanes of each warp.
 template <int PARTS>
-__device__ inline void attend_in_parts(float* out, const float* qkv, float* pool, Place place, const unsigned* table,
+__device__ inline void attend_in_parts(float* out, const float* qkv, float* pool, RowMapping row, const unsigned* table,
                                        int heads, int kv_heads, int head_size, float scale, float* shared) {
     // A warp loads this many positions before it uses any. They are in one block of the pool.
     constexpr int AT_ONCE = BLOCK_SIZE / PARTS;
@@ -161,10 +161,10 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
         return pool + (Int(block) * BLOCK_SIZE + position % BLOCK_SIZE) * 2 * kv_width + head / group * head_size;
     };
     const auto fresh = [&](unsigned position) {
-        return qkv - Int(place.position - position) * qkv_width + (heads + head / group) * head_size;
+        return qkv - Int(row.position - position) * qkv_width + (heads + head / group) * head_size;
     };
-    const auto block_of = [&](unsigned position) { return table[min(position, place.position) / BLOCK_SIZE]; };
-    const unsigned own_block = block_of(place.position);
+    const auto block_of = [&](unsigned position) { return table[min(position, row.position) / BLOCK_SIZE]; };
+    const unsigned own_block = block_of(row.position);
     unsigned block = block_of(warp * AT_ONCE);
     await_earlier_kernels();
 
@@ -173,11 +173,11 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
     for (int part = 0; part < PARTS; part++) {
         query[part] = part * WARP + lane < head_size ? qkv[head * head_size + part * WARP + lane] : 0;
     }
-    for (unsigned start = warp * AT_ONCE; start <= place.position; start += WARPS * AT_ONCE) {
+    for (unsigned start = warp * AT_ONCE; start <= row.position; start += WARPS * AT_ONCE) {
         float keys[AT_ONCE][PARTS], values[AT_ONCE][PARTS], scores[AT_ONCE], higher = peak;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-            const float* from = start + i < place.first ? stored(block, start + i) : fresh(min(start + i, place.position));
+            const float* from = start + i < row.first ? stored(block, start + i) : fresh(min(start + i, row.position));
 #pragma unroll
             for (int part = 0; part < PARTS; part++) {
                 const int k = part * WARP + lane;
@@ -192,7 +192,7 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
 #pragma unroll
             for (int part = 0; part < PARTS; part++) dot += query[part] * keys[i][part];
             dot = warp_sum(dot);
-            scores[i] = start + i <= place.position ? dot * scale : -INFINITY;
+            scores[i] = start + i <= row.position ? dot * scale : -INFINITY;
             higher = fmaxf(higher, scores[i]);
         }
         const float fade = expf(peak - higher);
@@ -216,9 +216,9 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
 
     if (thread >= head_size) return;
     if (head % group == 0) {
-        const float key = fresh(place.position)[thread], value = fresh(place.position)[kv_width + thread];
-        stored(own_block, place.position)[thread] = key;
-        stored(own_block, place.position)[kv_width + thread] = value;
+        const float key = fresh(row.position)[thread], value = fresh(row.position)[kv_width + thread];
+        stored(own_block, row.position)[thread] = key;
+        stored(own_block, row.position)[kv_width + thread] = value;
     }
     float highest = -INFINITY, sum = 0, weight = 0;
     for (int other = 0; other < WARPS; other++) highest = fmaxf(highest, peaks[other]);
@@ -234,21 +234,21 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
 //
 // Positions of this pass are read from `qkv` and only earlier ones from the pool, so storing needs no
 // launch of its own. Each warp keeps an online softmax over its share of the positions.
-KERNEL attend(float* out, const float* qkv, float* pool, const Place* places, const unsigned* tables,
+KERNEL attend(float* out, const float* qkv, float* pool, const RowMapping* rows, const unsigned* tables,
               Int heads, Int kv_heads, Int head_size, double scale) {
     __shared__ float shared[WARPS * (2 + LARGEST_HEAD)];
-    const Place place = places[blockIdx.x / unsigned(heads)];
+    const RowMapping row = rows[blockIdx.x / unsigned(heads)];
     out += blockIdx.x * head_size;
-    tables += place.table;
-    if (place.position == NONE) {
+    tables += row.table;
+    if (row.position == NONE) {
         await_earlier_kernels();
         if (threadIdx.x < head_size) out[threadIdx.x] = 0;
     } else if (head_size <= 2 * WARP) {
-        attend_in_parts<2>(out, qkv, pool, place, tables, heads, kv_heads, head_size, scale, shared);
+        attend_in_parts<2>(out, qkv, pool, row, tables, heads, kv_heads, head_size, scale, shared);
     } else if (head_size <= 4 * WARP) {
-        attend_in_parts<4>(out, qkv, pool, place, tables, heads, kv_heads, head_size, scale, shared);
+        attend_in_parts<4>(out, qkv, pool, row, tables, heads, kv_heads, head_size, scale, shared);
     } else {
-        attend_in_parts<8>(out, qkv, pool, place, tables, heads, kv_heads, head_size, scale, shared);
+        attend_in_parts<8>(out, qkv, pool, row, tables, heads, kv_heads, head_size, scale, shared);
     }
 }
 

@@ -4,7 +4,7 @@ use candle_core::{DType, Tensor};
 
 use super::exact::attention::Tiles;
 use super::gpu::{Fixed, Gpu};
-use super::launch::{LARGEST_HEAD, THREADS, Word, bucket, places, require, words};
+use super::launch::{LARGEST_HEAD, THREADS, Word, bucket, require, row_mappings, words};
 use super::layers::{gather, require_exact};
 use crate::error::Result;
 use crate::ops::{Attention, AttentionMask, HostInput, KvShape, KvStore, Pass, SlotMapping};
@@ -33,13 +33,13 @@ impl KvPool {
 
 /// What attention is told of a pass's sequences.
 enum Layout {
-    Places(Word),
+    Rows(Word),
     Tiles(Tiles, Word),
 }
 
 impl KvStore for KvPool {
     fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>> {
-        let (mut pass, (places, tables)) = (self.gpu.pass(), places(&sequences));
+        let (mut pass, (mappings, tables)) = (self.gpu.pass(), row_mappings(&sequences));
         let lengths = || sequences.iter().map(|sequence| sequence.positions.len());
         require(tables.iter().all(|&block| (block as usize) < self.blocks), "a KV block")?;
         // With room to spare, so that the inputs after the tables seldom move as the sequences grow.
@@ -48,7 +48,7 @@ impl KvStore for KvPool {
         let [count, span] = tiles.as_ref().map_or([0; 2], Tiles::sizes);
         pass.begin(lengths().all(|rows| rows <= REPEATING_ROWS), &[self.serial, room, count, span]);
         let layout = match tiles {
-            None => Layout::Places(pass.input(places.as_flattened(), 3 * places.len())),
+            None => Layout::Rows(pass.input(mappings.as_flattened(), 3 * mappings.len())),
             Some(tiles) => {
                 let at = pass.input(tiles.words(), tiles.words().len());
                 Layout::Tiles(tiles, at)
@@ -112,12 +112,12 @@ impl Pass for PoolPass<'_> {
         let qkv = pass.operand(qkv, [rows, shape.qkv_width()])?;
         let ((y, out), pool) = (pass.output(rows, shape.width())?, layers[layer].address);
         match self.layout {
-            Layout::Places(places) => {
+            Layout::Rows(mappings) => {
                 let words = words![
                     out,
                     qkv,
                     pool,
-                    places,
+                    mappings,
                     tables,
                     heads,
                     kv_heads,

@@ -122,16 +122,16 @@ pub(super) fn split(rows: usize, inputs: usize) -> Option<usize> {
     (rows <= FEW_ROWS && inputs.is_multiple_of(4) && warps <= WARPS).then_some(warps)
 }
 
-/// The `Place` of each row in its bucket, and the block tables that those point into.
-pub(super) fn places(sequences: &[SlotMapping]) -> (Vec<[u32; 3]>, Vec<u32>) {
-    let (mut places, mut tables) = (Vec::new(), Vec::new());
+/// The `RowMapping` of each row in its bucket, and the block tables that those point into.
+pub(super) fn row_mappings(sequences: &[SlotMapping]) -> (Vec<[u32; 3]>, Vec<u32>) {
+    let (mut rows, mut tables) = (Vec::new(), Vec::new());
     for SlotMapping { positions, blocks } in sequences {
-        let place = |position| [position, positions.start, tables.len()].map(|n| n as u32);
-        places.extend(positions.clone().map(place));
+        let row = |position| [position, positions.start, tables.len()].map(|n| n as u32);
+        rows.extend(positions.clone().map(row));
         tables.extend_from_slice(&blocks[..positions.end.div_ceil(BLOCK_SIZE)]);
     }
-    places.resize(bucket(places.len()), [NONE, 0, 0]);
-    (places, tables)
+    rows.resize(bucket(rows.len()), [NONE, 0, 0]);
+    (rows, tables)
 }
 
 #[cfg(test)]
@@ -162,7 +162,7 @@ mod tests {
             SlotMapping { positions: 0..1, blocks: vec![5] },
         ];
         let expected = vec![[15, 15, 0], [16, 15, 0], [0, 0, 2], [NONE, 0, 0]];
-        assert_eq!(places(&sequences), (expected, vec![7, 3, 5]));
+        assert_eq!(row_mappings(&sequences), (expected, vec![7, 3, 5]));
     }
 
     #[test]
