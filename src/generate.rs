@@ -43,7 +43,7 @@ use self::scheduler::blocks::BlockPool;
 use self::scheduler::{ScheduledSequence, Scheduler};
 use self::sequence::{Job, Sequence};
 use self::speculation::drafter::Drafter;
-use self::speculation::policy::Policy;
+use self::speculation::policy::SpeculationPolicy;
 use self::speculation::warmup::QuantizeQueue;
 use self::validate::Validator;
 use self::wakeup::Wakeup;
@@ -317,7 +317,9 @@ impl EngineCore {
     /// A request that arrives meanwhile cuts it short, and so joins the pass that verifies the drafts.
     fn draft(&mut self) {
         let (model, store, sources) = (&self.model, &mut *self.store, self.copies.drafts());
-        let Some(policy) = Policy::of(model).filter(|_| sources != Drafts::None) else { return };
+        let Some(policy) = SpeculationPolicy::of(model).filter(|_| sources != Drafts::None) else {
+            return;
+        };
         if !self.scheduler.prepare_drafts() {
             return;
         }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::allowance::Allowance;
 use super::event::Observer;
 use super::grammar::compiler::{Compilation, Compiler};
-use super::grammar::source::Source;
+use super::grammar::source::GrammarSource;
 use super::options::EngineOptions;
 use super::output::EncodedPrompt;
 use super::request::{Length, Prompt, SamplingParams, empty_prompt};
@@ -163,7 +163,7 @@ impl Validator {
             let (reply, grammar) = match last.take().filter(|(known, _)| **known == reply) {
                 Some(known) => known,
                 None => {
-                    let source = Source::of(&reply, params.structured.as_ref());
+                    let source = GrammarSource::of(&reply, params.structured.as_ref());
                     let salt = params.cache_salt.as_deref();
                     let grammar = source.map(|source| self.compiler.compile(source, tenant, salt));
                     (Arc::new(reply), grammar.transpose()?)

@@ -6,7 +6,7 @@ use llguidance::api::TopLevelGrammar;
 
 use super::labels::Labels;
 use super::parser::{Next, Parser, Stuck};
-use super::source::{Part, Source};
+use super::source::{GrammarSource, Part};
 use super::vocabulary::Vocabulary;
 use super::workers::Workers;
 use crate::error::{InferenceError, Result};
@@ -27,7 +27,7 @@ pub(super) struct Runtime {
 }
 
 pub(crate) struct Grammar {
-    source: Arc<Source>,
+    source: Arc<GrammarSource>,
     /// Before the first Token. It is only ever cloned.
     pub(super) parser: Parser,
     pub(super) first: Next,
@@ -39,8 +39,8 @@ pub(crate) struct Grammar {
 }
 
 /// A request for a [`Grammar`].
-pub(super) struct Order {
-    pub source: Arc<Source>,
+pub(super) struct CompileTask {
+    pub source: Arc<GrammarSource>,
     /// The length of the source as JSON.
     pub source_bytes: usize,
     pub tenant: Tenant,
@@ -49,11 +49,12 @@ pub(super) struct Order {
 impl Grammar {
     /// Stops early, with any error, once the grammar no longer `is_wanted`.
     pub(super) fn compile(
-        order: Order,
+        task: CompileTask,
         runtime: Runtime,
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<Self> {
-        let (Order { source, source_bytes, tenant }, vocabulary) = (order, &*runtime.vocabulary);
+        let (CompileTask { source, source_bytes, tenant }, vocabulary) =
+            (task, &*runtime.vocabulary);
         let (parser, first, lark_bytes) =
             Builder { source: &source, vocabulary, is_wanted }.build()?;
         let labels = source
@@ -100,7 +101,7 @@ impl Grammar {
 }
 
 struct Builder<'a> {
-    source: &'a Source,
+    source: &'a GrammarSource,
     vocabulary: &'a Vocabulary,
     is_wanted: &'a dyn Fn() -> bool,
 }

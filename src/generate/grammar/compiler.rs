@@ -8,8 +8,8 @@ use lru::LruCache;
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
 
-use super::compiled::{BYTES_FOR_SOURCE, Grammar, Order, Runtime};
-use super::source::{Part, Source};
+use super::compiled::{BYTES_FOR_SOURCE, CompileTask, Grammar, Runtime};
+use super::source::{GrammarSource, Part};
 use super::vocabulary::Vocabulary;
 use super::workers::Workers;
 use crate::error::{InferenceError, Result};
@@ -97,7 +97,7 @@ impl Compiler {
     /// Returns at once.
     pub fn compile(
         &self,
-        source: Source,
+        source: GrammarSource,
         tenant: &Tenant,
         salt: Option<&str>,
     ) -> Result<Arc<Compilation>> {
@@ -125,19 +125,19 @@ impl Compiler {
         in_use.insert(key, Arc::downgrade(&compilation));
         if compilation.outcome.get().is_none() {
             let (shared, wanted) = (Arc::clone(&self.shared), Arc::downgrade(&compilation));
-            let order = Order {
+            let task = CompileTask {
                 source: Arc::new(source),
                 source_bytes: text.len(),
                 tenant: tenant.clone(),
             };
             let own = Arc::clone(&workers);
-            workers.slow.spawn(tenant, move || shared.fulfil(key, order, own, &wanted));
+            workers.slow.spawn(tenant, move || shared.run_compile_task(key, task, own, &wanted));
         }
         Ok(compilation)
     }
 }
 
-fn check_size(source: &Source, text: &[u8]) -> Result<()> {
+fn check_size(source: &GrammarSource, text: &[u8]) -> Result<()> {
     let objects = text.iter().filter(|&&byte| byte == b'{').count();
     if text.len() <= LARGEST_SOURCE && objects <= MOST_OBJECTS {
         return Ok(());
@@ -161,14 +161,20 @@ impl Shared {
         self.vocabulary.get_or_init(build).clone()
     }
 
-    fn fulfil(&self, key: Key, order: Order, workers: Arc<Workers>, wanted: &Weak<Compilation>) {
+    fn run_compile_task(
+        &self,
+        key: Key,
+        task: CompileTask,
+        workers: Arc<Workers>,
+        wanted: &Weak<Compilation>,
+    ) {
         let is_wanted = || wanted.strong_count() > 0;
         if !is_wanted() {
             return;
         }
         let compile = || {
             let runtime = Runtime { vocabulary: self.vocabulary()?, workers };
-            Grammar::compile(order, runtime, &is_wanted).map(Arc::new)
+            Grammar::compile(task, runtime, &is_wanted).map(Arc::new)
         };
         let crashed =
             |_| Err(InferenceError::GenerationError("compiling the grammar crashed".into()));

@@ -21,7 +21,7 @@ pub(crate) enum Guidance {
     Complete,
 }
 
-enum Place {
+enum StateFuture {
     Computing(Step),
     Known(Arc<State>),
     Failed(Stuck),
@@ -29,12 +29,12 @@ enum Place {
 
 pub(crate) struct Guide {
     /// After the Tokens that the sequence has.
-    here: Place,
+    here: StateFuture,
     /// After each of the drafts that were last tried.
-    ahead: VecDeque<(u32, Place)>,
+    ahead: VecDeque<(u32, StateFuture)>,
 }
 
-impl Place {
+impl StateFuture {
     fn state(&mut self) -> Option<&Arc<State>> {
         if let Self::Computing(step) = self {
             *self = step.wait()?.map_or_else(Self::Failed, |state| Self::Known(state.into()));
@@ -47,22 +47,22 @@ impl Guide {
     /// Any of the `ends` may come where the text may end. Each finished step rings the `wakeup`.
     pub fn new(grammar: Arc<Grammar>, ends: Vec<u32>, wakeup: Wakeup) -> Self {
         let first = State::first(Walk { grammar, ends, wakeup });
-        Self { here: Place::Known(Arc::new(first)), ahead: VecDeque::new() }
+        Self { here: StateFuture::Known(Arc::new(first)), ahead: VecDeque::new() }
     }
 
     /// Whether the text so far has its whole form.
     pub fn may_end(&self) -> bool {
-        matches!(&self.here, Place::Known(state) if state.may_end)
+        matches!(&self.here, StateFuture::Known(state) if state.may_end)
     }
 
     #[cfg(test)]
     pub fn keeps_its_parser(&self) -> bool {
-        matches!(&self.here, Place::Known(state) if state.keeps_its_parser())
+        matches!(&self.here, StateFuture::Known(state) if state.keeps_its_parser())
     }
 
     pub fn poll(&mut self) -> Result<Guidance> {
         let is_complete = self.here.state().map(|state| state.mask.is_none());
-        if let Place::Failed(cause) = &self.here {
+        if let StateFuture::Failed(cause) = &self.here {
             let message = match cause {
                 Stuck::DeadEnd => {
                     "the form led to a place where no Token can follow, so a part of the form allows no text".into()
@@ -91,11 +91,12 @@ impl Guide {
                 let may_wait =
                     !state.is_costly && !state.ends_at(token) && !patience.get().is_zero();
                 state.mask.as_ref().filter(|mask| may_wait && mask.allows(token))?;
-                let (start, mut place) = (Instant::now(), Place::Computing(state.after(token)));
-                place.state();
+                let (start, mut future) =
+                    (Instant::now(), StateFuture::Computing(state.after(token)));
+                future.state();
                 patience.set(patience.get().saturating_sub(start.elapsed()));
                 self.ahead.truncate(at);
-                self.ahead.push_back((token, place));
+                self.ahead.push_back((token, future));
             }
             state = Arc::clone(self.ahead[at].1.state()?);
         }
@@ -106,10 +107,10 @@ impl Guide {
     pub fn commit(&mut self, token: u32) {
         let tried = self.ahead.pop_front().filter(|(tried, _)| *tried == token);
         match (tried, &self.here) {
-            (Some((_, place)), _) => self.here = place,
-            (None, Place::Known(state)) => {
+            (Some((_, future)), _) => self.here = future,
+            (None, StateFuture::Known(state)) => {
                 self.ahead.clear();
-                self.here = Place::Computing(state.after(token));
+                self.here = StateFuture::Computing(state.after(token));
             }
             (None, _) => unreachable!("a Token was picked without its mask"),
         }

@@ -37,7 +37,7 @@ enum Form {
 }
 
 #[derive(Serialize)]
-pub(crate) struct Source {
+pub(crate) struct GrammarSource {
     /// The rules that join the parts, unless there is only the content.
     frame: Option<String>,
     /// The content's part, if there is one, then each tool's.
@@ -99,7 +99,7 @@ impl Part {
     }
 }
 
-impl Source {
+impl GrammarSource {
     /// `None` if nothing constrains the reply.
     pub fn of(format: &ReplyFormat, structured: Option<&StructuredOutput>) -> Option<Self> {
         let tools = format.calling.iter().flat_map(|calling| &calling.tools).map(|tool| Part {

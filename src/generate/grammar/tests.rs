@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::compiler::Compiler;
 use super::guide::{Guidance, Guide};
-use super::source::Source;
+use super::source::GrammarSource;
 use crate::model::{Model, testing};
 use crate::ops::testing::{fastest, seeded};
 use crate::text::reply::format::{Reasoning, ReplyFormat};
@@ -48,7 +48,8 @@ pub(super) fn guide(
     format: &ReplyFormat,
     form: Option<&StructuredOutput>,
 ) -> Guide {
-    let compiled = compiler.compile(Source::of(format, form).unwrap(), &Default::default(), None);
+    let compiled =
+        compiler.compile(GrammarSource::of(format, form).unwrap(), &Default::default(), None);
     Guide::new(compiled.unwrap().wait().unwrap(), model.end_tokens.clone(), Default::default())
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ngram;
-use super::policy::{AcceptanceStats, Draft, LONGEST_DRAFT, Policy, Source, fit};
+use super::policy::{AcceptanceStats, Draft, DraftSource, LONGEST_DRAFT, SpeculationPolicy, fit};
 use crate::error::Result;
 use crate::generate::grammar::guide::Guide;
 use crate::generate::options::Drafts;
@@ -29,7 +29,7 @@ pub(crate) struct Decoding<'a> {
 
 pub(crate) struct Drafter<'a> {
     pub sources: Drafts,
-    pub policy: Policy,
+    pub policy: SpeculationPolicy,
     pub model: &'a Model,
     pub store: &'a mut dyn KvStore,
 }
@@ -110,7 +110,7 @@ impl Drafter<'_> {
         };
         let (patience, mut growing) = (&Cell::new(GRAMMAR_PATIENCE), Vec::new());
         for &sequence in sequences {
-            let wanted = if sources.by_model() { length(sequence, Source::Model) } else { 0 };
+            let wanted = if sources.by_model() { length(sequence, DraftSource::Model) } else { 0 };
             let (tokens, known) = (sequence.tokens.to_vec(), sequence.tokens.len());
             let mut one = Growing {
                 sequence,
@@ -129,8 +129,9 @@ impl Drafter<'_> {
         let draft = |one: Growing| {
             let mut tokens = one.drafts().to_vec();
             if tokens.is_empty() && sources.by_ngram() {
-                tokens = one
-                    .allowed(ngram::guess(&one.tokens, length(one.sequence, Source::Ngram)).tokens);
+                tokens = one.allowed(
+                    ngram::guess(&one.tokens, length(one.sequence, DraftSource::Ngram)).tokens,
+                );
             }
             Draft { tokens, by_model: one.by_model }
         };

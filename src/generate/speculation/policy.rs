@@ -16,14 +16,14 @@ const FADING: f32 = 0.97;
 const LEAST_GAIN: f32 = 1.1;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Policy {
+pub(crate) struct SpeculationPolicy {
     cost: PassCost,
     /// Of each exact weight, and of each in the copy that drafts.
     bits: usize,
     draft_bits: usize,
 }
 
-impl Policy {
+impl SpeculationPolicy {
     /// `None` if the Model's kernels do not speculate.
     pub fn of(model: &Model) -> Option<Self> {
         let (bits, draft_bits) = (8 * model.weight_bytes(), model.copies().draft_bits());
@@ -36,12 +36,12 @@ impl Policy {
     }
 
     /// The chance that a draft is right if those before it were. It starts from what is usual.
-    fn rate(self, source: Source, stats: &AcceptanceStats) -> f32 {
+    fn rate(self, source: DraftSource, stats: &AcceptanceStats) -> f32 {
         let (right, wrong) = stats.0[source as usize];
         let (usually_right, weight) = match (source, self.draft_bits) {
-            (Source::Model, 4) => (0.93, 24.0),
-            (Source::Model, _) => (0.993, 12.0),
-            (Source::Ngram, _) => (0.6, 4.0),
+            (DraftSource::Model, 4) => (0.93, 24.0),
+            (DraftSource::Model, _) => (0.993, 12.0),
+            (DraftSource::Ngram, _) => (0.6, 4.0),
         };
         (right + usually_right * weight) / (right + wrong + weight)
     }
@@ -50,12 +50,13 @@ impl Policy {
     /// sequences has as many.
     pub(super) fn best_length(
         self,
-        source: Source,
+        source: DraftSource,
         stats: &AcceptanceStats,
         streams: usize,
     ) -> usize {
         let (cost, rate) = (self.cost, self.rate(source, stats));
-        let drafting = if source == Source::Model { cost(self.draft_bits, streams) } else { 0.0 };
+        let drafting =
+            if source == DraftSource::Model { cost(self.draft_bits, streams) } else { 0.0 };
         let (mut best, mut fastest) = (0, LEAST_GAIN / cost(self.bits, streams));
         let mut tokens = 1.0;
         for drafts in 1..=MOST_DRAFTS {
@@ -78,7 +79,7 @@ pub(super) fn fit(best: usize, remaining: usize) -> usize {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Source {
+pub(super) enum DraftSource {
     Model,
     Ngram,
 }
@@ -111,25 +112,25 @@ impl AcceptanceStats {
 mod tests {
     use super::*;
 
-    fn length(source: Source, stats: &AcceptanceStats, streams: usize) -> usize {
+    fn length(source: DraftSource, stats: &AcceptanceStats, streams: usize) -> usize {
         let cost = crate::ops::testing::fastest().profile().pass_cost.unwrap();
-        Policy { cost, bits: 32, draft_bits: 8 }.best_length(source, stats, streams)
+        SpeculationPolicy { cost, bits: 32, draft_bits: 8 }.best_length(source, stats, streams)
     }
 
     #[test]
     fn drafts_shorten_with_load_and_stop_when_arithmetic_is_the_limit() {
-        let lengths =
-            [1, 2, 4, 16, 64].map(|streams| length(Source::Model, &Default::default(), streams));
+        let lengths = [1, 2, 4, 16, 64]
+            .map(|streams| length(DraftSource::Model, &Default::default(), streams));
         assert!(lengths.is_sorted_by(|a, b| a >= b), "{lengths:?}");
         assert!(lengths[0] >= 8 && lengths[2] > 0 && lengths[3] == 0, "{lengths:?}");
-        assert_eq!(length(Source::Ngram, &AcceptanceStats([(30.0, 0.0); 2]), 16), 0);
+        assert_eq!(length(DraftSource::Ngram, &AcceptanceStats([(30.0, 0.0); 2]), 16), 0);
     }
 
     #[test]
     fn four_bit_drafts_fill_one_tile() {
         let cost = crate::ops::testing::fastest().profile().pass_cost.unwrap();
-        let policy = Policy { cost, bits: 16, draft_bits: 4 };
-        let best = |streams| policy.best_length(Source::Model, &Default::default(), streams);
+        let policy = SpeculationPolicy { cost, bits: 16, draft_bits: 4 };
+        let best = |streams| policy.best_length(DraftSource::Model, &Default::default(), streams);
         assert!((3..=5).contains(&best(1)) && best(16) == 0, "{}", best(1));
     }
 
@@ -143,12 +144,12 @@ mod tests {
     fn a_source_that_keeps_missing_is_given_up_and_later_tried_again() {
         let miss = Draft { tokens: vec![1], by_model: 1 };
         let mut stats = AcceptanceStats::default();
-        let usual = length(Source::Model, &stats, 1);
+        let usual = length(DraftSource::Model, &stats, 1);
         (0..3).for_each(|_| stats.note(&miss, 0));
-        assert!((1..usual).contains(&length(Source::Model, &stats, 1)));
+        assert!((1..usual).contains(&length(DraftSource::Model, &stats, 1)));
         (0..30).for_each(|_| stats.note(&miss, 0));
-        assert_eq!(length(Source::Model, &stats, 1), 0);
+        assert_eq!(length(DraftSource::Model, &stats, 1), 0);
         (0..30).for_each(|_| stats.note(&Draft::default(), 0));
-        assert!(length(Source::Model, &stats, 1) > 0);
+        assert!(length(DraftSource::Model, &stats, 1) > 0);
     }
 }

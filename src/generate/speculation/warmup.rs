@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use super::policy::{Policy, Source};
+use super::policy::{DraftSource, SpeculationPolicy};
 use crate::generate::options::{Drafts, EngineOptions};
 use crate::model::{Model, QuantizeStep};
 
@@ -32,7 +32,7 @@ pub(crate) struct QuantizeQueue {
 impl QuantizeQueue {
     pub fn plan(model: &mut Model, options: &EngineOptions, kv_bytes: usize) -> Self {
         let wanted = options.drafts != Drafts::All || model.profile().speculates_by_default;
-        let speculate = wanted && options.kv_cache && Policy::of(model).is_some();
+        let speculate = wanted && options.kv_cache && SpeculationPolicy::of(model).is_some();
         let mut planned = if speculate { options.drafts } else { Drafts::None };
         let unbuilt = model.plan_copies(planned.by_model(), kv_bytes);
         if !unbuilt.contains(&QuantizeStep::DraftHead) {
@@ -55,10 +55,10 @@ impl QuantizeQueue {
         let due = |step: &mut QuantizeStep| match demand() {
             Demand::Idle => true,
             Demand::Decoding { streams, passes: PASSES_THAT_REPAY.. } => {
-                let pays = |policy: Policy| {
-                    policy.best_length(Source::Model, &Default::default(), streams) > 0
+                let pays = |policy: SpeculationPolicy| {
+                    policy.best_length(DraftSource::Model, &Default::default(), streams) > 0
                 };
-                *step == QuantizeStep::Screen || Policy::of(model).is_some_and(pays)
+                *step == QuantizeStep::Screen || SpeculationPolicy::of(model).is_some_and(pays)
             }
             _ => false,
         };

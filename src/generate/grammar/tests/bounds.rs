@@ -8,15 +8,15 @@ use serde_json::{Map, json};
 use super::{follows, guide, settle};
 use crate::generate::grammar::compiler::{Compilation, Compiler};
 use crate::generate::grammar::guide::{Guidance, Guide};
-use crate::generate::grammar::source::Source;
+use crate::generate::grammar::source::GrammarSource;
 use crate::generate::wakeup::Wakeup;
 use crate::model::testing;
 use crate::ops::testing::fastest;
 use crate::text::reply::format::ReplyFormat;
 use crate::{InferenceError, StructuredOutput, Tenant};
 
-fn source(form: &StructuredOutput) -> Source {
-    Source::of(&ReplyFormat::default(), Some(form)).unwrap()
+fn source(form: &StructuredOutput) -> GrammarSource {
+    GrammarSource::of(&ReplyFormat::default(), Some(form)).unwrap()
 }
 
 fn regex(compiler: &Compiler, regex: &str, tenant: &str, salt: Option<&str>) -> Arc<Compilation> {
