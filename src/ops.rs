@@ -1,4 +1,4 @@
-//! The coarse operations that a Model is written against, and the choice of who computes them.
+//! The coarse operations that a Model is written against, and the choice of backend.
 //!
 //! Activations are contiguous `[tokens, width]` FP32 tensors. Only attention knows which rows
 //! belong to which sequence.
@@ -32,8 +32,8 @@ pub use self::options::{Kernels, Precision};
 use crate::error::Remedy::{DeviceOption, KernelsOption};
 use crate::error::{InferenceError, Result};
 
-/// Picks the backend: the tuned kernels, unless others are asked for. If the `pool` has to be started, it
-/// gets so many `threads`.
+/// Picks the backend: the tuned kernels unless `kernels` names others. `threads` sizes the thread
+/// `pool` if this call starts it.
 pub(crate) fn select(
     device: Device,
     kernels: Option<Kernels>,

@@ -10,34 +10,34 @@ use crate::error::Result;
 /// Which weights a pass runs on.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Weights {
-    /// Those that define the output.
+    /// The weights that define the output.
     #[default]
     Exact,
-    /// The low-precision copies, where they have been built.
+    /// The draft weights, in the layers that have built them.
     Draft,
 }
 
-/// The time of a pass over so many rows, with weights of so many bits, in units of one FP32 row.
+/// The time of a pass over `rows` rows with `bits` bits per weight, relative to a one-row FP32 pass.
 pub(crate) type PassCost = fn(bits: usize, rows: usize) -> f32;
 
 /// A backend's limits and costs, by which passes are planned.
 #[derive(Clone, Copy)]
 pub(crate) struct Profile {
-    /// Prompt Tokens in a pass.
+    /// The most Prompt Tokens in a pass.
     pub prefill_alone: usize,
-    /// The same, while other streams are waiting on that pass for their next Token.
+    /// The same limit while decoding streams wait on that pass for their next Token.
     pub prefill_beside_decoding: usize,
     /// How many of other tenants' streams share a pass with the tenant whose turn it is. More gain little speed.
     pub decoding_beside_others: usize,
-    /// Up to so many rows, logits for all cost less than logits for some and an argmax for the rest.
+    /// Up to this many rows, full logits for all rows cost less than logits for some and argmax for the rest.
     pub free_head_rows: usize,
-    /// Whether `build_copy` does anything to its layers.
+    /// Whether the backend has draft weights. If not, `build_copy` does nothing.
     pub has_copies: bool,
-    /// From so many weights in its layers, a Model of 16 bits drafts in 4.
+    /// A 16-bit Model with at least this many weights in its layers gets 4-bit draft weights.
     pub four_bit_drafts_from: Option<usize>,
-    /// Without one there is no speculation.
+    /// The cost model for speculation. `None` disables speculation.
     pub pass_cost: Option<PassCost>,
-    /// If not, it takes a request for one source of drafts.
+    /// If false, speculation runs only when the options name one draft source.
     pub speculates_by_default: bool,
 }
 
@@ -46,8 +46,8 @@ pub(crate) struct Profile {
 #[cfg_attr(not(any(feature = "cuda", test)), expect(dead_code, reason = "the CPU meets them all"))]
 pub(crate) struct Needs {
     pub head_size: usize,
-    /// Whether it does without adapters, `add_scaled`, any mask but the causal one, and any activation
-    /// but GPT-2's and Llama's.
+    /// True if the Model has only causal attention and GPT-2's or Llama's activation, and uses neither
+    /// adapters nor `add_scaled`.
     pub is_basic: bool,
 }
 
@@ -63,12 +63,12 @@ pub(crate) trait Backend: fmt::Display + Send {
         Kernels::Tuned
     }
 
-    /// Whether its results are promised to be those of the tuned CPU kernels, in any batch.
+    /// Whether results are guaranteed to be bit-identical to the tuned CPU kernels', in any batch.
     fn has_cpu_bits(&self) -> bool {
         false
     }
 
-    /// The bytes that its GPU has free. `None` on the CPU.
+    /// Free GPU memory in bytes. `None` on the CPU.
     fn free_memory(&self) -> Option<u64> {
         self.gpu_memory()?.free()
     }
@@ -77,7 +77,7 @@ pub(crate) trait Backend: fmt::Display + Send {
         None
     }
 
-    /// Other kernels for the same device, if these cannot meet a Model's needs.
+    /// Another backend on the same device, if this one cannot meet a Model's needs.
     fn fallback(&self, _needs: Needs) -> Option<Box<dyn Backend>> {
         None
     }
@@ -86,7 +86,7 @@ pub(crate) trait Backend: fmt::Display + Send {
         Precision::F32
     }
 
-    /// How many bytes it keeps for each weight that is `stored` in this format.
+    /// Bytes in memory per weight, for a checkpoint in the `stored` format.
     fn weight_bytes(&self, _stored: Format) -> usize {
         size_of::<f32>()
     }
@@ -104,7 +104,7 @@ pub(crate) trait Stored: Sync {
     /// Fills `out` with the values from index `start` on, widened to FP32.
     fn read(&self, start: usize, out: &mut [f32]) -> Result<()>;
 
-    /// A format that holds all of them exactly.
+    /// A format that represents all the values exactly.
     fn format(&self) -> Format;
 }
 
@@ -136,10 +136,10 @@ pub(crate) trait Table: Send {
     /// The vectors of `ids`, added to `onto` if there is one.
     fn embed(&self, ids: &[u32], onto: Option<&Tensor>) -> Result<Tensor>;
 
-    /// Every id's score for each row of `x`, row after row.
+    /// The logits for `x`, as row-major `[rows, ids]`.
     fn logits(&self, x: &Tensor, weights: Weights) -> Result<Vec<f32>>;
 
-    /// What [`argmax`](super::argmax) gives for each row of the logits. With draft weights, it may rarely not.
+    /// The [`argmax`](super::argmax) of each row's logits. With draft weights it is occasionally wrong.
     fn argmax(&self, x: &Tensor, weights: Weights) -> Result<Vec<Option<u32>>>;
 
     /// [`argmax`](Self::argmax) among the Tokens that each row's mask allows. A backend that gains nothing
@@ -153,12 +153,12 @@ pub(crate) trait Table: Send {
         self.argmax(x, weights)
     }
 
-    /// Builds the int8 copy that makes `argmax` faster. `samples` are rows like those it will get.
+    /// Builds the screened head's int8 weights, which speed up `argmax`. `samples` are typical hidden states.
     fn build_copy(&mut self, _samples: &Tensor) -> Result<()> {
         Ok(())
     }
 
-    /// After `build_copy`, builds the smaller copy that [`Weights::Draft`] runs on.
+    /// Builds the head's draft weights. Call it after `build_copy`.
     fn build_draft_copy(&mut self) -> Result<()> {
         Ok(())
     }
@@ -170,7 +170,7 @@ pub(crate) trait Norm: Send {
 
 /// Rotary positions, in the form that pairs dimension `i` of a head with `i + head_size / 2`.
 pub(crate) trait Rotary: Send {
-    /// `qkv` with its queries and keys turned. A row of `angles` is that row's cosines, then its sines.
+    /// Rotates the queries and keys in `qkv`. `angles` is `[rows, head_size]`: cosines, then sines.
     fn forward(&self, qkv: &Tensor, angles: &[f32]) -> Result<Tensor>;
 }
 
@@ -187,8 +187,8 @@ pub(crate) trait Linear: Send {
         self.forward_adapted(x, then, weights, &[])
     }
 
-    /// The same, with the update of each row's adapter added before the epilogue. `adapters` is empty
-    /// if no row has one.
+    /// [`forward`](Self::forward) with each row's LoRA update added before the epilogue. `adapters` has
+    /// an entry per row, or is empty if no row has an adapter.
     fn forward_adapted(
         &self,
         x: &Tensor,
@@ -197,10 +197,10 @@ pub(crate) trait Linear: Send {
         adapters: &[Option<usize>],
     ) -> Result<Tensor>;
 
-    /// Takes the next adapter's update, if that has one for this layer. Adapters count from 0.
+    /// Registers the next adapter, numbered from 0. `update` is `None` if it leaves this layer alone.
     fn add_adapter(&mut self, update: Option<LowRank>) -> Result<()>;
 
-    /// Builds the copy that [`Weights::Draft`] runs on, with 4 or 8 `bits` a weight.
+    /// Builds the draft weights, with 4 or 8 `bits` per weight.
     fn build_copy(&mut self, _bits: usize) -> Result<()> {
         Ok(())
     }

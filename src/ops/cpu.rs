@@ -42,8 +42,8 @@ use super::{
 };
 use crate::error::Result;
 
-/// A pass is bound by memory until it has enough rows to be bound by arithmetic. Measured on 2 cores:
-/// more cores make rows cheaper, so there it errs towards too few drafts.
+/// A pass is memory-bound until it has enough rows to be compute-bound. Fitted on 2 cores: more cores
+/// make rows cheaper, so on larger machines this errs towards too few drafts.
 fn pass_cost(bits: usize, rows: usize) -> f32 {
     let rows = rows as f32;
     match bits {
@@ -83,7 +83,7 @@ impl Backend for Cpu {
             decoding_beside_others: 32,
             free_head_rows: tile::TILE_ROWS,
             has_copies: true,
-            // A smaller Model suffers more from the rounding, and spends less of a pass on reading its layers.
+            // A smaller Model loses more accuracy at 4 bits, and spends less of a pass reading its layers.
             four_bit_drafts_from: self.isa.has_byte_products().then_some(200_000_000),
             pass_cost: Some(pass_cost),
             speculates_by_default: true,

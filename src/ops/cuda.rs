@@ -1,8 +1,8 @@
 //! The CUDA backend, with the tuned kernels or the exact ones.
 //!
-//! An operation only notes its launch. The whole pass runs when its result is needed, as one graph if
-//! the same launches have come before. All of that is written against a [`Driver`](launch::Driver), so that tests can
-//! run it on the host.
+//! An operation only records its launch. The whole pass runs when its result is needed, as one CUDA
+//! graph if the same launches have run before. All of this goes through a [`Driver`](launch::Driver),
+//! so that tests can run it on the host.
 
 #[cfg(feature = "cuda")]
 mod driver;

@@ -52,7 +52,7 @@ impl Device {
     }
 }
 
-/// With a stream of its own, since the default one cannot be captured in a graph.
+/// Opens a GPU on a new stream, since the default stream cannot be captured in a graph.
 fn open_gpu(ordinal: usize) -> candle_core::Result<candle_core::Device> {
     let device = candle_core::Device::new_cuda_with_stream(ordinal)?;
     #[cfg(feature = "cuda")]
@@ -73,12 +73,12 @@ fn open_gpu(ordinal: usize) -> candle_core::Result<candle_core::Device> {
     Ok(device)
 }
 
-/// Reads how full a GPU is. Any thread may, since that queues no work on it.
+/// Reads a GPU's memory use. Safe from any thread, since it queues no work on the GPU.
 #[derive(Clone)]
 pub(crate) struct GpuMemory(pub(super) candle_core::Device);
 
 impl GpuMemory {
-    /// The free bytes, and all.
+    /// Free and total bytes.
     fn sizes(&self) -> Option<(usize, usize)> {
         match &self.0 {
             #[cfg(feature = "cuda")]
@@ -96,7 +96,7 @@ impl GpuMemory {
         self.sizes().map(|(free, _)| free as u64)
     }
 
-    /// What kind of GPU it is, and which cuBLAS runs on it.
+    /// The GPU's name, total memory and cuBLAS version.
     pub fn kind(&self) -> Option<String> {
         match &self.0 {
             #[cfg(feature = "cuda")]

@@ -1,4 +1,4 @@
-//! Where keys and values are kept, and the pass that attends to them.
+//! The interface to the paged KV store, and to one forward pass over it.
 
 use std::ops::Range;
 
@@ -17,12 +17,12 @@ pub(crate) trait KvStore {
 
 /// One forward pass, which knows which rows belong to which sequence.
 pub(crate) trait Pass {
-    /// Names all that the layers will be given from the host. These very slices must be passed to them.
+    /// Declares every host input of the layers. They must then get these same slices, matched by address.
     fn declare(&mut self, _inputs: &[HostInput]) {}
 
-    /// After [`declare`](Self::declare), repeats what an earlier pass of the same shape did before
-    /// [`remember`](Self::remember), on this one's inputs, and gives so many `rows` of its result. Nothing is
-    /// checked again, so no declared index may be out of range.
+    /// After [`declare`](Self::declare), replays on this pass's inputs what an earlier pass of the same
+    /// shape did up to [`remember`](Self::remember), and returns `rows` hidden states. `None` if
+    /// nothing is recorded. Indices are not checked again, so every declared index must be in range.
     fn recall(&mut self, _rows: usize) -> Result<Option<Tensor>> {
         Ok(None)
     }
@@ -31,7 +31,7 @@ pub(crate) trait Pass {
         Ok(())
     }
 
-    /// An activation's values, row after row.
+    /// Copies an activation to the host, row-major.
     fn read(&mut self, x: &Tensor) -> Result<Vec<f32>> {
         Ok(x.flatten_all()?.to_vec1()?)
     }
@@ -47,19 +47,19 @@ pub(crate) trait Pass {
     /// `x × scale`, added to `onto` if there is one.
     fn add_scaled(&mut self, x: &Tensor, scale: f32, onto: Option<&Tensor>) -> Result<Tensor>;
 
-    /// Lets attention pass over positions that mattered little before, as it may for drafts.
+    /// Lets attention skip positions that had little weight earlier. Only for draft passes.
     fn allow_rough(&mut self) {}
 
-    /// The activation `x` with only these `rows`, of which there is at least one.
+    /// Gathers these `rows` of `x`. There must be at least one.
     fn select_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor>;
 
-    /// A backend may put work off until here, or until the head needs it.
+    /// Runs any work that the backend deferred and the head has not already forced.
     fn finish(self: Box<Self>) -> Result<()> {
         Ok(())
     }
 }
 
-/// Ids or the bits of numbers, as many for each of so many rows.
+/// Host input: `rows` equal rows of `u32`, holding ids or the bits of floats.
 #[cfg_attr(not(any(feature = "cuda", test)), expect(dead_code, reason = "only a GPU has a host"))]
 pub(crate) struct HostInput<'a> {
     pub words: &'a [u32],
@@ -69,7 +69,7 @@ pub(crate) struct HostInput<'a> {
 /// How one layer attends.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Attention {
-    /// Of each product of a query and a key.
+    /// Multiplies each query-key dot product.
     pub scale: f32,
     pub mask: AttentionMask,
 }
@@ -83,13 +83,13 @@ impl Attention {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum AttentionMask {
     Causal,
-    /// So many positions, of which a query's own is the last.
+    /// The window's size in positions, including the query's own.
     SlidingWindow(usize),
     Bidirectional,
 }
 
 impl AttentionMask {
-    /// What the query at `position` sees of a sequence of this `length`.
+    /// The positions that the query at `position` attends to, in a sequence of `length`.
     pub fn visible(self, position: usize, length: usize) -> Range<usize> {
         match self {
             Self::Causal => 0..position + 1,
@@ -112,18 +112,18 @@ pub(crate) struct SlotMapping {
 pub(crate) struct KvShape {
     pub layers: usize,
     pub heads: usize,
-    /// Each serves as many consecutive query heads.
+    /// Each KV head serves `heads / kv_heads` consecutive query heads.
     pub kv_heads: usize,
     pub head_size: usize,
 }
 
 impl KvShape {
-    /// The size of a position's queries.
+    /// The width of one position's queries.
     pub fn width(self) -> usize {
         self.heads * self.head_size
     }
 
-    /// The size of its keys, and of its values.
+    /// The width of one position's keys, and also of its values.
     pub fn kv_width(self) -> usize {
         self.kv_heads * self.head_size
     }

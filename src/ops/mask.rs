@@ -4,12 +4,12 @@
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct TokenMask {
     words: Vec<u32>,
-    /// The Token, if there is just one.
+    /// The only allowed Token, if exactly one is.
     pub only: Option<u32>,
 }
 
 impl TokenMask {
-    /// `words` has Token 0 in its lowest bit. `None` if it allows none of the `vocabulary`.
+    /// Token 0 is the lowest bit of `words`. `None` if no id below `vocabulary` is allowed.
     pub fn new(words: &[u32], vocabulary: usize) -> Option<Self> {
         let mut words = words[..vocabulary.div_ceil(32)].to_vec();
         *words.last_mut()? &= u32::MAX >> (vocabulary.wrapping_neg() % 32);
@@ -18,7 +18,7 @@ impl TokenMask {
         Some(Self { only: is_alone.then(|| 32 * at as u32 + words[at].trailing_zeros()), words })
     }
 
-    /// The mask that also allows these `tokens`, which are in its vocabulary.
+    /// Also allows `tokens`, which must be within the vocabulary.
     pub fn with(mut self, tokens: &[u32]) -> Self {
         for &token in tokens {
             self.only = self.only.filter(|&only| only == token);
@@ -32,7 +32,7 @@ impl TokenMask {
         self.words[token as usize / 32] >> (token % 32) & 1 == 1
     }
 
-    /// Gives the other Tokens the lowest logit that is finite.
+    /// Sets the logits of disallowed Tokens to the lowest finite value.
     pub fn apply(&self, logits: &mut [f32]) {
         for (logits, word) in logits.chunks_mut(32).zip(&self.words) {
             for (bit, logit) in logits.iter_mut().enumerate() {

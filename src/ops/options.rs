@@ -12,7 +12,7 @@ pub enum Kernels {
     Tuned,
     /// Plain Candle operations: the oracle for the tuned kernels.
     Reference,
-    /// Those that give the bits of the tuned CPU kernels: on the CPU those, and on a GPU their like.
+    /// Bit-identical to the tuned CPU kernels: those kernels on the CPU, and a port of them on a GPU.
     Exact,
 }
 
@@ -29,7 +29,7 @@ impl FromStr for Kernels {
     }
 }
 
-/// The form in which the weights are computed.
+/// The numeric precision of the weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {

@@ -1,7 +1,7 @@
 //! The operations in plain Candle, for any device.
 //!
-//! Candle's CPU back end accepts inputs that its CUDA back end refuses or silently misreads.
-//! [`matmul`] and [`index`] enforce the stricter rules everywhere, so CPU tests catch a breach.
+//! Candle's CPU backend accepts inputs that its CUDA backend refuses or silently misreads. [`matmul`]
+//! and [`index`] enforce the stricter rules everywhere, so CPU tests catch a violation.
 
 use std::fmt;
 
@@ -58,7 +58,7 @@ impl Backend for Reference {
     }
 
     fn profile(&self) -> Profile {
-        // Candle's sums depend on the row count, so other sizes, or drafts, would change the logits.
+        // Candle's sums depend on the row count, so other chunk sizes, or drafts, would change the logits.
         Profile {
             prefill_alone: 144,
             prefill_beside_decoding: 48,
@@ -146,7 +146,7 @@ struct LayerNorm {
 
 impl Norm for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        // Candle takes the variance as E[x²] - E[x]², which cancels badly unless the mean is gone.
+        // Candle computes the variance as E[x²] - E[x]², which cancels badly unless `x` is centred first.
         let centred = x.broadcast_sub(&x.mean_keepdim(1)?)?;
         Ok(candle_nn::ops::layer_norm(&centred, &self.weight, &self.bias, self.epsilon)?)
     }
@@ -193,7 +193,7 @@ impl Rotary for Rotation {
 struct Dense {
     weight: Tensor,
     bias: Option<Tensor>,
-    /// Each adapter's two matrices.
+    /// Each adapter's `[down, up]` matrices.
     updates: Vec<Option<[Tensor; 2]>>,
 }
 
@@ -261,7 +261,7 @@ struct Sequence {
 }
 
 impl Sequence {
-    /// 1 where a query must not look.
+    /// `[new positions, all positions]`: 1 where `mask` hides a position from a query.
     fn hidden(&self, mask: AttentionMask) -> Result<Tensor> {
         if mask == AttentionMask::Causal {
             return Ok(self.causal.clone());
@@ -303,7 +303,7 @@ impl Pass for PoolPass<'_> {
         let KvShape { heads, kv_heads, head_size, .. } = *shape;
         let (width, kv_width) = (shape.width(), shape.kv_width());
         let pool = &layers[layer];
-        // Some columns of [tokens, _] to [their heads, tokens, head_size]
+        // `width` columns of [tokens, _] to [heads, tokens, head_size].
         let split_heads = |x: &Tensor, start: usize, width: usize| {
             let x = x.narrow(1, start, width)?;
             x.reshape(((), width / head_size, head_size))?.transpose(0, 1)?.contiguous()
@@ -361,7 +361,7 @@ fn index(x: &Tensor, rows: &[u32]) -> Result<Tensor> {
     Ok(Tensor::new(rows, x.device())?)
 }
 
-/// A product of operands that cuBLAS takes: the last two dimensions packed or exactly transposed.
+/// A matmul restricted to what cuBLAS takes: the last two dimensions packed or exactly transposed.
 fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     for operand in [a, b] {
         check_size(operand.elem_count())?;

@@ -59,7 +59,7 @@ impl Stored for Vec<f32> {
     }
 }
 
-/// Values that a 16-bit format holds.
+/// Values that a 16-bit format represents exactly.
 pub(crate) struct Narrow(pub Vec<f32>, Format);
 
 impl Narrow {
@@ -82,7 +82,7 @@ impl Stored for Narrow {
     }
 }
 
-/// The same `cases` on every run.
+/// A proptest configuration that generates the same `cases` on every run.
 pub(crate) fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

@@ -1,9 +1,9 @@
 //! Attention of some queries over one key head's blocks.
 //!
-//! A block's keys are a panel of 16 positions with a line for each dimension, and its values are
-//! panels of 16 dimensions with a line for each position. Both products are then the tile loop, and a
-//! query's sums never depend on its neighbours in the tile. Each block is read from memory once, and
-//! serves every tile from the cache.
+//! A block's keys are a panel of 16 positions with a line per dimension, and its values are panels of
+//! 16 dimensions with a line per position. So both products use the matmul's tile loop, and a query's
+//! sums never depend on the other queries in its tile. Each block is read from memory once, and serves
+//! every tile from the CPU cache.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -18,16 +18,16 @@ use crate::ops::BLOCK_SIZE;
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block of keys is one panel");
 
-/// The scores of so many queries for 4,096 positions fit in the L2 cache.
+/// Queries per task. Their scores for 4,096 positions fit in the L2 cache.
 pub(super) const MOST_QUERIES: usize = 4 * TILE_ROWS;
 
-/// Blocks of values that stay in the L1 cache while every tile takes them.
+/// Blocks of values per step, few enough to stay in the L1 cache while every tile reads them.
 const STRETCH: usize = 4;
 
-/// Up to so many blocks, values are fetched along with their keys, and wait in the cache.
+/// Up to this many blocks, values are prefetched while their keys are scored, and stay in the cache.
 const FEW_BLOCKS: usize = 32;
 
-/// A draft attends to the latest blocks, and to so many of the most heeded before them.
+/// A draft pass attends only to the latest blocks, and to the earlier ones with the highest `heed`.
 const LATEST_BLOCKS: usize = 8;
 const HEEDED_BLOCKS: usize = 40;
 
@@ -36,40 +36,40 @@ const HEEDED_BLOCKS: usize = 40;
 pub(super) struct Block<'a> {
     pub keys: &'a [Line],
     pub values: &'a [[Line; BLOCK_SIZE]],
-    /// The bits of the share of attention that it had in the last exact pass. It guides only drafts.
+    /// The block's share of attention in the last exact pass, as `f32` bits. Only draft passes read it.
     pub heed: &'a AtomicU32,
 }
 
 pub(super) struct Queries<'a> {
     pub vectors: &'a [&'a [f32]],
-    /// Where the positions that each one sees end, in ascending order.
+    /// The end of each query's visible positions, in ascending order.
     pub seen: &'a [usize],
-    /// Where they start.
+    /// The start of each query's visible positions.
     pub passed: &'a [usize],
     pub scale: f32,
     pub notes_heed: bool,
 }
 
-/// Drops the blocks that a draft can do without, and says how many.
+/// Drops the blocks that a draft pass skips, and returns how many.
 pub(super) fn thin_out(blocks: &mut Vec<Block>) -> usize {
     let early = blocks.len().saturating_sub(LATEST_BLOCKS);
     let dropped = early.saturating_sub(HEEDED_BLOCKS);
     if dropped > 0 {
-        // Other sequences' drafts only read these, so the order holds still.
+        // Draft passes never write `heed`, so the sort keys cannot change during the selection.
         blocks[..early].select_nth_unstable_by_key(dropped, |block| block.heed.load(Relaxed));
         blocks.drain(..dropped);
     }
     dropped
 }
 
-/// A thread's working memory. Allocating it would take a good part of a short context's time.
+/// Per-thread scratch. Allocating it on each call would be a large part of the time for a short context.
 #[derive(Default)]
 struct Scratch {
     tiles: Vec<Range<usize>>,
     lines: Vec<Line>,
 }
 
-/// Hands each query's mix of the values, in whole lines, to `store`.
+/// Calls `store` with the attention output, `[query][panel]`: each query's row is padded to whole lines.
 pub(super) fn attend(cpu: &Cpu, queries: &Queries, blocks: &[Block], store: impl FnOnce(&[Line])) {
     thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
     let (count, panels) = (queries.seen.len(), blocks[0].values.len());
@@ -86,7 +86,7 @@ pub(super) fn attend(cpu: &Cpu, queries: &Queries, blocks: &[Block], store: impl
     });
 }
 
-/// Its scores are `[block][query]`, and its sums `[query][panel]`.
+/// One attention task. Scores are laid out `[block][query]`, and output sums `[query][panel]`.
 struct Attention<'a> {
     queries: &'a Queries<'a>,
     blocks: &'a [Block<'a>],
@@ -98,7 +98,7 @@ impl Attention<'_> {
         vectorize!(cpu.isa, |s| self.run(s, scores, spare, sums));
     }
 
-    /// `spare` has room for the queries, or for two lines each.
+    /// `spare` is scratch for the packed queries, and later for two lines per query.
     #[inline(always)]
     fn run<S: Simd>(&self, s: S, scores: &mut [Line], spare: &mut [Line], sums: &mut [Line]) {
         let seen = self.queries.seen;
@@ -115,7 +115,7 @@ impl Attention<'_> {
             self.mix::<S, 1>(s, scores, sums)
         }
 
-        // A tile has had the whole blocks that its first query sees. No slot beyond a query is ever read for it.
+        // `mix` covered the full blocks that a tile's first query sees. Add the rest, never reading past a query.
         let panels = sums.len() / seen.len();
         for tile in self.tiles {
             for query in tile.clone() {
@@ -146,7 +146,7 @@ impl Attention<'_> {
         }
     }
 
-    /// The `tile`th's share of fetching the `depth` lines at each of `from`.
+    /// The share of tile number `tile` in prefetching the `depth` lines at each address in `from`.
     #[inline(always)]
     fn share<const P: usize>(
         &self,
@@ -161,7 +161,7 @@ impl Attention<'_> {
         Ahead { from, step }
     }
 
-    /// Scaled query-key products for whole blocks. Lanes beyond a query hold rubbish.
+    /// Scaled query-key products for whole blocks. Lanes past a query's last position hold garbage.
     #[inline(always)]
     fn score<S: Simd, const P: usize>(&self, s: S, scores: &mut [Line], packed: &mut [f32]) {
         let Queries { vectors, seen, scale, .. } = self.queries;
@@ -200,7 +200,7 @@ impl Attention<'_> {
         }
     }
 
-    /// Adds the whole blocks of values that all of a tile's queries see to their `sums`.
+    /// Adds weights × values to `sums`, for the full blocks that all of a tile's queries see.
     #[inline(always)]
     fn mix<S: Simd, const P: usize>(&self, s: S, weights: &[Line], sums: &mut [Line]) {
         let (seen, last) = (self.queries.seen, self.blocks[0].values.len() - 1);
@@ -208,7 +208,7 @@ impl Attention<'_> {
             for (index, tile) in self.tiles.iter().enumerate() {
                 let whole = seen[tile.start] / BLOCK_SIZE;
                 for first in (0..=last).step_by(P) {
-                    // Past the last panel, it is repeated.
+                    // Indices past the last panel repeat it.
                     let mut panels = [0; P];
                     for (p, panel) in panels.iter_mut().enumerate() {
                         *panel = last.min(first + p);
@@ -239,7 +239,7 @@ impl Attention<'_> {
         }
     }
 
-    /// These `panels` of a block's values, and what to fetch while they are read.
+    /// These `panels` of block `index`'s values, and the addresses to prefetch while reading them.
     #[inline(always)]
     fn values<const P: usize>(
         &self,
@@ -262,8 +262,8 @@ impl Attention<'_> {
     }
 }
 
-/// Turns the scores that each query sees into unnormalised softmax weights, and the others into
-/// zeros. Returns their sums.
+/// Turns each query's visible scores into unnormalised softmax weights, and its masked scores into
+/// zeros. Returns each query's total weight.
 #[inline(always)]
 fn exponentiate<S: Simd>(
     s: S,

@@ -1,4 +1,4 @@
-//! What every kernel runs on.
+//! The context of every kernel: instruction set, thread pool and precision.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};

@@ -4,8 +4,8 @@ use candle_core::{CpuStorage, CustomOp1, CustomOp2, Layout, Shape, Tensor};
 
 use crate::error::Result;
 
-/// A kernel from `[rows, widths[0]]` to `[rows, widths[1]]` as a Candle operation. The optional
-/// second operand has the shape of the result, and its kernel gets an empty slice without it.
+/// A kernel from `[rows, widths[0]]` to `[rows, widths[1]]` as a Candle operation. The optional second
+/// operand has the result's shape; when it is absent, the kernel gets an empty slice.
 struct Op<F> {
     name: &'static str,
     widths: [usize; 2],

@@ -1,4 +1,4 @@
-//! The integer half of the 16-lane vector. Integer sums are exact, so only speed differs here.
+//! Integer operations on the 16-lane vector. Their sums are exact, so instruction sets differ only in speed.
 
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -27,7 +27,7 @@ pub(super) trait Integers: Copy {
     /// 16 pairs of 16 bits.
     type Pairs: Copy;
 
-    /// Runs the `kernel`, which must be inlined, with those instructions if the CPU has them.
+    /// Runs `kernel`, which must be inlined, with the dot-product instructions if the CPU has them.
     #[inline(always)]
     fn with_dot_products(self, kernel: impl FnOnce(Option<Self::Fused>)) {
         kernel(None)
@@ -46,7 +46,7 @@ pub(super) trait Integers: Copy {
     ) -> Self::Sums;
     /// The low and the high four bits of each byte.
     fn nibbles(self, bytes: &WeightQuads) -> [Self::Sums; 2];
-    /// Adds each lane's four `nibbles` times the `quad`. A lane may keep its sum as two of 16 bits.
+    /// Adds the dot product of each lane's four `nibbles` with `quad`. A lane may hold two 16-bit partial sums.
     fn add_quad_dots(
         self,
         fused: Option<Self::Fused>,
@@ -54,7 +54,7 @@ pub(super) trait Integers: Copy {
         nibbles: Self::Sums,
         quad: Quad,
     ) -> Self::Sums;
-    /// Makes each lane of such `sums` one number.
+    /// Reduces each lane of [`add_quad_dots`](Self::add_quad_dots)'s `sums` to one 32-bit sum.
     fn fold(self, fused: Option<Self::Fused>, sums: Self::Sums) -> Self::Sums;
     fn to_floats(self, sums: Self::Sums) -> [f32; LANES];
 }

@@ -1,4 +1,4 @@
-//! The paged pool of keys and values, and a pass's tasks on it.
+//! The paged pool of keys and values, and how a pass's attention is split into tasks.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -35,7 +35,7 @@ impl KvPool {
 
 impl KvStore for KvPool {
     fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>> {
-        // The tasks of a pass run unsynchronised, which is sound only if this holds.
+        // Tasks run unsynchronised, which is sound only if each written block is used by one sequence alone.
         let (mut written, mut read) = (HashSet::new(), HashSet::new());
         let mut exclusive = true;
         for SlotMapping { positions, blocks } in &sequences {
@@ -111,7 +111,7 @@ impl PoolPass<'_> {
         for &(row, ref mapping) in &self.sequences {
             heads.extend((0..shape.kv_heads).map(|kv_head| Head { layer, kv_head, row, mapping }));
         }
-        // A task takes many of a key head's queries, to read its keys once, unless threads would idle.
+        // A task takes many queries of one key head, to read the keys once, but not so many that threads idle.
         let rows = self.sequences.last().map_or(0, |(row, last)| row + last.positions.len());
         let most = (rows * shape.heads / cpu.pool.threads()).clamp(1, MOST_QUERIES);
         let mut tasks: Vec<(Head, Range<usize>)> = Vec::new();
@@ -168,20 +168,20 @@ impl PoolPass<'_> {
         unsafe { Unwritten::fill(rows * shape.width(), fill) }
     }
 
-    /// Lines in the keys of one head of a block, and in its values.
+    /// Lines that one head's keys take in a block. Its values take as many.
     #[inline(always)]
     fn half(&self) -> usize {
         self.shape.head_size.next_multiple_of(LANES)
     }
 
-    /// The number in the pool of this head of its sequence's `index`th block.
+    /// The index into `[block][layer][key head]` of `head` in its sequence's block number `index`.
     #[inline(always)]
     fn number(&self, head: Head, index: usize) -> usize {
         let KvShape { layers, kv_heads, .. } = self.shape;
         (head.mapping.blocks[index] as usize * layers + head.layer) * kv_heads + head.kv_head
     }
 
-    /// Some of the head's blocks, once they are written.
+    /// The head's blocks at `indices`. Call it only after they are written.
     fn blocks(&self, head: Head, indices: Range<usize>) -> Vec<Block<'_>> {
         let block = |index| {
             let (number, half) = (self.number(head, index), self.half());

@@ -1,4 +1,4 @@
-//! The layers that hold weights: as stored, as a low-precision copy, or both.
+//! Linear layers and embedding tables, with exact weights, quantised weights, or both.
 
 use candle_core::Tensor;
 
@@ -14,7 +14,7 @@ use super::screen::Screen;
 use crate::error::Result;
 use crate::ops::{Epilogue, Linear, LowRank, Matrix, Precision, Table, TokenMask, Weights, argmax};
 
-/// A matrix and its copy, which takes its place at [`Precision::Int8`]. One is always there.
+/// A matrix's exact and quantised forms. At least one is present; [`Precision::Int8`] drops the exact one.
 struct Forms<C> {
     cpu: Cpu,
     /// Inputs and outputs.
@@ -42,7 +42,7 @@ impl<C> Forms<C> {
         Ok(())
     }
 
-    /// The form that `weights` names, or else the only one.
+    /// The form that `weights` asks for if present, and otherwise the other one.
     fn pick(&self, weights: Weights) -> Form<'_, C> {
         match (&self.exact, &self.copy, weights) {
             (_, Some(copy), Weights::Draft) | (None, Some(copy), _) => Form::Copy(copy),
@@ -63,7 +63,7 @@ impl Dense {
         let updates = Updates::new(weight.inputs, weight.outputs);
         let mut dense = Self { weight: Forms::load(cpu, weight)?, bias, updates };
         if cpu.precision == Precision::Int8 {
-            // At once, so that the exact layers are never all in memory together.
+            // Quantise now, so that the exact layers are never all in memory together.
             dense.build_copy(8)?;
         }
         Ok(dense)
@@ -119,7 +119,7 @@ impl Linear for Dense {
 
 pub(super) struct Vectors {
     forms: Forms<Screen>,
-    /// What drafts are taken from.
+    /// The head's 4-bit draft weights.
     coarse: Option<Screen<Nibbles>>,
 }
 
@@ -138,7 +138,7 @@ impl Vectors {
     }
 }
 
-/// The head's results go to the host, so it takes its small input there too.
+/// The head returns host data, so it copies its small input to the host too.
 fn to_host(x: &Tensor) -> Result<Vec<f32>> {
     Ok(x.flatten_all()?.to_vec1()?)
 }

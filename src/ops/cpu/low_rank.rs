@@ -1,8 +1,8 @@
-//! What adapters add to a linear layer: two thin products for each row, with that row's own adapter.
+//! LoRA updates of a linear layer: two thin products per row, with that row's own adapter.
 //!
-//! Both matrices lie in strips that feed four chains of multiply-adds. A strip of the first has four
-//! ranks, with the inputs across the lanes. A strip of the second has 64 outputs, and only the ranks that
-//! reach them, since layers that are stacked into one each bring their own.
+//! Both matrices are stored in strips that feed four independent FMA chains. A strip of `down` has four
+//! ranks, with the inputs across the lanes. A strip of `up` has 64 outputs, and only the ranks that
+//! affect them, since each part of a fused layer has ranks of its own.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -18,7 +18,7 @@ use crate::ops::{Format, LowRank, Weights};
 const CHAINS: usize = 4;
 const STRIP_OUTPUTS: usize = CHAINS * LANES;
 
-/// How far ahead of itself a sweep fetches, in steps.
+/// The prefetch distance, in steps.
 const LEAD: usize = 8;
 
 #[derive(Clone, Copy, Default)]
@@ -30,12 +30,12 @@ struct Step([Line; CHAINS]);
 struct Strips {
     exact: Vec<Step>,
     rough: Vec<Step>,
-    /// Where each strip starts in `exact`, and which operands it takes.
+    /// Each strip's start in `exact`, and the range of operands that it multiplies.
     strips: Vec<(usize, Range<usize>)>,
 }
 
 impl Strips {
-    /// `weight` takes an operand's number and a place among a step's 64.
+    /// Appends a strip. `weight` takes an operand's index, and an index among a step's 64 lanes.
     fn push(&mut self, operands: Range<usize>, weight: impl Fn(usize, usize) -> f32) {
         self.strips.push((self.exact.len(), operands.clone()));
         for operand in operands {
@@ -52,7 +52,7 @@ impl Strips {
         }
     }
 
-    /// A strip's sums. An operand is `WIDTH` of the `values`: a vector, or a number for all lanes.
+    /// A strip's four sums. Each operand is `WIDTH` of the `values`: a vector, or a scalar to broadcast.
     #[inline(always)]
     fn sweep<S: Simd, const WIDTH: usize>(
         &self,
@@ -136,7 +136,7 @@ impl Updates {
         update
     }
 
-    /// What is to be added to `x · weight`, unless that is nothing.
+    /// The `[rows, outputs]` update to add to `x · weight`. `None` if no row's adapter changes this layer.
     pub fn of(
         &self,
         cpu: &Cpu,
@@ -175,7 +175,7 @@ impl Updates {
                 vectorize!(cpu.isa, |s| for (row, update) in updates.iter().enumerate() {
                     let sums = match update {
                         Some(one) => one.up.sweep::<_, 1>(s, strip, &thin[row * ranks..], weights),
-                        // Adding this zero changes no bit, even of the other zero.
+                        // Adding -0.0 changes no value's bits, whereas 0.0 would turn -0.0 into 0.0.
                         None => [s.splat(-0.0); CHAINS],
                     };
                     for (column, sum) in (strip * STRIP_OUTPUTS..outputs).step_by(LANES).zip(sums) {

@@ -11,7 +11,7 @@ use super::tile::{Ahead, TILE_ROWS, occurs, tiles, two_panels_fit, two_tiles_fit
 /// Panels in one task of a product. A matrix is padded with zeros to whole groups.
 pub(super) const GROUP: usize = 2;
 
-/// How far ahead of itself a lone tile fetches, in bytes for each of its rows.
+/// The prefetch distance of a product with a single tile, in bytes per row.
 const LEAD_PER_ROW: usize = 320;
 
 /// The most input bytes in one band of rows, so that a band stays in the L2 cache beside a panel.
@@ -19,13 +19,13 @@ const BAND_BYTES: usize = 256 << 10;
 
 /// Weights in panels of 16 outputs, laid one after another.
 pub(super) trait Operand: Sync {
-    /// What one step along a panel takes from each row.
+    /// The activations that one step along a panel consumes from each row.
     type Input: Copy + Send + Sync;
 
-    /// The bytes of one step.
+    /// Bytes of weights in one step.
     const STEP_BYTES: usize;
 
-    /// Whether `tile` takes two full tiles as one.
+    /// Whether `tile` accepts two full tiles of rows in one call.
     const TAKES_TWO_TILES: bool = false;
 
     fn outputs(&self) -> usize;
@@ -35,7 +35,7 @@ pub(super) trait Operand: Sync {
 
     fn address(&self, panel: usize) -> *const u8;
 
-    /// The sums of `R` rows, interleaved in `x`, with `P` panels.
+    /// The products of `R` rows, interleaved in `x`, with `P` panels.
     fn tile<S: Simd, const R: usize, const P: usize>(
         &self,
         s: S,
@@ -52,15 +52,15 @@ pub(super) enum Activation {
     Silu,
 }
 
-/// What happens to each sum before it is stored, in this order.
+/// The epilogue: operations on each sum before it is stored, in the order of the fields.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Finish<'a> {
     pub row_scales: Option<&'a [f32]>,
     pub bias: Option<&'a [f32]>,
-    /// What adapters add.
+    /// The LoRA update, `[rows, outputs]`.
     pub update: Option<&'a [f32]>,
     pub activation: Option<Activation>,
-    /// With one, the activation is taken of this instead, and multiplies the sum.
+    /// If present, the result is `sum × activation(gate)` instead of `activation(sum)`.
     pub gate: Option<&'a [f32]>,
     pub residual: Option<&'a [f32]>,
 }
@@ -91,8 +91,8 @@ pub(super) fn matmul<W: Operand>(
     unsafe { Unwritten::fill(rows * weights.outputs(), fill) }
 }
 
-/// Each tile's rows as one stream, value by value. Read in place, six rows a multiple of 4 KiB
-/// apart would fight over one set of the L1 cache.
+/// Packs each tile as `[depth, rows]`. Read in place, six rows a multiple of 4 KiB apart would conflict
+/// in one set of the L1 cache.
 fn interleave<T: Copy + Send + Sync>(
     cpu: &Cpu,
     x: &[T],
@@ -125,11 +125,11 @@ struct Output<'a> {
 }
 
 impl Output<'_> {
-    /// Starts fetching what [`Self::store`] will touch: each row of it is a cache miss of its own.
+    /// Prefetches what [`Self::store`] will touch, since each row is a separate cache miss.
     #[inline(always)]
     fn prefetch(&self, rows: Range<usize>, panel: usize) {
         for row in rows {
-            // The last value, since a row need not start on a cache line.
+            // Prefetch the panel's last value, since a row need not start on a cache line.
             let at = row * self.width + (panel + 1) * LANES - 1;
             self.values.prefetch(at);
             if let Some(second) = self.finish.residual.or(self.finish.gate) {
@@ -204,8 +204,8 @@ impl<W: Operand> Product<'_, W> {
         let (depth, mut sums) = (self.weights.depth(), [[[0.0; LANES]; 2 * TILE_ROWS]; P]);
         for first in (self.group * GROUP..).step_by(P).take(GROUP / P) {
             let tiles = tiles(self.rows.clone());
-            // A lone tile with short steps fetches just ahead of itself. Others share out the next
-            // panels, so memory is busy while they all work from the cache.
+            // A single tile with short steps prefetches just ahead of itself. Otherwise the tiles divide up
+            // the prefetch of the next panels, which keeps memory busy while they compute from the cache.
             let step = W::STEP_BYTES.div_ceil(tiles.len());
             let lead = if tiles.len() == 1 && W::STEP_BYTES < LEAD_PER_ROW {
                 LEAD_PER_ROW * self.rows.len()
@@ -249,7 +249,7 @@ impl<W: Operand> Product<'_, W> {
     }
 }
 
-/// Puts a `tile`'s sums into memory, panel by panel, so that one copy of the code finishes every height.
+/// Spills a `tile`'s sums to memory as `[panel][row]`, so that one epilogue serves every tile height.
 #[inline(always)]
 fn keep<S: Simd, const R: usize, const P: usize>(
     s: S,

@@ -11,13 +11,13 @@ use crate::error::{InferenceError, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Stops glibc from giving each freed activation back to the kernel, to be faulted in again by the
-/// next operation: a tenth of a prefill's time. Freeing one large block raises both its thresholds.
+/// Stops glibc from returning each freed activation to the OS, only to fault it in again: a tenth of a
+/// prefill's time. Freeing one large block raises glibc's mmap and trim thresholds.
 pub(super) fn keep_freed_activations() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
 }
 
-/// Zeroed, page-aligned memory straight from the kernel. A page costs nothing until it is touched.
+/// Zeroed, page-aligned memory straight from the OS. A page costs nothing until it is touched.
 pub(super) struct Buffer<T> {
     map: MmapMut,
     bytes: Range<usize>,
@@ -40,8 +40,8 @@ impl<T: Pod> Buffer<T> {
         Ok(Self { map, bytes: start..start + size, element: PhantomData })
     }
 
-    /// A buffer with its huge pages already touched, each by one thread: two threads that fault on
-    /// the same page both clear one.
+    /// A buffer whose huge pages are already faulted in, each by one thread: two threads that fault on
+    /// the same page would each zero a page.
     pub fn resident(pool: &Pool, length: usize) -> Result<Self> {
         let mut buffer = Self::lazy(length)?;
         pool.for_chunks(&mut buffer.map[buffer.bytes.clone()], HUGE_PAGE, |_, page| {

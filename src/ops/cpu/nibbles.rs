@@ -1,7 +1,7 @@
-//! A 4-bit copy of a matrix, and products with it. It is rough, and serves only drafts.
+//! 4-bit weights, and products with them. They are coarse, and serve only as draft weights.
 //!
-//! Each output has 16 even levels for every run of 64 inputs, and each such run of activations is
-//! rounded to 7 bits.
+//! Each output has 16 evenly spaced levels per run of 64 inputs. Activations are rounded to 7 bits,
+//! with one scale per run.
 
 use super::Cpu;
 use super::integer::{Integers, Quad};
@@ -17,14 +17,14 @@ use crate::error::Result;
 const RUN: usize = 64;
 const LINES: usize = RUN / 8;
 
-/// Half of a run's products, each at most 15 times this, sum to a number of 16 bits.
+/// The largest rounded activation. Half a run's products sum to at most 32 × 15 × 63, within `i16`.
 const LARGEST_ACTIVATION: f32 = 63.0;
 
-/// The share of a run's range that the levels span. Finer steps repay clipping the two ends.
+/// The fraction of a run's range that the levels span. Finer steps outweigh clipping the extremes.
 const SPAN: f32 = 0.96;
 
-/// One run of a panel. A line has 8 inputs: 4 in the low halves of a lane's bytes, then 4 in the high
-/// halves. One more has the least level and the step, as two BF16 values.
+/// One run of a panel. Each line has 8 inputs: 4 in the low nibbles of a lane's bytes, then 4 in the
+/// high nibbles. The last line has the lowest level and the step, as two BF16 values.
 type Run = [Line; LINES + 1];
 
 /// One run of a row of activations.
@@ -32,7 +32,7 @@ type Run = [Line; LINES + 1];
 pub(super) struct Rounded {
     quads: [[Quad; 2]; LINES],
     scale: f32,
-    /// Of the values that the bytes stand for.
+    /// The sum of the dequantised activations.
     sum: f32,
 }
 
@@ -112,7 +112,7 @@ impl Operand for Nibbles {
     ) -> [[S::F; P]; R] {
         let n = s.integers();
         let mut totals = [[s.splat(0.0); P]; R];
-        // Unrolled, the sums would be regrouped and no longer fit in the registers.
+        // Prevents unrolling, which would regroup the sums so that they no longer fit in the registers.
         let lines = std::hint::black_box(LINES).min(LINES);
         let stride = ahead.step.div_ceil(LINES + 1);
         let mut panels: [&[Run]; P] = [&[]; P];
@@ -172,7 +172,7 @@ fn round_activations(run: &[f32]) -> Rounded {
     Rounded { quads: bytemuck::cast(bytes), scale, sum: sum as f32 * scale }
 }
 
-/// Fills in the `run`, which is zero, and adds its errors to the `squares`. No draft needs the weights'.
+/// Quantises `weights` into the zeroed `run`. Updates only `squares.errors`: drafts do not need the weights' norms.
 #[inline(always)]
 fn round_weights<S: Simd>(s: S, weights: &[Line; RUN], run: &mut Run, squares: &mut Squares) {
     const UPPER_HALF: u32 = 0xffff_0000;

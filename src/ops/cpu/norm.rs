@@ -7,7 +7,7 @@ const ROWS_PER_TASK: usize = 8;
 
 pub(super) struct RowNorm {
     pub weight: Vec<f32>,
-    /// Without one it is an RMS norm, which leaves the mean in.
+    /// `None` selects RMS norm, which does not subtract the mean.
     pub bias: Option<Vec<f32>>,
     pub epsilon: f32,
 }

@@ -1,5 +1,5 @@
-//! The layout of a weight matrix: panels of 16 outputs, with a cache line for each input, or for each
-//! two if the weights have 16 bits.
+//! The layout of a weight matrix: panels of 16 outputs, with one cache line per input, or per two
+//! inputs if the weights have 16 bits.
 
 use std::borrow::Cow;
 use std::marker::PhantomData;
@@ -137,7 +137,7 @@ impl Panels {
     }
 }
 
-/// Puts the weights of so many `inputs` into `lines`, which are zero.
+/// Packs the weights of the first `inputs` inputs into the zeroed `lines`.
 #[inline(always)]
 fn fill(format: Format, lines: &mut [Line], inputs: usize, weights: impl Fn(usize) -> Line) {
     with_format!(format, W => for input in 0..inputs {
@@ -147,7 +147,7 @@ fn fill(format: Format, lines: &mut [Line], inputs: usize, weights: impl Fn(usiz
     })
 }
 
-/// Panels whose format is known to the compiler.
+/// Panels with their format as a type parameter.
 struct Known<'a, W>(&'a Panels, PhantomData<W>);
 
 impl<W: Widen> Operand for Known<'_, W> {

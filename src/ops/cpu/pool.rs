@@ -1,4 +1,4 @@
-//! The threads of the tuned path.
+//! The thread pool of the tuned CPU kernels.
 //!
 //! A decode step is about 60 parallel regions of 10 to 300 µs, too short to wake a sleeping thread
 //! for each. So workers spin briefly between regions and sleep when none follows. The caller works
@@ -70,8 +70,8 @@ impl Pool {
         self.workers.len() + 1
     }
 
-    /// Calls `body` once for each task. A thread takes its own share in ascending order, so it
-    /// streams through memory, and then helps with the others'. `body` must not use the pool.
+    /// Calls `body` once for each task. A thread runs its own share in ascending order, so that it
+    /// streams through memory, and then steals from other threads. `body` must not use the pool.
     pub fn run(&self, tasks: usize, body: impl Fn(usize) + Sync) {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(body);
@@ -183,7 +183,7 @@ impl Board {
     }
 }
 
-/// One step of a busy wait. Now and then it offers the core to other threads, and returns true.
+/// One step of a busy wait. Every 512th step yields the core and returns true.
 fn relax(spins: &mut usize) -> bool {
     *spins += 1;
     let offer = spins.is_multiple_of(512);

@@ -1,4 +1,4 @@
-//! An 8-bit copy of a matrix, which has fewer bytes to read, and products with it.
+//! Int8 weights, which take less memory bandwidth, and products with them.
 //!
 //! Each output has one scale for every 128 inputs. Activations are rounded to 16 bits, one scale a
 //! row: that costs the same instructions as 8 bits would, and survives GPT-2's huge outliers.
@@ -14,7 +14,7 @@ use super::simd::{LANES, Line, Simd, prefetch, vectorize};
 use super::tile::Ahead;
 use crate::error::Result;
 
-/// Pairs of inputs under one scale. Their products sum to at most 128 × 127 × 32,767, within `i32`.
+/// Input pairs per scale. Their products sum to at most 128 × 127 × 32,767, within `i32`.
 const RUN: usize = 64;
 
 pub(super) struct Quantized {
@@ -156,14 +156,14 @@ impl Operand for Quantized {
     }
 }
 
-/// The most by which rounding can move the row `x`, as a Euclidean distance.
+/// An upper bound on the Euclidean norm of the error from rounding the row `x` to 16 bits.
 pub(super) fn row_error(x: &[f32]) -> f64 {
     let range = x.iter().fold(SMALLEST_RANGE, |range, value| range.max(value.abs()));
     // Half a step for each value, and a little for the FP32 arithmetic that finds the step.
     0.51 * f64::from(range) / f64::from(i16::MAX) * (x.len() as f64).sqrt()
 }
 
-/// Rounds a row of activations to 16 bits and returns its scale, which is not finite if they are not.
+/// Rounds a row of activations to 16 bits and returns its scale, which is not finite if an activation is not.
 #[inline(always)]
 fn round_row(x: &[f32], rounded: &mut [i16]) -> f32 {
     let scale = range_of(x) / f32::from(i16::MAX);
@@ -174,7 +174,7 @@ fn round_row(x: &[f32], rounded: &mut [i16]) -> f32 {
     scale
 }
 
-/// `copied` has 1 for each input to copy, and 0 for the others.
+/// Quantises one panel. `copied` is 1 for each input to keep, and 0 for each input to zero.
 #[inline(always)]
 fn round_panel<S: Simd>(
     s: S,

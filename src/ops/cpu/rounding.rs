@@ -1,4 +1,4 @@
-//! What the low-precision copies of a matrix have in common.
+//! What the 4-bit and 8-bit weight formats have in common.
 
 use super::Cpu;
 use super::matmul::Finish;
@@ -9,20 +9,20 @@ use crate::error::Result;
 /// Adding this to a small number leaves the nearest integer in the low bits, in two's complement.
 pub(super) const ROUND: f32 = 12_582_912.0;
 
-/// The least magnitude that is given a scale of its own, so that every scale has a reciprocal.
+/// The floor on a quantisation range, so that every scale has a finite reciprocal.
 pub(super) const SMALLEST_RANGE: f32 = 1e-30;
 
 /// For each output of one panel, squared Euclidean norms.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Squares {
-    /// Of all its weights.
+    /// The squared norm of all the output's weights.
     pub weights: Line,
-    /// Of the rounding errors in the weights that were copied.
+    /// The squared norm of the rounding errors, excluding the inputs that were left out.
     pub errors: Line,
 }
 
 pub(super) trait Rounding: Send + Sync {
-    /// Copies `source`, with zeros for the inputs in `left_out`.
+    /// Quantises `source`, with zeros for the inputs in `left_out`. Also returns each panel's norms.
     fn new(cpu: &Cpu, source: &Panels, left_out: &[usize]) -> Result<(Self, Vec<Squares>)>
     where
         Self: Sized;
@@ -31,7 +31,7 @@ pub(super) trait Rounding: Send + Sync {
     fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32>;
 }
 
-/// The largest magnitude in `x`, or [`SMALLEST_RANGE`]. It is not finite if a value is not.
+/// The largest magnitude in `x`, and at least [`SMALLEST_RANGE`]. Not finite if any value is not.
 #[inline(always)]
 pub(super) fn range_of(x: &[f32]) -> f32 {
     // Without the sign, the bits of floats order as their magnitudes do, with NaN on top.

@@ -1,7 +1,7 @@
-//! The output head's FP32 argmax, for one byte a weight.
+//! The screened head: the exact FP32 argmax, while reading about one byte per weight.
 //!
-//! Every Token is scored with an int8 copy, each score's error is bounded, and only the Tokens that
-//! could still win are scored in FP32. A few huge dimensions of the hidden state would make the
+//! Every Token is scored with int8 weights, each score's error is bounded, and only the Tokens that
+//! could still win are scored in FP32. A few outlier dimensions of the hidden state would make the
 //! bound useless, so they stay in FP32 throughout.
 //!
 //! Write `w` for a Token's weights and `h` for the hidden state; `ŵ` and `ĥ` for their rounded
@@ -14,7 +14,7 @@
 //! |logit - estimate| ≤ e·‖hᵣ‖ + (‖w‖ + e)·(‖hᵣ - ĥᵣ‖ + γ‖h‖)
 //! ```
 //!
-//! Drafts need no guarantee, so they use a 4-bit copy and rescore only what is likely to win.
+//! Drafts need no guarantee, so they use 4-bit weights and rescore only the Tokens that are likely to win.
 
 use super::Cpu;
 use super::matmul::Finish;
@@ -32,10 +32,10 @@ const EXACT_INPUTS: usize = 16;
 /// Below this, no partial sum of a logit can overflow.
 const LARGEST_LOGIT: f64 = 1e37;
 
-/// More than underflow can take from a logit or an estimate.
+/// An upper bound on what underflow can remove from a logit or an estimate.
 const UNDERFLOW: f32 = 1e-30;
 
-/// A sampled draft has true logits for up to so many panels, among those this near the top.
+/// A sampled draft gets exact logits for up to `DRAFT_PANELS` panels, within `DRAFT_REACH` of the top logit.
 const DRAFT_PANELS: usize = 12;
 const DRAFT_REACH: f32 = 5.0;
 
@@ -76,9 +76,9 @@ impl Screen {
         weights
     }
 
-    /// For each row of `x`, the argmax of `x · head` within its mask, the lowest index on a tie.
-    /// `None` if a row is
-    /// beyond the bound's range, or leaves so many candidates that the whole head is cheaper.
+    /// For each row of `x`, the argmax of `x · head` within its mask, the lowest index on a tie. `None`
+    /// if a row is beyond the bound's range, or leaves so many candidates that the whole head is
+    /// cheaper.
     pub fn argmax(
         &self,
         cpu: &Cpu,
@@ -91,7 +91,7 @@ impl Screen {
 }
 
 impl Screen<Nibbles> {
-    /// The estimates for each row of `x`, with the true logits of its likeliest few Tokens.
+    /// Estimated logits for each row of `x`, with exact logits for its likeliest few Tokens.
     pub fn draft_logits(&self, cpu: &Cpu, x: &[f32], head: &Panels) -> Vec<f32> {
         let mut logits = self.estimates(cpu, x);
         for (x, logits) in x.chunks(self.width).zip(logits.chunks_mut(head.outputs())) {
@@ -116,7 +116,7 @@ impl Screen<Nibbles> {
         logits
     }
 
-    /// Nearly always what [`Screen::argmax`] gives. Rounding errors mostly cancel, and this counts on it.
+    /// Nearly always equals [`Screen::argmax`]. Its bound is statistical: it assumes that rounding errors cancel.
     pub fn likely_argmax(
         &self,
         cpu: &Cpu,
@@ -135,7 +135,7 @@ impl<C: Rounding> Screen<C> {
     fn keeping(cpu: &Cpu, head: &Panels, exact_inputs: Vec<usize>) -> Result<Self> {
         let width = head.inputs();
         let (rest, squares) = C::new(cpu, head, &exact_inputs)?;
-        // A square can underflow, but by no more than this in all.
+        // Add back the most that underflow can have removed from the sum of squares.
         let root = |sum: f32| (sum + width as f32 * f32::MIN_POSITIVE).sqrt();
         let sizes: Vec<[Line; 2]> = squares
             .iter()
@@ -160,7 +160,7 @@ impl<C: Rounding> Screen<C> {
         self.rest.multiply(cpu, &rest, Finish { residual: Some(&exact), ..Finish::default() })
     }
 
-    /// Each row's best Token among those that the bound with these `factors` leaves.
+    /// Each row's best Token by exact logit, among those that the bound with these `factors` cannot exclude.
     fn rescore(
         &self,
         cpu: &Cpu,
@@ -186,11 +186,11 @@ impl<C: Rounding> Screen<C> {
         winners.into_iter().collect()
     }
 
-    /// What the bound multiplies `e` and `‖w‖ + e` by, for the hidden state `x`.
+    /// The bound's coefficients of `e` and `‖w‖ + e` for the hidden state `x`. `None` if a logit could overflow.
     fn factors(&self, x: &[f32]) -> Option<[f32; 2]> {
         let (rest, whole) = (self.without_exact(x), norm(x));
         let gamma = (self.width + 64) as f64 * f64::from(f32::EPSILON);
-        // The norms of the weights, and the bound itself, are FP32 sums too.
+        // The weights' norms and the bound itself are FP32 sums too, so allow for their rounding.
         let slack = 1.0 + 2.0 * gamma;
         let factors = [norm(&rest), row_error(&rest) + gamma * whole];
         let factors = factors.map(|factor| ((factor * slack) as f32).next_up());

@@ -40,7 +40,7 @@ impl<'a, T> Shared<'a, T> {
     }
 }
 
-/// A result that several threads write. Clearing it first would cost one thread a pass over it.
+/// An uninitialised result that several threads write. Zeroing it first would cost a serial pass.
 pub(super) struct Unwritten<'a>(Shared<'a, MaybeUninit<f32>>);
 
 impl Unwritten<'_> {

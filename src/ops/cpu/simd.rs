@@ -121,7 +121,7 @@ pub(super) trait Simd: Copy {
     fn if_less(self, a: Self::F, b: Self::F, yes: Self::F, no: Self::F) -> Self::F;
     /// Only for values that are not NaN, and not both zero.
     fn smaller(self, a: Self::F, b: Self::F) -> Self::F;
-    /// Only where it does not matter which of two zeros comes out, or what does beside a NaN.
+    /// Only where the result does not matter for a NaN operand, or for zeros of opposite sign.
     fn larger(self, a: Self::F, b: Self::F) -> Self::F;
 
     // These work on the bits of each lane.
@@ -156,7 +156,7 @@ pub(super) trait Simd: Copy {
         }
     }
 
-    /// The sum of the lanes, by halving.
+    /// The sum of the lanes, in a fixed tree order.
     #[inline(always)]
     fn sum(self, x: Self::F) -> f32 {
         let mut line = self.line(x);
@@ -231,8 +231,8 @@ pub(super) trait Simd: Copy {
         self.logistic_times(x, self.mul(x, slope))
     }
 
-    /// GELU itself, as max(x, 0) - |x| erfc(|x| / √2) / 2. That erfc is formula 7.1.26 of Abramowitz and
-    /// Stegun, which is within 1.5e-7.
+    /// The erf form of GELU, as max(x, 0) - |x| erfc(|x| / √2) / 2. The erfc is formula 7.1.26 of
+    /// Abramowitz and Stegun, which is within 1.5e-7.
     #[inline(always)]
     fn erf_gelu(self, x: Self::F) -> Self::F {
         const SLOPE: f32 = 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2;
@@ -364,13 +364,13 @@ where
     }
 }
 
-/// 16 library calls. Inlined, they would be most of the code that the kernels compile to.
+/// FMA as 16 library calls. If inlined, they would make up most of the kernels' machine code.
 #[inline(never)]
 fn emulated_fma(a: Line, b: Line, c: Line) -> Line {
     std::array::from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub(super) fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults and changes no state that a program can see.

@@ -17,7 +17,7 @@ pub(super) struct Rows<'a> {
     pub depth_step: usize,
 }
 
-/// Memory to fetch during a tile: one address for each panel, advancing `step` bytes an input.
+/// What a tile prefetches: one address per panel, advancing `step` bytes per input.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead<const P: usize> {
     pub from: [*const u8; P],
@@ -88,11 +88,11 @@ pub(super) const fn two_tiles_fit<S: Simd>(panels: usize) -> bool {
     2 * TILE_ROWS * panels <= S::ACCUMULATORS
 }
 
-/// Whether rows can be split into a tile of this shape. Each one that cannot is a loop less to compile.
+/// Whether a tile of this shape can occur. Shapes that cannot are not compiled.
 pub(super) const fn occurs<S: Simd>(rows: usize, panels: usize) -> bool {
     match panels {
         2 => two_panels_fit::<S>(rows),
-        // Rows that are split have tiles of at least half the height.
+        // When rows are split, every tile has at least half of `TILE_ROWS`.
         _ => !two_panels_fit::<S>(rows) || !two_panels_fit::<S>(TILE_ROWS) && 2 * rows >= TILE_ROWS,
     }
 }

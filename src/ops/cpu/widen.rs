@@ -1,4 +1,4 @@
-//! How the weights in a line become FP32, which is always exact.
+//! Widening stored weights to FP32, which is always exact.
 //!
 //! A line of 16-bit weights holds two inputs: each lane has the even one in its low half and the odd
 //! one in its high half. So widening moves no value between lanes.
@@ -51,8 +51,8 @@ impl Widen for F16 {
             if input.is_multiple_of(2) { s.shift_left(s.load(line), 16) } else { s.load(line) };
         let fields = s.and(s.shift_right(high, 3), 0x0fff_e000);
         let normal = s.add_bits(fields, (127 - 15) << 23);
-        // A subnormal has no leading 1. Taking it off gives the smaller value for those alone, and
-        // unlike scaling by 2¹¹², it needs no FP32 denormal, on which some CPUs crawl.
+        // An F16 subnormal has no implicit leading 1. Removing it gives the smaller value only for
+        // subnormals, and unlike scaling by 2¹¹² it needs no FP32 denormal, which is slow on some CPUs.
         let subnormal = s.fma(normal, s.splat(2.0), s.splat(-LEAST_NORMAL));
         s.or(s.smaller(normal, subnormal), s.and(high, 1 << 31))
     }
@@ -74,7 +74,7 @@ macro_rules! with_format {
 }
 pub(super) use with_format;
 
-/// Puts `value`, which `format` holds exactly, into a `lane` that has none for this `input` yet.
+/// Stores `value`, which must be exact in `format`, in the still-zero bits of `lane` that belong to `input`.
 #[inline(always)]
 pub(super) fn pack(format: Format, lane: &mut f32, input: usize, value: f32) {
     let half = match format {

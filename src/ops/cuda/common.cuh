@@ -1,4 +1,4 @@
-// What both sets of CUDA kernels start from. `launch.rs` has their launch sizes.
+// Definitions shared by the tuned and the exact CUDA kernels. `launch.rs` has their launch sizes.
 //
 // Every parameter takes 64 bits, so a launch is a list of words. Matrices are packed and row-major.
 // Blocks have whole warps, and every thread reaches each barrier and shuffle that its neighbours do.
@@ -21,13 +21,13 @@ enum Then { KEEP = 0, GELU = 1, GATE = 2, ADD = 3, ERF_GELU = 4, GELU_GATE = 5 }
 
 constexpr int WARPS = THREADS / WARP;
 
-// Three blocks a multiprocessor leave each thread 80 registers, and two leave it 128.
+// Three blocks per multiprocessor leave each thread 80 registers, and two blocks leave 128.
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 3) void
 #define LARGE_KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2) void
 
-// Built for compute capability 9.0 or later, a kernel starts while the ones before it still run. Each
-// thread calls this once, before it touches anything that a kernel writes and before it returns.
-// Restricted pointers and read-only loads are ruled out, because they could be moved above it.
+// From compute capability 9.0, a kernel may start while earlier kernels still run. Each thread must
+// call this once, before it touches anything that a kernel writes and before it returns. Restricted
+// pointers and read-only loads are banned, because the compiler could move them above this call.
 __device__ inline void await_earlier_kernels() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;\n\tgriddepcontrol.wait;" ::: "memory");

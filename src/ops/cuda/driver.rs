@@ -16,7 +16,7 @@ use super::launch::{Driver, Graph, Launch, THREADS};
 use crate::error::{InferenceError, Result, device_failure};
 use crate::ops::Backend;
 
-/// Each module's name, its code, and its kernels.
+/// Each module's name, PTX and kernel names.
 const MODULES: [(&str, &str, &[&str]); 2] = [
     (
         "tuned",
@@ -41,15 +41,15 @@ const MODULES: [(&str, &str, &[&str]); 2] = [
     ),
 ];
 
-/// For cuBLAS, which would otherwise allocate inside graphs.
+/// The cuBLAS workspace. Without one, cuBLAS would allocate inside graphs.
 const WORKSPACE_BYTES: usize = 8 << 20;
 
 struct Cuda {
     stream: Arc<CudaStream>,
     kernels: HashMap<&'static str, CudaFunction>,
-    /// Whether they may start early, for which they must be compiled to await earlier kernels.
+    /// Whether kernels may start before earlier ones end. That needs PTX built with `await_earlier_kernels`' wait.
     overlap: bool,
-    /// In its default math mode, in which FP32 products do not use TF32.
+    /// Left in the default math mode, in which FP32 products do not use TF32.
     blas: Arc<CudaBlas>,
     _workspace: Tensor,
 }
@@ -158,7 +158,7 @@ impl Cuda {
         }
     }
 
-    /// The address of `tensor`, for a copy of so many `words` on this thread.
+    /// Binds the context to this thread, and returns the address of `tensor` for a copy of `words` words.
     fn for_copy(&self, tensor: &Tensor, words: usize) -> Result<u64> {
         assert!(words <= tensor.elem_count());
         self.stream.context().bind_to_thread().map_err(failed)?;
@@ -212,7 +212,7 @@ impl Driver for Cuda {
             .map_err(failed)?;
         // SAFETY: nothing runs during a capture.
         let recorded = unsafe { self.run(launches) };
-        // Even after a failure, or the stream would stay unusable.
+        // End the capture even after a failure, or the stream would stay unusable.
         let graph = self.stream.end_capture(sys::CUgraphInstantiate_flags(0));
         recorded?;
         Ok(Box::new(Captured(graph.map_err(failed)?.ok_or_else(|| failed("an empty graph"))?)))

@@ -1,6 +1,6 @@
-// The exact CUDA kernels: the CPU's operations in the CPU's order, and so its bits.
+// The exact CUDA kernels: the CPU kernels' operations in the same order, so the results are bit-identical.
 //
-// They must be compiled with contraction off. `fmaf` stands wherever the CPU fuses, and nothing else may.
+// Compile them with FMA contraction off. They call `fmaf` exactly where the CPU fuses, and nothing else may fuse.
 
 #include "exact/attention.cuh"
 #include "exact/product.cuh"

@@ -1,4 +1,4 @@
-//! What the exact kernels need of the host. Their sources lie beside these files.
+//! The host side of the exact kernels. Their CUDA sources are in `exact/`.
 
 pub(super) mod attention;
 pub(super) mod product;

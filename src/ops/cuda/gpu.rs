@@ -11,7 +11,7 @@ use crate::ops::reference::Reference;
 
 #[derive(Clone)]
 pub(super) struct Gpu {
-    /// Places the weights.
+    /// The reference backend on this device. It uploads the weights, and is the fallback.
     pub plain: Reference,
     /// Whether it runs the exact kernels, and not the tuned ones.
     pub is_exact: bool,

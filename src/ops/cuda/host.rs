@@ -12,7 +12,7 @@ use super::launch::{Driver, Graph, Launch, THREADS};
 use crate::error::Result;
 use crate::ops::Backend;
 
-/// One launch at a time.
+/// The mutex allows one launch at a time.
 static SHIM: LazyLock<Mutex<Library>> = LazyLock::new(|| {
     let path = std::env::var("KERNEL_SHIM").expect("run this through `make kernel-test`");
     // SAFETY: it is our own library.
@@ -20,16 +20,16 @@ static SHIM: LazyLock<Mutex<Library>> = LazyLock::new(|| {
 });
 
 thread_local! {
-    /// The graphs that this thread has captured, and the replays of them.
+    /// How many graphs this thread has captured, and how many replays it has run.
     pub(super) static GRAPHS: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
-    /// The kernels' launches that it has noted.
+    /// How many kernel launches this thread has recorded.
     pub(super) static NOTED: Cell<usize> = const { Cell::new(0) };
-    /// What its GPUs claim to have free.
+    /// The free memory that this thread's fake GPUs report.
     pub(super) static FREE_MEMORY: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 pub(super) struct Host {
-    /// Without it, launches are dropped, which is enough to see how they are arranged.
+    /// If false, launches are dropped, which is enough to test their arrangement.
     pub computes: bool,
 }
 
@@ -73,7 +73,7 @@ impl Driver for Host {
                 },
                 // SAFETY: the caller's promise.
                 Launch::Product { out, x, weights, rows, inputs, outputs } => unsafe {
-                    // Whole copies, which the sanitizer checks.
+                    // Copy whole operands, so that the sanitizer checks their bounds.
                     let matrix = |at: u64, rows| {
                         let values = std::slice::from_raw_parts(at as *const f32, rows * inputs);
                         Tensor::from_slice(values, (rows, inputs), &Device::Cpu)

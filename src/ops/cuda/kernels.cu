@@ -19,7 +19,7 @@ __device__ inline float block_sum(float x) {
     return total;
 }
 
-// What a linear layer does to its result `y`. `other` is the gate or the residual.
+// A linear layer's epilogue on its result `y`. `other` is the gate or the residual.
 __device__ inline float finished(float y, float other, Int then) {
     if (then == GELU) return 0.5f * y * (1 + tanhf(0.7978845608f * (y + 0.044715f * y * y * y)));
     if (then == GATE) return y * other / (1 + expf(-other));
@@ -66,8 +66,8 @@ KERNEL normalise(float* out, const float* x, const float* weight, const float* b
     for (int k = rest; k < width; k += THREADS) out[k] = (x[k] - mean) * scale * weight[k] + (bias ? bias[k] : 0);
 }
 
-// `split` warps for each output. They take its weights into registers while earlier kernels still run,
-// HELD quads a thread, and use them for every row. `weights` is [outputs, quads].
+// A product for up to FEW_ROWS rows, with `split` warps per output. Each thread loads HELD quads of weights
+// into registers while earlier kernels still run, and uses them for every row. `weights` is [outputs, quads].
 KERNEL few_rows(float* out, const float4* x, const float4* weights, const float* bias, const float* second,
                 Int then, Int rows, Int quads, Int outputs, Int split) {
     __shared__ float sums[FEW_ROWS][WARPS];
@@ -79,7 +79,7 @@ KERNEL few_rows(float* out, const float4* x, const float4* weights, const float*
     for (int i = 0; i < HELD; i++) {
         held[i] = member + i * team < end ? weights[column * quads + member + i * team] : float4{};
     }
-    // At the end, a thread for each of the block's results.
+    // In the epilogue, each thread finishes one of the block's results.
     const unsigned my_row = threadIdx.x / columns, my_column = threadIdx.x % columns;
     const bool finishes = my_row < rows && first + my_column < outputs;
     const Int at = my_row * outputs + first + my_column;
@@ -106,7 +106,7 @@ KERNEL few_rows(float* out, const float4* x, const float4* weights, const float*
     out[at] = finished(y, other, then);
 }
 
-// A thread for each of the `count` sums that cuBLAS left in `out`.
+// Bias and epilogue, with a thread for each of the `count` sums that cuBLAS left in `out`.
 KERNEL finish(float* out, const float* bias, const float* second, Int then, Int outputs, Int count) {
     await_earlier_kernels();
     const Int at = Int(blockIdx.x) * THREADS + threadIdx.x;
@@ -139,7 +139,7 @@ KERNEL rotate(float* out, const float* qkv, const float* angles, const float* qu
     }
 }
 
-// Where one row of a pass is in its sequence.
+// Maps one row of a pass to its position and its sequence's block table.
 struct RowMapping {
     unsigned position;  // NONE for a row that only pads the pass
     unsigned first;     // the first position that this pass writes
@@ -232,8 +232,8 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
 
 // A block for each row and query head. `pool` is this layer's [slots, keys and values].
 //
-// Positions of this pass are read from `qkv` and only earlier ones from the pool, so storing needs no
-// launch of its own. Each warp keeps an online softmax over its share of the positions.
+// Positions of this pass are read from `qkv` and only earlier ones from the pool, so storing keys and
+// values needs no separate launch. Each warp keeps an online softmax over its share of the positions.
 KERNEL attend(float* out, const float* qkv, float* pool, const RowMapping* rows, const unsigned* tables,
               Int heads, Int kv_heads, Int head_size, double scale) {
     __shared__ float shared[WARPS * (2 + LARGEST_HEAD)];

@@ -9,7 +9,7 @@ use super::layers::{gather, require_exact};
 use crate::error::Result;
 use crate::ops::{Attention, AttentionMask, HostInput, KvShape, KvStore, Pass, SlotMapping};
 
-/// A pass in which no sequence has more rows than this gets a graph. Decoding and drafts are such.
+/// A pass gets a graph if no sequence has more rows than this, which covers decoding with drafts.
 const REPEATING_ROWS: usize = 17;
 
 pub(super) struct KvPool {
@@ -17,7 +17,7 @@ pub(super) struct KvPool {
     serial: usize,
     shape: KvShape,
     blocks: usize,
-    /// Each laid out as its kernels' source says.
+    /// One buffer per layer, laid out as `kernels.cu` or `exact/attention.cuh` describes.
     layers: Vec<Fixed>,
 }
 
@@ -31,7 +31,7 @@ impl KvPool {
     }
 }
 
-/// What attention is told of a pass's sequences.
+/// How a pass's sequences are described to attention: by row (tuned kernels) or by tile (exact kernels).
 enum Layout {
     Rows(Word),
     Tiles(Tiles, Word),
@@ -42,7 +42,7 @@ impl KvStore for KvPool {
         let (mut pass, (mappings, tables)) = (self.gpu.pass(), row_mappings(&sequences));
         let lengths = || sequences.iter().map(|sequence| sequence.positions.len());
         require(tables.iter().all(|&block| (block as usize) < self.blocks), "a KV block")?;
-        // With room to spare, so that the inputs after the tables seldom move as the sequences grow.
+        // Pad the tables, so that the inputs after them seldom move as the sequences grow.
         let room = tables.len().next_power_of_two().max(1024);
         let tiles = self.gpu.is_exact.then(|| Tiles::of(&sequences, self.shape));
         let [count, span] = tiles.as_ref().map_or([0; 2], Tiles::sizes);

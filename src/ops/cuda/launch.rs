@@ -1,4 +1,4 @@
-//! What is launched, by whom, at which size, and the layout of what attention reads.
+//! Launches, the driver that runs them, their sizes, and the layout of attention's inputs.
 
 use candle_core::Tensor;
 
@@ -27,13 +27,13 @@ pub(super) enum Then {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Launch {
-    /// One of `kernels.cu` or `exact.cu`, on so many blocks of [`THREADS`].
+    /// A kernel of `kernels.cu` or `exact.cu`, on `blocks` blocks of [`THREADS`] threads.
     Kernel { name: &'static str, blocks: usize, words: Vec<u64> },
     /// `out = x · weightsᵀ` by cuBLAS, with `weights` as `[outputs, inputs]`.
     Product { out: u64, x: u64, weights: u64, rows: usize, inputs: usize, outputs: usize },
 }
 
-/// What runs launches, in order, on the memory of Candle tensors.
+/// Runs launches in order, on the memory of Candle tensors.
 pub(super) trait Driver: Send {
     /// Where a contiguous tensor starts.
     fn address(&self, tensor: &Tensor) -> Result<u64>;
@@ -65,12 +65,12 @@ pub(super) trait Graph: Send {
 #[derive(Clone, Copy)]
 pub(super) enum Word {
     Plain(u64),
-    /// The address of this index in the pass's inputs, which is not known until it runs.
+    /// The address of this index in the pass's input buffer, which is not known until the pass runs.
     Input(usize),
 }
 
 impl Word {
-    /// The address so many `words` further on.
+    /// This address, advanced by `words` 32-bit words.
     pub fn after(self, words: usize) -> Self {
         match self {
             Self::Plain(address) => Self::Plain(address + (words * size_of::<u32>()) as u64),
@@ -97,32 +97,31 @@ impl From<f32> for Word {
     }
 }
 
-/// The words of a launch.
+/// Builds a launch's parameter list.
 macro_rules! words {
     ($($word:expr),* $(,)?) => { &[$($crate::ops::cuda::launch::Word::from($word)),*] };
 }
 pub(super) use words;
 
-/// No kernel checks an index, so each is checked before it is launched.
+/// Kernels do no bounds checks, so the host checks every index before the launch.
 pub(super) fn require(holds: bool, what: &str) -> Result<()> {
     holds
         .then_some(())
         .ok_or_else(|| InferenceError::GenerationError(format!("{what} is out of range")))
 }
 
-/// How many rows are computed for a pass of `rows`. Passes in one bucket have the same launches, and
-/// so share a graph.
+/// `rows`, padded up to its bucket. Passes in one bucket have the same launches, and so share a graph.
 pub(super) fn bucket(rows: usize) -> usize {
     if rows <= 16 { rows.next_power_of_two() } else { rows.next_multiple_of(16) }
 }
 
-/// How many warps of `few_rows` share an output. `None` if the product is one for cuBLAS.
+/// How many warps of `few_rows` share an output. `None` if the product goes to cuBLAS instead.
 pub(super) fn split(rows: usize, inputs: usize) -> Option<usize> {
     let warps = inputs.div_ceil(32 * HELD * 4).next_power_of_two();
     (rows <= FEW_ROWS && inputs.is_multiple_of(4) && warps <= WARPS).then_some(warps)
 }
 
-/// The `RowMapping` of each row in its bucket, and the block tables that those point into.
+/// The kernel's `RowMapping` for each row, padded to the bucket, and the block tables that they index.
 pub(super) fn row_mappings(sequences: &[SlotMapping]) -> (Vec<[u32; 3]>, Vec<u32>) {
     let (mut rows, mut tables) = (Vec::new(), Vec::new());
     for SlotMapping { positions, blocks } in sequences {

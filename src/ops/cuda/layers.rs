@@ -1,4 +1,4 @@
-//! Each layer as launches.
+//! The layers, each of which records its kernel launches.
 
 use candle_core::Tensor;
 
@@ -13,15 +13,15 @@ use crate::ops::{
     Epilogue, Format, KvShape, Linear, LowRank, Matrix, Norm, Rotary, Table, Weights,
 };
 
-/// Loading picks other kernels for a Model that is not basic.
+/// Guards operations that the tuned kernels lack. Loading picks another backend for a Model that needs them.
 pub(super) fn require_exact(gpu: &Gpu) -> Result<()> {
     let lacking =
         || InferenceError::GenerationError("the tuned CUDA kernels lack an operation".into());
     gpu.is_exact.then_some(()).ok_or_else(lacking)
 }
 
-/// The rows at `ids` of the matrix of this `shape` at `table`, added to `onto` if there is one. With a
-/// format, it is the exact kernels' weights.
+/// Gathers rows `ids` of the `shape` matrix at `table`, and adds `onto` if given. A `format` means that
+/// the table has the exact kernels' weight layout.
 pub(super) fn gather(
     pass: &mut Recorder,
     (table, format): (Word, Option<Format>),
@@ -47,10 +47,10 @@ pub(super) struct Dense {
     /// Inputs and outputs.
     widths: [usize; 2],
     weight: Fixed,
-    /// With the exact kernels, what the weights are kept in.
+    /// The weights' storage format with the exact kernels. `None` with the tuned ones.
     format: Option<Format>,
     bias: Option<Fixed>,
-    /// From each adapter.
+    /// The LoRA update of each adapter.
     updates: Vec<Option<Update>>,
 }
 

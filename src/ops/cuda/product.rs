@@ -3,7 +3,7 @@
 use super::launch::{THREADS, Then, WARPS, split, words};
 use super::recorder::Recorder;
 
-/// Addresses, of which those that are not needed are 0.
+/// A product's device addresses and sizes. Unused addresses are 0.
 #[derive(Clone, Copy)]
 pub(super) struct Product {
     pub out: u64,
@@ -13,7 +13,7 @@ pub(super) struct Product {
     /// The gate or the residual.
     pub second: u64,
     pub then: Then,
-    /// A whole bucket.
+    /// Padded to the bucket.
     pub rows: usize,
     pub inputs: usize,
     pub outputs: usize,

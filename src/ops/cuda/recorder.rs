@@ -1,11 +1,11 @@
-//! A pass's launches, the buffers that they use, and the graphs of passes that have come before.
+//! Records a pass's launches, owns their buffers, and caches the CUDA graphs of earlier passes.
 //!
 //! A graph freezes its addresses and sizes. So activations live in a few buffers that every pass takes
-//! in the same order, and what the host supplies goes through one more. A graph is found by the very
-//! launches that it holds, so it is never replayed for others.
+//! in the same order, and host inputs go through one more buffer. A graph is keyed by its exact
+//! launches, so it is never replayed for different ones.
 //!
-//! A decoder's launches follow from the pass's shape, which is its pool and the sizes of its inputs. So
-//! they are noted once for each shape, as a script.
+//! A decoder's launches depend only on the pass's shape: its KV pool and the sizes of its inputs. So
+//! they are recorded once per shape, as a [`Script`].
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,10 +17,10 @@ use super::script::{Noted, Script};
 use crate::error::{InferenceError, Result};
 use crate::ops::HostInput;
 
-/// Beyond so many graphs, all are dropped.
+/// At this many graphs, the whole cache is dropped.
 const MOST_GRAPHS: usize = 512;
 
-/// An activation is overwritten once this many others have been used since.
+/// Activation buffers, reused in LRU order: an activation is overwritten after this many others are used.
 const SLOTS: usize = 8;
 
 /// A script's number, and the launches after it.
@@ -39,28 +39,28 @@ struct Slot {
 }
 
 pub(super) struct Recorder {
-    /// `None` for launches that have run once. They are captured when they come again, because cuBLAS
-    /// cannot set itself up during a capture.
+    /// `None` for launches that have run only once. They are captured on their second run, because
+    /// cuBLAS cannot initialise during a capture.
     graphs: HashMap<GraphKey, Option<Box<dyn Graph>>>,
     scripts: HashMap<Vec<usize>, Arc<Script>>,
-    /// How many scripts and pools there have been.
+    /// The last id given to a script or a KV pool.
     serial: usize,
     pub driver: Box<dyn Driver>,
     device: Device,
     wants_graphs: bool,
-    /// Whether passes of this one's shape are common.
+    /// Whether this pass's shape is common enough to get a script and a graph.
     repeats: bool,
     shape: Vec<usize>,
-    /// What is to run: a script, and what was noted after it.
+    /// The pending work: an optional script, then the launches recorded after it.
     script: Option<Arc<Script>>,
     pub pending: Noted,
     inputs: Vec<u32>,
-    /// The host's address and length of each input that was declared, and its place in `inputs`.
+    /// Each declared input's host address and length, and its offset in `inputs`.
     declared: Vec<((usize, usize), usize)>,
-    /// The length of `inputs`, if no launch was noted and no other input came before they were declared.
+    /// The length of `inputs` after `declare`, to detect later undeclared inputs. `None` if a launch came first.
     declared_length: Option<usize>,
     input_buffer: Option<Buffer>,
-    /// The last is for logits and scratch, which are far larger than the rest.
+    /// The last slot is for logits and scratch, which are far larger than other activations.
     slots: [Slot; SLOTS + 1],
     clock: usize,
     /// Outgrown buffers that pending launches may still use.
@@ -95,7 +95,7 @@ impl Recorder {
         self.serial
     }
 
-    /// Starts afresh, dropping whatever a failed pass left. `shape` is all that attention's launches depend on.
+    /// Starts a pass, dropping what a failed one left. `shape` is everything that attention's launches depend on.
     pub fn begin(&mut self, repeats: bool, shape: &[usize]) {
         self.clear();
         (self.repeats, self.shape, self.clock) = (repeats && self.wants_graphs, shape.into(), 0);
@@ -129,7 +129,7 @@ impl Recorder {
         }
         let ((index, width), clock) = (script.hidden, self.clock);
         let (hidden, _) = self.take(index, rows, width)?;
-        // The head must find the slots as it did after the script was noted.
+        // Restore the LRU state from when the script was recorded, so that the head picks the same slots.
         (self.slots[index].last_used, self.clock) = (script.last_used[index], clock);
         Ok(Some(hidden))
     }
@@ -155,7 +155,7 @@ impl Recorder {
         self.driver.address(tensor)
     }
 
-    /// Adds `words` to what the host supplies, padded with zeros to `length`, unless these very ones were declared.
+    /// Appends `words` to the host inputs, zero-padded to `length`, unless this same slice was declared.
     pub fn input(&mut self, words: &[u32], length: usize) -> Word {
         if let Some(&(_, start)) = self.declared.iter().find(|(known, _)| *known == identity(words))
         {
@@ -182,7 +182,7 @@ impl Recorder {
         }
     }
 
-    /// A new activation and its address, with room for the whole bucket. Ask for operands first.
+    /// A new activation and its address, with room for the whole bucket. Get operands first, or it may evict one.
     pub fn output(&mut self, rows: usize, width: usize) -> Result<(Tensor, u64)> {
         let oldest = (0..SLOTS).min_by_key(|&index| self.slots[index].last_used).unwrap_or(0);
         self.take(oldest, rows, width)
@@ -195,7 +195,7 @@ impl Recorder {
 
     fn take(&mut self, index: usize, rows: usize, width: usize) -> Result<(Tensor, u64)> {
         let (slot, words) = (&mut self.slots[index], bucket(rows) * width);
-        // One that is too small, and that this pass has not used, is freed before its successor is made.
+        // Free an undersized buffer before allocating its replacement, unless this pass has used it.
         let in_use = slot.last_used > 0;
         let old = slot.buffer.take().filter(|old| in_use || old.tensor.elem_count() >= words);
         let buffer = self.at_least(old, words)?;
@@ -212,7 +212,7 @@ impl Recorder {
             Some(buffer) if buffer.tensor.elem_count() >= words => return Ok(buffer),
             old => self.retired.extend(old),
         }
-        // None of them would be found again.
+        // The new buffer changes addresses, so no cached graph or script would match again.
         self.forget();
         let tensor = Tensor::zeros(words, DType::F32, &self.device)?;
         Ok(Buffer { address: self.driver.address(&tensor)?, tensor })
@@ -255,7 +255,7 @@ impl Recorder {
         };
         if let Some(seen) = self.graphs.get_mut(&key) {
             match seen.take().map_or_else(|| self.driver.capture(&launches()), Ok) {
-                // SAFETY: it holds exactly these launches, for which see below.
+                // SAFETY: the graph holds exactly these launches, which are safe for the reason below.
                 Ok(graph) => return unsafe { seen.insert(graph).replay() },
                 Err(error) => {
                     tracing::warn!("going on without CUDA graphs, which is slower: {error}");
@@ -264,8 +264,8 @@ impl Recorder {
                 }
             }
         }
-        // SAFETY: each address is a layer's, whose sizes and indices were checked, or is of a buffer here
-        // that was made large enough. None of them is freed before the launches are.
+        // SAFETY: each address belongs to a layer, whose sizes and indices were checked, or to a buffer
+        // here that was made large enough. All of them outlive the launches.
         unsafe { self.driver.run(&launches())? };
         if self.graphs.len() >= MOST_GRAPHS {
             self.forget();
@@ -282,7 +282,7 @@ impl Recorder {
     }
 }
 
-/// Equal words may be different inputs, as a Token and its position are.
+/// Identifies an input by address and length, since different inputs can be equal (a Token and its position).
 fn identity(words: &[u32]) -> (usize, usize) {
     (words.as_ptr().addr(), words.len())
 }

@@ -1,4 +1,4 @@
-//! Launches that have been noted, and that later passes of the same shape need not note again.
+//! Recorded launches, which later passes of the same shape reuse.
 
 use super::launch::{Launch, Word};
 
@@ -6,7 +6,7 @@ use super::launch::{Launch, Word};
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Noted {
     launches: Vec<Launch>,
-    /// The launches and words that are offsets into the inputs.
+    /// `(launch, parameter)` indices of the parameters that are offsets into the input buffer.
     offsets: Vec<(usize, usize)>,
 }
 
@@ -47,12 +47,12 @@ impl Noted {
     }
 }
 
-/// A decoder's whole part of a pass.
+/// All of the decoder's launches in one pass, without the head's.
 pub(super) struct Script {
-    /// No other has it.
+    /// A unique id.
     pub number: usize,
     pub noted: Noted,
-    /// When each slot was last used, by the end.
+    /// Each slot's LRU time at the end of the script.
     pub last_used: Vec<usize>,
     /// The slot and the width of the final hidden states.
     pub hidden: (usize, usize),

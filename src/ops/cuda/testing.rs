@@ -15,7 +15,7 @@ pub(super) enum Bench {
 }
 
 impl Bench {
-    /// New, so that its buffers have exactly the size asked for and the sanitizer sees any overrun.
+    /// A fresh backend, so that its buffers have exactly the requested size and the sanitizer sees any overrun.
     pub fn cuda(is_exact: bool) -> Self {
         Self::Cuda(Gpu::new(Device::Cpu, Box::new(Host { computes: true }), is_exact, false))
     }

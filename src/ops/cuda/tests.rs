@@ -129,7 +129,7 @@ fn argmax_takes_the_lowest_index_of_a_tie_and_refuses_what_is_not_finite() {
 #[test]
 #[ignore = "SKIPPED: needs `make kernel-test`"]
 fn attention_reads_block_tables_and_nothing_uncommitted() {
-    // (heads, key heads, head size, positions before the pass): all but the first outlast a round of the warps.
+    // (heads, key heads, head size, cached positions). In all but the first, the warps loop more than once.
     for (heads, kv_heads, head_size, known) in
         [(3, 3, 5, 15), (4, 2, 70, 31), (1, 1, 256, 18), (1, 1, 8, 70)]
     {

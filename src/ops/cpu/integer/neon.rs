@@ -33,7 +33,7 @@ fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
 impl Integers for Neon {
     type Fused = DotProducts;
     type Sums = [int32x4_t; 4];
-    /// The first of each pair, then the second.
+    /// The first elements of all pairs, then the second elements.
     type Pairs = [[int16x8_t; 2]; 2];
 
     #[inline(always)]

@@ -20,7 +20,7 @@ struct Case {
     outliers: Vec<(usize, f32, bool)>,
     /// Huge single weights.
     spikes: Vec<(usize, f32)>,
-    /// Tokens given the first row's winning weights, times one plus this.
+    /// `(token, d)`: the Token gets the weights of the first row's winner, times `1 + d`.
     rivals: Vec<(usize, f32)>,
 }
 
@@ -106,7 +106,7 @@ fn the_bound_holds_and_the_winner_is_the_whole_heads() {
     }
 }
 
-/// Random errors mostly cancel, so they would pass a bound many times too small. These all add up.
+/// Random errors mostly cancel, and would pass a far too small bound. Here all errors have one sign.
 #[test]
 fn a_winner_whose_every_weight_rounds_against_it_is_still_found() {
     let (cpu, width) = (Cpu::new(Isa::detect(), 1).unwrap(), 128);

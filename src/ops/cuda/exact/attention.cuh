@@ -1,8 +1,8 @@
 // Attention as in `ops/cpu/attention.rs`, in two launches.
 //
-// A score is one chain over a head's dimensions, so `score` spreads the positions over the blocks. A
-// result is one chain over the positions, so `mix` spreads the dimensions. Each block serves a tile of one
-// key head's queries, and reads a key or a value once for them all.
+// A score is one FMA chain over a head's dimensions, so `score` parallelises over positions. An output
+// is one chain over the positions, so `mix` parallelises over dimensions. Each thread block serves a
+// tile of one key head's queries, and reads each key or value once for the whole tile.
 //
 // The pool is [block][key head], each with keys as [dimension][slot] and then values as
 // [16 dimensions][slot][dimension]. A head is padded to whole panels of 16.
@@ -16,8 +16,8 @@
 constexpr int QUERIES = THREADS / LANES;
 constexpr int SEES_ALL = 0;
 
-// Consecutive queries of one sequence. They are numbered through the pass: by row, then by the head among
-// those that share a key head.
+// Consecutive queries of one sequence. Queries are numbered across the pass: by row, then by query head
+// within the group that shares a key head.
 struct Tile {
     unsigned query;
     unsigned count;      // 0 for a tile that only pads the pass
@@ -26,15 +26,15 @@ struct Tile {
     unsigned table;      // where the sequence's block table starts in `tables`
 };
 
-// One block's view of a launch. `window` is how far back a query sees, or SEES_ALL for both ways.
+// One thread block's view of a launch. `window` is how far back a query sees, or SEES_ALL if bidirectional.
 struct Attending {
     Tile tile;
     int kv_head, part, group, kv_heads, padded, window, span;
-    // The tile's scores for this key head: `span` for each query, then the largest of each 32.
+    // The tile's scores for this key head. Per query: `span` scores, then the maximum of each 32 of them.
     float* scores;
     const unsigned* table;
 
-    // `scores` starts with the first tile's. `parts` is how many blocks a tile's key head has.
+    // `all_scores` starts at the launch's first tile. `parts` is the number of thread blocks per tile and key head.
     __device__ Attending(float* all_scores, const Tile* tiles, const unsigned* tables, int heads, int kv_heads,
                          int head_size, int window, int span, int parts)
         : tile(tiles[blockIdx.x / parts / kv_heads]), kv_head(blockIdx.x / parts % kv_heads), part(blockIdx.x % parts),
@@ -55,7 +55,7 @@ struct Attending {
     __device__ Int values(int at) const { return keys(at) + padded * BLOCK_SIZE; }
 };
 
-// This thread's position against up to MOST of the tile's queries. Its key's dimensions are `stride` apart.
+// Scores this thread's position against up to MOST of the tile's queries. `key`'s dimensions are `stride` apart.
 template <int MOST>
 __device__ inline void score_position(const Attending& a, const float (*queries)[QUERIES], const float* key, int stride,
                                       int depth, int position, float scale) {
@@ -76,8 +76,8 @@ __device__ inline void score_position(const Attending& a, const float (*queries)
     }
 }
 
-// A block for each tile, key head and THREADS of the `span` positions. The first of them also stores the
-// tile's keys and values. Positions of this pass are read from `qkv`, so that is no race.
+// A block for each tile, key head and THREADS of the `span` positions. Part 0 also stores the tile's
+// keys and values. That is no race, since positions of this pass are read from `qkv`.
 KERNEL score(float* scores, const float* qkv, float* pool, const Tile* tiles, const unsigned* tables, Int heads,
              Int kv_heads, Int head_size, Int window, Int span, double scale, Int only_stores) {
     alignas(16) __shared__ float queries[LARGEST_HEAD][QUERIES];
@@ -118,7 +118,7 @@ KERNEL score(float* scores, const float* qkv, float* pool, const Tile* tiles, co
 // A block for each tile, key head and 16 dimensions, and in it a thread for each query and dimension.
 KERNEL mix(float* out, float* scores, const float* pool, const Tile* tiles, const unsigned* tables, Int heads,
            Int kv_heads, Int head_size, Int window, Int span) {
-    // Positions in a step, which gives each thread one quad of either kind to fetch.
+    // STEP positions per step, so that each thread fetches one quad of weights and one of values.
     constexpr int STEP = 4 * LANES, STAGES = 5;
     __shared__ struct {
         Quad weights[QUERIES][STEP / 4 + 1], values[STEP][LANES / 4];
@@ -160,7 +160,7 @@ KERNEL mix(float* out, float* scores, const float* pool, const Tile* tiles, cons
         const int first = origin + step * STEP;
 #pragma unroll
         for (int at = 0; at < STEP; at += LANES) total = total + weight(at + lane);
-        // A slot beyond the query may hold anything, so it is not even multiplied by zero.
+        // A slot past the query may hold anything, even NaN, so it must not be multiplied by zero.
         if (first >= start && first + STEP <= end) {
 #pragma unroll
             for (int at = 0; at < STEP; at++) sum = fmaf(weight(at), value(at), sum);

@@ -5,22 +5,22 @@ use crate::ops::cuda::launch::{THREADS, Word, bucket, words};
 use crate::ops::cuda::recorder::Recorder;
 use crate::ops::{Attention, AttentionMask, BLOCK_SIZE, KvShape, SlotMapping};
 
-// These and the words of a tile must equal those in `attention.cuh`.
+// These constants and a tile's layout must equal those in `attention.cuh`.
 const QUERIES: usize = 16;
 const LANES: usize = 16;
 const SEES_ALL: usize = 0;
 const TILE_WORDS: usize = 6;
 
-/// Tiles whose scores would take more words than this go in several launches.
+/// The most words of scores in one launch. A pass that needs more is split into several launches.
 const MOST_SCORES: usize = if cfg!(test) { 1 << 16 } else { 16 << 20 };
 
 pub(in crate::ops::cuda) struct Tiles {
     shape: KvShape,
-    /// A whole bucket of them.
+    /// Padded to a bucket.
     tiles: Vec<[u32; TILE_WORDS]>,
-    /// Of one key head, in a whole bucket of rows.
+    /// Queries per key head, with the rows padded to their bucket.
     queries: usize,
-    /// No sequence is longer. It seldom changes, so that passes share graphs.
+    /// An upper bound on sequence length. It is a power of two, so it seldom changes and passes share graphs.
     span: usize,
 }
 
@@ -47,12 +47,12 @@ impl Tiles {
         self.tiles.as_flattened()
     }
 
-    /// What its launches depend on, beside the rows.
+    /// The sizes that determine the launches, besides the row count.
     pub fn sizes(&self) -> [usize; 2] {
         [self.tiles.len(), self.span]
     }
 
-    /// `tiles` is where [`words`](Self::words) are.
+    /// `tiles` is the device address of [`words`](Self::words).
     pub fn launch(
         &self,
         pass: &mut Recorder,
@@ -72,7 +72,7 @@ impl Tiles {
         let at_once = if self.queries <= fitting { all } else { fitting / QUERIES };
         let (_, scores) = pass.wide_output(1, self.queries.min(fitting) * each_query)?;
         if window == SEES_ALL && at_once < all {
-            // The first tiles need the values of the last.
+            // Early tiles attend to the values of later launches, so store all keys and values first.
             let words = words![
                 scores, qkv, pool, tiles, tables, heads, kv_heads, head_size, window, THREADS,
                 scale, 1_usize

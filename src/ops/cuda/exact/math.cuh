@@ -7,7 +7,7 @@
 // The CPU's vector is half a warp.
 constexpr int LANES = 16;
 
-// Each of the 16 lanes gets their sum, by halving.
+// Gives all 16 lanes their sum, added in the CPU's tree order.
 __device__ inline float lanes_sum(float x) {
     for (int gap = LANES / 2; gap > 0; gap /= 2) x = x + __shfl_xor_sync(ALL_LANES, x, gap);
     return x;

@@ -5,8 +5,8 @@
 #include "math.cuh"
 #include "staging.cuh"
 
-// These must equal those in `exact/weights.rs`. Weights are [panel][quad of inputs][output], and a quad
-// holds 4 of FP32 or 8 of 16 bits. They are padded with zeros.
+// These must equal those in `exact/weights.rs`. Weights are [panel][quad of inputs][output], padded
+// with zeros. A quad is 16 bytes: 4 FP32 weights or 8 16-bit weights.
 enum Format { F32 = 0, BF16 = 1, F16 = 2 };
 constexpr int PANEL = 8;
 constexpr int INPUTS_STEP = 32;
@@ -40,7 +40,7 @@ KERNEL embed(float* out, const Quad* weights, const unsigned* ids, const float* 
     }
 }
 
-// A block has DOWN × ACROSS threads that compute, each TALL × WIDE results, and takes DEPTH inputs a step.
+// DOWN × ACROSS threads of a block each compute TALL × WIDE results, DEPTH inputs per step.
 template <int DOWN_, int ACROSS_, int TALL_, int WIDE_, int DEPTH_, int STAGES_>
 struct Tiling {
     static constexpr int DOWN = DOWN_, ACROSS = ACROSS_, TALL = TALL_, WIDE = WIDE_, DEPTH = DEPTH_, STAGES = STAGES_;
@@ -52,7 +52,7 @@ struct Tiling {
     };
 };
 
-// `x` and `weights` start at the block's own, and `rows` counts from there.
+// `x` and `weights` point at this block's first row and column, and `rows` counts from that row.
 template <class T, int FORMAT>
 __device__ inline void accumulate(float (&sums)[T::TALL][T::WIDE], typename T::Stage* stages, const float* x,
                                   const Quad* weights, int rows, int inputs) {
@@ -80,7 +80,7 @@ __device__ inline void accumulate(float (&sums)[T::TALL][T::WIDE], typename T::S
             if (inputs % 4 == 0 && k < inputs) {
                 start_copy(to, reinterpret_cast<const Quad*>(x + row * inputs + k));
             } else {
-                // The padding's products are this zero, which changes no bit of any sum.
+                // Padded inputs multiply to -0.0, which changes no bit of any sum.
                 for (int i = 0; i < 4; i++) to->at[i] = k + i < inputs ? x[row * inputs + k + i] : -0.0f;
             }
         }
@@ -115,7 +115,7 @@ __device__ inline void accumulate(float (&sums)[T::TALL][T::WIDE], typename T::S
     pipeline<T::STAGES>(steps, fetch, [](int, int) {}, use);
 }
 
-// What a linear layer does to its result `y`. `other` is the gate or the residual.
+// A linear layer's epilogue on its result `y`. `other` is the gate or the residual.
 __device__ inline float activated(float y, float other, int then) {
     switch (then) {
         case GELU: return exact_gelu(y);
@@ -164,12 +164,12 @@ __device__ inline void multiply(float* out, const float* x, const Quad* weights,
               const float* second, Int then, Int format, Int rows, Int inputs, Int outputs) {                \
         multiply<Tiling<__VA_ARGS__>>(out, x, weights, bias, update, second, then, format, rows, inputs, outputs); \
     }
-// So few outputs a block give every multiprocessor work. Most of its threads only fetch.
+// With only 8 outputs per block, every multiprocessor gets work. Most of a block's threads only fetch.
 PRODUCT(KERNEL, product_8x8, 8, 8, 1, 1, 128, 5)
 PRODUCT(KERNEL, product_32x32, 16, 16, 2, 2, 32, 5)
 PRODUCT(LARGE_KERNEL, product_128x64, 16, 16, 8, 4, 16, 3)
 
-// It must equal that in `exact/product.rs`.
+// Must equal the constant in `exact/product.rs`.
 constexpr int HIGHEST_RANK = 3072;
 
 // One row's adapter: `down` as [rank, inputs], and after it `up` as [rank, outputs]. Its rank may be 0.
@@ -177,7 +177,7 @@ struct RowAdapter {
     unsigned address_low, address_high, rank;
 };
 
-// A block for each row: what its adapter adds to a product, as in `ops/cpu/low_rank.rs`.
+// A block for each row: the row's LoRA update, as in `ops/cpu/low_rank.rs`.
 KERNEL adapt(float* out, const float* x, const RowAdapter* adapters, Int inputs, Int outputs) {
     __shared__ float thin[HIGHEST_RANK];
     await_earlier_kernels();

@@ -8,14 +8,14 @@ use crate::ops::cuda::product::Product;
 use crate::ops::cuda::recorder::Recorder;
 use crate::ops::{Format, LowRank};
 
-/// It must equal that in `product.cuh`.
+/// Must equal the constant in `product.cuh`.
 const HIGHEST_RANK: usize = 3072;
 
-/// A block's rows and outputs, from the largest. Each gives the same bits.
+/// Each kernel with its rows and outputs per block, largest first. All give the same bits.
 const TILINGS: [(&str, usize, usize); 3] =
     [("product_128x64", 128, OUTPUTS_STEP), ("product_32x32", 32, 32), ("product_8x8", 8, 8)];
 
-/// Larger blocks read less, but with fewer than this, many multiprocessors would idle.
+/// Larger tiles read less memory, but with fewer blocks than this many multiprocessors would idle.
 const ENOUGH_BLOCKS: usize = 96;
 
 /// One adapter's update for one layer, as `adapt` reads it.
@@ -32,14 +32,14 @@ impl Update {
     }
 }
 
-/// The kernel's name, and its blocks.
+/// The kernel to use, and its number of blocks.
 pub(super) fn tiling(rows: usize, outputs: usize) -> (&'static str, usize) {
     let sized = |(name, tall, wide)| (name, rows.div_ceil(tall) * outputs.div_ceil(wide));
     let suits = |&tiling: &(_, usize, _)| 2 * rows >= tiling.1 && sized(tiling).1 >= ENOUGH_BLOCKS;
     sized(TILINGS.into_iter().find(suits).unwrap_or(TILINGS[2]))
 }
 
-/// `updates` has each row's, or is empty.
+/// `updates` has an entry per row, or is empty.
 pub(in crate::ops::cuda) fn launch(
     pass: &mut Recorder,
     Product { out, x, weights, bias, second, then, rows, inputs, outputs }: Product,

@@ -1,4 +1,4 @@
-// Norms, rotary positions and scaling: what each row needs of itself alone.
+// Row-wise kernels: norms, rotary positions and scaling.
 
 #pragma once
 
@@ -8,7 +8,7 @@ struct Spread {
     float mean, scale;
 };
 
-// As in `ops/cpu/norm.rs`. Each half of a warp has a row of its own, or the same.
+// Mean and scale as in `ops/cpu/norm.rs`. Each half-warp reduces one row; two may be given the same row.
 __device__ inline Spread spread_of(const float* x, int width, bool centres, float epsilon) {
     float total = 0, squares = 0;
 #pragma unroll 16

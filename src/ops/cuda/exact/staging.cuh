@@ -1,4 +1,4 @@
-// Copies into shared memory that go on while a thread computes, so that a chain of sums never waits.
+// Asynchronous copies into shared memory, so that a chain of sums never waits for a load.
 
 #pragma once
 
@@ -13,7 +13,7 @@ __device__ inline void start_copy(Quad* to, const Quad* from) {
     const unsigned address = __cvta_generic_to_shared(to);
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
 }
-// Makes a group of this thread's copies since the last one.
+// Commits this thread's copies since the last commit as one group.
 __device__ inline void end_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits for all of this thread's groups but the last LEFT.
 template <int LEFT>
@@ -27,8 +27,8 @@ template <int LEFT>
 __device__ inline void await_groups() {}
 #endif
 
-// Takes `count` steps through a ring of STAGES places. `fetch(step, place)` starts a step's copies,
-// `prepare` may change what this thread copied, and `use` may read what any did.
+// Runs `count` steps through a ring of STAGES buffers. `fetch(step, place)` starts a step's copies into
+// buffer `place`, `prepare` may change what this thread copied, and `use` may read what any thread copied.
 template <int STAGES, class Fetch, class Prepare, class Use>
 __device__ inline void pipeline(int count, Fetch fetch, Prepare prepare, Use use) {
     for (int step = 0; step < STAGES - 1; step++) {
@@ -38,7 +38,7 @@ __device__ inline void pipeline(int count, Fetch fetch, Prepare prepare, Use use
     for (int step = 0, place = 0, spare = STAGES - 1; step < count; step++) {
         await_groups<STAGES - 2>();
         prepare(step, place);
-        // This also says that all have done with the spare place.
+        // The barrier also guarantees that every thread has finished with the spare buffer.
         __syncthreads();
         if (step + STAGES - 1 < count) fetch(step + STAGES - 1, spare);
         end_group();

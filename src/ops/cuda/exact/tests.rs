@@ -40,7 +40,7 @@ fn check(what: impl std::fmt::Debug, compute: impl Fn(&Bench) -> Vec<f32>) {
     assert_same(&compute(&Bench::cuda(true)), &compute(&Bench::Cpu(fastest())), what);
 }
 
-/// Of every size, down to those that F16 has only as subnormals, and with both zeros.
+/// Weights of every magnitude, down to F16 subnormals, and with both signs of zero.
 fn stored(count: usize, format: Format) -> Box<dyn Stored> {
     let scales = [1.0, 1e-6, 1.0, 3.0, 0.0, 0.1, 1.0].into_iter().cycle();
     let values: Vec<f32> =
@@ -185,7 +185,7 @@ fn tables_norms_and_rotations() {
 #[ignore = "SKIPPED: needs `make kernel-test`"]
 fn attention_under_every_mask_reads_block_tables_and_nothing_uncommitted() {
     use AttentionMask::*;
-    // The long ones outlast the ring of stages, span several blocks of scores, and take several launches.
+    // The long cases wrap the ring of stages, span several blocks of scores, and take several launches.
     for (heads, kv_heads, head_size, known, mask) in [
         (3, 3, 5, 15, Causal),
         (6, 2, 70, 31, Causal),

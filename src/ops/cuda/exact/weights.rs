@@ -9,7 +9,7 @@ use crate::ops::{Format, Matrix, Order};
 const PANEL: usize = 8;
 const INPUTS_STEP: usize = 32;
 
-/// The widest block's outputs.
+/// Outputs are padded to a multiple of this, the width of the widest tiling.
 pub(super) const OUTPUTS_STEP: usize = 64;
 
 const QUAD_WORDS: usize = 4;
@@ -25,7 +25,7 @@ pub(in crate::ops::cuda) fn number(format: Format) -> usize {
     }
 }
 
-/// `[panel][quad of inputs][output]`. Of 16-bit weights, a word has an even input in its low half.
+/// Lays weights out as `[panel][quad of inputs][output]`. At 16 bits, a word's low half has the even input.
 pub(in crate::ops::cuda) fn lay_out(
     Matrix { values, inputs, outputs, order }: Matrix,
 ) -> Result<Vec<f32>> {
