@@ -13,13 +13,13 @@ use self::logprobs::likeliest;
 use crate::model::RecommendedSampling;
 use crate::ops::{self, TokenMask};
 
-/// Up to so many Tokens, sorting them is the quickest way to apply top-k.
+/// Up to this `top_k`, sorting is the fastest way to apply top-k.
 const FEW: usize = 1024;
 
-/// More than the order of a sum of weights can change it by, as a share of it.
+/// An upper bound on the relative error that summation order causes in a sum of weights.
 const ROUNDING: f64 = 1e-5;
 
-/// What the builders of [`Request`](super::Request) set. They apply in the order of the fields.
+/// The sampling parameters of a [`Request`](super::Request). They apply in the order of the fields.
 #[derive(Clone, Debug)]
 pub(super) struct Sampling {
     pub logit_bias: BTreeMap<u32, f64>,
@@ -73,12 +73,12 @@ impl Sampling {
         self.repetition_penalty = recommended.repetition_penalty.unwrap_or(self.repetition_penalty);
     }
 
-    /// The `logits` with the bias and the penalties.
+    /// `logits` with the logit bias and the penalties applied.
     pub fn adjusted<'a>(&self, logits: &'a [f32], draw: Draw) -> Cow<'a, [f32]> {
         if self.adjusts() { self.adjust(logits.to_vec(), draw).into() } else { logits.into() }
     }
 
-    /// `None` if a logit is not finite.
+    /// Chooses the next Token. `None` if a logit is not finite.
     pub fn pick(&self, logits: &[f32], mask: Option<&TokenMask>, draw: Draw) -> Option<u32> {
         let mut logits = self.adjusted(logits, draw);
         mask.inspect(|mask| mask.apply(logits.to_mut()));
@@ -93,21 +93,21 @@ impl Sampling {
             Some(ids) => race.gumbel_max(ids),
             None => race.winner_before(None),
         })?;
-        // Each filter keeps the likeliest few. So if min-p removes the winner, it is the strictest.
+        // Every filter keeps a prefix of the ranking, so if min-p rejects the winner it is the strictest filter.
         let is_kept = |id: &u32| f64::from(weights[*id as usize]) >= self.min_p;
         Some(winner)
             .filter(is_kept)
             .or_else(|| race.gumbel_max((0..weights.len() as u32).filter(is_kept).collect()))
     }
 
-    /// The winner among the [`shortlist`](Self::shortlist), without making that. A winner that the
-    /// filters remove is replaced by the winner of the likelier Tokens, which seldom happens twice.
-    /// `None` if one lies so near top-p's edge that the order of the sum might decide.
+    /// The winner among the [`shortlist`](Self::shortlist), without building it. If the filters reject
+    /// a winner, the race is rerun among the likelier Tokens, seldom more than once. `None` if a winner
+    /// is so near top-p's cutoff that summation order could decide.
     fn without_sorting(&self, race: &Race) -> Option<u32> {
         let (all, mut winner) = (race.tokens(), race.winner_before(None)?);
         let kept = if self.top_k == 0 { all } else { self.top_k.min(all) };
         let share = |bound| self.top_p * race.weight_before(bound);
-        // The Tokens that top-k keeps are the heaviest, so they have at least their part of the weight.
+        // Top-k keeps the heaviest Tokens, so they hold at least `kept / all` of the total weight.
         let most = LazyCell::new(|| share(None));
         let enough = LazyCell::new(|| race.ranked(kept).map_or(*most, |edge| share(Some(edge))));
         loop {
@@ -146,7 +146,7 @@ impl Sampling {
         logits
     }
 
-    /// The Tokens that top-k and top-p leave, or `None` if that is all.
+    /// The Tokens that top-k and top-p keep, or `None` if neither filter applies.
     fn shortlist(&self, logits: &[f32], weights: &[f32]) -> Option<Vec<u32>> {
         let weight = |id: u32| f64::from(weights[id as usize]);
         let top = (1..logits.len()).contains(&self.top_k).then(|| likeliest(logits, self.top_k));

@@ -1,4 +1,4 @@
-//! A compiled grammar, and how a source becomes one.
+//! Compiles a [`GrammarSource`] into a [`Grammar`].
 
 use std::sync::Arc;
 
@@ -13,13 +13,13 @@ use crate::error::{InferenceError, Result};
 use crate::runtime::{MemoryHold, Tenant};
 use crate::text::ReplyParser;
 
-/// The rules and symbols that llguidance keeps for each byte of Lark.
+/// Estimated bytes of llguidance's rules and symbols per byte of Lark.
 const BYTES_FOR_LARK: usize = 40;
 
-/// The memory that a byte of JSON takes once it is parsed.
+/// Estimated bytes of parsed JSON per byte of its text.
 pub(super) const BYTES_FOR_SOURCE: usize = 32;
 
-/// What every grammar of an Engine is built with and runs on.
+/// The vocabulary and thread pools that all of an Engine's grammars share.
 #[derive(Clone)]
 pub(super) struct Runtime {
     pub vocabulary: Arc<Vocabulary>,
@@ -28,7 +28,7 @@ pub(super) struct Runtime {
 
 pub(crate) struct Grammar {
     source: Arc<GrammarSource>,
-    /// Before the first Token. It is only ever cloned.
+    /// The parser in its start state. Sequences advance clones of it.
     pub(super) parser: Parser,
     pub(super) first: Next,
     pub labels: Option<Arc<Labels>>,
@@ -38,7 +38,7 @@ pub(crate) struct Grammar {
     _hold: Arc<MemoryHold>,
 }
 
-/// A request for a [`Grammar`].
+/// The input of [`Grammar::compile`].
 pub(super) struct CompileTask {
     pub source: Arc<GrammarSource>,
     /// The length of the source as JSON.
@@ -47,7 +47,7 @@ pub(super) struct CompileTask {
 }
 
 impl Grammar {
-    /// Stops early, with any error, once the grammar no longer `is_wanted`.
+    /// Aborts, with an arbitrary error, once `is_wanted` returns false.
     pub(super) fn compile(
         task: CompileTask,
         runtime: Runtime,
@@ -69,7 +69,7 @@ impl Grammar {
         Ok(Self { source, parser, first, labels, runtime, tenant, bytes, _hold: hold })
     }
 
-    /// Keeps its tenant's steps waiting until the result is dropped.
+    /// Blocks this tenant's grammar steps until the returned senders are dropped.
     #[cfg(test)]
     pub fn block_threads(&self) -> Vec<std::sync::mpsc::Sender<()>> {
         let block = |_| {
@@ -107,9 +107,9 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    /// The parser at the start, what may come first, and the length of all the Lark.
+    /// Returns the start parser, the first mask, and the total bytes of Lark.
     ///
-    /// A tool that is not strict never fails. If its schema cannot be used, its arguments are any object.
+    /// A non-strict tool never fails: if its schema is unusable, its arguments may be any object.
     fn build(&self) -> Result<(Parser, Next, usize)> {
         let parts = &self.source.parts;
         let loosen = |part: &Part, error| part.loosened().ok_or(error)?.lark(self.is_wanted);
@@ -130,7 +130,7 @@ impl Builder<'_> {
             outcome = whole(&larks);
         }
         if outcome.is_err() {
-            // Each part works alone, so together they are too large.
+            // Each part compiles alone, so the combination is too large: loosen every non-strict tool.
             for (part, lark) in parts.iter().zip(&mut larks) {
                 if let Some(loose) = part.loosened() {
                     *lark = loose.lark(self.is_wanted)?;
@@ -141,7 +141,7 @@ impl Builder<'_> {
         outcome
     }
 
-    /// An error blames the `part`.
+    /// Creates the parser and its first mask. Errors are attributed to `part`.
     fn start(&self, grammar: TopLevelGrammar, part: &Part) -> Result<(Parser, Next)> {
         if !(self.is_wanted)() {
             return Err(InferenceError::GenerationError("nobody waits for the grammar".into()));

@@ -1,4 +1,4 @@
-//! Compiling grammars in the background, and keeping each tenant's latest.
+//! Compiles grammars in the background, and keeps the latest in an LRU cache.
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,17 +17,17 @@ use crate::model::Model;
 use crate::runtime::Tenant;
 use crate::text::Tokenizer;
 
-/// Of all the schemas of a request together, as compact JSON.
+/// The most bytes in all of a request's schemas together, as compact JSON.
 const LARGEST_SOURCE: usize = 1 << 20;
 
-/// So many objects, each inside the last by reference, fit the stack of a compiling thread.
+/// The most JSON objects in a source. A `$ref` chain this deep still fits a compile thread's stack.
 const MOST_OBJECTS: usize = 16_384;
 
-/// The grammars that are kept for later requests, and their memory.
+/// Limits of the cache of compiled grammars.
 const MOST_KEPT: usize = 128;
 const MOST_KEPT_BYTES: usize = 128 << 20;
 
-/// A hash of the tenant, the cache salt and the source. So nobody can tell by the speed what another has used.
+/// A hash of the tenant, the cache salt and the source, so timing cannot reveal another tenant's grammars.
 type Key = [u8; 32];
 
 pub(crate) struct Compiler {
@@ -44,21 +44,21 @@ struct Shared {
 }
 
 struct Cache {
-    /// The compilations that some request holds.
+    /// Compilations that a request still holds, so that equal requests share one.
     in_use: HashMap<Key, Weak<Compilation>>,
     kept: LruCache<Key, Arc<Grammar>>,
 }
 
-/// A grammar that is compiled, or will be. The work stops when the last request drops it.
+/// A grammar that is compiled or queued. Compiling stops when the last request drops this.
 pub(crate) struct Compilation {
-    /// About how much its source takes, in all its parsed forms.
+    /// Estimated memory of the source, in all its parsed forms.
     pub bytes: usize,
     outcome: OnceLock<Result<Arc<Grammar>>>,
     done: Notify,
 }
 
 impl Compilation {
-    /// Blocks until it is compiled.
+    /// Blocks until the grammar is compiled.
     pub fn wait(&self) -> Result<Arc<Grammar>> {
         self.outcome.wait().clone()
     }
@@ -94,7 +94,7 @@ impl Compiler {
         Ok(self.shared.vocabulary()?.spell_label(label))
     }
 
-    /// Returns at once.
+    /// Returns a cached grammar or queues a compile task, without blocking.
     pub fn compile(
         &self,
         source: GrammarSource,
@@ -109,7 +109,7 @@ impl Compiler {
 
         let Cache { in_use, kept } = &mut *self.shared.cache();
         let known = kept.get(&key).cloned();
-        // A lack of memory may have passed, so a failure is tried again.
+        // A failed compilation is retried, since it may only have lacked memory.
         let has_failed = |one: &Arc<Compilation>| matches!(one.outcome.get(), Some(Err(_)));
         if let Some(shared) =
             in_use.get(&key).and_then(Weak::upgrade).filter(|one| !has_failed(one))

@@ -1,4 +1,4 @@
-//! One sequence's way through its grammar.
+//! Tracks one sequence's grammar state, and gives the masks for its next Token and its drafts.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -12,10 +12,10 @@ use crate::error::{InferenceError, Result};
 use crate::generate::wakeup::Wakeup;
 use crate::ops::TokenMask;
 
-/// Where a sequence stands.
+/// Whether a sequence can take its next Token.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Guidance {
-    /// Its next mask is not ready. Others go ahead meanwhile.
+    /// The next mask is still being computed. Other sequences go ahead meanwhile.
     Pending,
     Ready,
     Complete,
@@ -28,9 +28,9 @@ enum StateFuture {
 }
 
 pub(crate) struct Guide {
-    /// After the Tokens that the sequence has.
+    /// The state after the sequence's committed Tokens.
     here: StateFuture,
-    /// After each of the drafts that were last tried.
+    /// The latest draft Tokens, each with the state after it.
     ahead: VecDeque<(u32, StateFuture)>,
 }
 
@@ -44,13 +44,13 @@ impl StateFuture {
 }
 
 impl Guide {
-    /// Any of the `ends` may come where the text may end. Each finished step rings the `wakeup`.
+    /// `ends` are the Tokens allowed wherever the text may end. Each finished step signals `wakeup`.
     pub fn new(grammar: Arc<Grammar>, ends: Vec<u32>, wakeup: Wakeup) -> Self {
         let first = State::first(Walk { grammar, ends, wakeup });
         Self { here: StateFuture::Known(Arc::new(first)), ahead: VecDeque::new() }
     }
 
-    /// Whether the text so far has its whole form.
+    /// Whether the grammar accepts the text so far as complete.
     pub fn may_end(&self) -> bool {
         matches!(&self.here, StateFuture::Known(state) if state.may_end)
     }
@@ -78,8 +78,8 @@ impl Guide {
         }))
     }
 
-    /// What may follow these `drafts`. `None` if they break the grammar or complete it, or if finding
-    /// out would hold others up: the wait comes out of the `patience` that all share.
+    /// The mask after `drafts`. `None` if they break or complete the grammar, or if computing the mask
+    /// would stall the pass: waits are deducted from `patience`, which all sequences share.
     pub fn mask_after(
         &mut self,
         drafts: &[u32],
@@ -103,7 +103,7 @@ impl Guide {
         state.mask.clone()
     }
 
-    /// Moves on by a Token that the mask allowed.
+    /// Advances by a Token that the mask allowed.
     pub fn commit(&mut self, token: u32) {
         let tried = self.ahead.pop_front().filter(|(tried, _)| *tried == token);
         match (tried, &self.here) {

@@ -1,8 +1,8 @@
 //! Finding the likeliest whole label of a choice, without scoring every label.
 //!
-//! A label's probability is the product of its Tokens', less that of the longer labels which begin with
-//! those Tokens. Each further Token can only lower a product, so a label that is scored in part has an
-//! upper bound. The search scores the label with the highest bound until one is surely ahead.
+//! A label's probability is the product of its Tokens' probabilities, minus that of the longer labels
+//! that start with the same Tokens. Further Tokens only lower a product, so a partly scored label has
+//! an upper bound. The search scores the label with the highest bound until one is certain to win.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ pub(crate) struct Labels(Vec<Label>);
 struct Label {
     text: String,
     tokens: Vec<u32>,
-    /// The shortest labels that begin with its Tokens, by their place in the list.
+    /// Indices of its children in the prefix tree: the shortest labels that start with its Tokens.
     extensions: Vec<usize>,
 }
 
@@ -59,7 +59,7 @@ impl Labels {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Verdict {
     Winner(Vec<u32>),
-    /// The logits after each of the last `rows` of these Tokens.
+    /// Run `tokens`, and report the logits after each of the last `rows` of them.
     Probe {
         tokens: Vec<u32>,
         rows: usize,
@@ -70,7 +70,7 @@ pub(crate) struct LabelSearch {
     labels: Arc<Labels>,
     /// For each label, how many of its Tokens are scored, and the sum of their logprobs.
     scored: Vec<(usize, f64)>,
-    /// The context has room to score so many Tokens of a label.
+    /// The most Tokens of a label that fit in the context.
     room: usize,
 }
 
@@ -79,7 +79,7 @@ impl LabelSearch {
         Self { scored: vec![(0, 0.0); labels.0.len()], labels, room }
     }
 
-    /// Takes the `logits` of the Token after `prefix`. False if they are not finite.
+    /// Records the next-Token `logits` after `prefix`. Returns false if they are not finite.
     pub fn note(&mut self, prefix: &[u32], logits: &[f32]) -> bool {
         let total = ops::log_sum_exp(logits);
         for (label, (count, sum)) in self.labels.0.iter().zip(&mut self.scored) {
@@ -87,20 +87,20 @@ impl LabelSearch {
                 && let Some([token, ..]) = label.tokens.strip_prefix(prefix)
             {
                 *count += 1;
-                // Rounded as a logprob that is reported.
+                // Rounded to FP32, like a reported logprob.
                 *sum += f64::from((f64::from(logits[*token as usize]) - total) as f32);
             }
         }
         total.is_finite()
     }
 
-    /// The logits after the empty prefix must have been noted.
+    /// Call [`note`](Self::note) with the empty prefix first.
     pub fn verdict(&self) -> Verdict {
         let labels = &self.labels.0;
         let length = |at: usize| labels[at].tokens.len().min(self.room);
         let is_scored = |at: usize| self.scored[at].0 >= length(at);
         let logprob = |at: usize| self.scored[at].1;
-        // The logprob of a label, less those of its extensions that `count`.
+        // A label's logprob after subtracting the probability of the extensions that `count` selects.
         let less = |at: usize, count: &dyn Fn(usize) -> bool| {
             let longer = labels[at].extensions.iter().filter(|&&longer| count(longer));
             let share: f64 = longer.map(|&longer| libm::exp(logprob(longer) - logprob(at))).sum();

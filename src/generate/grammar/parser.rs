@@ -11,16 +11,16 @@ use llguidance::{CancellationHandle, TokenParser, panic_utils};
 use super::vocabulary::Vocabulary;
 use crate::ops::TokenMask;
 
-/// For one parser, with its lexer.
+/// The memory limit of one parser, including its lexer.
 const LARGEST_PARSER_MIB: usize = 64;
 
-/// llguidance parses all the text that a grammar forces at once, and a small grammar can force gigabytes.
-/// Forced text that is longer than this is found a Token at a time.
+/// llguidance parses all forced text at once, and a small grammar can force gigabytes. Forced text of
+/// more bytes than this is generated one Token at a time instead.
 const LONGEST_FORCED: usize = 4096;
 
 const REPLAYED_AT_ONCE: usize = 64;
 
-/// An item with its parameter, in vectors that double as they grow.
+/// Bytes per Earley item and its parameter, allowing for vectors that double as they grow.
 const BYTES_OF_AN_ITEM: usize = 32;
 
 /// Why a parser cannot go on.
@@ -28,14 +28,14 @@ const BYTES_OF_AN_ITEM: usize = 32;
 pub(super) enum Stuck {
     /// No Token may follow, and the text may not end.
     DeadEnd,
-    /// llguidance's words, or ours, for the limit that was reached.
+    /// A limit was reached. The message is llguidance's or ours.
     TooCostly(String),
 }
 
-/// What may come next.
+/// What the grammar allows next.
 #[derive(Clone)]
 pub(super) struct Next {
-    /// `None` if no more text can follow. End Tokens are not in it.
+    /// The allowed Tokens, excluding end Tokens. `None` if no more text can follow.
     pub mask: Option<TokenMask>,
     pub may_end: bool,
 }
@@ -44,7 +44,7 @@ pub(super) struct Next {
 #[derive(Clone)]
 pub(super) struct Parser {
     inner: TokenParser,
-    /// The Earley items of the text so far.
+    /// How many Earley items the text so far has created.
     items: usize,
 }
 
@@ -60,12 +60,12 @@ fn guarded<T>(call: impl FnOnce() -> Result<T, Stuck>) -> Result<T, Stuck> {
 
 fn costly(error: impl ToString) -> Stuck {
     let cause = first_line(error);
-    // The advice that follows is for those who write their own Lark.
+    // Drop llguidance's advice after the "; ", which is meant for authors of Lark.
     Stuck::TooCostly(format!("{:.300}", cause.split("; ").next().unwrap_or_default()))
 }
 
 impl Parser {
-    /// Fails with llguidance's message. A warning means that something would be ignored, so it fails too.
+    /// Fails with llguidance's message. Warnings fail too: they mean that part of the grammar is ignored.
     pub fn new(vocabulary: &Vocabulary, grammar: TopLevelGrammar) -> Result<Self, String> {
         let created = panic_utils::catch_unwind(AssertUnwindSafe(|| {
             let mut inner = vocabulary.factory.create_parser(grammar)?;
@@ -88,17 +88,17 @@ impl Parser {
         self.inner.enable_cancellation()
     }
 
-    /// The memory of its lexer and its chart. The lexer's tables double as they grow.
+    /// Estimated memory of the lexer and the Earley chart. The lexer's tables double as they grow.
     pub fn bytes(&self) -> usize {
         2 * self.inner.parser.lexer_stats().num_bytes + BYTES_OF_AN_ITEM * self.items
     }
 
-    /// Takes `tokens` that the masks allowed, and finds what may follow them.
+    /// Consumes `tokens`, which the masks allowed, and computes what may follow them.
     pub fn advance(&mut self, tokens: &[u32], vocabulary: &Vocabulary) -> Result<Next, Stuck> {
         guarded(|| {
             let before = self.inner.parser_stats().all_items;
             for (at, &token) in tokens.iter().enumerate() {
-                // Only computing a mask renews the lexer's allowance of work, which a long replay would use up.
+                // Only computing a mask refills the lexer's fuel, which a long replay would exhaust.
                 if at % REPLAYED_AT_ONCE == REPLAYED_AT_ONCE - 1 {
                     self.inner.token_env = vocabulary.not_forcing.clone();
                     self.inner.compute_mask().map_err(costly)?;
@@ -127,7 +127,7 @@ impl Parser {
         let may_end = self.inner.is_accepting();
         let mask = match self.inner.compute_mask() {
             Ok(mut allowed) => {
-                // A Lark rule can take an end Token as its own end, but that would end the whole Generation.
+                // A Lark rule may stop at an end Token, but sampling one would end the whole Generation.
                 let ends = vocabulary.forcing.tok_trie().eos_tokens();
                 ends.iter().for_each(|&end| allowed.disallow_token(end));
                 TokenMask::new(allowed.as_slice(), vocabulary.size)
@@ -145,7 +145,7 @@ fn forces_little(parser: &mut earley::Parser) -> bool {
         true => None,
         false => parser.with_recognizer(only_byte),
     };
-    // Text that was forced earlier is parsed to its end already.
+    // Pending forced bytes have already been parsed to their end.
     if !parser.currently_forced_bytes().is_empty() || forced(parser).is_none() {
         return true;
     }

@@ -1,4 +1,4 @@
-//! JSON Schemas: the grammar that steers an answer, and the validator that judges it afterwards.
+//! JSON Schema support: a grammar that constrains decoding, and a validator for the finished answer.
 //!
 //! llguidance compiles schemas too, but fixes the order of properties, lets numbers run on for ever and
 //! refuses many keywords. So the schema is lowered to Lark here. The grammar enforces what it can, and
@@ -24,8 +24,8 @@ pub(super) use self::lark::{one_of, quoted};
 use self::lowering::Lowering;
 use self::references::References;
 
-/// The Lark grammar of the JSON that `schema` allows. A schema that `is_strict` must also be one that
-/// the validator accepts. In any other, what cannot be understood allows everything.
+/// The Lark grammar of the JSON that `schema` allows. A strict schema must also be valid JSON Schema.
+/// In a non-strict one, parts that cannot be understood allow any value.
 pub(super) fn to_lark(
     schema: &Value,
     is_strict: bool,

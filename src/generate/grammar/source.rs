@@ -12,13 +12,13 @@ use crate::text::reply::format::{Continuation, END_THINK, NAME, Reasoning, Reply
 use crate::text::{CallFormat, Calling};
 use crate::text::{ReplyParser, ReplyPart};
 
-/// Calls in one reply. A small Model may otherwise repeat a call until the context is full.
+/// The most tool calls in one reply. A small Model may otherwise repeat a call until the context is full.
 const MOST_CALLS: usize = 16;
 
-/// A part of a grammar that the user wrote.
+/// One user-supplied part of a grammar: the content's form, or a tool's argument schema.
 #[derive(Clone, Serialize)]
 pub(crate) struct Part {
-    /// What an error calls the part.
+    /// The part's name in error messages.
     title: String,
     /// The tool whose arguments the part describes. `None` for the content.
     tool: Option<String>,
@@ -27,7 +27,7 @@ pub(crate) struct Part {
 
 #[derive(Clone, Serialize)]
 enum Form {
-    /// An answer must meet a schema that `is_strict`. Any other only steers the answer.
+    /// A strict schema is also validated after generation. A non-strict one only guides decoding.
     Schema {
         schema: Value,
         is_strict: bool,
@@ -38,7 +38,7 @@ enum Form {
 
 #[derive(Serialize)]
 pub(crate) struct GrammarSource {
-    /// The rules that join the parts, unless there is only the content.
+    /// The Lark rules that join the parts. `None` if there is only content.
     frame: Option<String>,
     /// The content's part, if there is one, then each tool's.
     pub parts: Vec<Part>,
@@ -59,7 +59,7 @@ impl Part {
         Self { title: title.into(), tool: None, form }
     }
 
-    /// The part's own grammar. Lowering a schema stops early once the grammar no longer `is_wanted`.
+    /// The part as Lark. Lowering a schema aborts once `is_wanted` returns false.
     pub fn lark(&self, is_wanted: &dyn Fn() -> bool) -> Result<String> {
         match &self.form {
             Form::Schema { schema, is_strict } => schema::to_lark(schema, *is_strict, is_wanted)
@@ -75,7 +75,7 @@ impl Part {
         }
     }
 
-    /// What stands in for a tool that is not strict, when the tool's own schema cannot be used.
+    /// The any-object fallback for a non-strict tool whose schema is unusable. `None` for other parts.
     pub fn loosened(&self) -> Option<Self> {
         let any_object = Form::Schema { schema: json!({"type": "object"}), is_strict: false };
         matches!(self.form, Form::Schema { is_strict: false, .. }).then(|| Self {
@@ -135,8 +135,8 @@ impl GrammarSource {
         self.parts.iter().any(|part| part.strict_schema().is_some())
     }
 
-    /// Fails with `schema_not_met` if the content or a call in a finished `completion` breaks its schema.
-    /// A call that was cut is not judged, since the reply then ends with `length`.
+    /// Fails with `schema_not_met` if the content or a call in a finished `completion` breaks its
+    /// schema. A truncated call is not checked, since the reply then ends with `length`.
     pub fn validate(&self, mut parser: ReplyParser, completion: &str) -> Result<()> {
         let mut answers = vec![(None, String::new())];
         for part in parser.push(completion).into_iter().chain(parser.finish()) {
@@ -165,7 +165,7 @@ impl GrammarSource {
     }
 }
 
-/// A `[lazy]` rule ends at its first match, which is where the reply's parser looks too.
+/// The Lark that joins the parts. A `[lazy]` rule ends at its first match, as the [`ReplyParser`] does.
 fn frame(format: &ReplyFormat) -> String {
     let (blanks, gap) = if format.is_strict() { ("", r#""\n\n""#) } else { ("/[ \\n]*/", "") };
     let start = match format.reasoning {
@@ -203,8 +203,8 @@ fn call_rules(format: &ReplyFormat, calling: &Calling) -> Vec<String> {
     let tools = || calling.tools.iter().enumerate();
     let named =
         tools().map(|(at, tool)| format!("{} arguments{at}", quoted(&format!("{}\"", tool.name))));
-    // A small Model seldom ends after its calls. If it writes anything but another, that ends the reply
-    // soon, and is dropped. Held to calls, it would make up more of them.
+    // A small Model seldom stops after its calls, and would invent more if only calls were allowed. So
+    // up to 16 characters of other text may follow, which end the reply and are dropped.
     let more = format!(r#"(next "\n{{" members){{0,{}}} /(?s:.{{0,16}})/"#, MOST_CALLS - 1);
     let next = r"next[lazy]: /\n{0,2}<tool_call>/".to_owned();
     let key = quoted(format.before_arguments());

@@ -1,7 +1,7 @@
-//! A place in a grammar, and the step to the next one.
+//! A grammar state, and the step that computes the next state.
 //!
-//! Steps run on the grammars' threads, and the engine waits for one only as long as it can afford. So a
-//! clock decides which pass a sequence joins, but never what it answers.
+//! Steps run on the grammar thread pools, and the engine waits only briefly for one. So timing decides
+//! which pass a sequence joins, but never its output.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -15,11 +15,11 @@ use crate::generate::wakeup::Wakeup;
 use crate::ops::TokenMask;
 use crate::runtime::MemoryHold;
 
-/// Most steps take under a millisecond. One that takes longer than this is costly.
+/// How long the engine waits for a step. Most take under 1 ms; one that exceeds this counts as costly.
 const PATIENCE: Duration = Duration::from_millis(5);
 
-/// A lexer caches every state that a mask has tried. Once it has grown by this much and by half, the
-/// sequence starts from a fresh one and replays its Tokens.
+/// A lexer caches every state that a mask has visited. Once a parser outgrows 1.5 times its size after
+/// a replay, plus this many bytes, the sequence replays its Tokens on a fresh one.
 const GROWTH: usize = 4 << 20;
 
 /// What all the states of one sequence share.
@@ -33,7 +33,7 @@ pub(super) struct Walk {
 pub(super) struct State {
     walk: Arc<Walk>,
     tokens: Vec<u32>,
-    /// `None` at the start, and when the memory for grammars is used up. The next step then replays the Tokens.
+    /// The cached parser. `None` at the start or when grammar memory runs out: the next step replays `tokens`.
     kept: Option<Kept>,
     /// `None` once the text is complete.
     pub mask: Option<Arc<TokenMask>>,
@@ -44,7 +44,7 @@ pub(super) struct State {
 #[derive(Clone)]
 struct Kept {
     parser: Parser,
-    /// States that share a lexer share its hold.
+    /// The parser's memory charge, shared by the states that share a lexer.
     hold: Arc<MemoryHold>,
     /// The size at which the parser is replaced.
     ceiling: usize,
@@ -54,7 +54,7 @@ struct Kept {
 pub(super) struct Step {
     outcome: mpsc::Receiver<Result<State, Stuck>>,
     cancellation: Arc<Cancellation>,
-    /// Until when it is worth waiting for.
+    /// When the engine stops waiting for the outcome.
     due: Instant,
 }
 
@@ -62,7 +62,7 @@ pub(super) struct Step {
 struct Cancellation(Mutex<Option<CancellationHandle>>);
 
 impl Cancellation {
-    /// Makes a later cancellation stop the `parser`. Fails if that has come already.
+    /// Registers `parser` to be stopped by a later cancellation. Fails if already cancelled.
     fn watch(&self, parser: &mut Parser) -> Result<(), Stuck> {
         let mut handle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         *handle.as_mut().ok_or(Stuck::TooCostly("nobody waits for it".into()))? =
@@ -87,7 +87,7 @@ impl State {
         self.may_end && self.walk.ends.contains(&token)
     }
 
-    /// The step over a Token that the mask allows.
+    /// Starts computing the state after `token`, which the mask must allow.
     pub fn after(self: &Arc<Self>, token: u32) -> Step {
         let (report, outcome) = mpsc::channel();
         let cancellation = Arc::new(Cancellation(Mutex::new(Some(Default::default()))));
@@ -116,7 +116,7 @@ impl State {
             let next = feed(&mut kept.parser, &tokens[self.tokens.len()..]).ok()?;
             (kept.parser.bytes() <= kept.ceiling).then_some((kept, next))
         };
-        // What a lexer has cached depends on the drafts that were tried. So only a replay may fail a sequence.
+        // A lexer's cache depends on which drafts were tried. For determinism, only a fresh replay may fail.
         let (kept, next) = match self.kept.clone().and_then(go_on) {
             Some(advanced) => advanced,
             None => {
@@ -137,7 +137,7 @@ impl State {
 }
 
 impl Step {
-    /// The outcome, if that comes while it is worth waiting for. It is given only once.
+    /// Waits until `due` for the outcome. `None` on timeout. The outcome is returned only once.
     pub fn wait(&mut self) -> Option<Result<State, Stuck>> {
         match self.outcome.recv_timeout(self.due.saturating_duration_since(Instant::now())) {
             Ok(outcome) => {

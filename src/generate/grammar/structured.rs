@@ -1,4 +1,4 @@
-//! The forms that an answer can be held to.
+//! The kinds of structured output, and the checks on a request for one.
 
 use serde_json::{Map, Value};
 
@@ -13,7 +13,7 @@ const SHAPING: &str = "$dynamicRef $ref additionalProperties allOf anyOf const c
     prefixItems properties propertyNames required type unevaluatedItems unevaluatedProperties uniqueItems";
 const ANNOTATIONS: [&str; 5] = ["default", "definitions", "description", "examples", "title"];
 
-/// The form of an answer. One that ends with [`FinishReason::Stop`](crate::FinishReason::Stop) has it.
+/// A constraint on the answer. An answer that ends with [`FinishReason::Stop`](crate::FinishReason::Stop) meets it.
 ///
 /// ```
 /// use serde_json::json;
@@ -71,7 +71,7 @@ impl StructuredOutput {
     }
 }
 
-/// Unknown keywords mean nothing, so the object around a schema would allow any answer.
+/// Whether `schema` is a wrapper around the real schema. Unknown keywords are ignored, so it would allow anything.
 fn is_wrapped(schema: &Map<String, Value>) -> bool {
     let has = |key: &str| schema.contains_key(key);
     ["schema", "json_schema", "parameters"].into_iter().any(has)

@@ -71,7 +71,7 @@ pub(super) fn follows(guide: &mut Guide, model: &Model, text: &str) -> bool {
     rest.is_empty()
 }
 
-/// The parts of the `pieces`, with neighbours of one kind joined, in a short form.
+/// Parses `pieces` into a compact string, merging adjacent parts of the same kind.
 fn parse<'a>(format: &ReplyFormat, pieces: impl IntoIterator<Item = &'a str>) -> String {
     let mut parser = ReplyParser::new(Arc::new(format.clone()));
     let mut parts: Vec<_> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();

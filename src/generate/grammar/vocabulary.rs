@@ -8,19 +8,19 @@ use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use crate::error::{InferenceError, Result};
 use crate::text::Tokenizer;
 
-/// Enough for the longest string whose characters are counted, at a state for each byte.
+/// Enough for the longest length-limited string, at one lexer state per byte.
 const MOST_LEXER_STATES: usize = 100_000;
 
-/// The options that the parser follows at one place, and all that it may try for one Token.
+/// Limits on Earley items: at one position of the text, and in total for one Token.
 const MOST_ITEMS_IN_A_ROW: usize = 8192;
 const MOST_ITEMS_IN_A_STEP: usize = 250_000;
 
-/// What the lexer may do for one Token: under a tenth of a second.
+/// The lexer's work limit for one Token: under a tenth of a second.
 const LEXER_FUEL: u64 = 1_000_000;
 
 pub(super) struct Vocabulary {
     pub factory: ParserFactory,
-    /// With the first, llguidance gives text that a grammar forces the Tokenizer's own Tokens.
+    /// Under `forcing`, llguidance splits forced text as the Tokenizer would. `not_forcing` allows any split.
     pub forcing: TokEnv,
     pub not_forcing: TokEnv,
     pub size: usize,
@@ -37,7 +37,7 @@ impl Vocabulary {
         };
         let mut words: Vec<Vec<u8>> = (0..size as u32).map(word).collect::<Result<_>>()?;
         if ends.is_empty() {
-            // The library needs one. It lies beyond every mask.
+            // llguidance needs an end Token, so add one with an id outside every mask.
             ends.push(size as u32);
             words.push(b"\xff<end>".into());
         }
@@ -85,7 +85,7 @@ impl TokenizerEnv for Tokens {
         self.is_forcing
     }
 
-    /// The Tokenizer's own Tokens, unless those spell something else, as they may after normalising.
+    /// The Tokenizer's encoding, or a greedy one if that spells other bytes, as it may after normalisation.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
         self.trie.tokenize_with_greedy_fallback(bytes, |text| {
             let spells_it = |ids: &Vec<u32>| {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::runtime::{FairPool, MemoryBudget};
 
-/// For the compiled grammars and the parsers of running sequences together.
+/// The memory limit for compiled grammars and running sequences' parsers together.
 const MEMORY_MIB: usize = 512;
 
-/// One tenant gets two of these.
+/// One tenant can occupy at most two of these threads.
 const SLOW_THREADS: usize = 4;
 
 /// llguidance and the validator recurse through references and nesting, at a few KB a level. The pages
@@ -21,7 +21,7 @@ pub(super) struct Workers {
     pub quick: FairPool,
     /// For compiling, and for the steps of costly grammars.
     pub slow: FairPool,
-    /// For finished answers, which must not wait for another request's grammar to compile.
+    /// For validating finished answers, which must not wait for another request's grammar to compile.
     pub validating: FairPool,
     pub memory: Arc<MemoryBudget>,
 }

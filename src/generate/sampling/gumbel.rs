@@ -1,18 +1,18 @@
 //! The Gumbel-max trick in its exponential form: each Token's time is noise divided by its weight,
 //! and the least time wins.
 //!
-//! The noise depends only on seed, choice, position and Token, so slightly different logits
-//! nearly always give the same winner. That is what lets sampled text be drafted.
+//! The noise depends only on seed, choice, position and Token, so slightly different logits nearly
+//! always give the same winner. That is why speculation works for sampled text.
 
 use std::ops::Range;
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 
-/// Tokens that a loop without branches takes at a time, so that it vectorises.
+/// Tokens per chunk of a branch-free loop, which the compiler vectorises.
 const RUN: usize = 64;
 
-/// Everything but the logits that a draw depends on.
+/// The inputs of a random draw, other than the logits.
 #[derive(Clone, Copy)]
 pub(crate) struct Draw<'a> {
     pub seed: u64,
@@ -22,7 +22,7 @@ pub(crate) struct Draw<'a> {
     pub prompt_length: usize,
 }
 
-/// One draw. Tokens rank by their logits, and the lowest id comes first on a tie.
+/// One Gumbel-max draw. Tokens rank by descending logit, then by ascending id.
 pub(super) struct Race<'a> {
     logits: &'a [f32],
     weights: &'a [f32],
@@ -53,7 +53,7 @@ impl<'a> Race<'a> {
         time.filter(|&time| time < lead.1).map_or(lead, |time| (Some(id as u32), time))
     }
 
-    /// Runs of ids, each with the least logit at which its Tokens rank before the `bound`.
+    /// Chunks of ids, each with the lowest logit at which its Tokens outrank the Token `bound`.
     fn runs_before(&self, bound: Option<u32>) -> impl Iterator<Item = (Range<usize>, f32)> {
         let all = self.logits.len();
         let (id, logit) =
@@ -63,11 +63,11 @@ impl<'a> Race<'a> {
         })
     }
 
-    /// The winner among the Tokens that rank before the `bound`, or among all.
+    /// The winner among the Tokens that outrank `bound`, or among all Tokens if it is `None`.
     pub fn winner_before(&self, bound: Option<u32>) -> Option<u32> {
         let mut lead = (None, f64::MAX);
         for (ids, least) in self.runs_before(bound) {
-            // A rough form of the test in `enter`, on 24 bits of noise, that errs towards entering.
+            // A conservative form of the test in `enter`, on 24 bits of noise: it never skips a winner.
             let scale = (lead.1 * 1.001 * 2_f64.powi(24)).min(f32::MAX.into()) as f32;
             let each = self.logits[ids.clone()].iter().zip(&self.weights[ids.clone()]);
             let any = each.zip(&self.noise[ids.clone()]).fold(
@@ -86,7 +86,7 @@ impl<'a> Race<'a> {
         lead.0
     }
 
-    /// The weight of the Tokens that rank before the `bound`, or of all, in no particular order.
+    /// The total weight of the Tokens that outrank `bound` (all if `None`), not summed in rank order.
     pub fn weight_before(&self, bound: Option<u32>) -> f64 {
         let run = |(ids, least): (Range<usize>, f32)| {
             let mut kept = [0.0; RUN];
@@ -106,7 +106,7 @@ impl<'a> Race<'a> {
         self.logits.len()
     }
 
-    /// How many Tokens rank before this one.
+    /// The 0-based rank of the Token `id`.
     pub fn count_before(&self, id: u32) -> usize {
         let run = |(ids, least): (Range<usize>, f32)| {
             self.logits[ids].iter().map(|&logit| u32::from(logit >= least)).sum::<u32>() as usize
@@ -114,7 +114,7 @@ impl<'a> Race<'a> {
         self.runs_before(Some(id)).map(run).sum()
     }
 
-    /// The Token that so many rank before. `None` for 0, or if there are not that many.
+    /// The Token of 0-based rank `count`. `None` for rank 0, or for a rank beyond the vocabulary.
     pub fn ranked(&self, count: usize) -> Option<u32> {
         if !(1..self.logits.len()).contains(&count) {
             return None;

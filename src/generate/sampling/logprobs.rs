@@ -1,4 +1,4 @@
-//! How likely the Model found a Token, and what it found likeliest.
+//! A Token's logprob, and its likeliest alternatives.
 
 use crate::generate::event::TokenLogprob;
 use crate::ops;
@@ -41,7 +41,7 @@ pub(crate) fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
     let order = |a: &u32, b: &u32| logit(b).total_cmp(&logit(a)).then(a.cmp(b));
     let (mut kept, mut floor) = (Vec::new(), f32::NEG_INFINITY);
     for (first, run) in (0..).step_by(RUN).zip(logits.chunks(RUN)) {
-        // Without a branch, so that it vectorises. Nearly every run is passed over.
+        // Branch-free, so that it vectorises. Nearly every run is skipped.
         if run.iter().fold(false, |any, &logit| any | (logit > floor)) {
             kept.extend((first..).zip(run).filter(|&(_, &logit)| logit > floor).map(|(id, _)| id));
         }

@@ -13,7 +13,7 @@ pub(crate) struct BlockPool(Rc<RefCell<Free>>);
 struct Free {
     /// A stack, so that memory already touched is used again first.
     blocks: Vec<u32>,
-    /// How many at its bottom nobody has ever held.
+    /// How many blocks at the bottom of the stack have never been used.
     untouched: usize,
 }
 
@@ -29,12 +29,12 @@ impl BlockPool {
         self.0.borrow().blocks.len()
     }
 
-    /// The free blocks that have cost no memory yet.
+    /// How many free blocks have never been used, and so take no memory yet.
     pub fn untouched(&self) -> usize {
         self.0.borrow().untouched
     }
 
-    /// Gives `cache` room for `positions`, if the pool has enough.
+    /// Gives `cache` room for `positions`. Returns false, changing nothing, if the pool has too few blocks.
     #[must_use]
     pub fn grow(&self, cache: &mut KvCache, positions: usize) -> bool {
         let Some(kept) = self.free().checked_sub(cache.missing(positions)) else { return false };
@@ -46,7 +46,7 @@ impl BlockPool {
     }
 }
 
-/// A share in one block, which returns to its pool when the last share is dropped.
+/// A reference-counted block, which returns to its pool when the last reference is dropped.
 #[derive(Clone)]
 pub(crate) struct Block(Rc<Lease>);
 
@@ -95,12 +95,12 @@ impl KvCache {
         self.blocks.len() * BLOCK_SIZE
     }
 
-    /// Gives back the blocks that so many `positions` do not need.
+    /// Releases the blocks beyond the first `positions`.
     pub fn shrink(&mut self, positions: usize) {
         self.blocks.truncate(positions.div_ceil(BLOCK_SIZE));
     }
 
-    /// Declares the first `length` positions written and right.
+    /// Marks the keys and values of the first `length` positions as valid.
     pub fn commit(&mut self, length: usize) {
         self.length = length;
     }
@@ -110,7 +110,7 @@ impl KvCache {
         &mut self.blocks[..self.length / BLOCK_SIZE]
     }
 
-    /// How many blocks the `caches` hold between them.
+    /// How many distinct blocks the `caches` hold.
     pub fn distinct_blocks<'a>(caches: impl Iterator<Item = &'a Self>) -> usize {
         let mut ids: Vec<u32> =
             caches.flat_map(|cache| &cache.blocks).map(|block| block.0.id).collect();

@@ -9,9 +9,9 @@ use crate::ops::BLOCK_SIZE;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Parent {
-    /// Of a first block.
+    /// The parent of a sequence's first block.
     Root(Scope),
-    /// The serial of the block before.
+    /// The serial number of the previous block's entry.
     Entry(u64),
 }
 
@@ -24,10 +24,10 @@ struct Key {
 }
 
 struct Entry {
-    /// Never used again, so the children of an evicted entry cannot be adopted.
+    /// Never reused, so the children of an evicted entry cannot match a new parent.
     serial: u64,
     block: Block,
-    /// One for each of its Tokens if they have been scored, and otherwise none.
+    /// One logprob per Token of the block, or empty if they were not scored.
     scores: Vec<TokenLogprob>,
 }
 
@@ -42,7 +42,7 @@ impl PrefixCache {
         Self { entries: LruCache::unbounded(), last_serial: 0 }
     }
 
-    /// The entries of the longest known run of whole blocks at the start of `tokens`.
+    /// The entries for the longest cached prefix of `tokens`, in whole blocks.
     fn chain(&self, scope: Scope, tokens: &[u32]) -> impl Iterator<Item = &Entry> {
         let mut parent = Parent::Root(scope);
         tokens.as_chunks().0.iter().map_while(move |&tokens| {
@@ -52,12 +52,12 @@ impl PrefixCache {
         })
     }
 
-    /// A cache that holds what is known of `tokens`.
+    /// A KV Cache that shares the longest cached prefix of `tokens`.
     pub fn lookup(&self, scope: Scope, tokens: &[u32]) -> KvCache {
         KvCache::sharing(self.chain(scope, tokens).map(|entry| entry.block.clone()).collect())
     }
 
-    /// The scores of as many of the first `tokens` as are known with at least so many `alternatives`.
+    /// The cached logprobs of the longest prefix of `tokens` that has at least `alternatives` per Token.
     pub fn scores(&self, scope: Scope, tokens: &[u32], alternatives: usize) -> Vec<TokenLogprob> {
         let blocks = self.chain(scope, tokens).map(|entry| &entry.scores);
         let known = blocks.take_while(|scores| detail(scores) >= Some(alternatives));
@@ -66,9 +66,9 @@ impl PrefixCache {
         scores
     }
 
-    /// Shares the full blocks of `cache`, which holds `tokens`, and marks them as just used. Where
-    /// another sequence computed the same block first, `cache` gives up its copy for that one.
-    /// `scores` are those of the first Tokens, as far as they are known.
+    /// Adds the full blocks of `cache`, which holds `tokens`, and marks them as just used. If an equal
+    /// block is already cached, `cache` swaps its own for that one. `scores` are the logprobs of a
+    /// prefix of `tokens`, possibly empty.
     pub fn publish(
         &mut self,
         scope: Scope,
@@ -93,8 +93,8 @@ impl PrefixCache {
         chain.iter().rev().for_each(|key| _ = self.entries.promote(key));
     }
 
-    /// Frees the least recently used blocks that no sequence holds: up to `most`, or none if there are
-    /// fewer than `least`.
+    /// Frees up to `most` least recently used blocks that no sequence holds, or none if fewer than
+    /// `least` are idle.
     pub fn evict(&mut self, least: usize, most: usize) {
         let idle = self.entries.iter().rev().filter(|(_, entry)| !entry.block.is_shared());
         let oldest: Vec<Key> = idle.map(|(key, _)| key.clone()).take(most).collect();
@@ -104,7 +104,7 @@ impl PrefixCache {
     }
 }
 
-/// How many alternatives a block's scores have, if there are any.
+/// The alternatives per Token in a block's `scores`. `None` if the block is unscored.
 fn detail(scores: &[TokenLogprob]) -> Option<usize> {
     scores.last().map(|score| score.alternatives.len())
 }

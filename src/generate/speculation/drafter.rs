@@ -1,4 +1,4 @@
-//! Making drafts, with the Model's low-precision copy, from n-grams, and from what a grammar forces.
+//! Proposes drafts from the draft weights, from n-grams, and from Tokens that a grammar forces.
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -14,10 +14,10 @@ use crate::generate::validate::ValidatedRequest;
 use crate::model::{Model, SequenceInput};
 use crate::ops::{KvStore, TokenMask, Weights};
 
-/// How long all the grammars of one pass together may take over drafts.
+/// The total time that one pass may wait for the grammar masks of its drafts.
 const GRAMMAR_PATIENCE: Duration = Duration::from_millis(20);
 
-/// A sequence that has had its first Token.
+/// A sequence that is past its prefill.
 #[derive(Clone, Copy)]
 pub(crate) struct Decoding<'a> {
     pub request: &'a ValidatedRequest,
@@ -34,16 +34,16 @@ pub(crate) struct Drafter<'a> {
     pub store: &'a mut dyn KvStore,
 }
 
-/// A sequence for which the Model is drafting.
+/// A sequence whose draft is being extended.
 struct Growing<'a> {
     sequence: Decoding<'a>,
     /// The sequence's Tokens, then the drafts so far.
     tokens: Vec<u32>,
-    /// The length at which it has enough.
+    /// The length of `tokens` at which drafting stops.
     goal: usize,
-    /// How many of the drafts are the Model's, or were forced among those.
+    /// How many leading drafts came from the draft weights or were forced by the grammar.
     by_model: usize,
-    /// How many of the `tokens` have their keys and values.
+    /// How many of the `tokens` have keys and values in the KV Cache.
     stored: usize,
     patience: &'a Cell<Duration>,
 }
@@ -57,12 +57,12 @@ impl Growing<'_> {
         &self.tokens[self.sequence.tokens.len()..]
     }
 
-    /// The grammar's mask after the drafts and `more`. A Token may be drafted only if one follows it.
+    /// The grammar's mask after the drafts and `more`. A Token may be drafted only if there is a mask after it.
     fn mask_after(&self, more: &[u32]) -> Option<Arc<TokenMask>> {
         self.sequence.guide?.borrow_mut().mask_after(&[self.drafts(), more].concat(), self.patience)
     }
 
-    /// As much of a `guess` as the grammar allows.
+    /// The longest prefix of `guess` that the grammar allows.
     fn allowed(&self, mut guess: Vec<u32>) -> Vec<u32> {
         let fits = |&count: &usize| {
             self.sequence.guide.is_none() || self.mask_after(&guess[..count]).is_some()
@@ -71,7 +71,7 @@ impl Growing<'_> {
         guess
     }
 
-    /// Adds the Model's `token`, unless the drafts must end before it.
+    /// Appends `token`. If it is `None`, ends the Generation or is not allowed, stops drafting and returns false.
     fn push(&mut self, token: Option<u32>) -> bool {
         let token = token.filter(|&token| !self.sequence.request.ends_at(token));
         let allowed = self.allowed(token.into_iter().collect());
@@ -83,7 +83,7 @@ impl Growing<'_> {
         !allowed.is_empty()
     }
 
-    /// Tokens that the grammar forces are certain, so they may go beyond the goal.
+    /// Appends the Tokens that the grammar forces. They are certain, so they may exceed `goal`.
     fn push_forced(&mut self) {
         let Decoding { request, cache, .. } = self.sequence;
         while self.tokens.len() < cache.capacity().min(request.positions() - 1)
@@ -95,8 +95,8 @@ impl Growing<'_> {
 }
 
 impl Drafter<'_> {
-    /// A draft, which may be empty, for each of the `sequences` of one pass. The Model stops
-    /// drafting as soon as it is `interrupted`.
+    /// A draft, possibly empty, for each of the `sequences` of one pass. Draft passes stop as soon as
+    /// `interrupted` returns true.
     pub fn propose(
         mut self,
         sequences: &[Decoding],
@@ -123,7 +123,7 @@ impl Drafter<'_> {
             one.push_forced();
             growing.push(one);
         }
-        // A pass that fails here has only cost its drafts.
+        // A failed draft pass only loses drafts, so its error is ignored.
         while !interrupted() && self.extend(&mut growing) == Ok(true) {}
 
         let draft = |one: Growing| {
@@ -138,8 +138,8 @@ impl Drafter<'_> {
         growing.into_iter().map(draft).collect()
     }
 
-    /// One pass on the draft weights for the sequences that want more, with n-gram guesses as extra
-    /// rows. It writes only beyond their committed positions. False if none wants more.
+    /// Runs one pass on the draft weights for the sequences short of their goal, with n-gram guesses as extra
+    /// rows. It writes only beyond committed positions. Returns false if no sequence needed the pass.
     fn extend(&mut self, all: &mut [Growing]) -> Result<bool> {
         let wanting = all.iter().filter(|one| one.missing() > 0).count();
         let rows_each = self.policy.free_draft_rows() / wanting.max(1);
@@ -148,7 +148,7 @@ impl Drafter<'_> {
             let guess = self.sources.by_ngram().then(|| ngram::guess(&one.tokens, one.missing()));
             let (ngram::Guess { tokens: mut guess, sure }, request) =
                 (guess.unwrap_or_default(), one.sequence.request);
-            // Sampled or penalised text leaves its loops.
+            // Sampled or penalised text breaks out of repetition, so its guesses are never sure.
             let sure = sure && request.params.sampling.is_plain();
             if !sure {
                 guess.truncate(rows_each.clamp(1, one.missing()) - 1);

@@ -1,6 +1,6 @@
-//! Guessing that a sequence goes on as it did the last time that it ended this way.
+//! N-gram drafts (prompt lookup): guess what followed an earlier occurrence of the sequence's suffix.
 
-/// Longer matches are no more telling.
+/// Longer matches predict no better.
 const LONGEST_MATCH: usize = 12;
 
 /// After a match this long, greedy text nearly always goes on repeating.
@@ -9,12 +9,12 @@ const SURE_MATCH: usize = 5;
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Guess {
     pub tokens: Vec<u32>,
-    /// Whether it is too likely to be worth checking with a draft pass.
+    /// Whether the guess is likely enough to skip the draft pass and go straight to verification.
     pub sure: bool,
 }
 
-/// Up to `most` Tokens that followed the longest, and then latest, earlier match of the sequence's
-/// end. A short match gives a short guess.
+/// Up to `most` Tokens that followed the longest earlier match of the suffix, the latest on a tie. A
+/// short match gives a short guess.
 pub(crate) fn guess(tokens: &[u32], most: usize) -> Guess {
     let matched = |end: usize| {
         let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
@@ -25,7 +25,7 @@ pub(crate) fn guess(tokens: &[u32], most: usize) -> Guess {
     };
     let sure = length >= SURE_MATCH;
     let count = if sure { most } else { most.min(2 * length - 1) };
-    // A guess that reaches the end is in a loop, and goes round it again.
+    // If the guess reaches the end of `tokens`, the text is periodic, so the guess cycles.
     Guess { tokens: tokens[end..].iter().copied().cycle().take(count).collect(), sure }
 }
 

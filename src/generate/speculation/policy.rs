@@ -3,22 +3,22 @@
 use crate::model::Model;
 use crate::ops::PassCost;
 
-/// With the Token before them, this many drafts fill two tiles of the matmul.
+/// With the last committed Token, this many drafts fill two 6-row tiles of the matmul.
 const MOST_DRAFTS: usize = 11;
 
-/// See [`fit`].
+/// The longest draft, after [`fit`] has stretched it to finish a Generation.
 pub(crate) const LONGEST_DRAFT: usize = MOST_DRAFTS + MOST_DRAFTS / 2;
 
-/// What is left of a sequence's counts after each step.
+/// The decay of a sequence's acceptance counts per step.
 const FADING: f32 = 0.97;
 
-/// Drafts must promise this much more speed than none, since the costs are rough.
+/// The least predicted speedup at which to draft. It has a margin because the cost model is rough.
 const LEAST_GAIN: f32 = 1.1;
 
 #[derive(Clone, Copy)]
 pub(crate) struct SpeculationPolicy {
     cost: PassCost,
-    /// Of each exact weight, and of each in the copy that drafts.
+    /// Bits per exact weight, and per draft weight.
     bits: usize,
     draft_bits: usize,
 }
@@ -30,12 +30,12 @@ impl SpeculationPolicy {
         Some(Self { cost: model.profile().pass_cost?, bits, draft_bits })
     }
 
-    /// Rows that a pass on the copy takes in little more time than one, which n-gram guesses may fill.
+    /// Rows for which a draft pass costs little more than for one. N-gram guesses fill the spare rows.
     pub(super) fn free_draft_rows(self) -> usize {
         if self.draft_bits == 4 { 3 } else { 5 }
     }
 
-    /// The chance that a draft is right if those before it were. It starts from what is usual.
+    /// The acceptance rate of a draft whose predecessors were accepted, smoothed by a prior per source.
     fn rate(self, source: DraftSource, stats: &AcceptanceStats) -> f32 {
         let (right, wrong) = stats.0[source as usize];
         let (usually_right, weight) = match (source, self.draft_bits) {
@@ -46,8 +46,8 @@ impl SpeculationPolicy {
         (right + usually_right * weight) / (right + wrong + weight)
     }
 
-    /// How many drafts from `source` give the most Tokens for the time, when each of `streams`
-    /// sequences has as many.
+    /// The draft length that maximises Tokens per unit of time, if all `streams` sequences draft as
+    /// many from `source`.
     pub(super) fn best_length(
         self,
         source: DraftSource,
@@ -70,11 +70,11 @@ impl SpeculationPolicy {
     }
 }
 
-/// The `best` number of drafts, for a sequence with `remaining` Tokens to go.
+/// Adjusts the `best` draft length for a sequence with `remaining` Tokens to generate.
 pub(super) fn fit(best: usize, remaining: usize) -> usize {
     // The pass gives one Token beyond the drafts.
     let left = remaining - 1;
-    // Half as many again is cheaper than a pass of their own for the last few.
+    // Up to 50% more drafts cost less than another pass for the last few Tokens.
     if left <= best + best / 2 { left } else { best }
 }
 
@@ -84,21 +84,21 @@ pub(super) enum DraftSource {
     Ngram,
 }
 
-/// Tokens that may follow a sequence.
+/// Guessed next Tokens of a sequence, for an exact pass to verify.
 #[derive(Debug, Default)]
 pub(crate) struct Draft {
     pub tokens: Vec<u32>,
-    /// How many of them, from the first on, are the Model's. The rest are from n-grams.
+    /// How many leading Tokens came from the draft weights or the grammar. The rest are from n-grams.
     pub(super) by_model: usize,
 }
 
-/// One sequence's recent right and wrong drafts from each source.
+/// One sequence's decayed counts of (accepted, rejected) drafts, indexed by [`DraftSource`].
 #[derive(Default)]
 pub(crate) struct AcceptanceStats([(f32, f32); 2]);
 
 impl AcceptanceStats {
-    /// Notes a step in which the first `accepted` Tokens of its draft were right. The past fades,
-    /// so a source that was given up is tried again.
+    /// Records a step that accepted the first `accepted` Tokens of `draft`. Old counts decay, so an
+    /// abandoned source is eventually retried.
     pub fn note(&mut self, draft: &Draft, accepted: usize) {
         let parts = [0..draft.by_model, draft.by_model..draft.tokens.len()];
         for ((right, wrong), part) in self.0.iter_mut().zip(parts) {

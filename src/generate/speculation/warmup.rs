@@ -1,5 +1,5 @@
-//! When to build the Model's low-precision copies: never while a first Token could be under way,
-//! and only if somebody will gain.
+//! When to build the draft weights and the screened head: never while that could delay a first Token,
+//! and only if some request will gain.
 
 use std::collections::VecDeque;
 
@@ -7,16 +7,16 @@ use super::policy::{DraftSource, SpeculationPolicy};
 use crate::generate::options::{Drafts, EngineOptions};
 use crate::model::{Model, QuantizeStep};
 
-/// Passes still to come at which building first is the faster way.
+/// The number of remaining passes from which it pays to pause and build first.
 const PASSES_THAT_REPAY: usize = 16;
 
-/// The work in hand.
+/// The scheduler's current load.
 #[derive(Clone, Copy)]
 pub(crate) enum Demand {
     Idle,
     /// A request that can start now has not had its first Token.
     Starting,
-    /// So many sequences are running, and about so many passes are to come.
+    /// `streams` sequences are running, with about `passes` passes left.
     Decoding {
         streams: usize,
         passes: usize,
@@ -50,7 +50,7 @@ impl QuantizeQueue {
         if self.is_empty() { self.planned } else { self.planned.without_model() }
     }
 
-    /// Takes the next step if now is the time for it, and says whether it did.
+    /// Runs the next quantisation step if `demand` allows it. Returns whether a step ran.
     pub fn build_next(&mut self, model: &mut Model, demand: impl FnOnce() -> Demand) -> bool {
         let due = |step: &mut QuantizeStep| match demand() {
             Demand::Idle => true,

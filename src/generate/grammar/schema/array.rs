@@ -11,10 +11,10 @@ use super::members::Members;
 /// No context has room for more items.
 const MOST_ITEMS: usize = 1 << 20;
 
-/// A set of more listed values than these is left to the validator.
+/// With more `enum` values than this, `uniqueItems` is left to the validator.
 const LARGEST_SET: usize = 1000;
 
-/// A schema's items by position, and the schema of the rest. Drafts before 2020 spell both otherwise.
+/// The schemas of a tuple's items, and of the items after it. Drafts before 2020 use other keywords.
 fn tuple_and_rest(schema: &Value) -> (&[Value], Option<&Value>) {
     match (&schema["prefixItems"], &schema["items"]) {
         (_, Value::Array(tuple)) => (tuple, schema.get("additionalItems")),
@@ -51,7 +51,7 @@ impl<'a> Lowering<'a> {
             return Ok(members.between(['[', ']'], &mut self.rules));
         }
 
-        // The last of these rules stands for every later item too.
+        // One rule per position. The last also covers all later items.
         let mut items = Vec::new();
         while items.len() <= tuple_length && most.is_none_or(|most| items.len() < most) {
             let (at, schemas) = (items.len(), schemas_at(items.len()));

@@ -1,4 +1,4 @@
-//! All the schemas that one value must meet, and what their keywords say together.
+//! All the schemas that one value must meet, with queries over their combined keywords.
 
 use std::collections::HashSet;
 
@@ -11,11 +11,11 @@ pub(super) const TYPES: [&str; 7] =
 
 #[derive(Clone, Default)]
 pub(super) struct Conjunction<'a> {
-    /// With every `$ref` and `allOf` followed, and without the schemas that say nothing else.
+    /// Flattened: `$ref` and `allOf` are followed, and schemas with no other constraint are omitted.
     pub schemas: Vec<&'a Value>,
-    /// The lists of `anyOf` and `oneOf` from which an option is among the `schemas`.
+    /// The `anyOf` and `oneOf` lists whose chosen option is already in `schemas`.
     pub decided: Vec<*const Value>,
-    /// The properties that tell the options of its `oneOf`s and `anyOf`s apart.
+    /// Discriminators: the properties that tell the options of a `oneOf` or `anyOf` apart.
     pub tags: Vec<&'a str>,
 }
 
@@ -29,7 +29,7 @@ impl<'a> Conjunction<'a> {
         self.all(keyword).next().is_some()
     }
 
-    /// The tightest of the counts under the keywords `least` and `most`.
+    /// The tightest bounds that the keywords named `least` and `most` give.
     pub fn counts(&self, least: &'static str, most: &'static str) -> (usize, Option<usize>) {
         let counts = |keyword| self.all(keyword).filter_map(Value::as_f64).map(|n| n as usize);
         (counts(least).max().unwrap_or(0), counts(most).min())
@@ -46,8 +46,7 @@ impl<'a> Conjunction<'a> {
         Fault { schema, problem: format!("it is unsatisfiable, since {why}"), is_fatal: false }
     }
 
-    /// Whether a value may have this one of the [`TYPES`]. Every number's type is `number`, and a whole
-    /// one's is `integer` too.
+    /// Whether a value may have the type `kind`, one of [`TYPES`]. `number` includes `integer`.
     pub fn allows_type(&self, kind: &str) -> bool {
         let covers = |name: &Value| name == kind || name == "number" && kind == "integer";
         let is_unknown = |name: &Value| !TYPES.iter().any(|known| name == known);
@@ -59,7 +58,7 @@ impl<'a> Conjunction<'a> {
             && !only_types.any(|names| list(names).iter().any(covers))
     }
 
-    /// The values that `const` and `enum` leave, if there is either keyword.
+    /// The values that `const` and `enum` allow. `None` without either keyword.
     pub fn literals(&self) -> Option<Vec<&'a Value>> {
         let enums = self.all("enum").filter_map(Value::as_array).map(Vec::as_slice);
         let mut lists = self.all("const").map(std::slice::from_ref).chain(enums);
@@ -98,7 +97,7 @@ impl<'a> Conjunction<'a> {
     }
 }
 
-/// A text that equal values share, as 1 and 1.0 do.
+/// A key for comparing values, on which 1 and 1.0 are equal.
 fn spelling(value: &Value) -> String {
     value.to_string().trim_end_matches(".0").into()
 }

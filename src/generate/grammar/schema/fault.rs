@@ -1,17 +1,17 @@
-//! Why no grammar comes of a schema.
+//! Errors from lowering a schema.
 
 use serde_json::Value;
 
-/// A problem with one of the schemas inside a schema.
+/// A problem with a subschema.
 #[derive(Clone)]
 pub(super) struct Fault<'a> {
     pub schema: &'a Value,
     pub problem: String,
-    /// If not, the schema only allows no value, and another option may do.
+    /// False if the subschema is merely unsatisfiable, so that another option may still work.
     pub is_fatal: bool,
 }
 
-/// A problem and its place, as a user is told.
+/// A problem and its location, as reported to the user.
 pub(crate) struct Refusal {
     /// A JSON Pointer.
     pub place: String,
@@ -28,7 +28,7 @@ impl<'a> Fault<'a> {
     }
 }
 
-/// What an option gives, or `None` if no value can meet it.
+/// Turns a non-fatal fault, an unsatisfiable option, into `None`.
 pub(super) fn possible<'a, T>(outcome: Result<T, Fault<'a>>) -> Result<Option<T>, Fault<'a>> {
     match outcome {
         Err(fault) if !fault.is_fatal => Ok(None),
@@ -36,7 +36,7 @@ pub(super) fn possible<'a, T>(outcome: Result<T, Fault<'a>>) -> Result<Option<T>
     }
 }
 
-/// Where `part` lies inside `whole`.
+/// The JSON Pointer of `part` within `whole`, found by address.
 fn pointer(whole: &Value, part: &Value) -> Option<String> {
     let below = |step: &str, child| {
         let rest = pointer(child, part)?;

@@ -14,8 +14,8 @@ pub(crate) fn one_of(options: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(options).join(" | ")
 }
 
-/// A JSON value as a Lark expression. Arrays and objects are spelled piece by piece, since the lexer
-/// cannot go back from a long literal to another option's bracket.
+/// A JSON value as a Lark expression. Arrays and objects are split into their pieces, since the lexer
+/// cannot backtrack from a long literal to another option's bracket.
 pub(super) fn literal(value: &Value) -> String {
     let joined = |parts: Vec<String>| parts.join(r#" ", " "#);
     match value {
@@ -43,7 +43,7 @@ pub(super) fn member(key: &str, value: &str) -> String {
 #[derive(Default)]
 pub(super) struct Rules {
     pub text: String,
-    /// The name of each body that has one.
+    /// Rule names by kind and body, so that equal bodies are defined once.
     names: HashMap<String, String>,
     count: usize,
 }

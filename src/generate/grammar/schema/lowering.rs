@@ -1,7 +1,7 @@
-//! From a schema to a rule for each of its values.
+//! Lowers a JSON Schema to Lark, with one rule per conjunction of subschemas.
 //!
-//! JSON gets one space after `,` and `:`, and no other. So a Model cannot pad for ever, and all that
-//! stands between two values is forced.
+//! The JSON has one space after `,` and `:`, and no other whitespace. So a Model cannot pad for ever,
+//! and all text between two values is forced.
 
 use std::collections::{HashMap, HashSet};
 
@@ -17,7 +17,7 @@ use super::references::References;
 const MOST_WORK: usize = 1 << 20;
 const LARGEST_GRAMMAR: usize = 4 << 20;
 
-/// Several `anyOf`s on one value multiply. Past so many combinations, the rest are left to the validator.
+/// Several `anyOf`s on one value multiply. Those that exceed this many combinations are left to the validator.
 const MOST_COMBINATIONS: usize = 64;
 
 /// Keywords that do not restrict a value themselves.
@@ -33,7 +33,7 @@ const INERT: [&str; 9] = [
     "title",
 ];
 
-/// What makes two conjunctions the same: the addresses of their schemas and of their decisions.
+/// A conjunction's identity: the addresses of its `schemas` and of its `decided` lists.
 type Key = [Vec<*const Value>; 2];
 
 pub(super) struct Lowering<'a> {
@@ -62,7 +62,7 @@ impl<'a> Lowering<'a> {
         Ok(format!("start: {start}\n{}", self.rules.text))
     }
 
-    /// Counts `work` against the bound on it.
+    /// Charges `work`. Fails if the work or the grammar is too large, or the result is no longer wanted.
     pub fn spend(&mut self, work: usize) -> Result<(), Fault<'a>> {
         self.work += work;
         if self.work <= MOST_WORK && self.rules.text.len() <= LARGEST_GRAMMAR && (self.is_wanted)()
@@ -79,7 +79,7 @@ impl<'a> Lowering<'a> {
         self.rule(conjunction, 1)
     }
 
-    /// The rule for a value that cannot be left out. Only a strict schema is refused for an impossible one.
+    /// The rule for a required value. If that is unsatisfiable, a non-strict schema allows any value.
     pub fn needed_value(&mut self, schemas: &[&'a Value]) -> Result<String, Fault<'a>> {
         match self.value(schemas) {
             Err(fault) if !fault.is_fatal && !self.is_strict => self.value(&[]),
@@ -91,7 +91,7 @@ impl<'a> Lowering<'a> {
         self.with(Conjunction::default(), schemas)
     }
 
-    /// The `conjunction` with `more` schemas, and with those that they include.
+    /// Adds `more` schemas to `conjunction`, following their `$ref` and `allOf`.
     fn with(
         &mut self,
         mut conjunction: Conjunction<'a>,
@@ -120,7 +120,7 @@ impl<'a> Lowering<'a> {
         Ok(conjunction)
     }
 
-    /// `combinations` is the number of options, of which the `conjunction` is one, that its value has so far.
+    /// The rule for `conjunction`. `combinations` is the product of the sizes of the unions decided so far.
     fn rule(
         &mut self,
         conjunction: Conjunction<'a>,
@@ -146,7 +146,7 @@ impl<'a> Lowering<'a> {
         Ok(name)
     }
 
-    /// The alternatives of a rule. If none is possible, the first one's fault.
+    /// The alternatives of a rule. If none is satisfiable, returns the first alternative's fault.
     fn options(
         &mut self,
         conjunction: &Conjunction<'a>,
@@ -200,7 +200,7 @@ impl<'a> Lowering<'a> {
     }
 }
 
-/// The types to write. A schema that names none, but has properties or items, means an object or an array.
+/// The types to generate. Without `type`, `properties` implies an object and `items` an array.
 fn types(conjunction: &Conjunction) -> Vec<&'static str> {
     let mut types = Vec::from_iter(TYPES.into_iter().filter(|kind| conjunction.allows_type(kind)));
     if types.contains(&"number") {

@@ -1,7 +1,7 @@
-//! The rules for members that may come in any order, but once each: an object's, or a set's.
+//! Rules for members that may come in any order, each at most once: an object's properties or a set's items.
 //!
-//! A context-free grammar would need a rule for every subset. llguidance's parametric rules carry 64 bits
-//! instead, and here those bits hold what has been written so far.
+//! A context-free grammar would need a rule for every subset. llguidance's parametric rules carry a
+//! 64-bit parameter instead, which here records the members written so far.
 
 use std::fmt;
 
@@ -9,24 +9,24 @@ use super::lark::{Rules, one_of};
 
 const PARAMETER_BITS: u32 = 63;
 
-/// Each field is a list of Lark expressions.
+/// Each member is a Lark expression.
 #[derive(Default)]
 pub(super) struct Members {
-    /// These come in their order.
+    /// Written in this order.
     pub required: Vec<String>,
-    /// So many required members come before any other. An optional member before a union's tag would
-    /// choose the option for the Model.
+    /// How many required members precede all others. An optional member before a union's discriminator
+    /// would choose the option for the Model.
     pub leading: usize,
-    /// Each of these may come anywhere after the leading ones, once. Past about 50, the validator has to catch some repeats.
+    /// Each may come once, anywhere after the leading members. Beyond about 50, the validator catches some repeats.
     pub optional: Vec<String>,
-    /// These may come after the required ones, any number of times.
+    /// Allowed after the required members, any number of times.
     pub repeatable: Vec<String>,
-    /// How many there are beyond the required ones.
+    /// Bounds on the number of members, not counting the required ones.
     pub least: usize,
     pub most: Option<usize>,
 }
 
-/// Some bits of the parameter.
+/// A bit range of the rule parameter.
 #[derive(Clone, Copy)]
 struct Field {
     start: u32,
@@ -52,7 +52,7 @@ fn joined(operator: &str, conditions: impl IntoIterator<Item = String>) -> Optio
 }
 
 impl Members {
-    /// The expression for all of them between two brackets.
+    /// The Lark expression for the members, between the brackets `open` and `close`.
     pub fn between(&self, [open, close]: [char; 2], rules: &mut Rules) -> String {
         let Self { required, leading, optional, repeatable, least, most } = self;
         if *most == Some(0) || optional.is_empty() && repeatable.is_empty() {
@@ -87,8 +87,8 @@ impl Members {
         }
     }
 
-    /// An alternative for each optional member, and the conditions of which one holds while any is left.
-    /// They keep their record in the bits after `taken`, and go on with the rule `rest`.
+    /// Returns an alternative per optional member, and conditions whose `or` holds while a member is unwritten. The
+    /// alternatives record themselves in the bits after `taken`, and continue with the rule `rest`.
     fn optional_choices(
         &self,
         taken: Field,
@@ -105,8 +105,8 @@ impl Members {
             let choices = (seen.start..).zip(&self.optional).map(once).collect();
             return (choices, vec![format!("not(is_ones({seen}))")]);
         }
-        // There are too many for a bit each, so several share a slot, which names the last of them that was
-        // written. That stops most repeats, and never forbids a member that is new.
+        // Too many members for one bit each, so several share a slot that holds the id of the last one
+        // written. That stops most repeats, and never forbids a new member.
         let slots_of = |width: u32| (PARAMETER_BITS - taken.end) / width;
         let width = (2..16)
             .find(|&width| (slots_of(width) as usize) * ((1 << width) - 1) >= count)

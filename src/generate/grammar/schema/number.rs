@@ -12,20 +12,20 @@ const DECIMAL: &str =
     r"/0(\.0{0,20}[0-9]{1,17})?|[1-9][0-9]{0,15}(\.[0-9]{1,16})?|[1-9][0-9]{16,39}/";
 const MANTISSA: &str = r"/[1-9](\.[0-9]{1,16})?/";
 
-/// The magnitudes that [`DECIMAL`] can spell, beside 0.
+/// The range of non-zero magnitudes that [`DECIMAL`] can spell.
 const SMALLEST_DECIMAL: f64 = 1e-37;
 const LARGEST_DECIMAL: f64 = 1e40;
 
-/// Up to this size a multiple is exact as a double. A range beyond it is left to the validator.
+/// Up to this magnitude a multiple is exact as a double. Beyond it `multipleOf` is left to the validator.
 const LARGEST_MULTIPLE: f64 = 1e15;
 
-/// One of a schema's bounds.
+/// A minimum or a maximum.
 struct Bound<'a> {
     value: &'a serde_json::Number,
     is_exclusive: bool,
 }
 
-/// The bounds under `inclusive` and `exclusive`. In draft 4 the second is a flag on the first.
+/// The bounds under these two keywords. In draft 4, `exclusive` is a boolean that modifies `inclusive`.
 fn bounds<'a>(conjunction: &Conjunction<'a>, [inclusive, exclusive]: [&str; 2]) -> Vec<Bound<'a>> {
     let own = |&schema: &&'a Value| {
         let bound = |keyword: &str, is_exclusive| {
@@ -41,7 +41,7 @@ impl Bound<'_> {
         self.value.as_f64().unwrap_or_default()
     }
 
-    /// The lowest integer that meets it, once it is multiplied by `sign`.
+    /// The lowest integer allowed by `sign` × the bound. A sign of -1 turns a maximum into a minimum.
     fn least_integer(&self, sign: i128) -> i128 {
         let double = self.double() * sign as f64;
         let exact = self.value.as_i128().map(|exact| exact * sign);
@@ -51,7 +51,7 @@ impl Bound<'_> {
         }
     }
 
-    /// The lowest double that meets it, once it is multiplied by `sign`.
+    /// [`least_integer`](Self::least_integer) for doubles.
     fn least_double(&self, sign: f64) -> f64 {
         let double = self.double() * sign;
         if self.is_exclusive { double.next_up() } else { double }
@@ -69,7 +69,7 @@ pub(super) fn lower<'a>(
     let is_integer = is_integer || step.is_some_and(|step| step.fract() == 0.0);
     let is_enforceable = |step: &f64| (1e-6..1e6).contains(step) && step.to_string().len() < 10;
     let grid = step.filter(|_| !is_integer).and_then(grid);
-    // Each side is a range of magnitudes: of the numbers with no sign, and of those with a minus.
+    // Two ranges of magnitudes: one for non-negative numbers, one for negative numbers.
     let sides = if is_integer {
         let least = |bounds: &[Bound], sign| bounds.iter().map(|one| one.least_integer(sign)).max();
         let (low, high) = (least(&lower, 1), least(&upper, -1));
@@ -114,7 +114,7 @@ pub(super) fn lower<'a>(
             if first > last {
                 return Err(conjunction.unsatisfiable("no multiple lies between its bounds"));
             }
-            // Half a step of margin keeps rounding from cutting off either.
+            // Half a step of margin keeps rounding from excluding the first or last multiple.
             let (low, high) = ((first - 0.5) * step, (last + 0.5) * step);
             let kind = if is_integer { "integer" } else { "number" };
             let schema = json!({"type": kind, "multipleOf": step, "minimum": low, "maximum": high});
@@ -132,8 +132,8 @@ fn grid(step: f64) -> Option<String> {
     Some(format!(r"/(0|[1-9][0-9]{{0,11}})(\.({fractions})0{{0,2}})?/"))
 }
 
-/// The terminal for the magnitudes from `least` to `most`: those of the `grid` if there is one, and
-/// otherwise any, with or without an exponent.
+/// The terminal for magnitudes from `least` to `most`: the multiples in `grid` if given, and otherwise
+/// any decimal, with or without an exponent.
 fn doubles(rules: &mut Rules, grid: Option<&str>, least: f64, most: f64) -> String {
     let mut decimal = |shape| {
         let low = if least > 0.0 { least.clamp(SMALLEST_DECIMAL, LARGEST_DECIMAL) } else { 0.0 };
@@ -147,8 +147,8 @@ fn doubles(rules: &mut Rules, grid: Option<&str>, least: f64, most: f64) -> Stri
     if least == 0.0 && most == f64::MAX {
         options.push(format!("{DECIMAL} /[eE][+-]?[0-9]{{1,2}}/"));
     }
-    // On a scale such as 0 to 5 an exponent must not be a way back into the range. Else a Model that starts
-    // to write 8 would have to go on with "e-1". Ranges within 0 to 1 hold values such as 3e-4.
+    // In a range such as 0 to 5, an exponent must not lead back into the range, or a Model that writes
+    // 8 is forced to add "e-1". Ranges within 0 to 1 do need values such as 3e-4.
     let is_scale = most > 1.0 && most < 1e6;
     if most >= f64::MIN_POSITIVE && !(is_scale && least >= 10.0) {
         let mantissa = if is_scale { decimal(MANTISSA) } else { MANTISSA.into() };
@@ -183,7 +183,7 @@ fn scientific(rules: &mut Rules, mantissa: &str, least: f64, most: f64) -> Vec<S
     decades.into_iter().filter(|(_, from, to)| from <= to).map(spelled).collect()
 }
 
-/// The terminal for the numbers of a `shape` from `least` to `most`, which print as plain decimals.
+/// The terminal for numbers that match the regex `shape`, from `least` to `most`. Both must print as plain decimals.
 fn within<T: ToString>(rules: &mut Rules, shape: &str, least: T, most: Option<T>) -> String {
     let (least, mut terminal) = (least.to_string(), shape.to_owned());
     if least != "0" {

@@ -12,13 +12,13 @@ use super::lowering::Lowering;
 use super::members::Members;
 use super::pattern;
 
-/// Each is an option for the parser to follow at every comma.
+/// The most optional properties. Each is an alternative that the parser follows at every comma.
 const MOST_OPTIONAL: usize = 2000;
 
 /// A higher `minProperties` or `maxProperties` is left to the validator.
 const MOST_COUNTED: usize = 1000;
 
-/// What compiling a pattern counts as, in schemas visited.
+/// The cost of compiling a pattern, in units of one schema visited.
 const WORK_OF_A_PATTERN: usize = 1000;
 const BYTES_OF_A_PATTERN: usize = 256 << 10;
 
@@ -26,7 +26,7 @@ fn entries(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
     value.as_object().into_iter().flatten()
 }
 
-/// What one schema asks of the values of properties.
+/// One schema's constraints on property values, with its `patternProperties` compiled.
 struct Demands<'a> {
     schema: &'a Value,
     patterns: Vec<(Regex, &'a Value)>,
@@ -123,7 +123,7 @@ impl<'a> Lowering<'a> {
         Ok(members.between(['{', '}'], &mut self.rules))
     }
 
-    /// The properties that have one value in some of the `options`, and another in others.
+    /// The discriminators of `options`: properties fixed to different constants in different options.
     pub fn tags(&mut self, options: &'a [Value]) -> Result<Vec<&'a str>, Fault<'a>> {
         let (mut first_values, mut tags) = (HashMap::new(), Vec::new());
         for option in options {
@@ -143,7 +143,7 @@ impl<'a> Lowering<'a> {
     }
 }
 
-/// The properties that only a condition or an unenforced option lists. The answer may need them.
+/// The properties listed under a condition or an unenforced union. A valid answer may need them.
 fn conditional_properties<'a>(
     lowering: &mut Lowering<'a>,
     conjunction: &Conjunction<'a>,
@@ -168,10 +168,10 @@ fn conditional_properties<'a>(
     Ok(found)
 }
 
-/// The members whose names meet `naming` and are none of the `listed`.
+/// Members for additional properties, whose names meet `naming` and are not in `listed`.
 ///
-/// A schema that lists properties, and is silent on others, gets no others unless it `needs_more`:
-/// its author has no use for them, and small Models invent them.
+/// A schema that lists properties and says nothing of others gets no others, unless it `needs_more` for
+/// `minProperties`: its author has no use for them, and small Models invent them.
 fn unlisted<'a>(
     lowering: &mut Lowering<'a>,
     conjunction: &Conjunction<'a>,

@@ -1,4 +1,4 @@
-//! A schema's `pattern`, which is about a string's characters, as a regex over its JSON spelling.
+//! Translates a `pattern` over a string's characters into a regex over the string's JSON encoding.
 
 use std::ops::RangeInclusive;
 
@@ -6,7 +6,7 @@ use fancy_regex::{Assertion, Expr, LookAround, Regex, RegexBuilder};
 use jsonschema_regex::{is_valid_ecma_regex, to_rust_regex};
 use regex_syntax::hir::{Class, HirKind};
 
-/// Any one character of a JSON string. A pair of surrogates is one character, and half a pair is none.
+/// Any one character of a JSON string. A surrogate pair is one character; a lone surrogate does not match.
 pub(super) const CHARACTER: &str = concat!(
     r#"(?:[^"\\\x00-\x1F\x7F]|\\["\\\/bfnrt]|\\u(?:[0-9a-cefA-CEF][0-9a-fA-F]{3}"#,
     r"|[dD][0-7][0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))",
@@ -29,8 +29,8 @@ const ESCAPABLE: [RangeInclusive<u32>; 3] = [0..=0x1f, 0x7f..=0xd7ff, 0xe000..=0
 const LONGEST_REGEX: usize = 256 << 10;
 const MOST_LOOK_AHEADS: usize = 8;
 
-/// The pattern in Rust's syntax. JSON Schema asks for JavaScript's, but Pydantic passes on Python's and
-/// Rust's, and so a pattern that JavaScript's strict mode refuses is read as one of those.
+/// The pattern in Rust's syntax. JSON Schema specifies JavaScript's, but Pydantic emits Python's and
+/// Rust's, so a pattern that JavaScript's strict mode rejects is read as one of those.
 fn translated(pattern: &str) -> Option<String> {
     let native = (!is_valid_ecma_regex(pattern)).then(|| llguidance::regex_to_lark(pattern, "dw"));
     let native = native.filter(|regex| Expr::parse_tree(regex).is_ok());
@@ -68,10 +68,10 @@ pub(super) fn terminal(clauses: &[Clause]) -> String {
     Vec::from_iter(clauses.iter().map(lark)).join(" & ")
 }
 
-/// The clauses for strings that hold a match, or `None` if the pattern is left to the validator.
+/// The clauses for strings that contain a match, or `None` if the pattern is left to the validator.
 ///
-/// A look-ahead right after `^` is enforced. Any other look-around, back-reference or word boundary
-/// allows more than it should, and the validator has the last word.
+/// A look-ahead right after `^` is enforced. Other look-arounds, back-references and word boundaries
+/// are over-approximated, and left to the validator.
 pub(super) fn clauses(pattern: &str) -> Option<Vec<Clause>> {
     let tree = Expr::parse_tree(&translated(pattern)?).ok()?.expr;
     let clause = |expr, start| Some(Clause::of(&spell(expr, Edges { start, end: true })?));
@@ -114,7 +114,7 @@ fn is_exact(expr: &Expr, edges: Edges) -> bool {
     }
 }
 
-/// Which edges of the whole pattern an expression touches. Any text may lie beyond an edge with no anchor.
+/// Which ends of the whole pattern an expression touches. Any text may lie beyond an unanchored end.
 #[derive(Clone, Copy, Default)]
 struct Edges {
     start: bool,
@@ -122,7 +122,7 @@ struct Edges {
 }
 
 impl Edges {
-    /// The edges of the part `at` this place among `count` parts in a row.
+    /// The edges of part `at` in a concatenation of `count` parts.
     fn of_part(self, at: usize, count: usize) -> Self {
         Self { start: self.start && at == 0, end: self.end && at + 1 == count }
     }
@@ -200,7 +200,7 @@ fn class(one: &str, ignores_case: bool) -> Option<String> {
     Some(format!("(?:{})", spellings.join("|")))
 }
 
-/// A regex for the last `digits` hexadecimal digits of the numbers in `ranges` that begin as `base` does.
+/// A regex for the last `digits` hex digits of the numbers in `ranges` whose higher digits equal `base`'s.
 fn hexadecimal(ranges: &[(u32, u32)], base: u32, digits: u32) -> String {
     let unit = 1 << (4 * (digits - 1));
     let (mut whole, mut options) = (String::new(), Vec::new());

@@ -9,7 +9,7 @@ use super::fault::Fault;
 
 const BASE: &str = "json-schema:///";
 
-/// Stands null in for every other document, so that a reference to one fails alone.
+/// Resolves every external document to null, so that only the `$ref` to it fails, not the whole registry.
 struct Outside;
 
 impl Retrieve for Outside {
@@ -30,7 +30,7 @@ pub(super) fn registry(root: &Value) -> Option<Registry<'_>> {
 
 #[derive(Default)]
 pub(super) struct References<'a> {
-    /// By the address of the schema that has the `$ref`.
+    /// Each `$ref`'s target, keyed by the address of the schema that holds the `$ref`.
     targets: HashMap<*const Value, &'a Value>,
     /// The schemas whose `$ref` leads nowhere, in the order of the document.
     dangling: Vec<&'a Value>,
@@ -93,6 +93,6 @@ impl<'a> References<'a> {
     }
 }
 
-/// Keywords whose value has schemas by name.
+/// Keywords whose value maps names to schemas.
 pub(super) const NAMING: [&str; 6] =
     ["$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"];

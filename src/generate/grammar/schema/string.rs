@@ -28,17 +28,17 @@ const FORMATS: [(&str, usize, usize); 10] = [
 /// No more than 9 digits in a row. A Model that is unsure of a fraction of a second writes zeros for ever.
 const SHORT_NUMBERS: &str = "^[^0-9]*([0-9]{1,9}[^0-9]+)*[0-9]{0,9}$";
 
-/// The work that may go into finding out whether any string meets several clauses.
+/// The work limit for checking whether any string meets all the clauses.
 const EMPTINESS_FUEL: u64 = 10_000;
 
-/// So many bytes of regex count as one schema visited.
+/// Bytes of regex that cost as much as one schema visited.
 const BYTES_OF_A_VISIT: usize = 16;
 
 impl<'a> Lowering<'a> {
     pub fn string(&mut self, conjunction: &Conjunction<'a>) -> Result<String, Fault<'a>> {
         let terminal = self.string_terminal(conjunction)?;
         let known = |name: &Value| FORMATS.into_iter().find(|(known, ..)| name == known);
-        // A pattern beside a format is the narrower of the two.
+        // With both `pattern` and `format`, only the pattern is enforced here, as the narrower one.
         let format =
             conjunction.all("format").find_map(known).filter(|_| !conjunction.has("pattern"));
         let Some((format, shortest, longest)) = format else {

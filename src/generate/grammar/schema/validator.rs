@@ -1,4 +1,4 @@
-//! Judging a finished answer with the `jsonschema` crate, which shares no logic with the grammar.
+//! Validates a finished answer with the `jsonschema` crate, which shares no logic with the grammar.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::AtomicUsize;
@@ -14,7 +14,7 @@ use super::fault::Refusal;
 use super::pattern;
 use super::references::NAMING;
 
-/// Keywords that say nothing about validity. A wrong type there, such as a null `description`, is no fault.
+/// Keywords that do not affect validity. A wrong type there, such as a null `description`, is tolerated.
 const ANNOTATIONS: [&str; 11] = [
     "$comment",
     "$schema",
@@ -29,15 +29,15 @@ const ANNOTATIONS: [&str; 11] = [
     "writeOnly",
 ];
 
-/// The compiled size of all of a schema's `patternProperties` together.
+/// The limit on the compiled size of all of a schema's `patternProperties` together.
 const KEY_PATTERN_BYTES: usize = 16 << 20;
 
-/// A `pattern` is compiled when a string first meets it. A small one is then kept, and a larger one is
-/// compiled for each string. So a validator's memory follows its answer, and not its schema.
+/// A `pattern` is compiled on first use. A small regex is cached, and a larger one is recompiled for
+/// each string. So a validator's memory grows with the answer, not with the schema.
 const KEPT_PATTERN_BYTES: usize = 128 << 10;
 const LARGEST_PATTERN_BYTES: usize = 32 << 20;
 
-/// Generators name definitions after types such as `Record<string,any>`, and do not escape the references.
+/// Escaped in `$ref`s: generators name definitions such as `Record<string,any>`, and do not escape them.
 const NOT_IN_A_URI: &AsciiSet = &CONTROLS
     .add(b' ')
     .add(b'"')
@@ -49,7 +49,7 @@ const NOT_IN_A_URI: &AsciiSet = &CONTROLS
     .add(b'|')
     .add(b'}');
 
-/// Stands for `pattern`. The crate's own keyword takes only JavaScript's syntax, and compiles at once.
+/// Replaces `pattern`. The crate's own keyword takes only JavaScript's syntax, and compiles eagerly.
 const PATTERN: &str = "x-pattern";
 
 struct Pattern {
@@ -83,8 +83,8 @@ impl<'i> Keyword<'i> for Pattern {
     }
 }
 
-/// Stands beside each `anyOf` and `oneOf`. To explain a failure, the crate collects the errors of every
-/// option at every depth, which can take exponential time. This keyword counts that work.
+/// Added beside each `anyOf` and `oneOf`. To explain a failure, the crate collects the errors of every
+/// option at every depth, which can take exponential time. This keyword counts and bounds that work.
 const FUEL: &str = "x-fuel";
 const MOST_UNIONS_EXPLAINED: usize = 2000;
 
@@ -104,8 +104,8 @@ impl<'i> Keyword<'i> for Fuel {
     }
 }
 
-/// A validator recurses as deep as the schema's references go, even to be dropped. So it lives only on
-/// a thread with a large stack, and is built again for each answer.
+/// A validator recurses as deep as the schema's references go, even when dropped. So it lives only on a
+/// thread with a large stack, and is rebuilt for each answer.
 pub(super) fn build(schema: &Value) -> Result<Validator, Refusal> {
     let (mut bare, declared) = (schema.clone(), Draft::Draft202012.detect(schema));
     let size_limit = KEY_PATTERN_BYTES / tidy(&mut bare).max(1);
@@ -125,7 +125,7 @@ pub(super) fn build(schema: &Value) -> Result<Validator, Refusal> {
             .build(&bare)
     };
     let first = if declared == Draft::Unknown { Draft::Draft202012 } else { declared };
-    // Generators write an older draft's tuples and exclusive bounds without saying so.
+    // Schema generators use older drafts' tuples and exclusive bounds without declaring the draft.
     under(first).or_else(|error| {
         let mut older = [Draft::Draft7, Draft::Draft4].into_iter().filter(|&draft| draft != first);
         older.find_map(|draft| under(draft).ok()).ok_or_else(|| Refusal {
@@ -135,15 +135,15 @@ pub(super) fn build(schema: &Value) -> Result<Validator, Refusal> {
     })
 }
 
-/// Mends what real schemas get wrong without changing their meaning, in a schema and those inside it.
-/// Returns how many `patternProperties` they have.
+/// Recursively repairs common mistakes in a schema, keeping its meaning, and inserts [`PATTERN`] and
+/// [`FUEL`]. Returns the number of `patternProperties` entries.
 fn tidy(schema: &mut Value) -> usize {
     let members = match schema {
         Value::Object(members) => members,
         Value::Array(items) => return items.iter_mut().map(tidy).sum(),
         _ => return 0,
     };
-    // Under a keyword that is not JSON Schema's, a schema may be named `title`.
+    // Objects stay: under a non-standard keyword, a subschema may be named `title`.
     members.retain(|keyword, value| value.is_object() || !ANNOTATIONS.contains(&keyword.as_str()));
     if members.get("pattern").is_some_and(Value::is_string) {
         let pattern = members.shift_remove("pattern");
@@ -188,7 +188,7 @@ pub(crate) fn violation(schema: &Value, answer: &str) -> Option<String> {
     }
 }
 
-/// How many keys the text of a JSON value has. Parsing keeps only the last of those that are equal.
+/// Counts the keys in JSON text, including duplicates, which parsing drops.
 fn written_keys(json: &str) -> usize {
     static STRING_OR_COLON: LazyLock<regex::Regex> =
         LazyLock::new(|| regex::Regex::new(r#""(?:[^"\\]|\\.)*"|:"#).expect("the regex is valid"));
