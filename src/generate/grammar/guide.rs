@@ -65,10 +65,10 @@ impl Guide {
         if let StateFuture::Failed(cause) = &self.here {
             let message = match cause {
                 Stuck::DeadEnd => {
-                    "the form led to a place where no Token can follow, so a part of the form allows no text".into()
+                    "the grammar reached a dead end where no Token can follow, so a part of it allows no text".into()
                 }
                 Stuck::TooCostly(cause) => {
-                    format!("the form is too costly to follow here: use fewer options or simpler patterns ({cause})")
+                    format!("the grammar is too costly to follow here: use fewer options or simpler patterns ({cause})")
                 }
             };
             return Err(InferenceError::refused(None, "invalid_grammar", message));

@@ -64,7 +64,9 @@ impl QuantizeQueue {
         };
         let Some(step) = self.unbuilt.pop_front_if(due) else { return false };
         if let Err(error) = model.quantize(step) {
-            tracing::warn!("going on without low-precision copies, which is slower: {error}");
+            tracing::warn!(
+                "quantising for drafts or the screened head failed, so decoding is slower: {error}"
+            );
             self.unbuilt.clear();
             self.planned = self.planned.without_model();
         }

@@ -28,7 +28,7 @@ impl<'a> Lowering<'a> {
         let (least, most) = conjunction.counts("minItems", "maxItems");
         let mut most = most.filter(|&most| most < MOST_ITEMS);
         if least > most.unwrap_or(MOST_ITEMS) {
-            return Err(conjunction.unsatisfiable(format_args!("{least} items are too many")));
+            return Err(conjunction.unsatisfiable(format_args!("minItems ({least}) is too high")));
         }
         let layouts =
             Vec::from_iter(conjunction.schemas.iter().map(|schema| tuple_and_rest(schema)));

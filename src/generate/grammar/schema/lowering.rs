@@ -183,8 +183,7 @@ impl<'a> Lowering<'a> {
         Some(options.collect::<Result<Vec<_>, _>>()?)
             .filter(|options| !options.is_empty())
             .ok_or_else(|| {
-                first
-                    .unwrap_or_else(|| conjunction.unsatisfiable("no type or listed value is left"))
+                first.unwrap_or_else(|| conjunction.unsatisfiable("no type or enum value meets it"))
             })
     }
 

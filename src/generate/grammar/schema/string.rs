@@ -46,7 +46,9 @@ impl<'a> Lowering<'a> {
         };
         let (least, most) = conjunction.counts("minLength", "maxLength");
         if least > longest || most.is_some_and(|most| most < shortest) {
-            return Err(conjunction.unsatisfiable(format_args!("no {format} has such a length")));
+            return Err(
+                conjunction.unsatisfiable(format_args!("no {format} fits its length limits"))
+            );
         }
         let mut schema = json!({"type": "string", "format": format, "minLength": least});
         if let Some(most) = most.filter(|&most| most <= MOST_COUNTED) {
@@ -83,9 +85,7 @@ impl<'a> Lowering<'a> {
         if clauses.len() > 1 {
             self.spend(EMPTINESS_FUEL as usize / 10)?;
             if is_surely_empty(&clauses) {
-                return Err(
-                    conjunction.unsatisfiable("no string has both its pattern and its length")
-                );
+                return Err(conjunction.unsatisfiable("no string fits both its pattern and length"));
             }
         }
         Ok(pattern::terminal(&clauses))

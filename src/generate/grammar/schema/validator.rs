@@ -119,7 +119,7 @@ pub(super) fn build(schema: &Value) -> Result<Validator, Refusal> {
                 Some(text) if pattern::is_readable(text) => {
                     Ok(Box::new(Pattern { text: text.into(), kept: OnceLock::new() }))
                 }
-                _ => Err(ValidationError::schema(format!("{text} is no regex"))),
+                _ => Err(ValidationError::schema(format!("{text} is not a valid regex"))),
             })
             .with_keyword(FUEL, move |_, _, _| Ok(Box::new(Fuel(Arc::clone(&spent)))))
             .build(&bare)
