@@ -53,8 +53,8 @@ impl Grammar {
         runtime: Runtime,
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<Self> {
-        let (CompileTask { source, source_bytes, tenant }, vocabulary) =
-            (task, &*runtime.vocabulary);
+        let CompileTask { source, source_bytes, tenant } = task;
+        let vocabulary = &*runtime.vocabulary;
         let (parser, first, lark_bytes) =
             Builder { source: &source, vocabulary, is_wanted }.build()?;
         let labels = source

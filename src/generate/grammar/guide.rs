@@ -91,8 +91,8 @@ impl Guide {
                 let may_wait =
                     !state.is_costly && !state.ends_at(token) && !patience.get().is_zero();
                 state.mask.as_ref().filter(|mask| may_wait && mask.allows(token))?;
-                let (start, mut future) =
-                    (Instant::now(), StateFuture::Computing(state.after(token)));
+                let start = Instant::now();
+                let mut future = StateFuture::Computing(state.after(token));
                 future.state();
                 patience.set(patience.get().saturating_sub(start.elapsed()));
                 self.ahead.truncate(at);

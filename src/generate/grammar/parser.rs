@@ -48,10 +48,6 @@ pub(super) struct Parser {
     items: usize,
 }
 
-fn first_line(error: impl ToString) -> String {
-    error.to_string().lines().next().unwrap_or_default().into()
-}
-
 /// Runs llguidance, which panics at some of its limits.
 fn guarded<T>(call: impl FnOnce() -> Result<T, Stuck>) -> Result<T, Stuck> {
     panic_utils::catch_unwind(AssertUnwindSafe(|| Ok(call())))
@@ -59,7 +55,8 @@ fn guarded<T>(call: impl FnOnce() -> Result<T, Stuck>) -> Result<T, Stuck> {
 }
 
 fn costly(error: impl ToString) -> Stuck {
-    let cause = first_line(error);
+    let message = error.to_string();
+    let cause = message.lines().next().unwrap_or_default();
     // Drop llguidance's advice after the "; ", which is meant for authors of Lark.
     Stuck::TooCostly(format!("{:.300}", cause.split("; ").next().unwrap_or_default()))
 }

@@ -69,6 +69,10 @@ impl Cancellation {
             parser.cancellation();
         Ok(())
     }
+
+    fn take(&self) -> Option<CancellationHandle> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
 }
 
 impl State {
@@ -142,7 +146,7 @@ impl Step {
         match self.outcome.recv_timeout(self.due.saturating_duration_since(Instant::now())) {
             Ok(outcome) => {
                 // The new state has the parser now, and must not be cancelled with the step.
-                self.cancellation.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+                self.cancellation.take();
                 Some(outcome)
             }
             Err(RecvTimeoutError::Disconnected) => {
@@ -155,7 +159,6 @@ impl Step {
 
 impl Drop for Step {
     fn drop(&mut self) {
-        let handle = self.cancellation.0.lock().unwrap_or_else(PoisonError::into_inner).take();
-        handle.inspect(CancellationHandle::cancel);
+        self.cancellation.take().inspect(CancellationHandle::cancel);
     }
 }
