@@ -33,7 +33,7 @@ use self::scheduler::group::SequenceGroup;
 use self::scheduler::{ScheduledSequence, Scheduler};
 use self::sequence::Sequence;
 use self::speculation::drafter::Drafter;
-use self::speculation::policy::Policy;
+use self::speculation::policy::SpeculationPolicy;
 use self::speculation::warmup::QuantizeQueue;
 use self::validate::Validator;
 use self::wakeup::Wakeup;
@@ -224,7 +224,9 @@ impl EngineCore {
     /// A request that arrives meanwhile cuts the drafting short, and so joins the pass that verifies the drafts.
     fn draft(&mut self) {
         let (model, store, sources) = (&self.model, &mut *self.store, self.quantizing.drafts());
-        let Some(policy) = Policy::of(model).filter(|_| sources != Drafts::None) else { return };
+        let Some(policy) = SpeculationPolicy::of(model).filter(|_| sources != Drafts::None) else {
+            return;
+        };
         if !self.scheduler.prepare_drafts() {
             return;
         }

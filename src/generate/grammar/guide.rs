@@ -1,4 +1,4 @@
-//! One sequence's way through its grammar.
+//! Tracks one sequence's grammar state, and gives the masks for its next Token and its drafts.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -12,29 +12,29 @@ use crate::error::{InferenceError, Result};
 use crate::generate::wakeup::Wakeup;
 use crate::ops::TokenMask;
 
-/// Where a sequence stands.
+/// Whether a sequence can take its next Token.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Guidance {
-    /// Its next mask is not ready. Others go ahead meanwhile.
+    /// The next mask is still being computed. Other sequences go ahead meanwhile.
     Pending,
     Ready,
     Complete,
 }
 
-enum Place {
+enum StateFuture {
     Computing(Step),
     Known(Arc<State>),
     Failed(Stuck),
 }
 
 pub(crate) struct Guide {
-    /// After the Tokens that the sequence has.
-    here: Place,
-    /// After each of the drafts that were last tried.
-    ahead: VecDeque<(u32, Place)>,
+    /// The state after the sequence's committed Tokens.
+    here: StateFuture,
+    /// The latest draft Tokens, each with the state after it.
+    ahead: VecDeque<(u32, StateFuture)>,
 }
 
-impl Place {
+impl StateFuture {
     fn state(&mut self) -> Option<&Arc<State>> {
         if let Self::Computing(step) = self {
             *self = step.wait()?.map_or_else(Self::Failed, |state| Self::Known(state.into()));
@@ -44,31 +44,31 @@ impl Place {
 }
 
 impl Guide {
-    /// Any of the `ends` may come where the text may end. Each finished step rings the `wakeup`.
+    /// `ends` are the Tokens allowed wherever the text may end. Each finished step signals `wakeup`.
     pub fn new(grammar: Arc<Grammar>, ends: Vec<u32>, wakeup: Wakeup) -> Self {
         let first = State::first(Walk { grammar, ends, wakeup });
-        Self { here: Place::Known(Arc::new(first)), ahead: VecDeque::new() }
+        Self { here: StateFuture::Known(Arc::new(first)), ahead: VecDeque::new() }
     }
 
-    /// Whether the text so far has its whole form.
+    /// Whether the grammar accepts the text so far as complete.
     pub fn may_end(&self) -> bool {
-        matches!(&self.here, Place::Known(state) if state.may_end)
+        matches!(&self.here, StateFuture::Known(state) if state.may_end)
     }
 
     #[cfg(test)]
     pub fn keeps_its_parser(&self) -> bool {
-        matches!(&self.here, Place::Known(state) if state.keeps_its_parser())
+        matches!(&self.here, StateFuture::Known(state) if state.keeps_its_parser())
     }
 
     pub fn poll(&mut self) -> Result<Guidance> {
         let is_complete = self.here.state().map(|state| state.mask.is_none());
-        if let Place::Failed(cause) = &self.here {
+        if let StateFuture::Failed(cause) = &self.here {
             let message = match cause {
                 Stuck::DeadEnd => {
-                    "the form led to a place where no Token can follow, so a part of the form allows no text".into()
+                    "the grammar reached a dead end where no Token can follow, so a part of it allows no text".into()
                 }
                 Stuck::TooCostly(cause) => {
-                    format!("the form is too costly to follow here: use fewer options or simpler patterns ({cause})")
+                    format!("the grammar is too costly to follow here: use fewer options or simpler patterns ({cause})")
                 }
             };
             return Err(InferenceError::refused(None, "invalid_grammar", message));
@@ -78,8 +78,8 @@ impl Guide {
         }))
     }
 
-    /// What may follow these `drafts`. `None` if they break the grammar or complete it, or if finding
-    /// out would hold others up: the wait comes out of the `patience` that all share.
+    /// The mask after `drafts`. `None` if they break or complete the grammar, or if computing the mask
+    /// would stall the pass: waits are deducted from `patience`, which all sequences share.
     pub fn mask_after(
         &mut self,
         drafts: &[u32],
@@ -91,25 +91,26 @@ impl Guide {
                 let may_wait =
                     !state.is_costly && !state.ends_at(token) && !patience.get().is_zero();
                 state.mask.as_ref().filter(|mask| may_wait && mask.allows(token))?;
-                let (start, mut place) = (Instant::now(), Place::Computing(state.after(token)));
-                place.state();
+                let start = Instant::now();
+                let mut future = StateFuture::Computing(state.after(token));
+                future.state();
                 patience.set(patience.get().saturating_sub(start.elapsed()));
                 self.ahead.truncate(at);
-                self.ahead.push_back((token, place));
+                self.ahead.push_back((token, future));
             }
             state = Arc::clone(self.ahead[at].1.state()?);
         }
         state.mask.clone()
     }
 
-    /// Moves on by a Token that the mask allowed.
+    /// Advances by a Token that the mask allowed.
     pub fn commit(&mut self, token: u32) {
         let tried = self.ahead.pop_front().filter(|(tried, _)| *tried == token);
         match (tried, &self.here) {
-            (Some((_, place)), _) => self.here = place,
-            (None, Place::Known(state)) => {
+            (Some((_, future)), _) => self.here = future,
+            (None, StateFuture::Known(state)) => {
                 self.ahead.clear();
-                self.here = Place::Computing(state.after(token));
+                self.here = StateFuture::Computing(state.after(token));
             }
             (None, _) => unreachable!("a Token was picked without its mask"),
         }

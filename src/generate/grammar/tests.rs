@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::compiler::Compiler;
 use super::guide::{Guidance, Guide};
-use super::source::Source;
+use super::source::GrammarSource;
 use crate::model::{Model, testing};
 use crate::ops::testing::{fastest, seeded};
 use crate::text::reply::format::{Reasoning, ReplyFormat};
@@ -48,7 +48,8 @@ pub(super) fn guide(
     format: &ReplyFormat,
     form: Option<&StructuredOutput>,
 ) -> Guide {
-    let compiled = compiler.compile(Source::of(format, form).unwrap(), &Default::default(), None);
+    let compiled =
+        compiler.compile(GrammarSource::of(format, form).unwrap(), &Default::default(), None);
     Guide::new(compiled.unwrap().wait().unwrap(), model.end_tokens.clone(), Default::default())
 }
 
@@ -70,7 +71,7 @@ pub(super) fn follows(guide: &mut Guide, model: &Model, text: &str) -> bool {
     rest.is_empty()
 }
 
-/// The parts of the `pieces`, with neighbours of one kind joined, in a short form.
+/// Parses `pieces` into a compact string, merging adjacent parts of the same kind.
 fn parse<'a>(format: &ReplyFormat, pieces: impl IntoIterator<Item = &'a str>) -> String {
     let mut parser = ReplyParser::new(Arc::new(format.clone()));
     let mut parts: Vec<_> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();

@@ -3,59 +3,60 @@
 use crate::model::Model;
 use crate::ops::PassCost;
 
-/// With the Token before them, this many drafts fill two tiles of the matmul.
+/// With the last committed Token, this many drafts fill two 6-row tiles of the matmul.
 const MOST_DRAFTS: usize = 11;
 
-/// See [`fit`].
+/// The longest draft, after [`fit`] has stretched it to finish a Generation.
 pub(crate) const LONGEST_DRAFT: usize = MOST_DRAFTS + MOST_DRAFTS / 2;
 
-/// What is left of a sequence's counts after each step.
+/// The decay of a sequence's acceptance counts per step.
 const FADING: f32 = 0.97;
 
-/// Drafts must promise this much more speed than none, since the costs are rough.
+/// The least predicted speedup at which to draft. It has a margin because the cost model is rough.
 const LEAST_GAIN: f32 = 1.1;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Policy {
+pub(crate) struct SpeculationPolicy {
     cost: PassCost,
-    /// Of each exact weight, and of each in the copy that drafts.
+    /// Bits per exact weight, and per draft weight.
     bits: usize,
     draft_bits: usize,
 }
 
-impl Policy {
+impl SpeculationPolicy {
     /// `None` if the Model's kernels do not speculate.
     pub fn of(model: &Model) -> Option<Self> {
         let (bits, draft_bits) = (8 * model.weight_bytes(), model.copies().draft_bits());
         Some(Self { cost: model.profile().pass_cost?, bits, draft_bits })
     }
 
-    /// Rows that a pass on the copy takes in little more time than one, which n-gram guesses may fill.
+    /// Rows for which a draft pass costs little more than for one. N-gram guesses fill the spare rows.
     pub(super) fn free_draft_rows(self) -> usize {
         if self.draft_bits == 4 { 3 } else { 5 }
     }
 
-    /// The chance that a draft is right if those before it were. It starts from what is usual.
-    fn rate(self, source: Source, stats: &AcceptanceStats) -> f32 {
+    /// The acceptance rate of a draft whose predecessors were accepted, smoothed by a prior per source.
+    fn rate(self, source: DraftSource, stats: &AcceptanceStats) -> f32 {
         let (right, wrong) = stats.0[source as usize];
         let (usually_right, weight) = match (source, self.draft_bits) {
-            (Source::Model, 4) => (0.93, 24.0),
-            (Source::Model, _) => (0.993, 12.0),
-            (Source::Ngram, _) => (0.6, 4.0),
+            (DraftSource::Model, 4) => (0.93, 24.0),
+            (DraftSource::Model, _) => (0.993, 12.0),
+            (DraftSource::Ngram, _) => (0.6, 4.0),
         };
         (right + usually_right * weight) / (right + wrong + weight)
     }
 
-    /// How many drafts from `source` give the most Tokens for the time, when each of `streams`
-    /// sequences has as many.
+    /// The draft length that maximises Tokens per unit of time, if all `streams` sequences draft as
+    /// many from `source`.
     pub(super) fn best_length(
         self,
-        source: Source,
+        source: DraftSource,
         stats: &AcceptanceStats,
         streams: usize,
     ) -> usize {
         let (cost, rate) = (self.cost, self.rate(source, stats));
-        let drafting = if source == Source::Model { cost(self.draft_bits, streams) } else { 0.0 };
+        let drafting =
+            if source == DraftSource::Model { cost(self.draft_bits, streams) } else { 0.0 };
         let (mut best, mut fastest) = (0, LEAST_GAIN / cost(self.bits, streams));
         let mut tokens = 1.0;
         for drafts in 1..=MOST_DRAFTS {
@@ -69,35 +70,35 @@ impl Policy {
     }
 }
 
-/// The `best` number of drafts, for a sequence with `remaining` Tokens to go.
+/// Adjusts the `best` draft length for a sequence with `remaining` Tokens to generate.
 pub(super) fn fit(best: usize, remaining: usize) -> usize {
     // The pass gives one Token beyond the drafts.
     let left = remaining - 1;
-    // Half as many again is cheaper than a pass of their own for the last few.
+    // Up to 50% more drafts cost less than another pass for the last few Tokens.
     if left <= best + best / 2 { left } else { best }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Source {
+pub(super) enum DraftSource {
     Model,
     Ngram,
 }
 
-/// Tokens that may follow a sequence.
+/// Guessed next Tokens of a sequence, for an exact pass to verify.
 #[derive(Debug, Default)]
 pub(crate) struct Draft {
     pub tokens: Vec<u32>,
-    /// How many of them, from the first on, are the Model's. The rest are from n-grams.
+    /// How many leading Tokens came from the draft weights or the grammar. The rest are from n-grams.
     pub(super) by_model: usize,
 }
 
-/// One sequence's recent right and wrong drafts from each source.
+/// One sequence's decayed counts of (accepted, rejected) drafts, indexed by [`DraftSource`].
 #[derive(Default)]
 pub(crate) struct AcceptanceStats([(f32, f32); 2]);
 
 impl AcceptanceStats {
-    /// Notes a step in which the first `accepted` Tokens of its draft were right. The past fades,
-    /// so a source that was given up is tried again.
+    /// Records a step that accepted the first `accepted` Tokens of `draft`. Old counts decay, so an
+    /// abandoned source is eventually retried.
     pub fn note(&mut self, draft: &Draft, accepted: usize) {
         let parts = [0..draft.by_model, draft.by_model..draft.tokens.len()];
         for ((right, wrong), part) in self.0.iter_mut().zip(parts) {
@@ -111,25 +112,25 @@ impl AcceptanceStats {
 mod tests {
     use super::*;
 
-    fn length(source: Source, stats: &AcceptanceStats, streams: usize) -> usize {
+    fn length(source: DraftSource, stats: &AcceptanceStats, streams: usize) -> usize {
         let cost = crate::ops::testing::fastest().profile().pass_cost.unwrap();
-        Policy { cost, bits: 32, draft_bits: 8 }.best_length(source, stats, streams)
+        SpeculationPolicy { cost, bits: 32, draft_bits: 8 }.best_length(source, stats, streams)
     }
 
     #[test]
     fn drafts_shorten_with_load_and_stop_when_arithmetic_is_the_limit() {
-        let lengths =
-            [1, 2, 4, 16, 64].map(|streams| length(Source::Model, &Default::default(), streams));
+        let lengths = [1, 2, 4, 16, 64]
+            .map(|streams| length(DraftSource::Model, &Default::default(), streams));
         assert!(lengths.is_sorted_by(|a, b| a >= b), "{lengths:?}");
         assert!(lengths[0] >= 8 && lengths[2] > 0 && lengths[3] == 0, "{lengths:?}");
-        assert_eq!(length(Source::Ngram, &AcceptanceStats([(30.0, 0.0); 2]), 16), 0);
+        assert_eq!(length(DraftSource::Ngram, &AcceptanceStats([(30.0, 0.0); 2]), 16), 0);
     }
 
     #[test]
     fn four_bit_drafts_fill_one_tile() {
         let cost = crate::ops::testing::fastest().profile().pass_cost.unwrap();
-        let policy = Policy { cost, bits: 16, draft_bits: 4 };
-        let best = |streams| policy.best_length(Source::Model, &Default::default(), streams);
+        let policy = SpeculationPolicy { cost, bits: 16, draft_bits: 4 };
+        let best = |streams| policy.best_length(DraftSource::Model, &Default::default(), streams);
         assert!((3..=5).contains(&best(1)) && best(16) == 0, "{}", best(1));
     }
 
@@ -143,12 +144,12 @@ mod tests {
     fn a_source_that_keeps_missing_is_given_up_and_later_tried_again() {
         let miss = Draft { tokens: vec![1], by_model: 1 };
         let mut stats = AcceptanceStats::default();
-        let usual = length(Source::Model, &stats, 1);
+        let usual = length(DraftSource::Model, &stats, 1);
         (0..3).for_each(|_| stats.note(&miss, 0));
-        assert!((1..usual).contains(&length(Source::Model, &stats, 1)));
+        assert!((1..usual).contains(&length(DraftSource::Model, &stats, 1)));
         (0..30).for_each(|_| stats.note(&miss, 0));
-        assert_eq!(length(Source::Model, &stats, 1), 0);
+        assert_eq!(length(DraftSource::Model, &stats, 1), 0);
         (0..30).for_each(|_| stats.note(&Draft::default(), 0));
-        assert!(length(Source::Model, &stats, 1) > 0);
+        assert!(length(DraftSource::Model, &stats, 1) > 0);
     }
 }

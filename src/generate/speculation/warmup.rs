@@ -1,22 +1,22 @@
-//! When to build the Model's low-precision copies: never while a first Token could be under way,
-//! and only if somebody will gain.
+//! When to build the draft weights and the screened head: never while that could delay a first Token,
+//! and only if some request will gain.
 
 use std::collections::VecDeque;
 
-use super::policy::{Policy, Source};
+use super::policy::{DraftSource, SpeculationPolicy};
 use crate::generate::options::{Drafts, EngineOptions};
 use crate::model::{Model, QuantizeStep};
 
-/// Passes still to come at which building first is the faster way.
+/// The number of remaining passes from which it pays to pause and build first.
 const PASSES_THAT_REPAY: usize = 16;
 
-/// The work in hand.
+/// The scheduler's current load.
 #[derive(Clone, Copy)]
 pub(crate) enum Demand {
     Idle,
     /// A request that can start now has not had its first Token.
     Starting,
-    /// So many sequences are running, and about so many passes are to come.
+    /// `streams` sequences are running, with about `passes` passes left.
     Decoding {
         streams: usize,
         passes: usize,
@@ -32,7 +32,7 @@ pub(crate) struct QuantizeQueue {
 impl QuantizeQueue {
     pub fn plan(model: &mut Model, options: &EngineOptions, kv_bytes: usize) -> Self {
         let wanted = options.drafts != Drafts::All || model.profile().speculates_by_default;
-        let speculate = wanted && options.kv_cache && Policy::of(model).is_some();
+        let speculate = wanted && options.kv_cache && SpeculationPolicy::of(model).is_some();
         let mut planned = if speculate { options.drafts } else { Drafts::None };
         let unbuilt = model.plan_copies(planned.by_model(), kv_bytes);
         if !unbuilt.contains(&QuantizeStep::DraftHead) {
@@ -50,21 +50,23 @@ impl QuantizeQueue {
         if self.is_empty() { self.planned } else { self.planned.without_model() }
     }
 
-    /// Takes the next step if now is the time for it, and says whether it did.
+    /// Runs the next quantisation step if `demand` allows it. Returns whether a step ran.
     pub fn build_next(&mut self, model: &mut Model, demand: impl FnOnce() -> Demand) -> bool {
         let due = |step: &mut QuantizeStep| match demand() {
             Demand::Idle => true,
             Demand::Decoding { streams, passes: PASSES_THAT_REPAY.. } => {
-                let pays = |policy: Policy| {
-                    policy.best_length(Source::Model, &Default::default(), streams) > 0
+                let pays = |policy: SpeculationPolicy| {
+                    policy.best_length(DraftSource::Model, &Default::default(), streams) > 0
                 };
-                *step == QuantizeStep::Screen || Policy::of(model).is_some_and(pays)
+                *step == QuantizeStep::Screen || SpeculationPolicy::of(model).is_some_and(pays)
             }
             _ => false,
         };
         let Some(step) = self.unbuilt.pop_front_if(due) else { return false };
         if let Err(error) = model.quantize(step) {
-            tracing::warn!("going on without low-precision copies, which is slower: {error}");
+            tracing::warn!(
+                "quantising for drafts or the screened head failed, so decoding is slower: {error}"
+            );
             self.unbuilt.clear();
             self.planned = self.planned.without_model();
         }

@@ -19,7 +19,7 @@ __device__ inline float block_sum(float x) {
     return total;
 }
 
-// What a linear layer does to its result `y`. `other` is the gate or the residual.
+// A linear layer's epilogue on its result `y`. `other` is the gate or the residual.
 __device__ inline float finished(float y, float other, Int then) {
     if (then == GELU) return 0.5f * y * (1 + tanhf(0.7978845608f * (y + 0.044715f * y * y * y)));
     if (then == GATE) return y * other / (1 + expf(-other));
@@ -66,8 +66,8 @@ KERNEL normalise(float* out, const float* x, const float* weight, const float* b
     for (int k = rest; k < width; k += THREADS) out[k] = (x[k] - mean) * scale * weight[k] + (bias ? bias[k] : 0);
 }
 
-// `split` warps for each output. They take its weights into registers while earlier kernels still run,
-// HELD quads a thread, and use them for every row. `weights` is [outputs, quads].
+// A product for up to FEW_ROWS rows, with `split` warps per output. Each thread loads HELD quads of weights
+// into registers while earlier kernels still run, and uses them for every row. `weights` is [outputs, quads].
 KERNEL few_rows(float* out, const float4* x, const float4* weights, const float* bias, const float* second,
                 Int then, Int rows, Int quads, Int outputs, Int split) {
     __shared__ float sums[FEW_ROWS][WARPS];
@@ -79,7 +79,7 @@ KERNEL few_rows(float* out, const float4* x, const float4* weights, const float*
     for (int i = 0; i < HELD; i++) {
         held[i] = member + i * team < end ? weights[column * quads + member + i * team] : float4{};
     }
-    // At the end, a thread for each of the block's results.
+    // In the epilogue, each thread finishes one of the block's results.
     const unsigned my_row = threadIdx.x / columns, my_column = threadIdx.x % columns;
     const bool finishes = my_row < rows && first + my_column < outputs;
     const Int at = my_row * outputs + first + my_column;
@@ -106,7 +106,7 @@ KERNEL few_rows(float* out, const float4* x, const float4* weights, const float*
     out[at] = finished(y, other, then);
 }
 
-// A thread for each of the `count` sums that cuBLAS left in `out`.
+// Bias and epilogue, with a thread for each of the `count` sums that cuBLAS left in `out`.
 KERNEL finish(float* out, const float* bias, const float* second, Int then, Int outputs, Int count) {
     await_earlier_kernels();
     const Int at = Int(blockIdx.x) * THREADS + threadIdx.x;
@@ -139,8 +139,8 @@ KERNEL rotate(float* out, const float* qkv, const float* angles, const float* qu
     }
 }
 
-// Where one row of a pass is in its sequence.
-struct Place {
+// Maps one row of a pass to its position and its sequence's block table.
+struct RowMapping {
     unsigned position;  // NONE for a row that only pads the pass
     unsigned first;     // the first position that this pass writes
     unsigned table;     // where the sequence's block table starts in `tables`
@@ -148,7 +148,7 @@ struct Place {
 
 // `attend` for heads of up to PARTS * WARP dimensions, which lie across the lanes of each warp.
 template <int PARTS>
-__device__ inline void attend_in_parts(float* out, const float* qkv, float* pool, Place place, const unsigned* table,
+__device__ inline void attend_in_parts(float* out, const float* qkv, float* pool, RowMapping row, const unsigned* table,
                                        int heads, int kv_heads, int head_size, float scale, float* shared) {
     // A warp loads this many positions before it uses any. They are in one block of the pool.
     constexpr int AT_ONCE = BLOCK_SIZE / PARTS;
@@ -161,10 +161,10 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
         return pool + (Int(block) * BLOCK_SIZE + position % BLOCK_SIZE) * 2 * kv_width + head / group * head_size;
     };
     const auto fresh = [&](unsigned position) {
-        return qkv - Int(place.position - position) * qkv_width + (heads + head / group) * head_size;
+        return qkv - Int(row.position - position) * qkv_width + (heads + head / group) * head_size;
     };
-    const auto block_of = [&](unsigned position) { return table[min(position, place.position) / BLOCK_SIZE]; };
-    const unsigned own_block = block_of(place.position);
+    const auto block_of = [&](unsigned position) { return table[min(position, row.position) / BLOCK_SIZE]; };
+    const unsigned own_block = block_of(row.position);
     unsigned block = block_of(warp * AT_ONCE);
     await_earlier_kernels();
 
@@ -173,11 +173,11 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
     for (int part = 0; part < PARTS; part++) {
         query[part] = part * WARP + lane < head_size ? qkv[head * head_size + part * WARP + lane] : 0;
     }
-    for (unsigned start = warp * AT_ONCE; start <= place.position; start += WARPS * AT_ONCE) {
+    for (unsigned start = warp * AT_ONCE; start <= row.position; start += WARPS * AT_ONCE) {
         float keys[AT_ONCE][PARTS], values[AT_ONCE][PARTS], scores[AT_ONCE], higher = peak;
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-            const float* from = start + i < place.first ? stored(block, start + i) : fresh(min(start + i, place.position));
+            const float* from = start + i < row.first ? stored(block, start + i) : fresh(min(start + i, row.position));
 #pragma unroll
             for (int part = 0; part < PARTS; part++) {
                 const int k = part * WARP + lane;
@@ -192,7 +192,7 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
 #pragma unroll
             for (int part = 0; part < PARTS; part++) dot += query[part] * keys[i][part];
             dot = warp_sum(dot);
-            scores[i] = start + i <= place.position ? dot * scale : -INFINITY;
+            scores[i] = start + i <= row.position ? dot * scale : -INFINITY;
             higher = fmaxf(higher, scores[i]);
         }
         const float fade = expf(peak - higher);
@@ -216,9 +216,9 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
 
     if (thread >= head_size) return;
     if (head % group == 0) {
-        const float key = fresh(place.position)[thread], value = fresh(place.position)[kv_width + thread];
-        stored(own_block, place.position)[thread] = key;
-        stored(own_block, place.position)[kv_width + thread] = value;
+        const float key = fresh(row.position)[thread], value = fresh(row.position)[kv_width + thread];
+        stored(own_block, row.position)[thread] = key;
+        stored(own_block, row.position)[kv_width + thread] = value;
     }
     float highest = -INFINITY, sum = 0, weight = 0;
     for (int other = 0; other < WARPS; other++) highest = fmaxf(highest, peaks[other]);
@@ -232,23 +232,23 @@ __device__ inline void attend_in_parts(float* out, const float* qkv, float* pool
 
 // A block for each row and query head. `pool` is this layer's [slots, keys and values].
 //
-// Positions of this pass are read from `qkv` and only earlier ones from the pool, so storing needs no
-// launch of its own. Each warp keeps an online softmax over its share of the positions.
-KERNEL attend(float* out, const float* qkv, float* pool, const Place* places, const unsigned* tables,
+// Positions of this pass are read from `qkv` and only earlier ones from the pool, so storing keys and
+// values needs no separate launch. Each warp keeps an online softmax over its share of the positions.
+KERNEL attend(float* out, const float* qkv, float* pool, const RowMapping* rows, const unsigned* tables,
               Int heads, Int kv_heads, Int head_size, double scale) {
     __shared__ float shared[WARPS * (2 + LARGEST_HEAD)];
-    const Place place = places[blockIdx.x / unsigned(heads)];
+    const RowMapping row = rows[blockIdx.x / unsigned(heads)];
     out += blockIdx.x * head_size;
-    tables += place.table;
-    if (place.position == NONE) {
+    tables += row.table;
+    if (row.position == NONE) {
         await_earlier_kernels();
         if (threadIdx.x < head_size) out[threadIdx.x] = 0;
     } else if (head_size <= 2 * WARP) {
-        attend_in_parts<2>(out, qkv, pool, place, tables, heads, kv_heads, head_size, scale, shared);
+        attend_in_parts<2>(out, qkv, pool, row, tables, heads, kv_heads, head_size, scale, shared);
     } else if (head_size <= 4 * WARP) {
-        attend_in_parts<4>(out, qkv, pool, place, tables, heads, kv_heads, head_size, scale, shared);
+        attend_in_parts<4>(out, qkv, pool, row, tables, heads, kv_heads, head_size, scale, shared);
     } else {
-        attend_in_parts<8>(out, qkv, pool, place, tables, heads, kv_heads, head_size, scale, shared);
+        attend_in_parts<8>(out, qkv, pool, row, tables, heads, kv_heads, head_size, scale, shared);
     }
 }
 

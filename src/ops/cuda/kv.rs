@@ -4,12 +4,12 @@ use candle_core::{DType, Tensor};
 
 use super::exact::attention::Tiles;
 use super::gpu::{Fixed, Gpu};
-use super::launch::{LARGEST_HEAD, THREADS, Word, bucket, places, require, words};
+use super::launch::{LARGEST_HEAD, THREADS, Word, bucket, require, row_mappings, words};
 use super::layers::{gather, require_exact};
 use crate::error::Result;
 use crate::ops::{Attention, AttentionMask, HostInput, KvShape, KvStore, Pass, SlotMapping};
 
-/// A pass in which no sequence has more rows than this gets a graph. Decoding and drafts are such.
+/// A pass gets a graph if no sequence has more rows than this, which covers decoding with drafts.
 const REPEATING_ROWS: usize = 17;
 
 pub(super) struct KvPool {
@@ -17,7 +17,7 @@ pub(super) struct KvPool {
     serial: usize,
     shape: KvShape,
     blocks: usize,
-    /// Each laid out as its kernels' source says.
+    /// One buffer per layer, laid out as `kernels.cu` or `exact/attention.cuh` describes.
     layers: Vec<Fixed>,
 }
 
@@ -31,24 +31,24 @@ impl KvPool {
     }
 }
 
-/// What attention is told of a pass's sequences.
+/// How a pass's sequences are described to attention: by row (tuned kernels) or by tile (exact kernels).
 enum Layout {
-    Places(Word),
+    Rows(Word),
     Tiles(Tiles, Word),
 }
 
 impl KvStore for KvPool {
     fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>> {
-        let (mut pass, (places, tables)) = (self.gpu.pass(), places(&sequences));
+        let (mut pass, (mappings, tables)) = (self.gpu.pass(), row_mappings(&sequences));
         let lengths = || sequences.iter().map(|sequence| sequence.positions.len());
         require(tables.iter().all(|&block| (block as usize) < self.blocks), "a KV block")?;
-        // With room to spare, so that the inputs after the tables seldom move as the sequences grow.
+        // Pad the tables, so that the inputs after them seldom move as the sequences grow.
         let room = tables.len().next_power_of_two().max(1024);
         let tiles = self.gpu.is_exact.then(|| Tiles::of(&sequences, self.shape));
         let [count, span] = tiles.as_ref().map_or([0; 2], Tiles::sizes);
         pass.begin(lengths().all(|rows| rows <= REPEATING_ROWS), &[self.serial, room, count, span]);
         let layout = match tiles {
-            None => Layout::Places(pass.input(places.as_flattened(), 3 * places.len())),
+            None => Layout::Rows(pass.input(mappings.as_flattened(), 3 * mappings.len())),
             Some(tiles) => {
                 let at = pass.input(tiles.words(), tiles.words().len());
                 Layout::Tiles(tiles, at)
@@ -112,12 +112,12 @@ impl Pass for PoolPass<'_> {
         let qkv = pass.operand(qkv, [rows, shape.qkv_width()])?;
         let ((y, out), pool) = (pass.output(rows, shape.width())?, layers[layer].address);
         match self.layout {
-            Layout::Places(places) => {
+            Layout::Rows(mappings) => {
                 let words = words![
                     out,
                     qkv,
                     pool,
-                    places,
+                    mappings,
                     tables,
                     heads,
                     kv_heads,

@@ -28,17 +28,17 @@ const FORMATS: [(&str, usize, usize); 10] = [
 /// No more than 9 digits in a row. A Model that is unsure of a fraction of a second writes zeros for ever.
 const SHORT_NUMBERS: &str = "^[^0-9]*([0-9]{1,9}[^0-9]+)*[0-9]{0,9}$";
 
-/// The work that may go into finding out whether any string meets several clauses.
+/// The work limit for checking whether any string meets all the clauses.
 const EMPTINESS_FUEL: u64 = 10_000;
 
-/// So many bytes of regex count as one schema visited.
+/// Bytes of regex that cost as much as one schema visited.
 const BYTES_OF_A_VISIT: usize = 16;
 
 impl<'a> Lowering<'a> {
     pub fn string(&mut self, conjunction: &Conjunction<'a>) -> Result<String, Fault<'a>> {
         let terminal = self.string_terminal(conjunction)?;
         let known = |name: &Value| FORMATS.into_iter().find(|(known, ..)| name == known);
-        // A pattern beside a format is the narrower of the two.
+        // With both `pattern` and `format`, only the pattern is enforced here, as the narrower one.
         let format =
             conjunction.all("format").find_map(known).filter(|_| !conjunction.has("pattern"));
         let Some((format, shortest, longest)) = format else {
@@ -46,7 +46,9 @@ impl<'a> Lowering<'a> {
         };
         let (least, most) = conjunction.counts("minLength", "maxLength");
         if least > longest || most.is_some_and(|most| most < shortest) {
-            return Err(conjunction.unsatisfiable(format_args!("no {format} has such a length")));
+            return Err(
+                conjunction.unsatisfiable(format_args!("no {format} fits its length limits"))
+            );
         }
         let mut schema = json!({"type": "string", "format": format, "minLength": least});
         if let Some(most) = most.filter(|&most| most <= MOST_COUNTED) {
@@ -83,9 +85,7 @@ impl<'a> Lowering<'a> {
         if clauses.len() > 1 {
             self.spend(EMPTINESS_FUEL as usize / 10)?;
             if is_surely_empty(&clauses) {
-                return Err(
-                    conjunction.unsatisfiable("no string has both its pattern and its length")
-                );
+                return Err(conjunction.unsatisfiable("no string fits both its pattern and length"));
             }
         }
         Ok(pattern::terminal(&clauses))
