@@ -18,13 +18,14 @@ pub const REQUEST_LOG: &str = "request";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum LogFormat {
-    /// For people
+    /// Plain text
     Text,
-    /// An object a line, and a line for each request
+    /// One JSON object per line, and a line for each request
     Json,
 }
 
-/// Logs this crate's warnings, and for a server also its progress, with the time and without ever waiting.
+/// Logs this crate's warnings, and its info lines too for a server or as JSON. A server's log has timestamps
+/// and never blocks.
 pub fn start_logging(server: bool, format: LogFormat) -> io::Result<()> {
     std::panic::set_hook(Box::new(move |panic| {
         // A formatted message may quote a Prompt, which a server's log must not hold.
@@ -52,7 +53,7 @@ pub fn start_logging(server: bool, format: LogFormat) -> io::Result<()> {
     if server { stderr::stop_waiting() } else { Ok(()) }
 }
 
-/// Whether stderr is for JSON alone.
+/// Whether the log is JSON, in which case nothing else may be written to stderr.
 pub fn is_json() -> bool {
     tracing::enabled!(target: REQUEST_LOG, Level::INFO)
 }

@@ -1,4 +1,4 @@
-//! Stderr, which a server never waits for.
+//! A writer for stderr that never blocks a server.
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
@@ -8,17 +8,17 @@ use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// Lines beyond so many that wait are dropped.
+/// The queue's capacity, in lines. Further lines are dropped.
 const MOST_WAITING: usize = 4096;
 
-/// How long the last lines get to leave.
+/// How long a flush waits for the queued lines to be written.
 const LAST_WAIT: Duration = Duration::from_secs(1);
 
 static QUEUE: OnceLock<SyncSender<Vec<u8>>> = OnceLock::new();
 static UNWRITTEN: AtomicU64 = AtomicU64::new(0);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
-/// Takes a whole line in each write.
+/// Each write must be one whole line.
 pub struct Stderr;
 
 impl Write for Stderr {
@@ -34,7 +34,7 @@ impl Write for Stderr {
         Ok(line.len())
     }
 
-    /// Gives up on a reader that does not read.
+    /// Waits for the queue to empty, but gives up after [`LAST_WAIT`].
     fn flush(&mut self) -> io::Result<()> {
         let start = Instant::now();
         while UNWRITTEN.load(Relaxed) > 0 && start.elapsed() < LAST_WAIT {
@@ -44,7 +44,7 @@ impl Write for Stderr {
     }
 }
 
-/// From now on, a thread of its own writes the lines. tracing-appender's would hang at exit on a full pipe.
+/// Hands all later writes to a background thread. tracing-appender's thread would hang at exit on a full pipe.
 pub fn stop_waiting() -> io::Result<()> {
     let (queue, lines) = mpsc::sync_channel(MOST_WAITING);
     thread::Builder::new().name("log".into()).spawn(move || write_all(&lines))?;
@@ -59,7 +59,7 @@ fn write_all(lines: &Receiver<Vec<u8>>) {
         let dropped = dropped_lines();
         if dropped > told && UNWRITTEN.load(Relaxed) == 1 {
             tracing::warn!(
-                "dropped {} lines of this log, since nobody read them in time",
+                "dropped {} lines of this log, since stderr was read too slowly",
                 dropped - told
             );
             told = dropped;

@@ -33,12 +33,12 @@ pub struct ServerOptions {
     #[arg(value_parser = seconds)]
     pub(super) drain_timeout: Duration,
 
-    /// How long a client may take over its headers, over its body, or without reading
+    /// How long a client may take to send its headers or its body, or leave a response unread
     #[arg(long, env = "INFERENCER_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "30")]
     #[arg(value_parser = seconds)]
     pub(super) client_timeout: Duration,
 
-    /// MiB for all that clients make the server hold: connections, bodies, waiting Prompts and unread answers
+    /// MiB that the server may hold for clients: connections, bodies, waiting Prompts and unread answers
     #[arg(long, env = "INFERENCER_CLIENT_MEMORY_MB", value_name = "N", default_value_t = 256)]
     #[arg(value_parser = clap::value_parser!(u32).range(8..=1 << 20))]
     pub(super) client_memory_mb: u32,
@@ -56,7 +56,7 @@ pub struct ServerOptions {
     #[arg(long, env = "INFERENCER_NO_AUTH", value_parser = BoolishValueParser::new())]
     pub(super) no_auth: bool,
 
-    /// The key with which /metrics shows each tenant's use. Without the key, /metrics shows totals
+    /// The key that unlocks per-tenant usage in /metrics. Without the key, /metrics shows totals
     #[arg(long, env = "INFERENCER_METRICS_KEY", value_name = "KEY", hide_env_values = true)]
     #[arg(allow_hyphen_values = true)]
     pub(super) metrics_key: Option<String>,
@@ -65,12 +65,12 @@ pub struct ServerOptions {
     #[arg(long, env = "INFERENCER_REDIS_URL", value_name = "URL", hide_env_values = true)]
     pub(super) redis_url: Option<String>,
 
-    /// Keep greedy and seeded answers this long, and repeat them [default: keep none]
+    /// Cache greedy and seeded answers for this long [default: no response cache]
     #[arg(long, env = "INFERENCER_RESPONSE_CACHE_TTL", value_name = "SECONDS")]
     #[arg(value_parser = seconds)]
     pub(super) response_cache_ttl: Option<Duration>,
 
-    /// MiB for those answers
+    /// MiB for the response cache
     #[arg(long, env = "INFERENCER_RESPONSE_CACHE_MB", value_name = "N", default_value_t = 64)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     pub(super) response_cache_mb: u32,

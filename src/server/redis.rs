@@ -17,7 +17,7 @@ use vllm_inferencer::{InferenceError, Result};
 const PREFIX: &str = "vllm_inferencer";
 
 const ANSWER_WITHIN: Duration = Duration::from_millis(250);
-/// A request may need six answers in a row.
+/// A reply that takes longer is slow. One request may wait for six replies in a row.
 const SLOW: Duration = Duration::from_millis(50);
 const SLOW_FOR: Duration = Duration::from_secs(1);
 const CONNECT_WITHIN: Duration = Duration::from_secs(2);
@@ -32,7 +32,7 @@ enum Breaker {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum NoAnswer {
-    /// The breaker was open.
+    /// The breaker was open, so the command was not sent.
     NotAsked,
     Failed,
 }
@@ -40,7 +40,7 @@ pub enum NoAnswer {
 #[derive(Clone)]
 pub struct RedisClient {
     breaker: watch::Sender<Breaker>,
-    /// Since when every answer has been slow.
+    /// The start of the current run of slow replies.
     slow_since: Arc<Mutex<Option<Instant>>>,
     /// 1 while the breaker is open.
     down: IntGauge,
@@ -56,7 +56,7 @@ impl RedisClient {
         let breaker = watch::Sender::new(Breaker::Untried);
         let this = Self { breaker, slow_since: Arc::default(), down };
         let keeper = this.clone();
-        // A runtime of its own, so that a stuck name look-up cannot take the threads that encode Prompts.
+        // A separate runtime, so that a stuck DNS look-up cannot take the threads that encode Prompts.
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         runtime.max_blocking_threads(2).enable_all();
         thread::Builder::new().name("redis".into()).spawn(move || match runtime.build() {
@@ -66,7 +66,7 @@ impl RedisClient {
         Ok(this)
     }
 
-    /// Waits for the first attempt to connect, whatever comes of it.
+    /// Waits until the first connection attempt has succeeded or failed.
     pub async fn tried(&self) {
         let _ =
             self.breaker.subscribe().wait_for(|breaker| !matches!(breaker, Breaker::Untried)).await;
@@ -96,7 +96,7 @@ impl RedisClient {
         outcome.map_err(|_| NoAnswer::Failed)
     }
 
-    /// Notes the answer to what was `asked` then.
+    /// Records the latency of a command sent at `asked`. True once replies have been slow for [`SLOW_FOR`].
     fn stays_slow(&self, asked: Instant) -> bool {
         let mut since = self.slow_since.lock().unwrap_or_else(PoisonError::into_inner);
         *since = (asked.elapsed() > SLOW).then(|| since.unwrap_or(asked));
@@ -109,14 +109,14 @@ impl RedisClient {
         if !matches!(self.breaker.send_replace(Breaker::Open(reason.clone())), Breaker::Open(known) if known == reason)
         {
             tracing::warn!(
-                "Redis is down or slow ({reason}): this replica keeps its own limits and cache until it is back"
+                "Redis is down or slow ({reason}): this replica uses local limits and a local cache until Redis is back"
             );
         }
     }
 
     async fn keep_connected(&self, client: &Client) {
         let config = AsyncConnectionConfig::new().set_connection_timeout(Some(CONNECT_WITHIN));
-        // A write, because a read-only server still answers PING, and one that a full server allows.
+        // The probe writes, because a read-only server still answers PING. A full server still allows DEL.
         let probe = script("redis.call('DEL', KEYS[1])", &["probe"]);
         let connect = async || {
             let mut connection =
@@ -161,7 +161,7 @@ async fn answer<T: FromRedisValue>(
     tokio::time::timeout(ANSWER_WITHIN, command.query_async(connection)).await.unwrap_or_else(late)
 }
 
-/// A Lua script on these `keys`, with `now` as the milliseconds on Redis's own clock. Add its arguments.
+/// An EVAL of the Lua `body` on `keys`, with `now` set to Redis's time in ms. The caller adds ARGV.
 pub fn script(body: &str, keys: &[&str]) -> Cmd {
     const NOW: &str =
         "local time = redis.call('TIME') local now = time[1] * 1000 + math.floor(time[2] / 1000)";

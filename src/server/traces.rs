@@ -1,4 +1,4 @@
-//! OpenTelemetry traces over OTLP, as the standard variables set them up.
+//! OpenTelemetry traces over OTLP, configured by the standard `OTEL_` variables.
 
 pub mod request;
 
@@ -13,10 +13,10 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter};
 
-/// How long the last spans get to leave.
+/// How long shutdown waits for the remaining spans to be exported.
 const LAST_WAIT: Duration = Duration::from_secs(1);
 
-/// A thread of its own sends the spans, and those that its queue has no room for are dropped.
+/// A background thread exports the spans. Spans are dropped while its queue is full.
 #[derive(Clone)]
 pub struct Traces {
     provider: SdkTracerProvider,
@@ -36,7 +36,7 @@ fn otlp_variable(name: &str) -> Option<String> {
 }
 
 impl Traces {
-    /// A cluster may set these variables for all its programs, so settings that we cannot follow stop only the traces.
+    /// A cluster may set these variables for all its programs, so an unsupported setting only disables traces.
     pub fn from_environment() -> Option<Self> {
         let is_wanted = match variable("OTEL_TRACES_EXPORTER") {
             Some(names) => names.split(',').any(|name| name.trim() == "otlp"),
@@ -73,13 +73,13 @@ impl Traces {
         Ok(Self { tracer: provider.tracer_with_scope(scope.build()), provider })
     }
 
-    /// Sends what is left, and ends.
+    /// Exports the remaining spans and shuts the exporter down.
     pub fn flush(&self) {
         let _ = self.provider.shutdown_with_timeout(LAST_WAIT);
     }
 }
 
-/// Says once that the collector has stopped taking spans.
+/// An exporter that warns once for each outage of the collector.
 #[derive(Debug)]
 struct Watched {
     exporter: opentelemetry_otlp::SpanExporter,
@@ -91,7 +91,7 @@ impl SpanExporter for Watched {
         let outcome = self.exporter.export(batch).await;
         if !self.is_failing.swap(outcome.is_err(), Relaxed) && outcome.is_err() {
             tracing::warn!(
-                "the collector does not take our spans, so they are dropped: check it, and OTEL_EXPORTER_OTLP_ENDPOINT"
+                "the collector does not take our spans, so they are dropped: check the collector and OTEL_EXPORTER_OTLP_ENDPOINT"
             );
         }
         outcome

@@ -15,7 +15,7 @@ const LARGEST: usize = 2 << 20;
 /// before it reads still gets the 413.
 const LARGEST_DISCARDED: usize = 32 << 20;
 
-/// The body goes on counting in the `memory`, for what is made of it.
+/// Reads the body and charges its size to `memory`. The charge stays, to cover the parsed request.
 pub async fn read(
     body: Body,
     time_limit: Duration,
@@ -44,7 +44,8 @@ pub async fn read(
     tokio::time::timeout(time_limit, collect).await.unwrap_or_else(late)
 }
 
-/// Gives `refusal` once the body has been dropped. Closing on an unread body can cost the client our answer.
+/// Discards the body, then returns `refusal`. Closing with the body unread resets the connection, and the
+/// client may then lose the response.
 pub async fn refuse(body: Body, time_limit: Duration, refusal: ApiError) -> ApiError {
     let discard = async {
         let (mut pieces, mut size) = (body.into_data_stream(), 0);

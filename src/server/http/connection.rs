@@ -1,4 +1,4 @@
-//! One connection's life, within the bounds on time and memory.
+//! Serving one connection, with time-outs and a memory bound.
 
 use std::error::Error;
 use std::io::{self, ErrorKind};
@@ -24,26 +24,27 @@ use vllm_inferencer::MemoryBudget;
 /// The most that hyper reads ahead, and so the limit on a request's line and headers.
 const LARGEST_HEAD: usize = 64 << 10;
 
-/// Less than hyper's first buffer, so that no body makes that grow.
+/// Smaller than hyper's initial read buffer, so that reading a body never grows that buffer.
 const LARGEST_READ: usize = 4 << 10;
 
-/// Our buffer, hyper's first two, and the task.
+/// Memory of an idle connection: our read buffer, hyper's two initial buffers, and the task.
 const IDLE_BYTES: usize = 24 << 10;
 
-/// When the server closes, a new connection gets this long to finish its headers.
+/// At shutdown, a connection that has sent no request yet gets this long to finish its headers.
 const LAST_CALL: Duration = Duration::from_secs(2);
 
-/// What the connections share.
+/// State that all connections share.
 pub struct Host {
     pub routes: Router,
     pub patience: Duration,
     pub memory: Arc<MemoryBudget>,
-    /// Answers whose clients stopped reading.
+    /// How many responses were cut off because the client stopped reading.
     pub cut: AtomicUsize,
 }
 
 impl Host {
-    /// Closes it if there is no memory for it, and once `closing` has changed and its answer is written.
+    /// Serves `socket`, or closes it if the memory budget is spent. Once `closing` changes, finishes the
+    /// current response and closes the connection.
     pub async fn serve(self: Arc<Self>, mut socket: TcpStream, mut closing: watch::Receiver<()>) {
         let memory = self.memory.hold(None);
         if memory.grow(IDLE_BYTES).is_err() {
@@ -51,7 +52,8 @@ impl Host {
         }
         let (head_bytes, has_request, is_handling) =
             (AtomicUsize::new(0), AtomicBool::new(false), AtomicBool::new(false));
-        // A body counts as its tenant's. For a head, hyper's buffer doubles as it fills, and stays that large.
+        // Only headers are charged here, since a body is charged to its tenant. They count twice, because
+        // hyper's buffer doubles as it fills and never shrinks.
         let count = |piece: Bytes| {
             if !is_handling.load(Relaxed) {
                 let earlier = head_bytes.fetch_add(piece.len(), Relaxed);
@@ -76,7 +78,7 @@ impl Host {
         let mut writer = TimeoutWriter::new(writer);
         writer.set_timeout(Some(self.patience));
         let mut http = http1::Builder::new();
-        // With `writev`, an answer is not copied, and so it counts until it is written.
+        // With `writev`, hyper does not copy a response, so its bytes stay charged until they are written.
         http.timer(TokioTimer::new())
             .header_read_timeout(self.patience)
             .max_buf_size(LARGEST_HEAD)

@@ -1,4 +1,4 @@
-//! Accepting connections and closing them gently.
+//! The accept loop, and graceful shutdown of its connections.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -14,7 +14,7 @@ use vllm_inferencer::{InferenceError, MemoryBudget, Result};
 
 use super::connection::Host;
 
-/// Connections that the kernel holds until they are accepted. Beyond it, clients stall for a second.
+/// Connections that the kernel holds until they are accepted. Further clients stall for a second.
 const BACKLOG: u32 = 4096;
 
 /// How long to wait after `accept` fails, as it does while file descriptors are short.
@@ -22,11 +22,11 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Listener(TcpListener);
 
-/// The accept loop, running.
+/// A handle to the running accept loop.
 pub struct Connections {
     task: JoinHandle<()>,
     host: Arc<Host>,
-    /// Each receiver is an open connection, and a change tells it to close.
+    /// Each open connection holds a receiver. Sending a value tells all connections to close.
     open: watch::Sender<()>,
 }
 
@@ -85,7 +85,7 @@ impl Listener {
     }
 }
 
-/// Listens on the first of the host's addresses that allows it.
+/// Listens on the first of the host's addresses that can be bound.
 async fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
     let on = |address: SocketAddr| {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;

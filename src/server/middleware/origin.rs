@@ -18,7 +18,8 @@ use super::request_log::{CACHE, REQUEST_ID};
 use crate::api::error::ApiError;
 use crate::server::error;
 
-/// `trusts_loopback` says that nothing but listening on loopback protects the server.
+/// Refuses cross-origin requests unless their origin is `listed`. `trusts_loopback` means that the server
+/// has no key, and is protected only by listening on loopback.
 pub fn guard(mut routes: Router, listed: &[HeaderValue], trusts_loopback: bool) -> Router {
     if !listed.is_empty() {
         // Only origins that passed the check below get this far.
@@ -47,7 +48,7 @@ fn check(request: &Request, listed: &[HeaderValue], loopback: bool) -> Result<()
     let own = text.split_once("://").zip(request.headers().get(HOST)).is_some_and(
         |((_, authority), host)| authority.as_bytes().eq_ignore_ascii_case(host.as_bytes()),
     );
-    // Any site can make its name resolve to loopback, and would then pass for our own origin.
+    // DNS rebinding: any site can resolve its name to loopback, and would then pass for our origin.
     let own = own && (!loopback || is_literal(&text));
     if own || listed.iter().any(|allowed| allowed == "*" || allowed == origin) {
         return Ok(());
@@ -55,7 +56,7 @@ fn check(request: &Request, listed: &[HeaderValue], loopback: bool) -> Result<()
     Err(error::foreign_origin(&text))
 }
 
-/// Whether the origin's host is one that DNS has no say in.
+/// Whether the origin's host is `localhost` or an IP address, neither of which DNS can redirect.
 fn is_literal(origin: &str) -> bool {
     let uri = origin.parse::<Uri>().unwrap_or_default();
     let host = uri.host().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Keys: which are in force, and whose a request has.
+//! Authentication: maps a request's API key to its tenant, and reloads the tenants file.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
@@ -45,7 +45,7 @@ impl Auth {
         }
     }
 
-    /// Who may see the tenants' names and use in `/metrics`. `None` if nobody may.
+    /// The check for seeing per-tenant usage in `/metrics`. `None` if nobody may see it.
     pub fn for_metrics(options: &ServerOptions) -> Result<Option<Self>> {
         let keyed = options.metrics_key.as_ref().map(|key| Self::single("metrics_key", key));
         match (keyed.transpose()?, &options.tenants) {
@@ -54,7 +54,7 @@ impl Auth {
         }
     }
 
-    /// Admits the one `key` that the `option` gave.
+    /// Accepts only `key`. `option` names the key's flag in errors.
     fn single(option: &str, key: &str) -> Result<Self> {
         let key = key.trim();
         if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
@@ -79,7 +79,7 @@ impl Auth {
         thread::Builder::new()
             .name("tenants".into())
             .spawn(move || follow(path, content, &current, &metrics))?;
-        // Operators send this to reload, and by default it would kill the server.
+        // Ignore SIGHUP. Operators send it to reload a file, and by default it kills the process.
         drop(signal(SignalKind::hangup())?);
         Ok(Self::Keyed(tenants))
     }
@@ -118,7 +118,7 @@ fn follow(path: PathBuf, content: Vec<u8>, tenants: &RwLock<Tenants>, metrics: &
     loop {
         thread::sleep(POLL);
         let earlier = std::mem::replace(&mut last, read(&path));
-        // A file that is still being written may be valid and yet lack its limits.
+        // Wait for two equal reads: a half-written file may parse and yet lack its limits.
         if last != earlier || last == judged {
             continue;
         }

@@ -1,4 +1,4 @@
-//! What a request holds of a limit while it runs.
+//! A running request's reservation against a limit.
 
 use std::num::NonZeroU64;
 
@@ -7,18 +7,18 @@ use crate::api::clock::now;
 use crate::api::error::ApiError;
 use crate::server::error;
 
-/// An amount of a budget of Tokens, or else of the requests that may run at once.
+/// Tokens reserved from a budget or, without a `period`, slots reserved from a concurrency limit.
 #[derive(Clone)]
 pub struct Claim {
     pub scope: Scope,
-    /// The length of a budget's period, and its end, in seconds since 1970. Periods follow the clock, so that
-    /// replicas agree on them.
+    /// A budget period's length in seconds, and its end in Unix time. Periods are aligned to the epoch, so
+    /// that replicas agree on them.
     pub period: Option<(u64, u64)>,
     pub limit: u64,
     pub amount: u64,
 }
 
-/// The end of the present period of so many `seconds`.
+/// The Unix time at which the current period of length `seconds` ends.
 pub fn period_end(seconds: u64) -> u64 {
     (now() / seconds + 1) * seconds
 }
@@ -33,7 +33,7 @@ impl Claim {
         }
     }
 
-    /// Its key in Redis.
+    /// The Redis key of the counter that this claim draws on.
     pub fn key(&self) -> String {
         match self.period {
             Some((seconds, end)) => format!("{}:tokens:{seconds}:{end}", self.scope.key()),

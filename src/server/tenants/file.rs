@@ -1,4 +1,4 @@
-//! Who may call, and how much: the tenants file.
+//! The tenants file: each tenant's keys, priority and limits.
 
 use std::collections::{BTreeMap, HashMap};
 use std::num::{NonZeroU32, NonZeroU64};
@@ -15,12 +15,12 @@ const LONGEST_NAME: usize = 64;
 
 type KeyHash = [u8; 32];
 
-/// What a key stands for.
+/// The tenant and the limits that an API key maps to.
 pub struct Account {
     pub tenant: Tenant,
     pub limits: Limits,
     pub user_requests_per_minute: Option<NonZeroU64>,
-    /// Of all tenants together.
+    /// The limits on all tenants together.
     pub global: Limits,
 }
 
@@ -29,7 +29,7 @@ pub struct Account {
 pub struct Limits {
     pub requests_per_minute: Option<NonZeroU64>,
     pub concurrent_requests: Option<NonZeroU64>,
-    /// Tokens, and the seconds after which they renew.
+    /// The Token budget, and its period in seconds.
     pub budget: Option<(NonZeroU64, NonZeroU32)>,
 }
 
@@ -49,7 +49,7 @@ struct File {
     global: LimitFields,
 }
 
-/// Each is its weight.
+/// The discriminant is the tenant's fair-share weight.
 #[derive(Clone, Copy)]
 enum Priority {
     Low = 1,
@@ -78,7 +78,7 @@ impl LimitFields {
     }
 }
 
-/// Serde cannot both flatten the limits and refuse unknown fields.
+/// One tenant's table. It repeats [`LimitFields`], since serde cannot both flatten and refuse unknown fields.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
@@ -98,7 +98,7 @@ enum Hashes {
     Many(Vec<String>),
 }
 
-/// Tenants by the hashes of their keys. How long a look-up takes says nothing about a key.
+/// Accounts by the hashes of their keys. Only hashes are compared, so timing reveals nothing about a key.
 pub struct Tenants(HashMap<KeyHash, Arc<Account>>);
 
 impl Tenants {
@@ -194,7 +194,7 @@ fn hash(key: &[u8]) -> KeyHash {
     Sha256::digest(key).into()
 }
 
-/// Serde's `message` without the value that it was given, and in the file's own terms.
+/// Rewords serde's `message` in the file's terms, and without the offending value, which may be a key.
 fn without_value(message: &str) -> String {
     match message.rsplit_once("expected ") {
         Some((_, kind)) if kind.starts_with("a nonzero") => {

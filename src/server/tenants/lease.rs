@@ -1,5 +1,5 @@
-//! A claim's life in Redis: a lease on its whole amount, and then a charge for what was used. So a
-//! replica that dies holds nothing for long.
+//! A claim in Redis: an expiring lease on the full amount, then a charge for the amount used. So the
+//! reservations of a replica that dies are soon released.
 
 use std::time::Duration;
 
@@ -10,11 +10,11 @@ use crate::server::redis::{NoAnswer, RedisClient, script};
 
 const LEASE: Duration = Duration::from_secs(10);
 
-/// Ends a lease, charges an amount, and takes the lease anew if that stays within a limit.
+/// Releases a lease, adds a charge, and takes the lease again if the total stays within the limit.
 ///
-/// Keys: a hash of what is `spent` and `held`, and a sorted set of leases by their ends. Arguments: the
-/// lease's name, which starts with its amount; the charge; the limit; milliseconds for the lease; and
-/// seconds to keep the count.
+/// Keys: a hash with the totals `spent` and `held`, and a sorted set of leases by expiry. Arguments: the
+/// lease's name, which starts with its amount; the charge; the limit; the lease's TTL in milliseconds; and
+/// the keys' TTL in seconds.
 const UPDATE: &str = "
 local function amount(lease) return tonumber(lease:match('^%d+')) end
 local held = redis.call('EXISTS', KEYS[2]) * (redis.call('HGET', KEYS[1], 'held') or 0)
@@ -37,7 +37,7 @@ struct Lease {
     redis: RedisClient,
     claim: Claim,
     name: String,
-    /// Whether Redis has it, or may yet get it.
+    /// Whether Redis holds the lease, or may yet run a command that takes it.
     maybe_held: bool,
 }
 
@@ -58,14 +58,15 @@ impl Lease {
         answer
     }
 
-    /// Gives what is left to charge. Once sent, a charge is not sent again, so none counts twice.
+    /// Releases the lease and charges `used`. Returns the amount still to charge, which is 0 once the command
+    /// was sent, even if it failed, so that no charge counts twice.
     async fn end(&mut self, used: u64) -> u64 {
         if self.update(used, 0).await == Err(NoAnswer::NotAsked) { used } else { 0 }
     }
 }
 
-/// Sends the `verdict` on the claim, which is yes if Redis cannot say, and holds it until it is
-/// `released` with the amount that was used.
+/// Asks Redis for the claim, and sends whether it was granted to `verdict`. The claim is granted if Redis is
+/// unavailable. Then renews the lease until `released` delivers the amount used.
 pub async fn hold(
     redis: RedisClient,
     claim: Claim,
@@ -86,7 +87,7 @@ pub async fn hold(
         }
     };
     let mut unpaid = lease.end(used).await;
-    // Only what was under way when Redis failed waits for it, and no client waits for this.
+    // A lease that Redis may still hold is settled in the background, once Redis has recovered.
     if lease.maybe_held {
         tokio::spawn(async move {
             while lease.maybe_held {

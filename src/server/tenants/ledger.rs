@@ -11,7 +11,7 @@ struct Count {
     used: u64,
 }
 
-/// By scope, and by whether it is a budget.
+/// Usage by scope and kind of limit: `true` for a Token budget, `false` for a concurrency limit.
 #[derive(Default)]
 pub struct Ledger(HashMap<(Scope, bool), Count>);
 

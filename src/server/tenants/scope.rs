@@ -1,10 +1,10 @@
-//! Whose limit it is: a user's, a tenant's or everybody's.
+//! What a limit applies to: one user, one tenant or the whole service.
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use vllm_inferencer::Tenant;
 
-/// The hash of a body's `user`, which may be long or personal.
+/// A body's `user`, hashed because the value may be long or personal.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct User([u8; 16]);
 
@@ -27,7 +27,7 @@ pub enum Scope {
 }
 
 impl Scope {
-    /// The start of its keys in Redis.
+    /// The prefix of this scope's Redis keys.
     pub fn key(&self) -> String {
         match self {
             Self::User(tenant, User(hash)) => {
@@ -38,7 +38,7 @@ impl Scope {
         }
     }
 
-    /// For a message.
+    /// How an error message names this scope.
     pub fn subject(&self) -> &'static str {
         match self {
             Self::User(..) => "this user",

@@ -4,13 +4,13 @@ const HINT = $("status").textContent;
 const UNREACHABLE = "The server cannot be reached. Check that the server is running.";
 const NOT_READY = { loading: "The server is still loading its Model.", draining: "The server is shutting down." };
 const STOPPED = "Stopped.", LEFT = "Stopped, because the page was reloaded or left.";
-// The API's fields, as this page calls them.
+// This page's label for each API field.
 const NAMES = {
   max_tokens: "Max Tokens", temperature: "Temperature", seed: "Seed", prompt: "The Prompt", messages: "The chat",
   structured_outputs: "The JSON Schema",
 };
 
-// The Model's card from /v1/models, the AbortController of the run under way, and why no run can start.
+// The Model's card from /v1/models, the current run's AbortController, and the reason why no run can start.
 let model = null, running = null, obstacle = UNREACHABLE;
 
 const mode = () => $("mode").value;
@@ -29,15 +29,15 @@ function say(text, isFailure = false, line = $("status")) {
   line.classList.toggle("failed", isFailure);
 }
 
-// ---- The user's work, which outlives a reload
+// ---- The user's work, which survives a reload
 
 // Each mode has its turns: what was `asked`, the `pieces` of the answer, its `author` and `seed`, and a `note` on how
 // the answer ended, which is null until then. `fields` has only the fields that the user has edited or sent.
 const work = { Text: [], Chat: [], earlier: [], fields: {}, model: null, mode: null };
 
-// False if the browser cannot keep the work.
+// Stores the work in sessionStorage. Returns false if the browser refuses.
 function save() {
-  // Scores take most of the room, so scores go first when the browser has too little.
+  // Logprobs take most of the space, so the second attempt leaves them out.
   for (const keep of [(_, value) => value, (name, value) => (name === "tokens" ? [] : value)]) {
     try {
       sessionStorage.setItem("work", JSON.stringify(work, keep));
@@ -58,7 +58,7 @@ function restore() {
 
 const byline = ({ author, seed }) => [author, seed !== undefined && `seed ${seed}`].filter(Boolean).join(", ");
 
-// A mode's turns as one text, in a list that is empty if the mode has no turns.
+// Returns [text] with all of a mode's turns, or [] if the mode has none.
 function transcript(name) {
   const written = (turn) => {
     const reasoning = joined(turn.pieces.filter(({ isReasoning }) => isReasoning));
@@ -76,7 +76,7 @@ function shelve(name) {
 
 // ---- Calling the server
 
-// An Error that has the `code` of the API's error, and its message in this page's terms.
+// Turns an API error into an Error with the same `code`, and a message that uses this page's labels.
 function refusal({ message, param, code }) {
   const text = message
     .replace(/\. This model's maximum.*|\.$/, "")
@@ -90,12 +90,12 @@ function refusal({ message, param, code }) {
   return Object.assign(new Error(known[code] ?? `${text[0].toUpperCase()}${text.slice(1)}.`), { code });
 }
 
-// Why a response, with this JSON `body` if it has one, is no answer.
+// The Error for a failed fetch. `body` is the response's JSON, if any.
 function failure(response, body) {
   if (!response) return new Error(UNREACHABLE);
   if (body?.error?.message) return refusal(body.error);
   const status = `${response.status} ${response.statusText}`.trim();
-  return new Error(NOT_READY[body?.status] ?? `The server, or a proxy before the server, answered ${status} and gave no reason.`);
+  return new Error(NOT_READY[body?.status] ?? `The server, or a proxy in front of it, answered ${status} and gave no reason.`);
 }
 
 function askForKey(error) {
@@ -105,7 +105,7 @@ function askForKey(error) {
   return Object.assign(error, { needsKey: true });
 }
 
-// Fetches with whatever key is in the key's field, which is never saved, and asks for a key if the server refuses.
+// Fetches with the API key from its input field, and asks for a key after a 401. The key is never saved.
 async function call(path, { body, signal = AbortSignal.timeout(10_000) } = {}) {
   const key = $("key").value.trim(), headers = key ? { Authorization: `Bearer ${key}` } : {};
   if (/[^ -~]/.test(key)) throw askForKey(new Error("The API key has a character that is not ASCII."));
@@ -121,7 +121,7 @@ async function call(path, { body, signal = AbortSignal.timeout(10_000) } = {}) {
 
 const fetchJson = async (path, options) => (await call(path, options)).json();
 
-// Each chunk of a stream, with the time when the chunk arrived.
+// Yields each chunk of a stream with its arrival time.
 async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let held = ""; ; ) {
@@ -145,7 +145,7 @@ function messages(turns, asked) {
 }
 
 // Each mode's route, its part of the body, and how to read a choice of its stream. With no `temperature`, the server
-// takes the Model's own.
+// uses the Model's default.
 const MODES = {
   Text: {
     path: "v1/completions",
@@ -176,7 +176,8 @@ const MODES = {
 // ---- Checking the JSON Schema
 
 const words = (text) => text.trim().split(/\s+/);
-// JSON Schema's keywords: those that hold schemas, that hold schemas by name, that are other rules, and that rule nothing out.
+// JSON Schema's keywords. NESTING ones hold subschemas, NAMING ones map names to subschemas, RULES are the other
+// constraints, and INERT ones constrain nothing.
 const NESTING = words(`allOf anyOf oneOf not if then else items prefixItems additionalItems unevaluatedItems contains
   additionalProperties unevaluatedProperties propertyNames`);
 const NAMING = words("properties patternProperties dependentSchemas $defs definitions");
@@ -189,7 +190,7 @@ const KEYWORDS = new Set([...NESTING, ...NAMING, ...RULES, ...INERT]);
 
 const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
 
-// The words that stand where a keyword should. By custom, an extension's name starts with "x-".
+// The unknown keywords of a schema and its subschemas, except extensions, which by convention start with "x-".
 function strayWords(schema) {
   if (!isObject(schema)) return [];
   return Object.entries(schema).flatMap(([word, value]) => {
@@ -199,7 +200,7 @@ function strayWords(schema) {
   });
 }
 
-// Throws unless the text is a schema. Gives a warning if a part of the schema has no effect.
+// Throws unless the text is a schema. Returns a warning if a part of the schema has no effect.
 function checkSchema(text) {
   let schema;
   try {
@@ -218,10 +219,10 @@ function checkSchema(text) {
 
 // ---- The output
 
-// The Tokens of each span. A span has several where Tokens make one character together.
+// The Tokens of each span. A span has several Tokens when they form one character together.
 const scores = new WeakMap();
 const likelihood = (tokens) => Math.exp(tokens.reduce((sum, { logprob }) => sum + logprob, 0));
-// Whether the sheet keeps the end of the output in sight, as the sheet does until the user scrolls up.
+// Whether the output scrolls to its end as it grows. Scrolling up turns this off.
 let isFollowing = true, lastScrollTop = 0;
 
 function showPiece(answer, { text, tokens, isReasoning = false }) {
@@ -234,7 +235,7 @@ function showPiece(answer, { text, tokens, isReasoning = false }) {
   scores.set(span, tokens);
 }
 
-// Brings a turn's view up to date, and leaves the text that is already there, which the user may have selected.
+// showTurn only appends to a turn's view, so that text which the user has selected stays selected.
 const views = new WeakMap();
 function showTurn(turn) {
   const view = views.get(turn);
@@ -251,7 +252,7 @@ function showGist() {
   $("gist").textContent = gist.filter(Boolean).join(", ");
 }
 
-// Draws the present mode's controls and turns, and the earlier results.
+// Draws the current mode's controls and turns, and the earlier results.
 function render() {
   const isChat = mode() === "Chat", { sample, temperature } = MODES[mode()];
   select(null);
@@ -269,7 +270,7 @@ function render() {
     showTurn(turn);
   }
   $("results").replaceChildren();
-  // A chat stays readable while the Model has no such mode.
+  // If the chosen Model cannot chat, the chat is shown among the earlier results.
   const earlier = [...($("modes").hidden && !isChat ? transcript("Chat") : []), ...work.earlier];
   for (const text of earlier) add($("results"), "div", text);
   $("earlier").hidden = !earlier.length;
@@ -302,7 +303,7 @@ function isInSight(span) {
   return box.bottom > sheet.top && box.top < sheet.bottom;
 }
 
-// Shows the alternatives to a Token, or to no Token.
+// Shows the alternatives to the Token in `span`, or hides them if `span` is null.
 function select(span) {
   const tip = $("tip");
   if (span === current()) return;
@@ -321,7 +322,7 @@ function select(span) {
   placeTip();
 }
 
-// Puts the alternatives under their Token, or over the Token if the window ends too soon.
+// Puts the alternatives under their Token, or above the Token if there is no room below.
 function placeTip() {
   const span = current(), tip = $("tip"), GAP = 6;
   if (!span) return;
@@ -396,7 +397,7 @@ function whyCut({ completion_tokens, total_tokens }, maxTokens, context) {
   return `The answer was cut at the server's limit of ${plural(completion_tokens, "Token")} (--max-tokens-limit).`;
 }
 
-// Which part of a chat is too long for the context.
+// A message that says which part of a chat is too long for the context.
 async function whyTooLong(asked, { id, max_model_len }) {
   const context = `the Model's context of ${max_model_len} Tokens`, system = $("system").value.trim();
   if (work.Chat.length) {
@@ -422,11 +423,11 @@ function begin(name, asked, author) {
   return turn;
 }
 
-// Asks for an answer and shows the answer as it comes. `run` holds what has been done, in case of an error.
+// Requests an answer and shows it as it streams. `run` gets the turn and the meter, so the caller has them after an error.
 async function answer(run, signal) {
   const asked = (work.fields.prompt = $("prompt").value), schema = $("schema").value.trim();
   const warning = schema && checkSchema(schema);
-  // Since the last look, the user may have typed a key, or the server may have been restarted with another Model.
+  // Since the last poll, the user may have typed a key, or the server may have been restarted with another Model.
   await new Promise((resolve, reject) => refresh(true).then(resolve, (signal.onabort = reject)));
   if (obstacle) throw new Error(obstacle);
   const name = mode(), card = model, { path, body, read } = MODES[name], sent = { ...settings(name), ...body(asked) };
@@ -481,7 +482,7 @@ async function generate() {
 
 function offerModels(generators) {
   const offered = () => [...$("choices").querySelectorAll("input")], ids = generators.map(({ id }) => id);
-  // The same buttons stay if they can, since one may have the focus.
+  // Rebuild the radio buttons only if the list has changed, since one of them may have the focus.
   if (JSON.stringify(offered().map(({ value }) => value)) !== JSON.stringify(ids)) {
     $("choices").replaceChildren();
     for (const id of ids) {
@@ -496,7 +497,7 @@ function offerModels(generators) {
   $("form").hidden = $("settings").hidden = !model;
 }
 
-// Offers the Models that generate, and the modes of the chosen Model. Gives the obstacle, if there is one.
+// Offers the Models that generate, and the modes of the chosen Model. Returns the reason why no run can start, or null.
 async function listModels() {
   offerModels((await fetchJson("v1/models")).data.filter(({ kind }) => kind === "generator"));
   if (!model) return "No Model here generates text. Call POST /v1/embeddings or /v1/rerank.";
@@ -519,7 +520,7 @@ async function look() {
   } else if (listed !== JSON.stringify(health)) {
     listed = JSON.stringify(health);
     obstacle = await listModels().catch((error) => {
-      // Only the user can mend a key. Any other failure may pass.
+      // Only the user can fix a key. Any other failure may be temporary, so the next poll tries again.
       if (!error.needsKey) listed = null;
       return error.message;
     });
@@ -529,7 +530,7 @@ async function look() {
   if ($("status").textContent === before) say(obstacle ?? HINT, Boolean(obstacle));
 }
 
-// Looks at the server once any earlier look is over. With `anew`, lists the Models again too.
+// Polls the server after any earlier poll has finished. With `anew`, lists the Models again too.
 let looking = Promise.resolve();
 function refresh(anew = false) {
   return (looking = looking.then(() => {
@@ -543,7 +544,7 @@ function refresh(anew = false) {
 // style.css puts the settings beside the output at the same width.
 const WIDE = matchMedia("(min-width: 40rem)");
 WIDE.onchange = () => ($("settings").open = WIDE.matches);
-// The browser cannot point at a wrong value in folded settings.
+// The browser cannot show a validation error while the settings are folded away.
 $("settings").addEventListener("invalid", () => ($("settings").open = true), true);
 
 $("form").onsubmit = (event) => {
@@ -551,7 +552,7 @@ $("form").onsubmit = (event) => {
   generate();
 };
 const submit = () => running || $("form").hidden || $("form").requestSubmit();
-// This is no submit button, because Enter in a setting would press such a button even while its name is Stop.
+// Not a submit button, because Enter in a settings field would press it even while it reads Stop.
 $("go").onclick = (event) => {
   // The second click of a double click would undo the first.
   if (event.detail > 1) return;
@@ -594,7 +595,7 @@ $("login").onsubmit = async (event) => {
   say(obstacle ?? HINT, Boolean(obstacle));
 };
 
-// Not `mouseover`, which also comes when text scrolls under a pointer at rest.
+// Not `mouseover`, which also fires when text scrolls under a pointer at rest.
 $("output").onmousemove = $("output").onclick = ({ target }) => select(target.closest(".token"));
 $("output").onmouseleave = $("output").onblur = () => select(null);
 $("output").onkeydown = selectByKey;
@@ -605,7 +606,7 @@ const resizes = new ResizeObserver(follow);
 resizes.observe($("sheet"));
 resizes.observe($("output"));
 
-// A browser that leaves a page breaks the page's connections first, which would look like the server's fault.
+// On navigation the browser first closes the page's connections, which would look like a server failure.
 onbeforeunload = () => void running?.abort(LEFT);
 // A phone may drop a hidden page without another event.
 onpagehide = document.onvisibilitychange = save;
