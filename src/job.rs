@@ -59,16 +59,16 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     }
     // A pipe's rows are answered as they come, unless a resumed run must know them again.
     if output.is_none() && !file.metadata()?.is_file() {
-        let mut text = TextFile::of(path, file)?;
+        let mut text = TextFile::of(path, file);
         let reading = detect(args, path, &mut text, None)?;
         return conclude(path, run_to_stdout(args, reading, text, None)?, false);
     }
     let input = Rereadable::new(path, file.try_clone()?)?;
     let tally = match output {
         Some(output) => run_to_file(args, (path, &file), &input, output),
-        None => detect(args, path, &mut input.text()?, None).and_then(|reading| {
-            let total = Survey::of(&reading, input.text()?)?.rows;
-            run_to_stdout(args, reading, input.text()?, Some(total))
+        None => detect(args, path, &mut input.text(), None).and_then(|reading| {
+            let total = Survey::of(&reading, input.text())?.rows;
+            run_to_stdout(args, reading, input.text(), Some(total))
         }),
     };
     if input.has_changed() || tally.is_ok() && input.is_outdated() {
@@ -134,9 +134,9 @@ fn run_to_file(
         .filter(|entry| start != Start::Overwrite && entry.version_1_rows.is_some())
         .filter(|entry| *entry.setting("input_sha256") == input.sha256)
         .and_then(|entry| Format::deserialize(entry.setting("input_format")).ok());
-    let reading = detect(args, path, &mut input.text()?, version_1_format)?;
-    let survey = Survey::of(&reading, input.text()?)?;
-    let mut layout = file_layout(args, reading.format, output, &survey)?;
+    let reading = detect(args, path, &mut input.text(), version_1_format)?;
+    let survey = Survey::of(&reading, input.text())?;
+    let mut layout = file_layout(args, reading.format, output, &survey, input.has_bom)?;
 
     let mut journal = Journal::open(output, file, start)?;
     let own = json!({"input_sha256": input.sha256, "input_format": reading.format});
@@ -156,7 +156,7 @@ fn run_to_file(
     corrections::review(
         args,
         journal.entry(),
-        (&reading, input.text()?),
+        (&reading, input.text()),
         (output, &mut layout),
         recommends_sampling,
     )?;
@@ -171,10 +171,10 @@ fn run_to_file(
         }
         let earlier = EarlierOutput::open(args, output, &runner.layout, copied)?;
         begin(&mut draft, &runner.layout, earlier.opening.clone(), done)?;
-        runner.write(input.text()?, &mut draft, done, Some(earlier), &mut interrupts)?;
+        runner.write(input.text(), &mut draft, done, Some(earlier), &mut interrupts)?;
         journal.replace_with(draft).map_err(|error| unwritable(error, done, total))?;
     }
-    runner.write(input.text()?, &mut journal, total, None, &mut interrupts)?;
+    runner.write(input.text(), &mut journal, total, None, &mut interrupts)?;
 
     let speed = terminal::speed(&description, runner.tokens, began.elapsed());
     match journal.tally().guarded_cells {
@@ -197,7 +197,13 @@ fn json_layout(format: Format) -> Layout {
     if format == Format::Batch { Layout::Batch } else { Layout::Lines }
 }
 
-fn file_layout(args: &Args, format: Format, output: &Path, survey: &Survey) -> Result<Layout> {
+fn file_layout(
+    args: &Args,
+    format: Format,
+    output: &Path,
+    survey: &Survey,
+    has_bom: bool,
+) -> Result<Layout> {
     if has_extension(output, &WORKBOOKS) {
         let message =
             format!("{} cannot be written: name it .csv, .tsv or .jsonl", output.display());
@@ -211,7 +217,7 @@ fn file_layout(args: &Args, format: Format, output: &Path, survey: &Survey) -> R
         _ => None,
     };
     let (has_tabs, labels) = (!has_extension(output, &["csv"]), args.labels().unwrap_or_default());
-    Sheet::new(survey, has_tabs, schema.as_ref(), labels).map(Layout::Table)
+    Sheet::new(survey, has_bom, has_tabs, schema.as_ref(), labels).map(Layout::Table)
 }
 
 /// The job fails if any row did.

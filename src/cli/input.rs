@@ -6,24 +6,20 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use vllm_inferencer::{InferenceError, Result};
 
-/// Far more than any context holds. It keeps an endless pipe from filling the memory.
+/// In bytes of UTF-8. Far more than any context holds, but an endless pipe cannot fill the memory.
 pub const LARGEST_TEXT: usize = 16 << 20;
 
 const LONGEST_OPENING: usize = 1 << 20;
 
-/// A file, or stdin for `-`, opened past its byte-order mark.
+/// A file, or stdin for `-`, read as UTF-8 without its byte-order mark.
 pub struct TextFile {
     path: PathBuf,
-    encoding: &'static Encoding,
-    bytes: BufReader<Box<dyn Read + Send>>,
-    /// Whether it began with a byte-order mark.
-    pub has_mark: bool,
+    bytes: Box<dyn BufRead + Send>,
     lines: usize,
-    after_carriage_return: bool,
+    newlines: Newlines,
 }
 
 pub struct Line {
@@ -34,37 +30,21 @@ pub struct Line {
 
 impl TextFile {
     pub fn open(path: &Path) -> Result<Self> {
-        Self::of(path, open(path)?)
+        Ok(Self::of(path, open(path)?))
     }
 
-    /// What is read from `source`, under the name of `path`.
-    pub fn of(path: &Path, source: impl Read + Send + 'static) -> Result<Self> {
-        let open = || {
-            let mut source: Box<dyn Read + Send> = Box::new(source);
-            let mut opening = Vec::new();
-            // A terminal would block on more than it must give, and again after its end.
-            source.by_ref().take(1).read_to_end(&mut opening)?;
-            match opening[..] {
-                [] => source = Box::new(io::empty()),
-                [0xef] => _ = source.by_ref().take(2).read_to_end(&mut opening)?,
-                [0xfe | 0xff] => _ = source.by_ref().take(1).read_to_end(&mut opening)?,
-                _ => {}
-            }
-            let (encoding, mark) = Encoding::for_bom(&opening).unwrap_or((UTF_8, 0));
-            let rest = Cursor::new(opening.split_off(mark)).chain(source);
-            Ok(Self {
-                path: path.to_owned(),
-                encoding,
-                bytes: BufReader::new(Box::new(rest)),
-                has_mark: mark > 0,
-                lines: 0,
-                after_carriage_return: false,
-            })
-        };
-        open().map_err(|error| unreadable(path, error))
+    /// Reads from `source`. Errors name `path`.
+    pub fn of(path: &Path, source: impl Read + Send + 'static) -> Self {
+        // Without the passthrough, invalid UTF-8 after a byte-order mark would be silently replaced.
+        let utf8 = DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(ShortFirstLine { source, awaited: 3, ends_wait: false });
+        let bytes = Box::new(BufReader::new(utf8));
+        Self { path: path.into(), bytes, lines: 0, newlines: Newlines::default() }
     }
 
-    /// At least its first line that is not blank, or much of a JSON array. It is left to be read.
+    /// Peeks at the start: at least the first line that is not blank, or much of a JSON array.
     pub fn opening(&mut self) -> Result<String> {
         let mut taken = Vec::new();
         let opening = loop {
@@ -72,7 +52,7 @@ impl TextFile {
             let count = more.len();
             taken.extend(more);
             self.bytes.consume(count);
-            let text = self.encoding.decode_without_bom_handling(&taken).0;
+            let text = String::from_utf8_lossy(&taken);
             let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
             let is_array =
                 text.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
@@ -82,74 +62,106 @@ impl TextFile {
                 break text.to_owned();
             }
         };
-        let nothing: Box<dyn Read + Send> = Box::new(io::empty());
-        let rest = std::mem::replace(&mut self.bytes, BufReader::new(nothing));
-        self.bytes = BufReader::new(Box::new(Cursor::new(taken).chain(rest)));
+        let rest = std::mem::replace(&mut self.bytes, Box::new(io::empty()));
+        self.bytes = Box::new(Cursor::new(taken).chain(rest));
         Ok(opening)
     }
 
-    /// All of it as UTF-8. What claims to be that already is not checked.
+    /// The whole text with its own line endings. The caller must check that the bytes are valid UTF-8.
     pub fn into_utf8(self) -> impl Read {
-        let wide = Some(self.encoding).filter(|&encoding| encoding != UTF_8);
-        DecodeReaderBytesBuilder::new().encoding(wide).bom_sniffing(false).build(self.bytes)
+        self.bytes
     }
 
-    /// All of it as one Prompt, without the final newline.
+    /// The whole text as one Prompt, without the final newline. A lone CR is text here, not a line ending.
     pub fn into_prompt(mut self) -> Result<String> {
         let mut bytes = Vec::new();
         let all = self.bytes.by_ref().take(LARGEST_TEXT as u64 + 1).read_to_end(&mut bytes);
         all.map_err(|error| unreadable(&self.path, error))?;
-        let mut text = self.decode(&bytes)?.replace("\r\n", "\n");
-        if text.ends_with('\n') {
-            text.pop();
-        }
-        Ok(text)
+        let text = self.validate(&bytes)?.replace("\r\n", "\n");
+        Ok(text.strip_suffix('\n').unwrap_or(&text).into())
     }
 
-    /// The next line. One that cannot be decoded is still a line, and reading goes on after it.
+    /// An invalid or oversized line has an error as its text, and reading can go on after that line.
     pub fn next_line(&mut self) -> Result<Option<Line>> {
-        let width = if self.encoding == UTF_8 { 1 } else { 2 };
-        let is = |unit: &[u8], ascii: u8| match *unit {
-            [byte] => width == 1 && byte == ascii,
-            _ => unit == if self.encoding == UTF_16BE { [0, ascii] } else { [ascii, 0] },
-        };
-        let (mut bytes, mut unit) = (Vec::new(), Vec::new());
+        let mut bytes = Vec::new();
         loop {
-            unit.clear();
-            let read = self.bytes.by_ref().take(width).read_to_end(&mut unit);
-            read.map_err(|error| unreadable(&self.path, error))?;
-            let carriage_return = is(&unit, b'\r');
-            let in_pair = std::mem::replace(&mut self.after_carriage_return, carriage_return);
-            match is(&unit, b'\n') {
-                true if in_pair => {}
-                true => break,
-                _ if unit.is_empty() && bytes.is_empty() => return Ok(None),
-                _ if unit.is_empty() || carriage_return => break,
-                _ if bytes.len() <= LARGEST_TEXT => bytes.extend(&unit),
-                _ => {}
+            let next = self.bytes.by_ref().bytes().next().transpose();
+            match next.map_err(|error| unreadable(&self.path, error))? {
+                None if bytes.is_empty() => return Ok(None),
+                None => break,
+                Some(byte) => match self.newlines.normalize(byte) {
+                    Some(b'\n') => break,
+                    Some(byte) if bytes.len() <= LARGEST_TEXT => bytes.push(byte),
+                    _ => {}
+                },
             }
         }
         self.lines += 1;
-        // Files joined with `cat` keep their marks.
-        let text = self.decode(&bytes).map(|text| text.trim_start_matches('\u{feff}').to_owned());
+        // Files joined with `cat` keep their byte-order marks.
+        let text = self.validate(&bytes).map(|text| text.trim_start_matches('\u{feff}').into());
         Ok(Some(Line { number: self.lines, text }))
     }
 
-    fn decode(&self, bytes: &[u8]) -> Result<String> {
+    fn validate<'a>(&self, bytes: &'a [u8]) -> Result<&'a str> {
         if bytes.len() > LARGEST_TEXT {
             let problem = format!("over {} MiB: shorten it", LARGEST_TEXT >> 20);
             return Err(invalid(&self.path, problem));
         }
-        let text = self.encoding.decode_without_bom_handling_and_without_replacement(bytes);
-        let problem = match text {
+        let problem = match str::from_utf8(bytes) {
             // UTF-16 without its mark is valid UTF-8, with a NUL beside each ASCII letter.
-            Some(text) if text.contains('\0') => {
+            Ok(text) if text.contains('\0') => {
                 "has NUL characters: remove them or save it as UTF-8"
             }
-            Some(text) => return Ok(text.into()),
-            None => "not UTF-8, or UTF-16 with a byte-order mark: save it as UTF-8",
+            Ok(text) => return Ok(text),
+            Err(_) => "not UTF-8, or UTF-16 with a byte-order mark: save it as UTF-8",
         };
         Err(invalid(&self.path, problem))
+    }
+}
+
+/// Keeps a pipe's first line from stalling if it has under three bytes. The decoder passes nothing on until
+/// it has three bytes or an empty read, so such a line is followed by one empty read.
+struct ShortFirstLine<R> {
+    source: R,
+    /// Bytes that the decoder still waits for.
+    awaited: usize,
+    ends_wait: bool,
+}
+
+impl<R: Read> Read for ShortFirstLine<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if std::mem::take(&mut self.ends_wait) {
+            return Ok(0);
+        }
+        let count = self.source.read(buffer)?;
+        self.awaited = self.awaited.saturating_sub(count);
+        if self.awaited > 0 && matches!(buffer[..count], [] | [.., b'\r' | b'\n']) {
+            (self.awaited, self.ends_wait) = (0, true);
+        }
+        Ok(count)
+    }
+}
+
+/// Turns CRLF and CR into LF. It never looks ahead, so a pipe's line ends as soon as its CR arrives.
+#[derive(Default)]
+pub struct Newlines {
+    after_carriage_return: bool,
+}
+
+impl Newlines {
+    /// `None` for the LF of a CRLF.
+    pub fn normalize(&mut self, byte: u8) -> Option<u8> {
+        match (std::mem::replace(&mut self.after_carriage_return, byte == b'\r'), byte) {
+            (true, b'\n') => None,
+            (_, b'\r') => Some(b'\n'),
+            _ => Some(byte),
+        }
+    }
+
+    pub fn normalize_text(text: &str) -> String {
+        let mut newlines = Self::default();
+        let bytes = Vec::from_iter(text.bytes().filter_map(|byte| newlines.normalize(byte)));
+        String::from_utf8(bytes).expect("only ASCII bytes change")
     }
 }
 

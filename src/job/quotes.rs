@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 
+use crate::cli::input::Newlines;
 use crate::cli::job_flags::Quotes;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,7 +21,7 @@ pub struct StrictQuotes<R> {
     separator: u8,
     quotes: Quotes,
     place: Place,
-    after_carriage_return: bool,
+    newlines: Newlines,
     line: usize,
     /// The line of the last opening quote.
     opened: usize,
@@ -28,8 +29,8 @@ pub struct StrictQuotes<R> {
 
 impl<R> StrictQuotes<R> {
     pub fn new(source: R, separator: u8, quotes: Quotes) -> Self {
-        let place = Place::CellStart;
-        Self { source, separator, quotes, place, after_carriage_return: false, line: 1, opened: 0 }
+        let (place, newlines) = (Place::CellStart, Newlines::default());
+        Self { source, separator, quotes, place, newlines, line: 1, opened: 0 }
     }
 
     fn refusal(&self, problem: &str) -> io::Error {
@@ -42,13 +43,11 @@ impl<R> StrictQuotes<R> {
 
     /// The byte to pass on for this one, if any.
     fn step(&mut self, byte: u8) -> io::Result<Option<u8>> {
-        let ends_crlf =
-            std::mem::replace(&mut self.after_carriage_return, byte == b'\r') && byte == b'\n';
-        let is_break = matches!(byte, b'\r' | b'\n');
+        let normalized = self.newlines.normalize(byte);
         self.place = match (self.place, byte) {
             (Place::Quoted, b'"') => Place::Closed,
             (Place::Quoted, _) | (Place::Closed, b'"') => Place::Quoted,
-            _ if byte == self.separator || is_break => Place::CellStart,
+            _ if byte == self.separator || matches!(byte, b'\r' | b'\n') => Place::CellStart,
             (Place::CellStart, b'"') if self.quotes == Quotes::Csv => {
                 self.opened = self.line;
                 Place::Quoted
@@ -57,9 +56,8 @@ impl<R> StrictQuotes<R> {
             (Place::Closed, _) => return Err(self.refusal("is closed before that cell ends")),
             _ => Place::Plain,
         };
-        self.line += usize::from(is_break && !ends_crlf);
-        let ends_row = is_break && self.place != Place::Quoted;
-        Ok(if ends_row { (!ends_crlf).then_some(b'\n') } else { Some(byte) })
+        self.line += usize::from(normalized == Some(b'\n'));
+        Ok(if self.place == Place::Quoted { Some(byte) } else { normalized })
     }
 }
 

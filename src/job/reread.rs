@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use encoding_rs::Encoding;
 use sha2::{Digest, Sha256};
 use vllm_inferencer::Result;
 
@@ -23,6 +24,8 @@ pub struct Rereadable {
     is_named: bool,
     content: Arc<Content>,
     pub sha256: String,
+    /// Whether the file starts with a byte-order mark, which an output table then gets too.
+    pub has_bom: bool,
 }
 
 struct Content {
@@ -57,6 +60,7 @@ impl Rereadable {
             Ok(Self {
                 path: path.into(),
                 is_named: is_regular && path != "-" && start == 0,
+                has_bom: Encoding::for_bom(&read_block(&file, start, 0)?).is_some(),
                 content: Arc::new(Content { file, start, checksums, has_changed: false.into() }),
                 sha256: hex::encode(hash.finalize()),
             })
@@ -65,7 +69,7 @@ impl Rereadable {
     }
 
     /// The text from its start. Reading it fails at the first block that has changed.
-    pub fn text(&self) -> Result<TextFile> {
+    pub fn text(&self) -> TextFile {
         let content = Arc::clone(&self.content);
         TextFile::of(&self.path, Checked { content, next_block: 0, block: Cursor::default() })
     }

@@ -1,6 +1,5 @@
 //! One row of a job's input, and how its cells make a Prompt.
 
-use std::borrow::Cow;
 use std::path::Path;
 
 use regex::Regex;
@@ -128,7 +127,7 @@ impl PromptTemplate {
     }
 
     /// The Prompt for these `cells`, each of which goes through `prepare` first.
-    pub fn fill(&self, cells: &Cells, prepare: fn(&str) -> Cow<str>) -> Result<String> {
+    pub fn fill(&self, cells: &Cells, prepare: fn(&str) -> String) -> Result<String> {
         let (mut prompt, mut is_blank) = (String::new(), true);
         for (before, name) in &self.parts {
             let known = || Vec::from_iter(cells.0.iter().map(|(name, _)| name.as_str()));

@@ -16,7 +16,7 @@ use crate::cli::job_flags::Quotes;
 #[derive(Clone)]
 pub struct Sheet {
     separator: u8,
-    has_mark: bool,
+    has_bom: bool,
     inputs: Vec<String>,
     /// Of the schema.
     properties: Vec<String>,
@@ -27,6 +27,7 @@ impl Sheet {
     /// Unless the table is to have tabs, it is saved as the input was.
     pub fn new(
         survey: &Survey,
+        has_bom: bool,
         has_tabs: bool,
         schema: Option<&Value>,
         labels: &[String],
@@ -50,7 +51,7 @@ impl Sheet {
             } else {
                 survey.separator.filter(|&own| own != b'\t').unwrap_or(b',')
             },
-            has_mark: survey.has_mark,
+            has_bom,
             inputs: survey.columns.clone(),
             properties: properties.into_iter().flatten().map(|(name, _)| name.clone()).collect(),
             labels: labels.iter().filter(|&label| seen.insert(label)).cloned().collect(),
@@ -66,7 +67,7 @@ impl Sheet {
         names.extend(self.properties.iter().map(|name| unique.take(name)));
         names.extend(self.labels.iter().map(|label| unique.take(&format!("p({label})"))));
         names.push(error);
-        Ok(format!("{}{}", if self.has_mark { "\u{feff}" } else { "" }, self.line(names)?))
+        Ok(format!("{}{}", if self.has_bom { "\u{feff}" } else { "" }, self.line(names)?))
     }
 
     /// Drops the last input columns that an already written `header` lacks. Returns whether there were any.

@@ -117,7 +117,7 @@ fn object(reading: &Reading, line: usize, text: &str) -> Result<Row> {
 fn filled(reading: &Reading, row: Row) -> Row {
     match &reading.template {
         Some(template) => {
-            Row { task: template.fill(&row.cells, |cell| cell.into()).map(Task::Made), ..row }
+            Row { task: template.fill(&row.cells, str::to_owned).map(Task::Made), ..row }
         }
         None => row,
     }

@@ -16,13 +16,12 @@ pub struct Survey {
     /// The names of the rows' cells, as they first come. There are more than [`MOST_COLUMNS`] if some are left out.
     pub columns: Vec<String>,
     pub separator: Option<u8>,
-    pub has_mark: bool,
 }
 
 impl Survey {
     pub fn of(reading: &Reading, text: TextFile) -> Result<Self> {
         let mut seen = HashSet::new();
-        let mut survey = Self { has_mark: text.has_mark, ..Self::default() };
+        let mut survey = Self::default();
         survey.separator = source::read(reading, text, &mut |row| {
             survey.rows += 1;
             for (name, _) in row.cells.0 {

@@ -1,6 +1,5 @@
 //! The rows of a table, as spreadsheets save it.
 
-use std::borrow::Cow;
 use std::io::{Cursor, Read};
 use std::sync::Once;
 
@@ -13,7 +12,7 @@ use super::header::{self, Header, MOST_COLUMNS, count_filled};
 use super::quotes::StrictQuotes;
 use super::reading::{Reading, has_extension};
 use super::row::{PromptTemplate, Row, Task, no_prompts};
-use crate::cli::input::{invalid, unreadable};
+use crate::cli::input::{Newlines, invalid, unreadable};
 use crate::cli::job_flags::Quotes;
 use crate::cli::terminal;
 
@@ -93,7 +92,8 @@ pub fn read(
                 "has {count} cells under {} names: name each column, and quote cells that hold the separator",
                 header.names.len()
             )),
-            _ => template.fill(&cells, with_line_feeds).map(Task::Made),
+            // A table gives the same Prompts whichever system saved it.
+            _ => template.fill(&cells, Newlines::normalize_text).map(Task::Made),
         };
         visit(Row { line, cells, task })?;
     }
@@ -133,15 +133,6 @@ fn reads_without_quotes(record: &ByteRecord, separator: u8, header: &Header) -> 
 /// The csv crate counts lines by LF alone.
 fn count_lone_returns(cell: &[u8]) -> usize {
     cell.split(|&byte| byte == b'\r').skip(1).filter(|after| !after.starts_with(b"\n")).count()
-}
-
-/// A table gives the same Prompts whichever system saved it.
-fn with_line_feeds(cell: &str) -> Cow<'_, str> {
-    if cell.contains('\r') {
-        cell.replace("\r\n", "\n").replace('\r', "\n").into()
-    } else {
-        cell.into()
-    }
 }
 
 /// The names of a table's columns. One past the header's last name exists once a row has a cell there.

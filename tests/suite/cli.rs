@@ -76,7 +76,7 @@ fn prompt_files_read_the_same_however_they_were_saved() {
 
 #[test]
 fn prompt_files_in_other_encodings_are_refused() {
-    for bytes in [&b"caf\xe9"[..], b"h\0i\0", b"\xff\xfeh\0\0\xd8"] {
+    for bytes in [&b"caf\xe9"[..], b"h\0i\0", b"\xef\xbb\xbfcaf\xe9"] {
         run_with_stdin(&mut on_tiny(&["--prompt-file", "-"]), bytes)
             .fails(2, &["save it as UTF-8"]);
     }
