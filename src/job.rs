@@ -35,19 +35,19 @@ use vllm_inferencer::{InferenceError, Result, StructuredOutput};
 use self::entry::Tally;
 use self::journal::{Journal, Start};
 use self::layout::Layout;
-use self::pass::{Runner, unwritable};
+use self::pass::{RowProcessor, unwritable};
 use self::plan::Plan;
-use self::reading::{Reading, Stated, TABLES, WORKBOOKS, has_extension};
+use self::reading::{Reading, TABLES, WORKBOOKS, has_extension};
 use self::reread::Rereadable;
 use self::retry::EarlierOutput;
-use self::row::{PromptTemplate, no_prompts};
+use self::row::no_prompts;
 use self::sheet::Sheet;
 use self::survey::Survey;
 use crate::api::json;
 use crate::cli::args::Args;
 use crate::cli::input::{self, TextFile};
 use crate::cli::interrupt::Interrupts;
-use crate::cli::job_flags::{Format, JobFlags};
+use crate::cli::job_flags::Format;
 use crate::cli::terminal::{self, count};
 
 pub fn run(args: &Args, path: &Path) -> Result<()> {
@@ -60,13 +60,13 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     // A pipe's rows are answered as they come, unless a resumed run must know them again.
     if output.is_none() && !file.metadata()?.is_file() {
         let mut text = TextFile::of(path, file);
-        let reading = detect(args, path, &mut text, None)?;
+        let reading = Reading::detect(path, &mut text, &args.job, None)?;
         return conclude(path, run_to_stdout(args, reading, text, None)?, false);
     }
     let input = Rereadable::new(path, file.try_clone()?)?;
     let tally = match output {
-        Some(output) => run_to_file(args, (path, &file), &input, output),
-        None => detect(args, path, &mut input.text(), None).and_then(|reading| {
+        Some(output) => run_to_file(args, &file, &input, output),
+        None => Reading::detect(path, &mut input.text(), &args.job, None).and_then(|reading| {
             let total = Survey::of(&reading, input.text())?.rows;
             run_to_stdout(args, reading, input.text(), Some(total))
         }),
@@ -86,24 +86,6 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     conclude(path, tally?, output.is_some())
 }
 
-fn detect(
-    args: &Args,
-    path: &Path,
-    text: &mut TextFile,
-    version_1_format: Option<Format>,
-) -> Result<Reading> {
-    let (format, quotes, template) = (args.job.input_format, args.job.quotes, template(&args.job)?);
-    Reading::detect(path, &text.opening()?, Stated { format, quotes, template, version_1_format })
-}
-
-fn template(flags: &JobFlags) -> Result<Option<PromptTemplate>> {
-    let refuse = |problem| {
-        InferenceError::invalid("prompt_template", format!("--prompt-template: {problem}"))
-    };
-    let template = flags.prompt_template.as_deref().map(PromptTemplate::parse).transpose();
-    Ok(template.map_err(refuse)?.or(flags.prompt_column.as_deref().map(PromptTemplate::column)))
-}
-
 fn run_to_stdout(
     args: &Args,
     reading: Reading,
@@ -113,18 +95,13 @@ fn run_to_stdout(
     let Plan { answerer, description, ahead, .. } =
         Plan::new(args, reading.format, None, args.max_tokens)?;
     let (layout, start) = (json_layout(reading.format), Instant::now());
-    let mut runner = Runner { reading, layout, answerer, ahead, tokens: 0 };
-    let tally = runner.print(text, total)?;
-    terminal::say_speed(&description, runner.tokens, start.elapsed());
+    let mut processor = RowProcessor { reading, layout, answerer, ahead, tokens: 0 };
+    let tally = processor.print(text, total)?;
+    terminal::say_speed(&description, processor.tokens, start.elapsed());
     Ok(tally)
 }
 
-fn run_to_file(
-    args: &Args,
-    (path, file): (&Path, &File),
-    input: &Rereadable,
-    output: &Path,
-) -> Result<Tally> {
+fn run_to_file(args: &Args, file: &File, input: &Rereadable, output: &Path) -> Result<Tally> {
     let start = match &args.job {
         job if job.overwrite => Start::Overwrite,
         job if job.retry_failed => Start::RetryFailed,
@@ -134,7 +111,7 @@ fn run_to_file(
         .filter(|entry| start != Start::Overwrite && entry.version_1_rows.is_some())
         .filter(|entry| *entry.setting("input_sha256") == input.sha256)
         .and_then(|entry| Format::deserialize(entry.setting("input_format")).ok());
-    let reading = detect(args, path, &mut input.text(), version_1_format)?;
+    let reading = Reading::detect(&input.path, &mut input.text(), &args.job, version_1_format)?;
     let survey = Survey::of(&reading, input.text())?;
     let mut layout = file_layout(args, reading.format, output, &survey, input.has_bom)?;
 
@@ -156,12 +133,14 @@ fn run_to_file(
     corrections::review(
         args,
         journal.entry(),
-        (&reading, input.text()),
-        (output, &mut layout),
+        &reading,
+        input.text(),
+        output,
+        &mut layout,
         recommends_sampling,
     )?;
 
-    let mut runner = Runner { reading, layout, answerer, ahead, tokens: 0 };
+    let mut processor = RowProcessor { reading, layout, answerer, ahead, tokens: 0 };
     if start == Start::RetryFailed && journal.tally().failed > 0 {
         terminal::say(format_args!("retrying {}", count(journal.tally().failed, "failed row")));
         let mut draft = journal.draft()?;
@@ -169,14 +148,14 @@ fn run_to_file(
         if copied > 0 {
             terminal::say(format_args!("an earlier retry got through {copied} of {done} rows"));
         }
-        let earlier = EarlierOutput::open(args, output, &runner.layout, copied)?;
-        begin(&mut draft, &runner.layout, earlier.opening.clone(), done)?;
-        runner.write(input.text(), &mut draft, done, Some(earlier), &mut interrupts)?;
+        let earlier = EarlierOutput::open(args, output, &processor.layout, copied)?;
+        begin(&mut draft, &processor.layout, earlier.opening.clone(), done)?;
+        processor.write(input.text(), &mut draft, done, Some(earlier), &mut interrupts)?;
         journal.replace_with(draft).map_err(|error| unwritable(error, done, total))?;
     }
-    runner.write(input.text(), &mut journal, total, None, &mut interrupts)?;
+    processor.write(input.text(), &mut journal, total, None, &mut interrupts)?;
 
-    let speed = terminal::speed(&description, runner.tokens, began.elapsed());
+    let speed = terminal::speed(&description, processor.tokens, began.elapsed());
     match journal.tally().guarded_cells {
         0 => terminal::say(speed),
         cells => terminal::say(format_args!(

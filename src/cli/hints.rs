@@ -5,6 +5,7 @@ use std::path::Path;
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use strsim::damerau_levenshtein;
 use vllm_inferencer::{DEFAULT_MODEL, Engine, ModelLoader};
 
 use super::terminal::say;
@@ -46,16 +47,10 @@ pub fn if_mistyped(ids: &[String]) {
         let distance = |known: &String| {
             let (typed, known) = (id.to_lowercase(), known.to_lowercase());
             let name = known.rsplit('/').next().unwrap_or_default();
-            [&*known, name]
-                .map(|known| strsim::damerau_levenshtein(&typed, known))
-                .into_iter()
-                .min()
+            damerau_levenshtein(&typed, &known).min(damerau_levenshtein(&typed, name))
         };
-        if let Some(near) = cached
-            .iter()
-            .min_by_key(|known| distance(known))
-            .filter(|known| distance(known) <= Some(2))
-        {
+        let nearest = cached.iter().min_by_key(|known| distance(known));
+        if let Some(near) = nearest.filter(|known| distance(known) <= 2) {
             say(format_args!("hint: did you mean {near}? --list-models shows what is cached"));
         }
     }

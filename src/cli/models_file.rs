@@ -14,12 +14,12 @@ const LARGEST_FILE: usize = 1 << 20;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "models: and below it a list of entries, each with an id")]
 struct File {
-    models: Vec<Written>,
+    models: Vec<RawEntry>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an entry such as `- id: openai-community/gpt2`")]
-struct Written {
+struct RawEntry {
     id: String,
     name: Option<String>,
     revision: Option<String>,
@@ -57,15 +57,13 @@ pub fn read(path: &Path) -> Result<Vec<Entry>> {
         return Err(refuse(&"models is empty: list at least one"));
     }
     let folder = path.parent().unwrap_or(Path::new(""));
-    let entry = |(at, written): (usize, Written)| {
-        written
-            .into_entry(folder)
-            .map_err(|problem| refuse(&format_args!("models[{at}]: {problem}")))
+    let entry = |(at, raw): (usize, RawEntry)| {
+        raw.into_entry(folder).map_err(|problem| refuse(&format_args!("models[{at}]: {problem}")))
     };
     models.into_iter().enumerate().map(entry).collect()
 }
 
-impl Written {
+impl RawEntry {
     /// Paths that start with a dot are relative to the file's `folder`.
     fn into_entry(self, folder: &Path) -> Result<Entry, String> {
         let Self { id, name, revision, quantization, max_tokens, adapters } = self;

@@ -40,8 +40,10 @@ const URL: &str = "batch lines whose url lacks /v1 are now answered, as --retry-
 pub fn review(
     args: &Args,
     entry: &Entry,
-    (reading, text): (&Reading, TextFile),
-    (output, layout): (&Path, &mut Layout),
+    reading: &Reading,
+    text: TextFile,
+    output: &Path,
+    layout: &mut Layout,
     recommends_sampling: bool,
 ) -> Result<()> {
     let Some(finished) = entry.version_1_rows else { return Ok(()) };

@@ -39,7 +39,7 @@ fn names(record: &ByteRecord) -> Vec<String> {
 pub struct Header {
     pub separator: u8,
     /// How many records come before it.
-    pub place: usize,
+    pub index: usize,
     pub names: Vec<String>,
     /// How many columns there are, with unnamed ones at the end.
     pub width: usize,
@@ -64,10 +64,10 @@ impl Header {
         let fits = |row: &&Self| row.lacking(template).is_none();
         let first = rows.iter().find(fits)?;
         // A title may be a column's name.
-        let next = rows[first.place + 1..].iter().find(|row| row.breadth() > 0).filter(fits);
+        let next = rows[first.index + 1..].iter().find(|row| row.breadth() > 0).filter(fits);
         let header =
             next.filter(|next| first.names.len() == 1 && next.breadth() > 1).unwrap_or(first);
-        rows[..header.place]
+        rows[..header.index]
             .iter()
             .all(|above| above.breadth() < header.names.len().max(2))
             .then(|| header.clone())
@@ -81,21 +81,21 @@ pub fn find(sample: &[u8], template: &PromptTemplate, quotes: Quotes) -> Result<
             .into_byte_records()
             .map_while(Result::ok)
             .take(SAMPLE_ROWS);
-        Vec::from_iter(records.enumerate().map(|(place, record)| Header {
+        Vec::from_iter(records.enumerate().map(|(index, record)| Header {
             separator,
-            place,
+            index,
             names: names(&record),
             width: record.len(),
         }))
     });
     let found = readings.iter().filter_map(|rows| Header::among(rows, template));
     let Some(header) =
-        found.min_by_key(|header| (Reverse(header.breadth()), header.place, Reverse(header.width)))
+        found.min_by_key(|header| (Reverse(header.breadth()), header.index, Reverse(header.width)))
     else {
         let likeliest = readings
             .into_iter()
             .flatten()
-            .min_by_key(|row| (Reverse(row.breadth()), row.place))
+            .min_by_key(|row| (Reverse(row.breadth()), row.index))
             .unwrap_or_default();
         let wanted = likeliest.lacking(template).or(template.columns().next()).unwrap_or_default();
         return Err(no_column(

@@ -141,8 +141,8 @@ impl Journal {
             let (mut hash, mut tail) = (Sha256::new(), Vec::new());
             let hashed = hash_all(&mut hash, (&self.output).take(progress.length))?;
             (&self.output).take(progress.pending.len() as u64 + 1).read_to_end(&mut tail)?;
-            if (hashed, &hex::encode(hash.clone().finalize()))
-                == (progress.length, &progress.sha256)
+            if hashed == progress.length
+                && hex::encode(hash.clone().finalize()) == progress.sha256
                 && let Some(missing) = progress.pending.as_bytes().strip_prefix(&tail[..])
             {
                 (self.missing, self.is_new) = (missing.into(), false);

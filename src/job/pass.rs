@@ -1,14 +1,13 @@
 //! One pass over the input: a thread reads rows and starts them, and their answers are written in order.
 
 use std::ops::Range;
-use std::pin::pin;
 use std::sync::Arc;
 use std::thread;
 
 use futures::channel::mpsc;
 use futures::executor::block_on;
-use futures::future::{self, BoxFuture};
-use futures::{FutureExt, SinkExt, StreamExt};
+use futures::future;
+use futures::{FutureExt, SinkExt, Stream, StreamExt};
 use vllm_inferencer::{InferenceError, Result};
 
 use super::entry::Tally;
@@ -38,7 +37,7 @@ struct Kept {
 }
 
 /// Runs a job's rows, in one pass or, with a retry, two.
-pub struct Runner {
+pub struct RowProcessor {
     pub reading: Reading,
     pub layout: Layout,
     pub answerer: Arc<dyn Answerer>,
@@ -48,11 +47,10 @@ pub struct Runner {
     pub tokens: usize,
 }
 
-impl Runner {
+impl RowProcessor {
     /// Answers every row of the `text` on stdout.
     pub fn print(&mut self, text: TextFile, total: Option<usize>) -> Result<Tally> {
-        let (steps, reader) = self.start_reader(text, 0..usize::MAX, None)?;
-        let mut groups = pin!(steps.buffered(self.ahead).ready_chunks(self.ahead));
+        let (mut groups, reader) = self.start_reader(text, 0..usize::MAX, None)?;
         let (mut tally, progress) = (Tally::default(), RowProgress::start(0, total)?);
         while let Some(group) = block_on(groups.next()) {
             let records = self.lay_out(group, &mut tally)?;
@@ -72,8 +70,7 @@ impl Runner {
         interrupts: &mut Interrupts,
     ) -> Result<()> {
         let mut tally = journal.tally().clone();
-        let (steps, reader) = self.start_reader(text, tally.rows..total, earlier)?;
-        let mut groups = pin!(steps.buffered(self.ahead).ready_chunks(self.ahead));
+        let (mut groups, reader) = self.start_reader(text, tally.rows..total, earlier)?;
         let progress = RowProgress::start(tally.rows, Some(total))?;
         loop {
             let done = tally.rows;
@@ -101,7 +98,7 @@ impl Runner {
         text: TextFile,
         wanted: Range<usize>,
         mut earlier: Option<EarlierOutput>,
-    ) -> Result<(mpsc::Receiver<BoxFuture<'static, Step>>, Reader)> {
+    ) -> Result<(impl Stream<Item = Vec<Step>> + Unpin + use<>, ReaderThread)> {
         let (mut sender, steps) = mpsc::channel(self.ahead);
         let (reading, answerer) = (self.reading.clone(), Arc::clone(&self.answerer));
         let read = move || {
@@ -135,7 +132,8 @@ impl Runner {
             })
             .map(drop)
         };
-        Ok((steps, thread::Builder::new().name("reader".into()).spawn(read)?))
+        let groups = steps.buffered(self.ahead).ready_chunks(self.ahead);
+        Ok((groups, thread::Builder::new().name("reader".into()).spawn(read)?))
     }
 
     /// The records of a `group` of steps, which are added to the `tally`.
@@ -168,9 +166,9 @@ impl Runner {
     }
 }
 
-type Reader = thread::JoinHandle<Result<()>>;
+type ReaderThread = thread::JoinHandle<Result<()>>;
 
-fn join(reader: Reader) -> Result<()> {
+fn join(reader: ReaderThread) -> Result<()> {
     reader.join().unwrap_or_else(|_| Err(InferenceError::IoError("reading crashed".into())))
 }
 

@@ -6,9 +6,9 @@ use crate::cli::input::Newlines;
 use crate::cli::job_flags::Quotes;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
-    CellStart,
-    Plain,
+enum CellState {
+    Start,
+    Unquoted,
     Quoted,
     /// After a quote that closes the cell, unless another follows.
     Closed,
@@ -20,7 +20,7 @@ pub struct StrictQuotes<R> {
     source: R,
     separator: u8,
     quotes: Quotes,
-    place: Place,
+    state: CellState,
     newlines: Newlines,
     line: usize,
     /// The line of the last opening quote.
@@ -29,8 +29,8 @@ pub struct StrictQuotes<R> {
 
 impl<R> StrictQuotes<R> {
     pub fn new(source: R, separator: u8, quotes: Quotes) -> Self {
-        let (place, newlines) = (Place::CellStart, Newlines::default());
-        Self { source, separator, quotes, place, newlines, line: 1, opened: 0 }
+        let (state, newlines) = (CellState::Start, Newlines::default());
+        Self { source, separator, quotes, state, newlines, line: 1, opened: 0 }
     }
 
     fn refusal(&self, problem: &str) -> io::Error {
@@ -44,20 +44,20 @@ impl<R> StrictQuotes<R> {
     /// The byte to pass on for this one, if any.
     fn step(&mut self, byte: u8) -> io::Result<Option<u8>> {
         let normalized = self.newlines.normalize(byte);
-        self.place = match (self.place, byte) {
-            (Place::Quoted, b'"') => Place::Closed,
-            (Place::Quoted, _) | (Place::Closed, b'"') => Place::Quoted,
-            _ if byte == self.separator || matches!(byte, b'\r' | b'\n') => Place::CellStart,
-            (Place::CellStart, b'"') if self.quotes == Quotes::Csv => {
+        self.state = match (self.state, byte) {
+            (CellState::Quoted, b'"') => CellState::Closed,
+            (CellState::Quoted, _) | (CellState::Closed, b'"') => CellState::Quoted,
+            _ if byte == self.separator || matches!(byte, b'\r' | b'\n') => CellState::Start,
+            (CellState::Start, b'"') if self.quotes == Quotes::Csv => {
                 self.opened = self.line;
-                Place::Quoted
+                CellState::Quoted
             }
-            (Place::Closed, b' ') => Place::Closed,
-            (Place::Closed, _) => return Err(self.refusal("is closed before that cell ends")),
-            _ => Place::Plain,
+            (CellState::Closed, b' ') => CellState::Closed,
+            (CellState::Closed, _) => return Err(self.refusal("is closed before that cell ends")),
+            _ => CellState::Unquoted,
         };
         self.line += usize::from(normalized == Some(b'\n'));
-        Ok(if self.place == Place::Quoted { Some(byte) } else { normalized })
+        Ok(if self.state == CellState::Quoted { Some(byte) } else { normalized })
     }
 }
 
@@ -65,7 +65,7 @@ impl<R: Read> Read for StrictQuotes<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             let (count, mut kept) = (self.source.read(buffer)?, 0);
-            if count == 0 && self.place == Place::Quoted {
+            if count == 0 && self.state == CellState::Quoted {
                 return Err(self.refusal("is never closed"));
             }
             for at in 0..count {

@@ -10,8 +10,8 @@ use super::cells::is_same;
 use super::header::SEPARATORS;
 use super::row::PromptTemplate;
 use crate::api::json::Rest;
-use crate::cli::input::invalid;
-use crate::cli::job_flags::{Format, Quotes};
+use crate::cli::input::{TextFile, invalid};
+use crate::cli::job_flags::{Format, JobFlags, Quotes};
 
 /// Extensions of files that are no text.
 pub const WORKBOOKS: [&str; 7] = ["xlsx", "xlsm", "xls", "ods", "numbers", "parquet", "gz"];
@@ -20,15 +20,6 @@ pub const TABLES: [&str; 3] = ["csv", "tsv", "tab"];
 
 pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     extensions.iter().any(|one| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(one)))
-}
-
-/// What is known of the input before it is looked at.
-pub struct Stated {
-    pub format: Option<Format>,
-    pub quotes: Option<Quotes>,
-    pub template: Option<PromptTemplate>,
-    /// The format in which a job with a version 1 journal has been reading this input.
-    pub version_1_format: Option<Format>,
 }
 
 #[derive(Clone)]
@@ -46,18 +37,31 @@ pub struct Reading {
 }
 
 impl Reading {
-    /// Unless the format is stated, the name of the file settles it, or else its `opening`.
-    pub fn detect(path: &Path, opening: &str, stated: Stated) -> Result<Self> {
+    /// The format comes from `--input-format`, or else the file's extension, or else the start of the `text`.
+    /// `version_1_format` is how a job with a version 1 journal has been reading this input.
+    pub fn detect(
+        path: &Path,
+        text: &mut TextFile,
+        flags: &JobFlags,
+        version_1_format: Option<Format>,
+    ) -> Result<Self> {
+        let template = match &flags.prompt_template {
+            Some(template) => Some(PromptTemplate::parse(template)?),
+            None => flags.prompt_column.as_deref().map(PromptTemplate::column),
+        };
+        let opening = &text.opening()?;
         let is_binary = opening.contains(['\0', char::REPLACEMENT_CHARACTER])
             && has_extension(path, &WORKBOOKS);
         if is_binary || opening.starts_with("PK\u{3}\u{4}") {
             return Err(invalid(path, "this is no text file: save it as CSV UTF-8, or unpack it"));
         }
-        let Stated { format: given, quotes, template, version_1_format } = stated;
         let is_table = has_extension(path, &TABLES)
             && version_1_format.is_none_or(|format| format == Format::Csv);
         let is_json = has_extension(path, &["jsonl", "ndjson", "json"]);
-        let known = given.or(is_table.then_some(Format::Csv)).or(is_json.then_some(Format::Json));
+        let known = flags
+            .input_format
+            .or(is_table.then_some(Format::Csv))
+            .or(is_json.then_some(Format::Json));
         let first_line = opening.split(['\r', '\n']).next().unwrap_or_default();
         let mut format = known.unwrap_or(match () {
             () if opens_json(opening) => Format::Json,
@@ -74,7 +78,7 @@ impl Reading {
             format,
             is_guess: known.is_none(),
             is_array: matches!(format, Format::Json | Format::Batch) && opening.starts_with('['),
-            quotes,
+            quotes: flags.quotes,
             template,
             is_settled: version_1_format.is_some(),
         })

@@ -19,7 +19,7 @@ use crate::cli::input::{TextFile, unreadable};
 const BLOCK_BYTES: usize = 64 << 10;
 
 pub struct Rereadable {
-    path: PathBuf,
+    pub path: PathBuf,
     /// Whether the file is the one at `path`, and neither stdin nor a copy.
     is_named: bool,
     content: Arc<Content>,

@@ -87,53 +87,62 @@ pub fn as_text(value: &Value) -> String {
     }
 }
 
-/// Text with columns' names in it.
+/// Text with column names as placeholders.
 #[derive(Clone)]
 pub struct PromptTemplate {
-    /// Each column, after the text that comes before it.
-    parts: Vec<(String, String)>,
+    placeholders: Vec<Placeholder>,
+    /// The text after the last placeholder.
     end: String,
+}
+
+#[derive(Clone)]
+struct Placeholder {
+    text_before: String,
+    column: String,
 }
 
 impl PromptTemplate {
     pub fn column(name: &str) -> Self {
-        Self { parts: vec![(String::new(), name.into())], end: String::new() }
+        let only = Placeholder { text_before: String::new(), column: name.into() };
+        Self { placeholders: vec![only], end: String::new() }
     }
 
     /// Braces that hold quotes, braces or nothing are text, so JSON needs no escapes. `{{name}}` is `{name}`.
-    pub fn parse(template: &str) -> Result<Self, String> {
-        let places = Regex::new(r#"\{(\{[^{}"\n]+\})\}|\{([^{}"\n]*[^{}"\s][^{}"\n]*)\}"#)
-            .map_err(|error| error.to_string())?;
-        let (mut this, mut done) = (Self { parts: Vec::new(), end: String::new() }, 0);
-        for place in places.captures_iter(template) {
-            this.end += &template[done..place.get_match().start()];
-            done = place.get_match().end();
-            match place.get(2) {
+    pub fn parse(template: &str) -> Result<Self> {
+        let braces = Regex::new(r#"\{(\{[^{}"\n]+\})\}|\{([^{}"\n]*[^{}"\s][^{}"\n]*)\}"#)
+            .expect("a valid pattern");
+        let (mut placeholders, mut text, mut done) = (Vec::new(), String::new(), 0);
+        for found in braces.captures_iter(template) {
+            text += &template[done..found.get_match().start()];
+            done = found.get_match().end();
+            match found.get(2) {
                 Some(name) => {
-                    this.parts.push((std::mem::take(&mut this.end), name.as_str().into()))
+                    let text_before = std::mem::take(&mut text);
+                    placeholders.push(Placeholder { text_before, column: name.as_str().into() });
                 }
-                None => this.end += &place[1],
+                None => text += &found[1],
             }
         }
-        this.end += &template[done..];
-        match this.parts.is_empty() {
-            true => Err("it names no column: write one in single braces, such as {text}".into()),
-            false => Ok(this),
+        if placeholders.is_empty() {
+            let message =
+                "--prompt-template names no column: write one in single braces, such as {text}";
+            return Err(InferenceError::invalid("prompt_template", message));
         }
+        Ok(Self { placeholders, end: text + &template[done..] })
     }
 
     pub fn columns(&self) -> impl Iterator<Item = &str> {
-        self.parts.iter().map(|(_, name)| name.as_str())
+        self.placeholders.iter().map(|placeholder| placeholder.column.as_str())
     }
 
     /// The Prompt for these `cells`, each of which goes through `prepare` first.
     pub fn fill(&self, cells: &Cells, prepare: fn(&str) -> String) -> Result<String> {
         let (mut prompt, mut is_blank) = (String::new(), true);
-        for (before, name) in &self.parts {
+        for Placeholder { text_before, column } in &self.placeholders {
             let known = || Vec::from_iter(cells.0.iter().map(|(name, _)| name.as_str()));
-            let cell = cells.find(name).ok_or_else(|| no_column(name, &known()))?.text();
+            let cell = cells.find(column).ok_or_else(|| no_column(column, &known()))?.text();
             is_blank &= cell.trim().is_empty();
-            prompt += before;
+            prompt += text_before;
             prompt += &prepare(cell);
         }
         if is_blank {

@@ -41,7 +41,7 @@ impl Sheet {
         let properties = schema.and_then(|schema| {
             // Pydantic puts a recursive model behind a reference.
             let referred =
-                schema["$ref"].as_str().and_then(|place| schema.pointer(place.strip_prefix('#')?));
+                schema["$ref"].as_str().and_then(|uri| schema.pointer(uri.strip_prefix('#')?));
             referred.unwrap_or(schema)["properties"].as_object()
         });
         let mut seen = HashSet::new();

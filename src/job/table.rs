@@ -51,7 +51,7 @@ pub fn read(
     let bytes = Cursor::new(sample).chain(source).chain(&b"\n"[..]);
     let mut reader = header::reader(StrictQuotes::new(bytes, separator, quotes), separator, quotes);
     let (mut record, mut lone_returns, mut last_title_line) = (ByteRecord::new(), 0, None);
-    for place in 0.. {
+    for index in 0.. {
         if !reader.read_byte_record(&mut record).map_err(|error| invalid(path, error))? {
             break;
         }
@@ -60,17 +60,17 @@ pub fn read(
         let line = reader.position().line() as usize - feeds - 1 + lone_returns;
         lone_returns += record.iter().map(count_lone_returns).sum::<usize>();
         let filled = count_filled(&record);
-        if place < header.place && filled > 0 {
+        if index < header.index && filled > 0 {
             last_title_line = Some(line);
         }
-        if let Some(title_line) = last_title_line.filter(|_| place == header.place) {
+        if let Some(title_line) = last_title_line.filter(|_| index == header.index) {
             skip_title(reading, &header, title_line, line)?;
         }
         // Files that were joined repeat their header.
         let texts = record.iter().take(filled).map(|cell| str::from_utf8(cell).unwrap_or_default());
         let is_header = header.names.len() > 1
             && texts.map(|text| text.trim_start_matches('\u{feff}')).eq(&header.names);
-        if place <= header.place || filled == 0 || is_header {
+        if index <= header.index || filled == 0 || is_header {
             continue;
         }
         if may_be_unquoted && reads_without_quotes(&record, separator, &header) {
