@@ -1,4 +1,4 @@
-//! `--input`: a file's rows through an Engine, answered in the same order.
+//! `--input`: runs a file's rows through an Engine, and writes the answers in the same order.
 
 mod bounded;
 mod cells;
@@ -57,7 +57,7 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
         let message = "--retry-failed needs an earlier run's file: name it with --output";
         return Err(InferenceError::invalid("output", message));
     }
-    // A pipe's rows are answered as they come, unless a resumed run must know them again.
+    // A pipe's rows are answered as they come, except with `--output`: resuming needs the input's hash.
     if output.is_none() && !file.metadata()?.is_file() {
         let mut text = TextFile::of(path, file);
         let reading = Reading::detect(path, &mut text, &args.job, None)?;
@@ -146,7 +146,7 @@ fn run_to_file(args: &Args, file: &File, input: &Rereadable, output: &Path) -> R
         let mut draft = journal.draft()?;
         let copied = draft.tally().rows;
         if copied > 0 {
-            terminal::say(format_args!("an earlier retry got through {copied} of {done} rows"));
+            terminal::say(format_args!("resuming an earlier retry after {copied} of {done} rows"));
         }
         let earlier = EarlierOutput::open(args, output, &processor.layout, copied)?;
         begin(&mut draft, &processor.layout, earlier.opening.clone(), done)?;

@@ -1,4 +1,4 @@
-//! A word on stderr where a first run would otherwise end in a puzzle.
+//! Hints on stderr for the mistakes of a first run.
 
 use std::io::{IsTerminal, stdin};
 use std::path::Path;
@@ -18,12 +18,12 @@ pub fn if_it_could_chat(engine: &Engine, prompt: &str) {
         && !MARKUP.iter().any(|mark| prompt.contains(mark))
     {
         say(
-            "hint: this Model has a chat template, and may say little or nothing without it: add --chat",
+            "hint: this Model has a chat template, and may say little or nothing unless the template is used: add --chat",
         );
     }
 }
 
-/// For a run that will not read stdin. It does not wait, since a pipe may stay open and silent for ever.
+/// For a run that will not read stdin. Watches from a thread, since a pipe may stay open and silent for ever.
 pub fn if_text_is_piped(remedy: &'static str) {
     let watch = move || {
         let (stdin, patience) = (stdin(), Timespec { tv_sec: 2, tv_nsec: 0 });
@@ -37,7 +37,7 @@ pub fn if_text_is_piped(remedy: &'static str) {
     }
 }
 
-/// After a failure, for each of the `ids` that is neither a folder nor cached.
+/// After a failure, suggests a similar cached id for each of the `ids` that is neither a folder nor cached.
 pub fn if_mistyped(ids: &[String]) {
     let cached = ModelLoader::cached().unwrap_or_default();
     let is_known = |id: &String| {

@@ -1,10 +1,10 @@
-//! Ctrl-C as something to wait for.
+//! Catches Ctrl-C, to cancel a wait without ending the program.
 
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use vllm_inferencer::Result;
 
-/// From when it is made, Ctrl-C no longer ends the program.
+/// Once this has been created, Ctrl-C no longer ends the program.
 pub struct Interrupts {
     signal: Signal,
     runtime: Runtime,
@@ -17,7 +17,7 @@ impl Interrupts {
         Ok(Self { signal, runtime })
     }
 
-    /// Waits for the `work`, or gives `None` if Ctrl-C has come.
+    /// Waits for the `work`, or returns `None` on Ctrl-C.
     pub fn unless_interrupted<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
         self.runtime.block_on(async {
             // This lets the runtime look for signals, even if the work is always ready.

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 #[derive(clap::Args)]
 #[group(requires = "input")]
 pub struct JobFlags {
-    /// What --input is [default: by the file's extension, else by its first line]
+    /// The format of --input [default: by the file's extension, else by its first line]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     pub input_format: Option<Format>,
 
-    /// What a quote at the start of a table's cell means [default: csv, but a TSV file that reads both ways is refused]
+    /// What a quote at the start of a table's cell means [default: csv, but an ambiguous TSV file is refused]
     #[arg(long, value_name = "MEANING", ignore_case = true)]
     pub quotes: Option<Quotes>,
 
@@ -47,7 +47,7 @@ pub enum Format {
     Json,
     /// An OpenAI batch file
     Batch,
-    /// A Prompt a line
+    /// One Prompt per line
     Text,
 }
 

@@ -28,7 +28,7 @@ struct RawEntry {
     adapters: Option<Mapping>,
 }
 
-/// One Model. The flags supply what it leaves out.
+/// One Model. The flags supply the fields that are left out.
 #[derive(Default)]
 pub struct Entry {
     pub id: String,
@@ -36,11 +36,11 @@ pub struct Entry {
     pub revision: Option<String>,
     pub precision: Option<Precision>,
     pub max_tokens_limit: Option<usize>,
-    /// Each one's name, and its id or folder.
+    /// Each adapter's name, and its id or folder.
     pub adapters: Vec<(String, String)>,
 }
 
-/// At least one.
+/// Returns at least one entry.
 pub fn read(path: &Path) -> Result<Vec<Entry>> {
     let refuse = |problem: &dyn Display| {
         InferenceError::invalid(
@@ -50,7 +50,7 @@ pub fn read(path: &Path) -> Result<Vec<Entry>> {
     };
     let text = TextFile::open(path)?.into_prompt()?;
     if text.len() > LARGEST_FILE {
-        return Err(refuse(&format_args!("it is over {} MiB", LARGEST_FILE >> 20)));
+        return Err(refuse(&format_args!("the file is over {} MiB", LARGEST_FILE >> 20)));
     }
     let File { models } = yaml_serde::from_str(&text).map_err(|error| refuse(&error))?;
     if models.is_empty() {

@@ -13,7 +13,7 @@ use vllm_inferencer::{DownloadProgress, InferenceError, Result};
 use crate::logging::is_json;
 use crate::logging::stderr::Stderr;
 
-/// The waits between a log's progress lines double from the first to the longest.
+/// The interval between a log's progress lines doubles, up to the longest.
 const FIRST_PROGRESS_WAIT: Duration = Duration::from_secs(5);
 const LONGEST_PROGRESS_WAIT: Duration = Duration::from_secs(60);
 
@@ -31,7 +31,7 @@ pub fn to_json(value: &impl serde::Serialize) -> Result<String> {
     serde_json::to_string(value).map_err(|error| InferenceError::IoError(error.to_string()))
 }
 
-/// Writes a line to stderr. Unlike `eprintln!`, it does not panic if that is closed.
+/// Writes a line to stderr. Unlike `eprintln!`, it does not panic if stderr is closed.
 pub fn say(line: impl Display) {
     if is_json() {
         tracing::info!("{line}");
@@ -84,14 +84,14 @@ pub fn download_bar() -> impl Fn(DownloadProgress) + Send + Sync {
     }
 }
 
-/// A job's progress: a bar on a terminal, and otherwise a line now and then. Dropping it ends both.
+/// A job's progress: a bar on a terminal, and otherwise a line now and then. Both stop on drop.
 pub struct RowProgress {
     pub bar: ProgressBar,
     _stops_lines: mpsc::Sender<()>,
 }
 
 impl RowProgress {
-    /// Of a `total` of rows, or of a pipe, some are `done` already.
+    /// `done` counts the rows of earlier runs. A pipe has no `total`.
     pub fn start(done: usize, total: Option<usize>) -> Result<Self> {
         let bar = match total {
             Some(total) => styled(
@@ -123,7 +123,7 @@ impl Drop for RowProgress {
     }
 }
 
-/// The time left is known once this run has added to the rows that were `done` before it.
+/// Shows the time left only once this run has finished a row, beyond those `done` by earlier runs.
 fn progress_line(bar: &ProgressBar, done: u64) -> String {
     let (rows, seconds) = (bar.position(), bar.elapsed().as_secs());
     match bar.length() {

@@ -1,14 +1,14 @@
-//! A reader for parsers that would take a whole file for one row.
+//! Limits a row's size, so that a parser cannot buffer a whole file as one row.
 
 use std::cell::Cell;
 use std::io::{self, Read};
 
 use crate::cli::input::LARGEST_TEXT;
 
-/// Fails once a row has taken too many bytes.
+/// Fails once a row is over [`LARGEST_TEXT`] bytes.
 pub struct Bounded<'a, R> {
     source: R,
-    /// The parser's user sets it to 0 after each row.
+    /// Bytes read for the current row. The caller resets the count after each row.
     taken: &'a Cell<usize>,
 }
 

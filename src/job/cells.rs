@@ -20,7 +20,7 @@ pub enum Cell {
 }
 
 impl Cell {
-    /// The text for a Prompt or a table. Null has none.
+    /// The text for a Prompt or a table. Null is empty.
     pub fn text(&self) -> &str {
         match self {
             Self::Text(text) => text,
@@ -90,7 +90,7 @@ pub fn is_same(one: &str, other: &str) -> bool {
 #[derive(Default)]
 pub struct ColumnNames {
     taken: HashSet<String>,
-    /// The last number tried for each name that was asked for twice.
+    /// The last suffix tried for each repeated name.
     numbers: HashMap<String, usize>,
 }
 

@@ -20,8 +20,9 @@ use crate::cli::input::TextFile;
 use crate::cli::job_flags::Format;
 use crate::cli::terminal::count;
 
-const HEADER: &str = "a .csv or .tsv file is now a table, whose first line is no Prompt";
-const COLUMNS: &str = "cells past the header's last name are now kept, unless the output was begun without their column";
+const HEADER: &str = "a .csv or .tsv file is now a table, whose first line is the header";
+const COLUMNS: &str =
+    "cells past the header's last name are now kept, if the output has a column for them";
 const CELLS: &str =
     "cells now keep their line endings and spaces, and get no apostrophe unless they have a letter";
 const DIGITS: &str = "numbers in JSON rows now keep their digits";
@@ -31,12 +32,12 @@ const CHAT_LIMIT: &str =
     "a chat with no Max Tokens now gets 2048, and fails its row if the reply is cut";
 const TOOLS: &str = "chats with tools now get other Prompts, constraints and call ids";
 const STOP: &str = "stop strings no longer apply to a reply's reasoning and calls";
-const SAMPLING: &str =
-    "batch lines now sample as the Model's generation_config.json says, unless they set otherwise";
-const URL: &str = "batch lines whose url lacks /v1 are now answered, as --retry-failed will do";
+const SAMPLING: &str = "batch lines now sample as the Model's generation_config.json says, unless they set their own sampling";
+const URL: &str =
+    "batch lines whose url lacks /v1 are now answered, and --retry-failed runs them again";
 
-/// Fits the `layout` to the columns that the `output` was begun with, and warns of the corrections that
-/// touch the rows written under version 1. Does nothing for any other job.
+/// Fits the `layout` to the `output`'s existing columns, and warns of the corrections that affect the rows
+/// written under a version 1 journal. Does nothing for any other job.
 pub fn review(
     args: &Args,
     entry: &Entry,

@@ -3,7 +3,7 @@
 use super::cells::is_same;
 use super::header::SEPARATORS;
 
-/// A table shows itself within so many lines, even below a title.
+/// Lines examined: enough to find a table below a title.
 const SAMPLE_LINES: usize = 60;
 
 #[derive(Default)]
@@ -11,12 +11,12 @@ pub struct TableSigns {
     lines: usize,
     /// How many of each separator the previous line has.
     previous: [usize; SEPARATORS.len()],
-    /// How many lines have at least the separators of the line before them.
+    /// Lines that have at least as many of some separator as the previous line.
     aligned: usize,
 }
 
 impl TableSigns {
-    /// Takes the next line that is not blank. Returns whether the file now looks like more than lines.
+    /// Takes the next line that is not blank. Returns whether the file now looks like a table or array.
     pub fn add(&mut self, line: &str) -> bool {
         self.lines += 1;
         if self.lines > SAMPLE_LINES {
@@ -35,7 +35,7 @@ impl TableSigns {
     }
 }
 
-/// Leaves out the punctuation of prose: a mark before a space, an indent, and the comma in 1,000.
+/// Ignores the punctuation of prose: a separator before a space, an indent, and the comma in 1,000.
 fn count_separators(separator: u8, line: &str) -> usize {
     let bytes = line.trim().as_bytes();
     let separates = |&at: &usize| {

@@ -8,7 +8,7 @@ use crate::api::json::Rest;
 
 const VERSION: u32 = 2;
 
-/// How far a job has come.
+/// Counts over the rows written so far.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Tally {
     pub rows: usize,
@@ -18,7 +18,7 @@ pub struct Tally {
     pub first_failure: Option<String>,
     /// Whether any failure was not the input's fault.
     pub has_fault: bool,
-    /// A table's cells that have an apostrophe before a formula.
+    /// Table cells whose formula is escaped with an apostrophe.
     #[serde(default)]
     pub guarded_cells: usize,
 }
@@ -26,14 +26,14 @@ pub struct Tally {
 /// What the output holds: `length` bytes with this hash, then some or all of the `pending` rows.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Progress {
-    /// With the pending rows.
+    /// Includes the pending rows.
     pub tally: Tally,
     pub length: u64,
     pub sha256: String,
     pub pending: String,
 }
 
-/// For people. A job compares fingerprints, so a Model's folder may move.
+/// Only for messages. A job compares fingerprints, so a Model's folder may move.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct ModelName {
     pub id: String,
@@ -53,14 +53,14 @@ pub struct Entry {
     /// When the job was first started, in seconds since 1970.
     pub created: u64,
     pub model: Option<ModelName>,
-    /// All that decides the output. A key never changes its name or meaning within a version.
+    /// Every setting that affects the output. A key never changes its name or meaning within a version.
     pub settings: Rest,
-    /// If the job was begun with a version 1 journal, how many rows were written under that.
+    /// Rows written under a version 1 journal, if the job began with one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version_1_rows: Option<usize>,
     #[serde(flatten)]
     pub progress: Progress,
-    /// What the output holds instead, if `--retry-failed` has just replaced it.
+    /// The draft's progress, while `--retry-failed` renames the draft over the output.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replacement: Option<Progress>,
 }
@@ -78,7 +78,7 @@ impl Entry {
         }
     }
 
-    /// A journal of any version up to this program's, in the current format.
+    /// Reads the current version, and migrates older ones.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let entry: Self = serde_json::from_slice(bytes).ok()?;
         match entry.vllm_inferencer_job {
@@ -126,7 +126,7 @@ impl Entry {
         self.settings.get(key).unwrap_or(&Value::Null)
     }
 
-    /// A setting as a user knows it.
+    /// A setting's name in messages.
     pub fn describe(&self, key: &str) -> String {
         match (key, &self.model) {
             ("input_sha256", _) => "the input's content".into(),

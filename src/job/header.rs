@@ -12,7 +12,7 @@ use crate::cli::job_flags::Quotes;
 
 pub const SEPARATORS: [u8; 4] = *b",;\t|";
 
-/// The header is looked for in so many rows.
+/// Rows searched for the header.
 const SAMPLE_ROWS: usize = 30;
 
 /// Excel's own limit.
@@ -38,15 +38,15 @@ fn names(record: &ByteRecord) -> Vec<String> {
 #[derive(Clone, Default)]
 pub struct Header {
     pub separator: u8,
-    /// How many records come before it.
+    /// Records above the header.
     pub index: usize,
     pub names: Vec<String>,
-    /// How many columns there are, with unnamed ones at the end.
+    /// Columns, including unnamed ones at the end.
     pub width: usize,
 }
 
 impl Header {
-    /// Its cells that are filled. A sentence with commas counts as one.
+    /// Counts the filled cells. A sentence with commas counts as one cell.
     fn breadth(&self) -> usize {
         self.names
             .iter()
@@ -59,11 +59,11 @@ impl Header {
         template.columns().find(|wanted| !self.names.iter().any(|name| is_same(name, wanted)))
     }
 
-    /// The first of the `rows` that has the template's columns, if all above it are narrower, as titles are.
+    /// The first row with the template's columns, provided that the rows above are narrower, as titles are.
     fn among(rows: &[Self], template: &PromptTemplate) -> Option<Self> {
         let fits = |row: &&Self| row.lacking(template).is_none();
         let first = rows.iter().find(fits)?;
-        // A title may be a column's name.
+        // A title may equal a column's name, so prefer a wider row right below.
         let next = rows[first.index + 1..].iter().find(|row| row.breadth() > 0).filter(fits);
         let header =
             next.filter(|next| first.names.len() == 1 && next.breadth() > 1).unwrap_or(first);
@@ -74,7 +74,7 @@ impl Header {
     }
 }
 
-/// In the `sample` of a file, under any separator.
+/// Finds the header in a `sample` from the file's start, trying every separator.
 pub fn find(sample: &[u8], template: &PromptTemplate, quotes: Quotes) -> Result<Header> {
     let readings = SEPARATORS.map(|separator| {
         let records = reader(sample, separator, quotes)
@@ -114,7 +114,7 @@ pub fn find(sample: &[u8], template: &PromptTemplate, quotes: Quotes) -> Result<
     }
     if header.names.len() > MOST_COLUMNS {
         return refuse(format!(
-            "the table has {} columns, and may have {MOST_COLUMNS}",
+            "the table has {} columns, and the limit is {MOST_COLUMNS}",
             header.names.len()
         ));
     }

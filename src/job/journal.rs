@@ -1,8 +1,8 @@
-//! `--output`, written so that the same command can go on with it after any end.
+//! `--output`, written so that the same command resumes the job however it stopped.
 //!
 //! Before rows are appended, the journal beside the output is replaced by one that has the hash of all
 //! earlier bytes, and the new rows themselves. So whatever stops a run, the output is the hashed bytes and
-//! then some of the new rows' bytes. Any other content is not ours, and nothing is ever cut off.
+//! then some of the new rows' bytes. Any other content is refused, and resuming never truncates.
 //!
 //! `--retry-failed` writes a draft, which is an output with a journal of its own, and then renames the
 //! draft over the output. During that rename the journal describes both files.
@@ -28,15 +28,15 @@ const REMEDY: &str = "name another --output, or add --overwrite to start again";
 pub struct Journal {
     path: PathBuf,
     output: File,
-    /// Those of the input.
+    /// Who may read the input.
     readers: Readers,
     entry: Entry,
-    /// Of all the output, once the pending rows are in it.
+    /// Hash of the whole output, including the pending rows.
     hash: Sha256,
     /// The end of the pending rows, which the output still lacks.
     missing: Vec<u8>,
     is_new: bool,
-    /// This run's values of the [`LIMITS`], if it retries failed rows.
+    /// With `--retry-failed`, this run's values of the [`LIMITS`].
     retry_limits: Option<Rest>,
 }
 
@@ -51,7 +51,7 @@ fn journal_path(output: &Path) -> PathBuf {
     output.with_added_extension("job")
 }
 
-/// Beside the file that any link leads to, so that a rename replaces that file.
+/// Follows symlinks, so that renaming the draft replaces the output and not a link to it.
 fn draft_path(output: &Path) -> io::Result<PathBuf> {
     Ok(output.canonicalize()?.with_added_extension("job.retry"))
 }
@@ -67,7 +67,7 @@ pub fn peek(output: &Path) -> Option<Entry> {
 }
 
 impl Journal {
-    /// Changes nothing yet, but for making an empty file.
+    /// Locks the output, creating an empty file if there is none. Writes nothing yet.
     pub fn open(path: &Path, input: &File, start: Start) -> Result<Self> {
         if let Ok((own, input)) = path.metadata().and_then(|own| Ok((own, input.metadata()?))) {
             if (own.dev(), own.ino()) == (input.dev(), input.ino()) {
@@ -76,7 +76,7 @@ impl Journal {
             if !own.is_file() {
                 return Err(refuse(
                     path,
-                    "is no regular file: name one, or drop --output to write to stdout",
+                    "is not a regular file: name one, or drop --output to write to stdout",
                 ));
             }
         }
@@ -89,7 +89,7 @@ impl Journal {
         if start != Start::Overwrite
             && let Some(entry) = journal.read_entry()?
         {
-            journal.go_on_from(entry)?;
+            journal.resume_from(entry)?;
         }
         Ok(journal)
     }
@@ -101,7 +101,10 @@ impl Journal {
             refuse(path, format_args!("cannot be written ({error}): name another --output"))
         })?;
         if let Err(fs::TryLockError::WouldBlock) = output.try_lock() {
-            return Err(refuse(path, "is being written by another run: wait for that, or stop it"));
+            return Err(refuse(
+                path,
+                "is being written by another run: wait for that run, or stop it",
+            ));
         }
         Ok(Self {
             path: path.into(),
@@ -120,20 +123,21 @@ impl Journal {
         let (path, is_empty) = (&journal_path(&self.path), self.output.metadata()?.len() == 0);
         match fs::read(path).map(|bytes| Entry::parse(&bytes)) {
             Ok(Some(entry)) => Ok((!is_empty).then_some(entry)),
-            Ok(None) => {
-                Err(refuse(path, format_args!("is no job that this release can read: {REMEDY}")))
-            }
+            Ok(None) => Err(refuse(
+                path,
+                format_args!("is not a journal that this release can read: {REMEDY}"),
+            )),
             Err(error) if error.kind() == ErrorKind::NotFound && is_empty => Ok(None),
             Err(error) if error.kind() == ErrorKind::NotFound => Err(refuse(
                 &self.path,
-                format_args!("exists, and no {} says that it is ours: {REMEDY}", path.display()),
+                format_args!("exists, but has no journal {}: {REMEDY}", path.display()),
             )),
             Err(error) => Err(refuse(path, format_args!("cannot be read: {error}"))),
         }
     }
 
-    /// Takes over from the run that wrote the `entry`, if the output is as that run left it.
-    fn go_on_from(&mut self, mut entry: Entry) -> Result<()> {
+    /// Resumes from the `entry`, if the output matches it.
+    fn resume_from(&mut self, mut entry: Entry) -> Result<()> {
         for progress in
             [entry.replacement.take(), Some(entry.progress.clone())].into_iter().flatten()
         {
@@ -154,7 +158,7 @@ impl Journal {
         Err(refuse(&self.path, format_args!("has changed since it was written: {REMEDY}")))
     }
 
-    /// Notes these `settings`, or refuses those that an earlier run had otherwise. Null is the same as absent.
+    /// Records a new job's `settings`, or refuses a resumed job's if they changed. Null equals absent.
     pub fn require(&mut self, settings: Rest) -> Result<()> {
         if self.is_new {
             self.entry.settings.extend(settings.into_iter().filter(|(_, value)| !value.is_null()));
@@ -172,14 +176,16 @@ impl Journal {
             return Ok(());
         }
         let retry = match changed.iter().all(|key| LIMITS.contains(&key.as_str())) {
-            true => "add --retry-failed to use it for the failed and the remaining rows, ",
+            true => {
+                "add --retry-failed to use the new value for the failed and the remaining rows, "
+            }
             false => "",
         };
         Err(refuse(
             &self.path,
             format_args!(
-                "was begun with other settings, so it cannot go on. Changed: {}. Put that back as {} has \
-                 it, {retry}{REMEDY}",
+                "was begun with other settings, so it cannot be resumed. Changed: {}. Restore what {} \
+                 records, {retry}{REMEDY}",
                 Vec::from_iter(changed.iter().map(|key| self.entry.describe(key))).join("; "),
                 journal_path(&self.path).display()
             ),
@@ -199,7 +205,7 @@ impl Journal {
         &self.entry.progress.tally
     }
 
-    /// Makes the output whole, or starts it with the `opening`, which has this `tally`.
+    /// Completes a resumed output's pending rows, or starts a new output with the `opening` and its `tally`.
     pub fn begin(&mut self, opening: String, tally: Tally) -> io::Result<()> {
         self.readers.restrict(&self.output).map_err(|error| {
             io::Error::other(format!(
@@ -208,7 +214,7 @@ impl Journal {
         })?;
         let draft = draft_path(&self.path)?;
         if self.is_new || !draft.exists() {
-            // An abandoned retry's files hold rows too.
+            // An abandoned retry's files hold the user's rows too, so remove them.
             [journal_path(&draft), draft].iter().for_each(|path| _ = fs::remove_file(path));
         }
         if !self.is_new {
@@ -218,9 +224,9 @@ impl Journal {
         self.append(opening, tally)
     }
 
-    /// Adds some `rows`, with which the job has come as far as the `tally` says.
+    /// Appends `rows`. The `tally` includes them.
     pub fn append(&mut self, rows: String, tally: Tally) -> io::Result<()> {
-        // The journal must not vouch for bytes that a power cut could still take.
+        // The journal must not vouch for bytes that a power cut could still lose.
         self.output.sync_data()?;
         let Progress { length, pending, .. } = &self.entry.progress;
         let (length, sha256) = (length + pending.len() as u64, self.sha256());
@@ -252,8 +258,7 @@ impl Journal {
         write().inspect_err(|_| _ = fs::remove_file(&next))
     }
 
-    /// The draft for a retry of this output, which must be whole. A draft that was begun for the same output
-    /// and limits goes on.
+    /// Opens a retry's draft, resuming one for the same output and limits. Call [`begin`](Self::begin) first.
     pub fn draft(&self) -> Result<Self> {
         let mut draft = Self::lock(&draft_path(&self.path)?, Readers::of(&self.output)?)?;
         draft.entry.settings = self.retry_limits.clone().unwrap_or_default();
@@ -262,7 +267,7 @@ impl Journal {
             && entry.settings == draft.entry.settings
         {
             // A damaged draft is simply written again.
-            let _ = draft.go_on_from(entry);
+            let _ = draft.resume_from(entry);
         }
         Ok(draft)
     }
@@ -287,7 +292,7 @@ impl Journal {
     }
 }
 
-/// Adds all that is left of the `source` to the `hash`, and says how many bytes that was.
+/// Hashes the rest of the `source`, and returns the number of bytes read.
 fn hash_all(hash: &mut Sha256, mut source: impl Read) -> io::Result<u64> {
     let (mut piece, mut total) = (vec![0; 1 << 16], 0);
     while let count @ 1.. = source.read(&mut piece)? {

@@ -34,7 +34,7 @@ impl Layout {
         }
     }
 
-    /// How many cells of these `records` have an apostrophe before a formula.
+    /// Counts the cells in `records` whose formula is escaped with an apostrophe.
     pub fn guarded_cells(&self, records: &str) -> usize {
         if let Self::Table(sheet) = self { sheet.guarded_cells(records) } else { 0 }
     }
@@ -60,8 +60,8 @@ impl Layout {
         }
     }
 
-    /// Whether a `record` is that of a failed row. Under a version 1 journal, a JSON line whose answer
-    /// `has_form` and was cut got no error.
+    /// Whether a `record` is a failed row's. `has_form` says that the row asked for structured output: under
+    /// a version 1 journal, a JSON line with such an answer got no error if the answer was cut.
     pub fn is_failure(&self, record: &str, has_form: bool) -> Result<bool> {
         if let Self::Table(sheet) = self {
             return Ok(sheet.is_failure(record));

@@ -1,4 +1,4 @@
-//! One pass over the input: a thread reads rows and starts them, and their answers are written in order.
+//! One pass over the input: a thread reads and starts rows, while the caller writes the answers in order.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::cli::input::TextFile;
 use crate::cli::interrupt::Interrupts;
 use crate::cli::terminal::{self, RowProgress};
 
-/// A retry passes on kept records in runs of about this size, so that failed rows far apart share a batch.
+/// A retry forwards kept records in chunks of about this size, so that failed rows far apart share a batch.
 const KEPT_BYTES: usize = 64 << 10;
 
 enum Step {
@@ -29,7 +29,7 @@ enum Step {
     Kept(Kept),
 }
 
-/// Consecutive records of an earlier output.
+/// Consecutive records that a retry copies from the earlier output.
 #[derive(Default)]
 struct Kept {
     records: String,
@@ -41,9 +41,9 @@ pub struct RowProcessor {
     pub reading: Reading,
     pub layout: Layout,
     pub answerer: Arc<dyn Answerer>,
-    /// How many rows may be under way.
+    /// The most rows in flight.
     pub ahead: usize,
-    /// The Tokens of this run's answers.
+    /// Tokens in this run's answers so far.
     pub tokens: usize,
 }
 
@@ -76,7 +76,7 @@ impl RowProcessor {
             let done = tally.rows;
             let Some(group) = interrupts.unless_interrupted(groups.next()) else {
                 return Err(InferenceError::IoError(format!(
-                    "interrupted after {done} of {total} rows: run the same command to go on"
+                    "interrupted after {done} of {total} rows: run the same command to resume"
                 )));
             };
             // The last entry has no pending rows, so that a finished journal holds none.
@@ -92,7 +92,8 @@ impl RowProcessor {
         }
     }
 
-    /// Starts the rows whose indices are `wanted`. Rows go on starting while the writer waits for the disk.
+    /// Starts the rows whose indices are `wanted`, and yields finished steps in order. The reader has its own
+    /// thread, so that rows keep starting while the writer waits for the disk.
     fn start_reader(
         &self,
         text: TextFile,
@@ -136,7 +137,7 @@ impl RowProcessor {
         Ok((groups, thread::Builder::new().name("reader".into()).spawn(read)?))
     }
 
-    /// The records of a `group` of steps, which are added to the `tally`.
+    /// Formats a `group` of steps as records, and counts them in the `tally`.
     fn lay_out(&mut self, group: Vec<Step>, tally: &mut Tally) -> Result<String> {
         let mut records = String::new();
         for step in group {
@@ -169,12 +170,14 @@ impl RowProcessor {
 type ReaderThread = thread::JoinHandle<Result<()>>;
 
 fn join(reader: ReaderThread) -> Result<()> {
-    reader.join().unwrap_or_else(|_| Err(InferenceError::IoError("reading crashed".into())))
+    reader.join().unwrap_or_else(|_| {
+        Err(InferenceError::IoError("the thread that reads --input crashed".into()))
+    })
 }
 
 pub fn unwritable(error: std::io::Error, done: usize, total: usize) -> InferenceError {
     InferenceError::IoError(format!(
-        "cannot write --output ({error}) after {done} of {total} rows: mend that, and run the same command \
-         to go on"
+        "cannot write --output ({error}) after {done} of {total} rows: fix that, and run the same command \
+         to resume"
     ))
 }

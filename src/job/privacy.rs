@@ -1,4 +1,4 @@
-//! Keeps a file that holds another file's rows as private as that file.
+//! Keeps a job's output and journal as private as its input.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -28,7 +28,7 @@ impl Readers {
         self.allowed_bits(self.group) & 0o666
     }
 
-    /// Takes all access to the `file` from those who are not among these readers.
+    /// Removes the `file`'s permissions for everyone but these readers.
     pub fn restrict(self, file: &File) -> io::Result<()> {
         let metadata = file.metadata()?;
         let mode = metadata.mode() & 0o777;

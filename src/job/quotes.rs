@@ -1,4 +1,4 @@
-//! What quotes mean in a table, and a reader that checks them.
+//! A reader that checks a table's quotes.
 
 use std::io::{self, Read};
 
@@ -41,7 +41,7 @@ impl<R> StrictQuotes<R> {
         ))
     }
 
-    /// The byte to pass on for this one, if any.
+    /// Consumes a byte, and returns the byte to emit, if any.
     fn step(&mut self, byte: u8) -> io::Result<Option<u8>> {
         let normalized = self.newlines.normalize(byte);
         self.state = match (self.state, byte) {

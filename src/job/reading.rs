@@ -13,7 +13,7 @@ use crate::api::json::Rest;
 use crate::cli::input::{TextFile, invalid};
 use crate::cli::job_flags::{Format, JobFlags, Quotes};
 
-/// Extensions of files that are no text.
+/// Extensions of binary files.
 pub const WORKBOOKS: [&str; 7] = ["xlsx", "xlsm", "xls", "ods", "numbers", "parquet", "gz"];
 
 pub const TABLES: [&str; 3] = ["csv", "tsv", "tab"];
@@ -26,13 +26,13 @@ pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
 pub struct Reading {
     pub path: PathBuf,
     pub format: Format,
-    /// Whether only the file's first line says that it has this format.
+    /// Whether the format was guessed from the first line, with no flag or known extension.
     pub is_guess: bool,
     pub is_array: bool,
     /// As `--quotes` gives it.
     pub quotes: Option<Quotes>,
     pub template: Option<PromptTemplate>,
-    /// Whether rows were answered before ambiguous files were refused. The rest must be read the same way.
+    /// Whether the job began in a release that accepted ambiguous files. Its reading must not change midway.
     is_settled: bool,
 }
 
@@ -53,7 +53,10 @@ impl Reading {
         let is_binary = opening.contains(['\0', char::REPLACEMENT_CHARACTER])
             && has_extension(path, &WORKBOOKS);
         if is_binary || opening.starts_with("PK\u{3}\u{4}") {
-            return Err(invalid(path, "this is no text file: save it as CSV UTF-8, or unpack it"));
+            return Err(invalid(
+                path,
+                "this is not a text file: save it as CSV UTF-8, or unpack it",
+            ));
         }
         let is_table = has_extension(path, &TABLES)
             && version_1_format.is_none_or(|format| format == Format::Csv);
@@ -84,7 +87,7 @@ impl Reading {
         })
     }
 
-    /// Refuses a file that can be read in two ways, unless its job is already under way.
+    /// Refuses an ambiguous file, or only warns if an earlier release began the job.
     pub fn doubt(&self, problem: impl Display, remedy: &str) -> Result<()> {
         static WARNED: Once = Once::new();
         if !self.is_settled {
@@ -92,8 +95,8 @@ impl Reading {
         }
         WARNED.call_once(|| {
             tracing::warn!(
-                "{}: {problem}. An earlier release began this job, which goes on reading the file as it \
-                 did. To start again, add --overwrite and {remedy}",
+                "{}: {problem}. An earlier release began this job, so the file is still read as that \
+                 release read it. To start again, add --overwrite and {remedy}",
                 self.path.display()
             );
         });

@@ -15,7 +15,7 @@ use vllm_inferencer::Result;
 
 use crate::cli::input::{TextFile, unreadable};
 
-/// Each block is checked before any row is made of it, at the cost of 8 bytes of memory.
+/// A block's checksum is verified before its rows are parsed. Each block costs 8 bytes of memory.
 const BLOCK_BYTES: usize = 64 << 10;
 
 pub struct Rereadable {
@@ -30,9 +30,9 @@ pub struct Rereadable {
 
 struct Content {
     file: File,
-    /// Stdin may stand in the middle of its file.
+    /// The input's offset in the file, since stdin may be positioned past the start.
     start: u64,
-    /// Of each block as it was first read. The last block is empty.
+    /// One for each block, from the first read. The last block is empty.
     checksums: Vec<u64>,
     has_changed: AtomicBool,
 }
@@ -74,12 +74,12 @@ impl Rereadable {
         TextFile::of(&self.path, Checked { content, next_block: 0, block: Cursor::default() })
     }
 
-    /// Whether a reading has met a changed block.
+    /// Whether any read has found a changed block.
     pub fn has_changed(&self) -> bool {
         self.content.has_changed.load(Relaxed)
     }
 
-    /// Whether the path now holds other content. An editor may replace the file, which no reading notices.
+    /// Whether the path now holds other content. Reads of the open file miss an editor's replacing it.
     pub fn is_outdated(&self) -> bool {
         let differs = |file: File| {
             self.content.checksums.iter().enumerate().any(|(index, &first)| {

@@ -15,14 +15,14 @@ pub struct EarlierOutput {
     records: BufReader<File>,
     layout: Layout,
     pub opening: String,
-    /// Whether a flag gives every row a form.
+    /// Whether a flag asks for structured output in every row.
     has_form: bool,
     /// Whether `--max-tokens` is given. The input cannot be edited, so the flag overrides a row's own limit.
     overrides_limit: bool,
 }
 
 impl EarlierOutput {
-    /// Stands after the first `skipped` rows.
+    /// Opens the output, positioned after the first `skipped` rows.
     pub fn open(args: &Args, path: &Path, layout: &Layout, skipped: usize) -> Result<Self> {
         let mut records = BufReader::new(File::open(path)?);
         let opening = layout.read_opening(&mut records)?;
@@ -31,7 +31,7 @@ impl EarlierOutput {
         Ok(Self { records, layout: layout.clone(), opening, has_form, overrides_limit })
     }
 
-    /// The next record, which is the `row`'s, if it is to be kept. Otherwise the row is made ready to run again.
+    /// Reads the `row`'s record, and returns it if the row succeeded. Otherwise prepares the row to run again.
     pub fn keep(&mut self, row: &mut Row) -> Result<Option<String>> {
         let record = self.layout.read_record(&mut self.records)?;
         if !self.layout.is_failure(&record, self.has_form || row.body().is_some_and(sets_form))? {

@@ -23,9 +23,9 @@ pub struct Row {
 pub enum Task {
     /// A line of a text file.
     Line(String),
-    /// A Prompt that was made of the row's cells.
+    /// A Prompt that the template made from the row's cells.
     Made(String),
-    /// A body of one of the routes.
+    /// An HTTP request body.
     Body(Rest),
     /// A line of an OpenAI batch file.
     Batch(Rest),
@@ -78,7 +78,7 @@ pub fn sets_form(body: &Rest) -> bool {
     sets(body, "structured_outputs") || kind.is_some_and(|kind| kind != "text")
 }
 
-/// A value of an answer as a table's cell has it.
+/// A JSON value as a table cell.
 pub fn as_text(value: &Value) -> String {
     match value {
         Value::Null => String::new(),

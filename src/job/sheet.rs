@@ -18,13 +18,13 @@ pub struct Sheet {
     separator: u8,
     has_bom: bool,
     inputs: Vec<String>,
-    /// Of the schema.
+    /// The JSON schema's top-level properties.
     properties: Vec<String>,
     labels: Vec<String>,
 }
 
 impl Sheet {
-    /// Unless the table is to have tabs, it is saved as the input was.
+    /// Without `has_tabs`, the separator is the input's, or a comma if the input has tabs or is not a table.
     pub fn new(
         survey: &Survey,
         has_bom: bool,
@@ -61,7 +61,7 @@ impl Sheet {
     pub fn header(&self) -> Result<String> {
         let mut unique = ColumnNames::default();
         let mut names = Vec::from_iter(self.inputs.iter().map(|name| unique.take(name)));
-        // These two keep their names before a property does.
+        // Reserved first, so that a property of the same name gets the suffix.
         let [answer, error] = ["answer", "error"].map(|name| unique.take(name));
         names.push(answer);
         names.extend(self.properties.iter().map(|name| unique.take(name)));
@@ -112,7 +112,7 @@ impl Sheet {
     fn line(&self, mut cells: Vec<String>) -> Result<String> {
         // An apostrophe makes a spreadsheet show the cell as text.
         cells.iter_mut().filter(|cell| is_formula(cell)).for_each(|cell| cell.insert(0, '\''));
-        // A spreadsheet that expects another separator would start a cell after it.
+        // A spreadsheet that expects another separator would split an unquoted cell there.
         let is_safe = !cells.iter().any(|cell| cell.contains([',', ';', '\t']));
         let quotes = if is_safe { QuoteStyle::Necessary } else { QuoteStyle::NonNumeric };
         let mut line = Vec::new();
@@ -126,7 +126,7 @@ impl Sheet {
     }
 }
 
-/// Whether a spreadsheet would evaluate the `cell`, which is no plain number.
+/// Whether a spreadsheet would evaluate the `cell`. Plain numbers do not count.
 pub fn is_expression(cell: &str) -> bool {
     let start = cell.trim_start();
     start.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])

@@ -63,7 +63,7 @@ fn read_lines(reading: &Reading, mut file: TextFile, visit: Visit) -> Result<()>
 
 /// Reads an item at a time, so that the array's size does not matter.
 fn read_array(reading: &Reading, file: TextFile, visit: Visit) -> Result<()> {
-    /// The function returns whether to go on.
+    /// Calls a function with each item's number and JSON, until the function returns false.
     struct Items<'a>(&'a mut dyn FnMut(usize, &str) -> bool);
 
     impl<'de> Visitor<'de> for Items<'_> {
@@ -102,7 +102,9 @@ fn read_array(reading: &Reading, file: TextFile, visit: Visit) -> Result<()> {
     let mut parser = serde_json::Deserializer::from_reader(bytes);
     let parsed = parser.deserialize_seq(Items(&mut each)).and_then(|()| parser.end());
     visited?;
-    parsed.map_err(|error| invalid(&reading.path, format!("not one JSON array ({error}): mend it")))
+    parsed.map_err(|error| {
+        invalid(&reading.path, format!("not one JSON array ({error}): fix the file"))
+    })
 }
 
 fn object(reading: &Reading, line: usize, text: &str) -> Result<Row> {

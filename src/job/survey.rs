@@ -13,7 +13,7 @@ use crate::cli::input::TextFile;
 #[derive(Default)]
 pub struct Survey {
     pub rows: usize,
-    /// The names of the rows' cells, as they first come. There are more than [`MOST_COLUMNS`] if some are left out.
+    /// Column names in order of first appearance. Collecting stops at one more than [`MOST_COLUMNS`].
     pub columns: Vec<String>,
     pub separator: Option<u8>,
 }

@@ -16,10 +16,10 @@ use crate::cli::input::{Newlines, invalid, unreadable};
 use crate::cli::job_flags::Quotes;
 use crate::cli::terminal;
 
-/// For a table of one column, whose cells need not quote any of the others.
+/// The separator for a table of one column, whose cells may hold the usual separators unquoted.
 const NO_SEPARATOR: u8 = 0x1f;
 
-/// The header is looked for in so many bytes.
+/// Bytes searched for the header.
 const SAMPLE_BYTES: u64 = 256 << 10;
 
 /// Gives `visit` each row that is not empty, and returns the separator.
@@ -35,7 +35,7 @@ pub fn read(
     let sampled = source.by_ref().take(SAMPLE_BYTES).read_to_end(&mut sample);
     sampled.map_err(|error| unreadable(path, error))?;
     if sample.contains(&0) {
-        return Err(invalid(path, "has NUL characters, so it is no text: save it as CSV UTF-8"));
+        return Err(invalid(path, "has NUL characters, so it is not text: save it as CSV UTF-8"));
     }
     if sample.trim_ascii().is_empty() {
         return Err(no_prompts(path));
@@ -100,7 +100,7 @@ pub fn read(
     Ok(header.separator)
 }
 
-/// A title is narrower than its table. Above a single column, only an empty line tells it from a row.
+/// A title is narrower than its table. Above a single column, only an empty line tells a title from a row.
 fn skip_title(reading: &Reading, header: &Header, title_line: usize, line: usize) -> Result<()> {
     static SAID: Once = Once::new();
     if header.width == 1 && title_line + 1 == line {
@@ -111,7 +111,7 @@ fn skip_title(reading: &Reading, header: &Header, title_line: usize, line: usize
     }
     let path = reading.path.display();
     SAID.call_once(|| {
-        terminal::say(format_args!("{path} has a title, and its header at line {line}"))
+        terminal::say(format_args!("{path} has a title: its header is at line {line}"))
     });
     Ok(())
 }
@@ -135,7 +135,7 @@ fn count_lone_returns(cell: &[u8]) -> usize {
     cell.split(|&byte| byte == b'\r').skip(1).filter(|after| !after.starts_with(b"\n")).count()
 }
 
-/// The names of a table's columns. One past the header's last name exists once a row has a cell there.
+/// A table's column names. A column past the header's last name is added when a row has a cell there.
 struct Columns {
     names: Vec<String>,
     unique: ColumnNames,
@@ -159,7 +159,7 @@ impl Columns {
         self.names.push(self.unique.take(if name.is_empty() { &numbered } else { name }));
     }
 
-    /// The cells of a `record`, whose last one that is not blank is number `filled`.
+    /// The cells of a `record`. `filled` is its [`count_filled`].
     fn cells(&mut self, record: &ByteRecord, filled: usize) -> Cells {
         let count = filled.max(self.named).min(MOST_COLUMNS);
         (self.names.len()..count).for_each(|_| self.push(""));

@@ -94,7 +94,7 @@ fn a_job_that_a_correction_touches_keeps_its_rows_gets_the_rest_and_says_so() {
         ("phones", &["apostrophe"]),
         ("digits", &["keep their digits"]),
         ("unnamed", &["past the header's last name"]),
-        ("sentences", &["first line is no Prompt"]),
+        ("sentences", &["first line is the header"]),
         ("table as lines", &["look like a table"]),
         ("quotes", &["--quotes literal"]),
     ];
