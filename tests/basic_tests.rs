@@ -2,8 +2,8 @@
 
 mod common;
 
-use common::{Case, SMOLLM2, cases, engine, skip};
-use vllm_inferencer::{Device, Engine, EngineOptions, Kernels, ModelLoader, Request};
+use common::{Case, SMOLLM2, assert_mentions, cases, engine, skip};
+use vllm_inferencer::{Device, Engine, EngineOptions, FinishReason, Kernels, ModelLoader, Request};
 
 fn matches_transformers(model: &str, files: &[&str], kernels: Kernels, logprobs: bool) {
     let engine = engine(model, kernels, |_| {});
@@ -45,11 +45,14 @@ fn smollm2_matches_transformers_on_prompts_and_chats() {
 }
 
 #[test]
-fn the_edge_fixtures_reach_the_edges() {
-    let edges = cases("gpt2_edges.jsonl");
-    assert!(edges.iter().any(|case| (case.prompt_ids.len(), case.token_ids.len()) == (1016, 8)));
-    assert!(edges.iter().any(|case| case.completion.ends_with(char::REPLACEMENT_CHARACTER)));
-    assert!(edges.iter().any(|case| case.finish_reason == "stop"));
+fn generations_end_at_a_full_context_inside_a_character_and_at_the_end_token() {
+    let (engine, edges) = (engine("gpt2", Kernels::Tuned, |_| {}), cases("gpt2_edges.jsonl"));
+    let [full, split, ended] = [0, 1, 2].map(|at| engine.generate(edges[at].request()).unwrap());
+    assert_eq!((full.prompt_tokens, full.tokens_generated), (1016, 8));
+    let refusal = engine.generate(edges[0].request().max_tokens(9)).unwrap_err();
+    assert_mentions(&refusal.to_string(), &["room for 8"]);
+    assert_eq!(split.completion, "😀\u{fffd}");
+    assert_eq!((ended.finish_reason, &*ended.completion), (FinishReason::Stop, " Facebook."));
 }
 
 #[test]

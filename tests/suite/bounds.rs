@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::common::server::{Server, finish, until};
+use crate::common::server::{Server, finish, is_silent, until};
 use crate::common::tenants::{Tenants, post_as};
-use crate::common::{binary, tiny};
+use crate::common::{assert_mentions, binary, tiny};
 
 const AS_A: &str = "Authorization: Bearer a-key\r\n";
 const MIB: f64 = (1 << 20) as f64;
@@ -133,12 +133,31 @@ fn encoding_stops_once_the_context_is_exceeded() {
 
 #[test]
 fn the_queues_time_limit_counts_from_arrival() {
-    let server = Server::gpt2(&["--no-kv-cache", "--max-batch", "1", "--queue-timeout", "1"]);
-    let mut slow = sent(&server, "POST /generate HTTP/1.0\r\nContent-Length: 30\r\n\r\n");
-    std::thread::sleep(Duration::from_millis(1500));
-    slow.write_all(br#"{"prompt":"a","max_tokens":1} "#).unwrap();
-    // It is late, but nothing keeps it from starting.
-    assert!(finish(slow)["time_ms"].as_u64().unwrap() >= 1000);
+    let server = Server::gpt2(&["--no-kv-cache", "--max-batch", "1", "--queue-timeout", "3"]);
+    // `100 Continue` shows that a request has arrived. Its body follows after the limit.
+    let [mut unhindered, mut queued] = [(); 2].map(|()| {
+        let head = "Host: test\r\nConnection: close\r\nExpect: 100-continue\r\nContent-Length: 29";
+        let mut socket = sent(&server, &format!("POST /generate HTTP/1.1\r\n{head}\r\n\r\n"));
+        socket.read_exact(&mut [0; b"HTTP/1.1 100 Continue\r\n\r\n".len()]).unwrap();
+        socket
+    });
+    std::thread::sleep(Duration::from_secs(3));
+    let body = br#"{"prompt":"a","max_tokens":1}"#;
+    unhindered.write_all(body).unwrap();
+    assert!(finish(unhindered)["time_ms"].as_u64().unwrap() >= 3000);
+
+    let tokens = || {
+        server.metric(r#"inference_tokens_total{direction="out",model="openai-community/gpt2",tenant="default"}"#)
+    };
+    let running = server.begin(&json!({"prompt": "Once upon a time", "max_tokens": 512}));
+    until(|| tokens() > 1.0);
+    queued.write_all(body).unwrap();
+    // The batch is full for only three more steps. A limit that counted from now would let the request start.
+    until(|| !is_silent(&queued) || server.metric("vllm:num_requests_waiting") > 0.0);
+    let before = tokens();
+    until(|| !is_silent(&queued) || tokens() >= before + 3.0);
+    drop(running);
+    assert_mentions(&finish(queued)["error"].to_string(), &["--queue-timeout"]);
 }
 
 #[test]

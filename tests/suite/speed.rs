@@ -149,13 +149,26 @@ fn every_source_of_drafts_parses_from_its_name() {
 
 /// An intrinsic that is not inlined into its kernel gives the same bits, 30 times as slowly.
 #[test]
+#[cfg(target_arch = "x86_64")]
 fn no_kernel_calls_its_multiply_add_as_a_function() {
-    let program =
-        String::from_utf8_lossy(&std::fs::read(crate::common::BINARY).unwrap()).into_owned();
-    for intrinsic in
-        ["_mm256_fmadd_ps", "_mm512_fmadd_ps", "_mm256_madd_epi16", "_mm512_madd_epi16"]
-    {
-        // As it stands in a mangled name.
-        assert!(!program.contains(&format!("{}{intrinsic}", intrinsic.len())), "{intrinsic}");
+    use std::arch::x86_64::*;
+
+    let read = |path: &std::path::Path| {
+        String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned()
+    };
+    let mangled = |name: &str| format!("{}{name}", name.len());
+    let program = read(crate::common::BINARY.as_ref());
+    assert!(program.contains(&(mangled("vllm_inferencer") + &mangled("ops"))), "no symbols");
+    let control = read(&std::env::current_exe().unwrap());
+    for (name, address) in [
+        ("_mm256_fmadd_ps", _mm256_fmadd_ps as *const ()),
+        ("_mm512_fmadd_ps", _mm512_fmadd_ps as *const ()),
+        ("_mm256_madd_epi16", _mm256_madd_epi16 as *const ()),
+        ("_mm512_madd_epi16", _mm512_madd_epi16 as *const ()),
+    ] {
+        // Taking the address gives this test's own executable the function, which the search must find.
+        std::hint::black_box(address);
+        assert!(control.contains(&mangled(name)), "the search misses {name}");
+        assert!(!program.contains(&mangled(name)), "{name} is not inlined");
     }
 }
