@@ -226,5 +226,5 @@ fn the_journal_has_stable_keys_and_names_the_model() {
         "input_sha256 input_format max_tokens temperature seed model_fingerprint context_tokens"
     );
     crate::common::set(&path, "vllm_inferencer_job", json!(3));
-    job.run(&[]).fails(2, &["no job that this release can read"]);
+    job.run(&[]).fails(2, &["not a journal that this release can read"]);
 }
