@@ -156,9 +156,12 @@ fn no_kernel_calls_its_multiply_add_as_a_function() {
     let read = |path: &std::path::Path| {
         String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned()
     };
-    let mangled = |name: &str| format!("{}{name}", name.len());
+    // A mangled name follows its length. The v0 scheme adds an underscore before a leading one.
+    let has_symbol = |file: &str, name: &str| {
+        ["", "_"].iter().any(|gap| file.contains(&format!("{}{gap}{name}", name.len())))
+    };
     let program = read(crate::common::BINARY.as_ref());
-    assert!(program.contains(&(mangled("vllm_inferencer") + &mangled("ops"))), "no symbols");
+    assert!(has_symbol(&program, "vllm_inferencer"), "the binary has no symbols");
     let control = read(&std::env::current_exe().unwrap());
     for (name, address) in [
         ("_mm256_fmadd_ps", _mm256_fmadd_ps as *const ()),
@@ -168,7 +171,7 @@ fn no_kernel_calls_its_multiply_add_as_a_function() {
     ] {
         // Taking the address gives this test's own executable the function, which the search must find.
         std::hint::black_box(address);
-        assert!(control.contains(&mangled(name)), "the search misses {name}");
-        assert!(!program.contains(&mangled(name)), "{name} is not inlined");
+        assert!(has_symbol(&control, name), "the search misses {name}");
+        assert!(!has_symbol(&program, name), "{name} is not inlined");
     }
 }
