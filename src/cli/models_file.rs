@@ -14,12 +14,12 @@ const LARGEST_FILE: usize = 1 << 20;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "models: and below it a list of entries, each with an id")]
 struct File {
-    models: Vec<Written>,
+    models: Vec<RawEntry>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an entry such as `- id: openai-community/gpt2`")]
-struct Written {
+struct RawEntry {
     id: String,
     name: Option<String>,
     revision: Option<String>,
@@ -28,7 +28,7 @@ struct Written {
     adapters: Option<Mapping>,
 }
 
-/// One Model. The flags supply what it leaves out.
+/// One Model. The flags supply the fields that are left out.
 #[derive(Default)]
 pub struct Entry {
     pub id: String,
@@ -36,11 +36,11 @@ pub struct Entry {
     pub revision: Option<String>,
     pub precision: Option<Precision>,
     pub max_tokens_limit: Option<usize>,
-    /// Each one's name, and its id or folder.
+    /// Each adapter's name, and its id or folder.
     pub adapters: Vec<(String, String)>,
 }
 
-/// At least one.
+/// Returns at least one entry.
 pub fn read(path: &Path) -> Result<Vec<Entry>> {
     let refuse = |problem: &dyn Display| {
         InferenceError::invalid(
@@ -50,22 +50,20 @@ pub fn read(path: &Path) -> Result<Vec<Entry>> {
     };
     let text = TextFile::open(path)?.into_prompt()?;
     if text.len() > LARGEST_FILE {
-        return Err(refuse(&format_args!("it is over {} MiB", LARGEST_FILE >> 20)));
+        return Err(refuse(&format_args!("the file is over {} MiB", LARGEST_FILE >> 20)));
     }
     let File { models } = yaml_serde::from_str(&text).map_err(|error| refuse(&error))?;
     if models.is_empty() {
         return Err(refuse(&"models is empty: list at least one"));
     }
     let folder = path.parent().unwrap_or(Path::new(""));
-    let entry = |(at, written): (usize, Written)| {
-        written
-            .into_entry(folder)
-            .map_err(|problem| refuse(&format_args!("models[{at}]: {problem}")))
+    let entry = |(at, raw): (usize, RawEntry)| {
+        raw.into_entry(folder).map_err(|problem| refuse(&format_args!("models[{at}]: {problem}")))
     };
     models.into_iter().enumerate().map(entry).collect()
 }
 
-impl Written {
+impl RawEntry {
     /// Paths that start with a dot are relative to the file's `folder`.
     fn into_entry(self, folder: &Path) -> Result<Entry, String> {
         let Self { id, name, revision, quantization, max_tokens, adapters } = self;

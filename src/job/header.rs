@@ -12,7 +12,7 @@ use crate::cli::job_flags::Quotes;
 
 pub const SEPARATORS: [u8; 4] = *b",;\t|";
 
-/// The header is looked for in so many rows.
+/// Rows searched for the header.
 const SAMPLE_ROWS: usize = 30;
 
 /// Excel's own limit.
@@ -38,15 +38,15 @@ fn names(record: &ByteRecord) -> Vec<String> {
 #[derive(Clone, Default)]
 pub struct Header {
     pub separator: u8,
-    /// How many records come before it.
-    pub place: usize,
+    /// Records above the header.
+    pub index: usize,
     pub names: Vec<String>,
-    /// How many columns there are, with unnamed ones at the end.
+    /// Columns, including unnamed ones at the end.
     pub width: usize,
 }
 
 impl Header {
-    /// Its cells that are filled. A sentence with commas counts as one.
+    /// Counts the filled cells. A sentence with commas counts as one cell.
     fn breadth(&self) -> usize {
         self.names
             .iter()
@@ -59,43 +59,43 @@ impl Header {
         template.columns().find(|wanted| !self.names.iter().any(|name| is_same(name, wanted)))
     }
 
-    /// The first of the `rows` that has the template's columns, if all above it are narrower, as titles are.
+    /// The first row with the template's columns, provided that the rows above are narrower, as titles are.
     fn among(rows: &[Self], template: &PromptTemplate) -> Option<Self> {
         let fits = |row: &&Self| row.lacking(template).is_none();
         let first = rows.iter().find(fits)?;
-        // A title may be a column's name.
-        let next = rows[first.place + 1..].iter().find(|row| row.breadth() > 0).filter(fits);
+        // A title may equal a column's name, so prefer a wider row right below.
+        let next = rows[first.index + 1..].iter().find(|row| row.breadth() > 0).filter(fits);
         let header =
             next.filter(|next| first.names.len() == 1 && next.breadth() > 1).unwrap_or(first);
-        rows[..header.place]
+        rows[..header.index]
             .iter()
             .all(|above| above.breadth() < header.names.len().max(2))
             .then(|| header.clone())
     }
 }
 
-/// In the `sample` of a file, under any separator.
+/// Finds the header in a `sample` from the file's start, trying every separator.
 pub fn find(sample: &[u8], template: &PromptTemplate, quotes: Quotes) -> Result<Header> {
     let readings = SEPARATORS.map(|separator| {
         let records = reader(sample, separator, quotes)
             .into_byte_records()
             .map_while(Result::ok)
             .take(SAMPLE_ROWS);
-        Vec::from_iter(records.enumerate().map(|(place, record)| Header {
+        Vec::from_iter(records.enumerate().map(|(index, record)| Header {
             separator,
-            place,
+            index,
             names: names(&record),
             width: record.len(),
         }))
     });
     let found = readings.iter().filter_map(|rows| Header::among(rows, template));
     let Some(header) =
-        found.min_by_key(|header| (Reverse(header.breadth()), header.place, Reverse(header.width)))
+        found.min_by_key(|header| (Reverse(header.breadth()), header.index, Reverse(header.width)))
     else {
         let likeliest = readings
             .into_iter()
             .flatten()
-            .min_by_key(|row| (Reverse(row.breadth()), row.place))
+            .min_by_key(|row| (Reverse(row.breadth()), row.index))
             .unwrap_or_default();
         let wanted = likeliest.lacking(template).or(template.columns().next()).unwrap_or_default();
         return Err(no_column(
@@ -114,7 +114,7 @@ pub fn find(sample: &[u8], template: &PromptTemplate, quotes: Quotes) -> Result<
     }
     if header.names.len() > MOST_COLUMNS {
         return refuse(format!(
-            "the table has {} columns, and may have {MOST_COLUMNS}",
+            "the table has {} columns, and the limit is {MOST_COLUMNS}",
             header.names.len()
         ));
     }

@@ -1,14 +1,13 @@
-//! One pass over the input: a thread reads rows and starts them, and their answers are written in order.
+//! One pass over the input: a thread reads and starts rows, while the caller writes the answers in order.
 
 use std::ops::Range;
-use std::pin::pin;
 use std::sync::Arc;
 use std::thread;
 
 use futures::channel::mpsc;
 use futures::executor::block_on;
-use futures::future::{self, BoxFuture};
-use futures::{FutureExt, SinkExt, StreamExt};
+use futures::future;
+use futures::{FutureExt, SinkExt, Stream, StreamExt};
 use vllm_inferencer::{InferenceError, Result};
 
 use super::entry::Tally;
@@ -22,7 +21,7 @@ use crate::cli::input::TextFile;
 use crate::cli::interrupt::Interrupts;
 use crate::cli::terminal::{self, RowProgress};
 
-/// A retry passes on kept records in runs of about this size, so that failed rows far apart share a batch.
+/// A retry forwards kept records in chunks of about this size, so that failed rows far apart share a batch.
 const KEPT_BYTES: usize = 64 << 10;
 
 enum Step {
@@ -30,7 +29,7 @@ enum Step {
     Kept(Kept),
 }
 
-/// Consecutive records of an earlier output.
+/// Consecutive records that a retry copies from the earlier output.
 #[derive(Default)]
 struct Kept {
     records: String,
@@ -38,21 +37,20 @@ struct Kept {
 }
 
 /// Runs a job's rows, in one pass or, with a retry, two.
-pub struct Runner {
+pub struct RowProcessor {
     pub reading: Reading,
     pub layout: Layout,
     pub answerer: Arc<dyn Answerer>,
-    /// How many rows may be under way.
+    /// The most rows in flight.
     pub ahead: usize,
-    /// The Tokens of this run's answers.
+    /// Tokens in this run's answers so far.
     pub tokens: usize,
 }
 
-impl Runner {
+impl RowProcessor {
     /// Answers every row of the `text` on stdout.
     pub fn print(&mut self, text: TextFile, total: Option<usize>) -> Result<Tally> {
-        let (steps, reader) = self.start_reader(text, 0..usize::MAX, None)?;
-        let mut groups = pin!(steps.buffered(self.ahead).ready_chunks(self.ahead));
+        let (mut groups, reader) = self.start_reader(text, 0..usize::MAX, None)?;
         let (mut tally, progress) = (Tally::default(), RowProgress::start(0, total)?);
         while let Some(group) = block_on(groups.next()) {
             let records = self.lay_out(group, &mut tally)?;
@@ -72,14 +70,13 @@ impl Runner {
         interrupts: &mut Interrupts,
     ) -> Result<()> {
         let mut tally = journal.tally().clone();
-        let (steps, reader) = self.start_reader(text, tally.rows..total, earlier)?;
-        let mut groups = pin!(steps.buffered(self.ahead).ready_chunks(self.ahead));
+        let (mut groups, reader) = self.start_reader(text, tally.rows..total, earlier)?;
         let progress = RowProgress::start(tally.rows, Some(total))?;
         loop {
             let done = tally.rows;
             let Some(group) = interrupts.unless_interrupted(groups.next()) else {
                 return Err(InferenceError::IoError(format!(
-                    "interrupted after {done} of {total} rows: run the same command to go on"
+                    "interrupted after {done} of {total} rows: run the same command to resume"
                 )));
             };
             // The last entry has no pending rows, so that a finished journal holds none.
@@ -95,13 +92,14 @@ impl Runner {
         }
     }
 
-    /// Starts the rows whose indices are `wanted`. Rows go on starting while the writer waits for the disk.
+    /// Starts the rows whose indices are `wanted`, and yields finished steps in order. The reader has its own
+    /// thread, so that rows keep starting while the writer waits for the disk.
     fn start_reader(
         &self,
         text: TextFile,
         wanted: Range<usize>,
         mut earlier: Option<EarlierOutput>,
-    ) -> Result<(mpsc::Receiver<BoxFuture<'static, Step>>, Reader)> {
+    ) -> Result<(impl Stream<Item = Vec<Step>> + Unpin + use<>, ReaderThread)> {
         let (mut sender, steps) = mpsc::channel(self.ahead);
         let (reading, answerer) = (self.reading.clone(), Arc::clone(&self.answerer));
         let read = move || {
@@ -135,10 +133,11 @@ impl Runner {
             })
             .map(drop)
         };
-        Ok((steps, thread::Builder::new().name("reader".into()).spawn(read)?))
+        let groups = steps.buffered(self.ahead).ready_chunks(self.ahead);
+        Ok((groups, thread::Builder::new().name("reader".into()).spawn(read)?))
     }
 
-    /// The records of a `group` of steps, which are added to the `tally`.
+    /// Formats a `group` of steps as records, and counts them in the `tally`.
     fn lay_out(&mut self, group: Vec<Step>, tally: &mut Tally) -> Result<String> {
         let mut records = String::new();
         for step in group {
@@ -168,15 +167,17 @@ impl Runner {
     }
 }
 
-type Reader = thread::JoinHandle<Result<()>>;
+type ReaderThread = thread::JoinHandle<Result<()>>;
 
-fn join(reader: Reader) -> Result<()> {
-    reader.join().unwrap_or_else(|_| Err(InferenceError::IoError("reading crashed".into())))
+fn join(reader: ReaderThread) -> Result<()> {
+    reader.join().unwrap_or_else(|_| {
+        Err(InferenceError::IoError("the thread that reads --input crashed".into()))
+    })
 }
 
 pub fn unwritable(error: std::io::Error, done: usize, total: usize) -> InferenceError {
     InferenceError::IoError(format!(
-        "cannot write --output ({error}) after {done} of {total} rows: mend that, and run the same command \
-         to go on"
+        "cannot write --output ({error}) after {done} of {total} rows: fix that, and run the same command \
+         to resume"
     ))
 }

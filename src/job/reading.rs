@@ -10,10 +10,10 @@ use super::cells::is_same;
 use super::header::SEPARATORS;
 use super::row::PromptTemplate;
 use crate::api::json::Rest;
-use crate::cli::input::invalid;
-use crate::cli::job_flags::{Format, Quotes};
+use crate::cli::input::{TextFile, invalid};
+use crate::cli::job_flags::{Format, JobFlags, Quotes};
 
-/// Extensions of files that are no text.
+/// Extensions of binary files.
 pub const WORKBOOKS: [&str; 7] = ["xlsx", "xlsm", "xls", "ods", "numbers", "parquet", "gz"];
 
 pub const TABLES: [&str; 3] = ["csv", "tsv", "tab"];
@@ -22,42 +22,49 @@ pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     extensions.iter().any(|one| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(one)))
 }
 
-/// What is known of the input before it is looked at.
-pub struct Stated {
-    pub format: Option<Format>,
-    pub quotes: Option<Quotes>,
-    pub template: Option<PromptTemplate>,
-    /// The format in which a job with a version 1 journal has been reading this input.
-    pub version_1_format: Option<Format>,
-}
-
 #[derive(Clone)]
 pub struct Reading {
     pub path: PathBuf,
     pub format: Format,
-    /// Whether only the file's first line says that it has this format.
+    /// Whether the format was guessed from the first line, with no flag or known extension.
     pub is_guess: bool,
     pub is_array: bool,
     /// As `--quotes` gives it.
     pub quotes: Option<Quotes>,
     pub template: Option<PromptTemplate>,
-    /// Whether rows were answered before ambiguous files were refused. The rest must be read the same way.
+    /// Whether the job began in a release that accepted ambiguous files. Its reading must not change midway.
     is_settled: bool,
 }
 
 impl Reading {
-    /// Unless the format is stated, the name of the file settles it, or else its `opening`.
-    pub fn detect(path: &Path, opening: &str, stated: Stated) -> Result<Self> {
+    /// The format comes from `--input-format`, or else the file's extension, or else the start of the `text`.
+    /// `version_1_format` is how a job with a version 1 journal has been reading this input.
+    pub fn detect(
+        path: &Path,
+        text: &mut TextFile,
+        flags: &JobFlags,
+        version_1_format: Option<Format>,
+    ) -> Result<Self> {
+        let template = match &flags.prompt_template {
+            Some(template) => Some(PromptTemplate::parse(template)?),
+            None => flags.prompt_column.as_deref().map(PromptTemplate::column),
+        };
+        let opening = &text.opening()?;
         let is_binary = opening.contains(['\0', char::REPLACEMENT_CHARACTER])
             && has_extension(path, &WORKBOOKS);
         if is_binary || opening.starts_with("PK\u{3}\u{4}") {
-            return Err(invalid(path, "this is no text file: save it as CSV UTF-8, or unpack it"));
+            return Err(invalid(
+                path,
+                "this is not a text file: save it as CSV UTF-8, or unpack it",
+            ));
         }
-        let Stated { format: given, quotes, template, version_1_format } = stated;
         let is_table = has_extension(path, &TABLES)
             && version_1_format.is_none_or(|format| format == Format::Csv);
         let is_json = has_extension(path, &["jsonl", "ndjson", "json"]);
-        let known = given.or(is_table.then_some(Format::Csv)).or(is_json.then_some(Format::Json));
+        let known = flags
+            .input_format
+            .or(is_table.then_some(Format::Csv))
+            .or(is_json.then_some(Format::Json));
         let first_line = opening.split(['\r', '\n']).next().unwrap_or_default();
         let mut format = known.unwrap_or(match () {
             () if opens_json(opening) => Format::Json,
@@ -74,13 +81,13 @@ impl Reading {
             format,
             is_guess: known.is_none(),
             is_array: matches!(format, Format::Json | Format::Batch) && opening.starts_with('['),
-            quotes,
+            quotes: flags.quotes,
             template,
             is_settled: version_1_format.is_some(),
         })
     }
 
-    /// Refuses a file that can be read in two ways, unless its job is already under way.
+    /// Refuses an ambiguous file, or only warns if an earlier release began the job.
     pub fn doubt(&self, problem: impl Display, remedy: &str) -> Result<()> {
         static WARNED: Once = Once::new();
         if !self.is_settled {
@@ -88,8 +95,8 @@ impl Reading {
         }
         WARNED.call_once(|| {
             tracing::warn!(
-                "{}: {problem}. An earlier release began this job, which goes on reading the file as it \
-                 did. To start again, add --overwrite and {remedy}",
+                "{}: {problem}. An earlier release began this job, so the file is still read as that \
+                 release read it. To start again, add --overwrite and {remedy}",
                 self.path.display()
             );
         });

@@ -9,27 +9,30 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use encoding_rs::Encoding;
 use sha2::{Digest, Sha256};
 use vllm_inferencer::Result;
 
 use crate::cli::input::{TextFile, unreadable};
 
-/// Each block is checked before any row is made of it, at the cost of 8 bytes of memory.
+/// A block's checksum is verified before its rows are parsed. Each block costs 8 bytes of memory.
 const BLOCK_BYTES: usize = 64 << 10;
 
 pub struct Rereadable {
-    path: PathBuf,
+    pub path: PathBuf,
     /// Whether the file is the one at `path`, and neither stdin nor a copy.
     is_named: bool,
     content: Arc<Content>,
     pub sha256: String,
+    /// Whether the file starts with a byte-order mark, which an output table then gets too.
+    pub has_bom: bool,
 }
 
 struct Content {
     file: File,
-    /// Stdin may stand in the middle of its file.
+    /// The input's offset in the file, since stdin may be positioned past the start.
     start: u64,
-    /// Of each block as it was first read. The last block is empty.
+    /// One for each block, from the first read. The last block is empty.
     checksums: Vec<u64>,
     has_changed: AtomicBool,
 }
@@ -57,6 +60,7 @@ impl Rereadable {
             Ok(Self {
                 path: path.into(),
                 is_named: is_regular && path != "-" && start == 0,
+                has_bom: Encoding::for_bom(&read_block(&file, start, 0)?).is_some(),
                 content: Arc::new(Content { file, start, checksums, has_changed: false.into() }),
                 sha256: hex::encode(hash.finalize()),
             })
@@ -65,17 +69,17 @@ impl Rereadable {
     }
 
     /// The text from its start. Reading it fails at the first block that has changed.
-    pub fn text(&self) -> Result<TextFile> {
+    pub fn text(&self) -> TextFile {
         let content = Arc::clone(&self.content);
         TextFile::of(&self.path, Checked { content, next_block: 0, block: Cursor::default() })
     }
 
-    /// Whether a reading has met a changed block.
+    /// Whether any read has found a changed block.
     pub fn has_changed(&self) -> bool {
         self.content.has_changed.load(Relaxed)
     }
 
-    /// Whether the path now holds other content. An editor may replace the file, which no reading notices.
+    /// Whether the path now holds other content. Reads of the open file miss an editor's replacing it.
     pub fn is_outdated(&self) -> bool {
         let differs = |file: File| {
             self.content.checksums.iter().enumerate().any(|(index, &first)| {

@@ -1,6 +1,5 @@
 //! The rows of a table, as spreadsheets save it.
 
-use std::borrow::Cow;
 use std::io::{Cursor, Read};
 use std::sync::Once;
 
@@ -13,14 +12,14 @@ use super::header::{self, Header, MOST_COLUMNS, count_filled};
 use super::quotes::StrictQuotes;
 use super::reading::{Reading, has_extension};
 use super::row::{PromptTemplate, Row, Task, no_prompts};
-use crate::cli::input::{invalid, unreadable};
+use crate::cli::input::{Newlines, invalid, unreadable};
 use crate::cli::job_flags::Quotes;
 use crate::cli::terminal;
 
-/// For a table of one column, whose cells need not quote any of the others.
+/// The separator for a table of one column, whose cells may hold the usual separators unquoted.
 const NO_SEPARATOR: u8 = 0x1f;
 
-/// The header is looked for in so many bytes.
+/// Bytes searched for the header.
 const SAMPLE_BYTES: u64 = 256 << 10;
 
 /// Gives `visit` each row that is not empty, and returns the separator.
@@ -36,7 +35,7 @@ pub fn read(
     let sampled = source.by_ref().take(SAMPLE_BYTES).read_to_end(&mut sample);
     sampled.map_err(|error| unreadable(path, error))?;
     if sample.contains(&0) {
-        return Err(invalid(path, "has NUL characters, so it is no text: save it as CSV UTF-8"));
+        return Err(invalid(path, "has NUL characters, so it is not text: save it as CSV UTF-8"));
     }
     if sample.trim_ascii().is_empty() {
         return Err(no_prompts(path));
@@ -52,7 +51,7 @@ pub fn read(
     let bytes = Cursor::new(sample).chain(source).chain(&b"\n"[..]);
     let mut reader = header::reader(StrictQuotes::new(bytes, separator, quotes), separator, quotes);
     let (mut record, mut lone_returns, mut last_title_line) = (ByteRecord::new(), 0, None);
-    for place in 0.. {
+    for index in 0.. {
         if !reader.read_byte_record(&mut record).map_err(|error| invalid(path, error))? {
             break;
         }
@@ -61,17 +60,17 @@ pub fn read(
         let line = reader.position().line() as usize - feeds - 1 + lone_returns;
         lone_returns += record.iter().map(count_lone_returns).sum::<usize>();
         let filled = count_filled(&record);
-        if place < header.place && filled > 0 {
+        if index < header.index && filled > 0 {
             last_title_line = Some(line);
         }
-        if let Some(title_line) = last_title_line.filter(|_| place == header.place) {
+        if let Some(title_line) = last_title_line.filter(|_| index == header.index) {
             skip_title(reading, &header, title_line, line)?;
         }
         // Files that were joined repeat their header.
         let texts = record.iter().take(filled).map(|cell| str::from_utf8(cell).unwrap_or_default());
         let is_header = header.names.len() > 1
             && texts.map(|text| text.trim_start_matches('\u{feff}')).eq(&header.names);
-        if place <= header.place || filled == 0 || is_header {
+        if index <= header.index || filled == 0 || is_header {
             continue;
         }
         if may_be_unquoted && reads_without_quotes(&record, separator, &header) {
@@ -93,14 +92,15 @@ pub fn read(
                 "has {count} cells under {} names: name each column, and quote cells that hold the separator",
                 header.names.len()
             )),
-            _ => template.fill(&cells, with_line_feeds).map(Task::Made),
+            // A table gives the same Prompts whichever system saved it.
+            _ => template.fill(&cells, Newlines::normalize_text).map(Task::Made),
         };
         visit(Row { line, cells, task })?;
     }
     Ok(header.separator)
 }
 
-/// A title is narrower than its table. Above a single column, only an empty line tells it from a row.
+/// A title is narrower than its table. Above a single column, only an empty line tells a title from a row.
 fn skip_title(reading: &Reading, header: &Header, title_line: usize, line: usize) -> Result<()> {
     static SAID: Once = Once::new();
     if header.width == 1 && title_line + 1 == line {
@@ -111,7 +111,7 @@ fn skip_title(reading: &Reading, header: &Header, title_line: usize, line: usize
     }
     let path = reading.path.display();
     SAID.call_once(|| {
-        terminal::say(format_args!("{path} has a title, and its header at line {line}"))
+        terminal::say(format_args!("{path} has a title: its header is at line {line}"))
     });
     Ok(())
 }
@@ -135,16 +135,7 @@ fn count_lone_returns(cell: &[u8]) -> usize {
     cell.split(|&byte| byte == b'\r').skip(1).filter(|after| !after.starts_with(b"\n")).count()
 }
 
-/// A table gives the same Prompts whichever system saved it.
-fn with_line_feeds(cell: &str) -> Cow<'_, str> {
-    if cell.contains('\r') {
-        cell.replace("\r\n", "\n").replace('\r', "\n").into()
-    } else {
-        cell.into()
-    }
-}
-
-/// The names of a table's columns. One past the header's last name exists once a row has a cell there.
+/// A table's column names. A column past the header's last name is added when a row has a cell there.
 struct Columns {
     names: Vec<String>,
     unique: ColumnNames,
@@ -168,7 +159,7 @@ impl Columns {
         self.names.push(self.unique.take(if name.is_empty() { &numbered } else { name }));
     }
 
-    /// The cells of a `record`, whose last one that is not blank is number `filled`.
+    /// The cells of a `record`. `filled` is its [`count_filled`].
     fn cells(&mut self, record: &ByteRecord, filled: usize) -> Cells {
         let count = filled.max(self.named).min(MOST_COLUMNS);
         (self.names.len()..count).for_each(|_| self.push(""));
