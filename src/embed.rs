@@ -63,7 +63,7 @@ impl EncoderEngine {
                 "max_batch must be at least 1, not 0",
             ));
         }
-        let (tokenizer, recipe) = (Arc::clone(encoder.tokenizer()), Arc::clone(&encoder.recipe));
+        let (tokenizer, recipe) = (Arc::clone(encoder.tokenizer()), Arc::clone(&encoder.config));
         let ((jobs, inbox), (life, alive)) = (mpsc::channel(), watch::channel(()));
         let engine = Self {
             jobs,
@@ -220,7 +220,7 @@ impl Worker {
                     format!("the output for text {index} is not finite: check the Model's weights");
                 job.failure = Some(InferenceError::GenerationError(cause));
             }
-            job.outputs[*index] = self.encoder.recipe.finish(output, job.dimensions);
+            job.outputs[*index] = self.encoder.config.finish(output, job.dimensions);
             job.observer.iter().for_each(|observer| observer(input.ids.len()));
         }
     }

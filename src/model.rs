@@ -25,7 +25,7 @@ pub(crate) use self::architecture::Limits;
 pub(crate) use self::generation_config::RecommendedSampling;
 pub use self::generator::{Adapter, Model};
 pub use self::kind::ModelKind;
-use self::load::{Sources, Target};
+use self::load::{ModelSources, Target};
 pub use self::network::encoder::Encoder;
 pub(crate) use self::network::encoder::EncoderInput;
 pub(crate) use self::network::forward::SequenceInput;
@@ -155,27 +155,27 @@ impl ModelLoader {
     /// ones again. Returns the folder that holds them.
     pub fn download(&self) -> Result<PathBuf> {
         let options = hub::Options { refresh: true, ..self.hub.clone() };
-        Sources::open(&self.model, &self.adapters, &options)?.download()
+        ModelSources::open(&self.model, &self.adapters, &options)?.download()
     }
 
     /// What the Model is for, and so which call loads it. Only its configuration is fetched.
     pub fn kind(&self) -> Result<ModelKind> {
-        let sources = Sources::open(&self.model, &self.adapters, &self.hub)?;
+        let sources = ModelSources::open(&self.model, &self.adapters, &self.hub)?;
         sources.mending(|| sources.kind())
     }
 
     /// Loads the Model, downloading it first if it is not cached.
     pub fn load(&self) -> Result<Model> {
-        self.load_as(Sources::generator)
+        self.load_as(ModelSources::generator)
     }
 
     /// [`load`](Self::load) for an embedder or a reranker.
     pub fn load_encoder(&self) -> Result<Encoder> {
-        self.load_as(Sources::encoder)
+        self.load_as(ModelSources::encoder)
     }
 
-    fn load_as<T>(&self, load: fn(&Sources, Target) -> Result<T>) -> Result<T> {
-        let sources = Sources::open(&self.model, &self.adapters, &self.hub)?;
+    fn load_as<T>(&self, load: fn(&ModelSources, Target) -> Result<T>) -> Result<T> {
+        let sources = ModelSources::open(&self.model, &self.adapters, &self.hub)?;
         let resources = &self.resources.clone().unwrap_or_default();
         let threads = self.threads.or(available_parallelism().ok()).map_or(1, usize::from);
         sources.mending(|| {

@@ -192,7 +192,7 @@ impl Download<'_> {
         let progress = |done| report(done, size.unwrap_or(0));
         match has_xet && !blob.exists() && std::mem::take(uses_xet) {
             true => {
-                xet::fetch(self.environment, [self.id, self.revision, self.name], &blob, progress)
+                xet::fetch(self.environment, self.id, self.revision, self.name, &blob, progress)
                     .await?
             }
             false => self.remote()?.complete(&blob, size, progress).await?,

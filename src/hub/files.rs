@@ -7,12 +7,18 @@ use crate::error::{InferenceError, Result};
 
 /// The files that a Model needs beside `config.json`.
 pub(crate) struct Files {
-    pub tokenizer: PathBuf,
-    pub tokenizer_config: Option<PathBuf>,
-    pub chat_template: Option<PathBuf>,
-    pub named_templates: NamedTemplates,
+    pub tokenizer: TokenizerFiles,
     pub generation_config: Option<PathBuf>,
     pub weights: Vec<PathBuf>,
+}
+
+pub(crate) struct TokenizerFiles {
+    /// `tokenizer.json`.
+    pub definition: PathBuf,
+    /// `tokenizer_config.json`.
+    pub config: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
+    pub named_templates: NamedTemplates,
 }
 
 /// The files in `additional_chat_templates/` that transformers chooses by itself.
@@ -22,31 +28,14 @@ pub(crate) struct NamedTemplates {
     pub tool_use: Option<PathBuf>,
 }
 
-/// The files of an adapter that take the place of its base's.
-pub(crate) struct AdapterTokenizer {
-    pub tokenizer: PathBuf,
-    pub tokenizer_config: Option<PathBuf>,
-    pub chat_template: Option<PathBuf>,
-    pub named_templates: NamedTemplates,
-}
-
 impl Files {
-    pub fn with_tokenizer(self, own: Option<AdapterTokenizer>) -> Self {
-        let Some(AdapterTokenizer { tokenizer, tokenizer_config, chat_template, named_templates }) =
-            own
-        else {
-            return self;
-        };
-        Self { tokenizer, tokenizer_config, chat_template, named_templates, ..self }
-    }
-
-    /// With the `config`, in an order that fingerprints depend on. The named templates are left out, since
-    /// a released Model's fingerprint never changes.
+    /// These files and `config.json`, in an order that fingerprints depend on. The named templates are
+    /// left out, since a released Model's fingerprint never changes.
     pub fn all<'a>(&'a self, config: &'a PathBuf) -> impl Iterator<Item = Option<&'a PathBuf>> {
-        let Self { tokenizer, tokenizer_config, chat_template, generation_config, weights, .. } =
-            self;
-        let optional = [tokenizer_config, chat_template, generation_config].map(Option::as_ref);
-        optional.into_iter().chain([config, tokenizer].into_iter().chain(weights).map(Some))
+        let Self { tokenizer, generation_config, weights } = self;
+        let optional = [&tokenizer.config, &tokenizer.chat_template, generation_config];
+        let required = [config, &tokenizer.definition].into_iter().chain(weights);
+        optional.into_iter().map(Option::as_ref).chain(required.map(Some))
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::config::Config;
-use super::files::{AdapterTokenizer, Files, NamedTemplates, stays_inside, unreadable};
+use super::files::{Files, NamedTemplates, TokenizerFiles, stays_inside, unreadable};
 use super::repository::{DEFAULT_MODEL, Repository};
 use crate::error::Remedy::RevisionOption;
 use crate::error::{InferenceError, Result};
@@ -22,12 +22,12 @@ const GENERATION_CONFIG: &str = "generation_config.json";
 /// The short name of [`DEFAULT_MODEL`].
 const ALIAS: &str = "gpt2";
 
-pub(crate) enum Source {
+pub(crate) enum ModelSource {
     Folder(PathBuf),
     Hub(Box<Repository>),
 }
 
-/// Beside a Model's folder of the same name the alias stays, and [`Source::open`] refuses it as ambiguous.
+/// Beside a Model's folder of the same name the alias stays, and [`ModelSource::open`] refuses it as ambiguous.
 pub(crate) fn resolve_alias(model: String) -> String {
     match model == ALIAS && !Path::new(ALIAS).join(CONFIG).exists() {
         true => DEFAULT_MODEL.to_owned(),
@@ -44,7 +44,7 @@ pub(crate) fn is_hub_id(model: &str) -> bool {
     model.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }
 
-impl Source {
+impl ModelSource {
     pub fn open(model: &str, options: &hub::Options) -> Result<Self> {
         let invalid = |message: String| Err(InferenceError::invalid("model", message));
         match std::fs::metadata(model) {
@@ -149,21 +149,27 @@ impl Source {
         self.settle().map(|()| path)
     }
 
-    /// An adapter's own Tokenizer, if it has one.
-    pub fn own_tokenizer(&self) -> Result<Option<AdapterTokenizer>> {
-        let Some(tokenizer) = self.file("tokenizer.json")? else { return Ok(None) };
-        Ok(Some(AdapterTokenizer {
-            tokenizer,
-            tokenizer_config: self.file("tokenizer_config.json")?,
-            chat_template: self.file(CHAT_TEMPLATE)?,
-            named_templates: self.named_templates()?,
+    /// `None` if there is no `tokenizer.json`, as in most adapters.
+    pub fn tokenizer_files(&self, is_generator: bool) -> Result<Option<TokenizerFiles>> {
+        let Some(definition) = self.file("tokenizer.json")? else { return Ok(None) };
+        let named = |name| match is_generator {
+            true => self.file_if_known(&format!("additional_chat_templates/{name}.jinja")),
+            false => Ok(None),
+        };
+        Ok(Some(TokenizerFiles {
+            definition,
+            config: self.file("tokenizer_config.json")?,
+            chat_template: self.generator_file(CHAT_TEMPLATE, is_generator)?,
+            named_templates: NamedTemplates {
+                default: named("default")?,
+                tool_use: named("tool_use")?,
+            },
         }))
     }
 
-    fn named_templates(&self) -> Result<NamedTemplates> {
-        let template =
-            |name| self.file_if_known(&format!("additional_chat_templates/{name}.jinja"));
-        Ok(NamedTemplates { default: template("default")?, tool_use: template("tool_use")? })
+    /// A file that only a generator reads. For an encoder it merely counts towards the fingerprint.
+    fn generator_file(&self, name: &str, is_generator: bool) -> Result<Option<PathBuf>> {
+        if is_generator { self.file(name) } else { self.file_if_known(name) }
     }
 
     fn settle(&self) -> Result<()> {
@@ -172,25 +178,12 @@ impl Source {
 
     /// The weights come last, so that cached weights show that the other files were looked for.
     pub fn files(&self, is_generator: bool) -> Result<Files> {
-        let tokenizer = self.file("tokenizer.json")?.ok_or_else(|| {
-            self.lacks(
-                "tokenizer.json",
-                "save the Tokenizer beside the weights with \
-                 AutoTokenizer.from_pretrained(...).save_pretrained(folder)",
-            )
-        })?;
-        // An encoder never reads these files. They only count towards its fingerprint.
-        let for_generating =
-            |name| if is_generator { self.file(name) } else { self.file_if_known(name) };
+        let remedy = "save the Tokenizer beside the weights with \
+                      AutoTokenizer.from_pretrained(...).save_pretrained(folder)";
+        let tokenizer = self.tokenizer_files(is_generator)?;
         let files = Files {
-            tokenizer,
-            tokenizer_config: self.file("tokenizer_config.json")?,
-            chat_template: for_generating(CHAT_TEMPLATE)?,
-            named_templates: match is_generator {
-                true => self.named_templates()?,
-                false => NamedTemplates::default(),
-            },
-            generation_config: for_generating(GENERATION_CONFIG)?,
+            tokenizer: tokenizer.ok_or_else(|| self.lacks("tokenizer.json", remedy))?,
+            generation_config: self.generator_file(GENERATION_CONFIG, is_generator)?,
             weights: self.weights()?,
         };
         self.settle().map(|()| files)
@@ -291,7 +284,7 @@ impl Source {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for ModelSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Folder(folder) => folder.display().fmt(f),

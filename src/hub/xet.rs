@@ -19,7 +19,9 @@ const PATIENCE: u32 = 30;
 /// Fetches the file of this repository, revision and name to `path`, and tells `progress` how much has come.
 pub(super) async fn fetch(
     environment: &Environment,
-    [id, revision, name]: [&str; 3],
+    id: &str,
+    revision: &str,
+    name: &str,
     path: &Path,
     progress: impl Fn(u64),
 ) -> Result<(), Failure> {

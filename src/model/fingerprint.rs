@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::hub::checksum;
 use crate::hub::checksum::sha256;
 use crate::hub::files::{file_error, unreadable};
-use crate::hub::source::Source;
+use crate::hub::source::ModelSource;
 
 /// A Model's files as they were before any was read. An optional one that is absent is `None`.
 pub(super) struct Origin {
@@ -56,7 +56,10 @@ fn stamp(path: &Path) -> Stamp {
 }
 
 impl Origin {
-    pub fn note<'a>(paths: impl IntoIterator<Item = Option<&'a PathBuf>>, source: &Source) -> Self {
+    pub fn note<'a>(
+        paths: impl IntoIterator<Item = Option<&'a PathBuf>>,
+        source: &ModelSource,
+    ) -> Self {
         let note = |path: &PathBuf| NotedFile {
             path: path.clone(),
             stamp: stamp(path),

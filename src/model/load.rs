@@ -24,7 +24,7 @@ use crate::error::{InferenceError, Result};
 use crate::hub;
 use crate::hub::config::Config;
 use crate::hub::files::Files;
-use crate::hub::source::{Source, is_hub_id};
+use crate::hub::source::{ModelSource, is_hub_id};
 use crate::ops::{Backend, Format, Needs, Precision};
 use crate::runtime::Resources;
 use crate::text::Tokenizer;
@@ -32,11 +32,11 @@ use crate::text::Tokenizer;
 const MOST_ADAPTERS: usize = 256;
 
 /// Where a Model's files and its adapters' are.
-pub(super) struct Sources {
+pub(super) struct ModelSources {
     name: String,
-    base: Source,
+    base: ModelSource,
     /// Each with its name. If the Model was asked for by an adapter, that is the first.
-    adapters: Vec<(String, Source)>,
+    adapters: Vec<(String, ModelSource)>,
     is_adapter: bool,
 }
 
@@ -51,11 +51,11 @@ pub(super) struct Target<'a> {
     pub resources: &'a Resources,
 }
 
-impl Sources {
+impl ModelSources {
     /// `adapters` are names, each with a Hub id or a folder.
     pub fn open(name: &str, adapters: &[(String, String)], options: &hub::Options) -> Result<Self> {
         let at = |revision| hub::Options { revision, ..options.clone() };
-        let base = Source::open(name, options)?;
+        let base = ModelSource::open(name, options)?;
         let mut this = Self { name: name.into(), base, adapters: Vec::new(), is_adapter: false };
         if this.base.is_adapter()? {
             let remedy = format!("name the base as the Model, and add this with {AdapterOption}");
@@ -68,7 +68,7 @@ impl Sources {
             let base = this.mending(|| LoraConfig::read(&this.base)?.base())?;
             let (id, revision) =
                 base.ok_or_else(|| lost("is not named: set base_model_name_or_path".into()))?;
-            let base = Source::open(&id, &at(revision))
+            let base = ModelSource::open(&id, &at(revision))
                 .map_err(|error| lost(format!("cannot be found: {error}")))?;
             this.adapters.push((name.into(), std::mem::replace(&mut this.base, base)));
             this.is_adapter = true;
@@ -89,7 +89,7 @@ impl Sources {
             let pinned = pinned.filter(|_| !Path::new(id).exists());
             let (id, revision) =
                 pinned.map_or((&**id, None), |(id, revision)| (id, Some(revision.into())));
-            this.adapters.push((name.clone(), Source::open(id, &at(revision))?));
+            this.adapters.push((name.clone(), ModelSource::open(id, &at(revision))?));
         }
         Ok(this)
     }
@@ -145,13 +145,14 @@ impl Sources {
         for (at, (_, source)) in self.adapters.iter().enumerate() {
             let config = LoraConfig::read(source)?;
             if at == 0 && self.is_adapter {
-                tokenizer = source.own_tokenizer()?;
+                tokenizer = source.tokenizer_files(true)?;
             } else {
                 config.check_base_name(&self.base)?;
             }
             loras.push(Lora::open(source, config)?);
         }
-        Ok((loras, self.base.files(true)?.with_tokenizer(tokenizer)))
+        let files = self.base.files(true)?;
+        Ok((loras, Files { tokenizer: tokenizer.unwrap_or(files.tokenizer), ..files }))
     }
 
     /// Fetches and verifies all, and returns the folder of what was asked for.
@@ -167,7 +168,7 @@ impl Sources {
             };
             self.repair()?;
             Checkpoint::open(&files.weights)?;
-            Tokenizer::read(&files.tokenizer)?;
+            Tokenizer::read(&files.tokenizer.definition)?;
             if self.is_adapter { self.adapters[0].1.adapter_config() } else { Ok(path) }
         };
         Ok(self.mending(fetch)?.with_file_name(""))
@@ -190,7 +191,7 @@ impl Sources {
         let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
             let decoder = Decoder::load(*architecture, weights, backend);
             let mut tokenizer = tokenizer()?;
-            tokenizer.configure(&files, &config, &end_tokens)?;
+            tokenizer.configure(&files.tokenizer, &config, &end_tokens)?;
             Ok((decoder?, tokenizer))
         };
         let (common, mut decoder) = self.read(target, &files, origin, (more_bytes, true), load)?;
@@ -229,9 +230,9 @@ impl Sources {
             return Err(self.wrong_kind(family.kind(), remedy));
         };
         target.meet(Needs { head_size: architecture.shape.head_size, is_basic: false })?;
-        let mut recipe = PoolingConfig::read(&self.base, &config, &architecture)?;
+        let mut pooling_config = PoolingConfig::read(&self.base, &config, &architecture)?;
         let files = self.base.files(false)?;
-        let paths = files.all(&path).chain(recipe.paths.iter().map(Option::as_ref));
+        let paths = files.all(&path).chain(pooling_config.paths.iter().map(Option::as_ref));
         let origin = Origin::note(paths, &self.base);
         let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
             for root in ["", architecture.root] {
@@ -243,11 +244,11 @@ impl Sources {
             }
             let stack = Stack::load(architecture, weights, backend);
             let mut tokenizer = tokenizer()?;
-            recipe.fit(&mut tokenizer, &files, &config)?;
+            pooling_config.fit(&mut tokenizer, &files.tokenizer, &config)?;
             Ok((stack?, tokenizer))
         };
         let (common, stack) = self.read(target, &files, origin, (0.0, false), load)?;
-        Ok(Encoder { common, stack, recipe: Arc::new(recipe) })
+        Ok(Encoder { common, stack, config: Arc::new(pooling_config) })
     }
 
     /// Reads the Tokenizer while `load` builds the layers.
@@ -264,8 +265,8 @@ impl Sources {
         resources.ledger.require_room(&*backend, bytes)?;
         let share = resources.ledger.enter(&*backend, bytes as u64, is_generator);
         let (layers, tokenizer) = thread::scope(|scope| {
-            let reader = scope.spawn(|| Tokenizer::read(&files.tokenizer));
-            let crashed = |_| Err(Tokenizer::damaged(&files.tokenizer, ""));
+            let reader = scope.spawn(|| Tokenizer::read(&files.tokenizer.definition));
+            let crashed = |_| Err(Tokenizer::damaged(&files.tokenizer.definition, ""));
             load(&checkpoint, &*backend, Box::new(move || reader.join().unwrap_or_else(crashed)))
         })?;
         let common = Common {

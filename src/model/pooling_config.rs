@@ -10,8 +10,8 @@ use super::kind::ModelKind;
 use super::network::pooling::{Pooling, normalise};
 use crate::error::{InferenceError, Result};
 use crate::hub::config::Config;
-use crate::hub::files::{Files, file_error, read_text, stays_inside};
-use crate::hub::source::Source;
+use crate::hub::files::{TokenizerFiles, file_error, read_text, stays_inside};
+use crate::hub::source::ModelSource;
 use crate::text::Tokenizer;
 use crate::text::tokenizer_class;
 
@@ -48,12 +48,12 @@ struct Module {
 
 impl PoolingConfig {
     pub(super) fn read(
-        source: &Source,
+        source: &ModelSource,
         config: &Config,
         architecture: &Architecture,
     ) -> Result<Self> {
         let (kind, limits) = (architecture.kind(), architecture.limits);
-        let mut recipe = Self {
+        let mut this = Self {
             kind,
             longest: limits.context,
             has_own_length: false,
@@ -68,13 +68,13 @@ impl PoolingConfig {
             squashes: true,
             paths: Vec::new(),
         };
-        recipe.read_activation(config, "sbert_ce_default_activation_function")?;
-        recipe.read_activation(&config.part(&["sentence_transformers"])?, "activation_fn")?;
+        this.read_activation(config, "sbert_ce_default_activation_function")?;
+        this.read_activation(&config.part(&["sentence_transformers"])?, "activation_fn")?;
         if let Some(path) = source.file("modules.json")? {
-            recipe.read_modules(source, path)?;
-            recipe.read_input(source)?;
-            recipe.read_prompts(source)?;
-        } else if let Source::Folder(folder) = source
+            this.read_modules(source, path)?;
+            this.read_input(source)?;
+            this.read_prompts(source)?;
+        } else if let ModelSource::Folder(folder) = source
             && folder.join("1_Pooling").is_dir()
         {
             let problem = "there is 1_Pooling but no modules.json, which says how to make a vector: \
@@ -82,12 +82,12 @@ impl PoolingConfig {
             return Err(file_error(folder, problem));
         }
         let pooled =
-            if kind == ModelKind::Reranker { 1 } else { recipe.pooling.len() * limits.width };
-        recipe.dimensions = recipe.dimensions.min(pooled);
-        Ok(recipe)
+            if kind == ModelKind::Reranker { 1 } else { this.pooling.len() * limits.width };
+        this.dimensions = this.dimensions.min(pooled);
+        Ok(this)
     }
 
-    fn file(&mut self, source: &Source, name: &str) -> Result<Option<Config>> {
+    fn file(&mut self, source: &ModelSource, name: &str) -> Result<Option<Config>> {
         let path = source.file(name)?;
         self.paths.push(path.clone());
         path.map(|path| Config::read(&path)).transpose()
@@ -102,7 +102,7 @@ impl PoolingConfig {
         Ok(())
     }
 
-    fn read_modules(&mut self, source: &Source, path: PathBuf) -> Result<()> {
+    fn read_modules(&mut self, source: &ModelSource, path: PathBuf) -> Result<()> {
         let modules: Vec<Module> = serde_json::from_str(&read_text(&path)?).map_err(|error| {
             file_error(&path, format!("not a list of modules ({error}): copy it again"))
         })?;
@@ -138,7 +138,7 @@ impl PoolingConfig {
         Ok(())
     }
 
-    fn read_input(&mut self, source: &Source) -> Result<()> {
+    fn read_input(&mut self, source: &ModelSource) -> Result<()> {
         let names = ["bert", "roberta", "xlm-roberta"]
             .map(|family| format!("sentence_{family}_config.json"));
         let found = names.iter().find_map(|name| self.file(source, name).transpose());
@@ -156,7 +156,7 @@ impl PoolingConfig {
         Ok(())
     }
 
-    fn read_prompts(&mut self, source: &Source) -> Result<()> {
+    fn read_prompts(&mut self, source: &ModelSource) -> Result<()> {
         let Some(whole) = self.file(source, "config_sentence_transformers.json")? else {
             return Ok(());
         };
@@ -180,10 +180,10 @@ impl PoolingConfig {
     pub(super) fn fit(
         &mut self,
         tokenizer: &mut Tokenizer,
-        files: &Files,
+        files: &TokenizerFiles,
         config: &Config,
     ) -> Result<()> {
-        let settings = files.tokenizer_config.as_deref().map(Config::read).transpose()?;
+        let settings = files.config.as_deref().map(Config::read).transpose()?;
         tokenizer.follow_class(config, settings.as_ref())?;
         self.has_segments = tokenizer_class::gives_segments(config, settings.as_ref())?;
         if self.lowers_case {

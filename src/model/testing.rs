@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::Tensor;
 
-use super::load::{Sources, Target};
+use super::load::{ModelSources, Target};
 use super::{Encoder, EncoderInput, Model, OutputKind, SequenceInput};
 use crate::error::Result;
 use crate::generate::scheduler::blocks::{BlockPool, KvCache};
@@ -40,11 +40,11 @@ pub(crate) fn load(name: &str, backend: Box<dyn Backend>) -> Model {
 }
 
 pub(crate) fn try_load(name: &str, backend: Box<dyn Backend>) -> Result<Model> {
-    load_as(Sources::generator, name, &[], backend)
+    load_as(ModelSources::generator, name, &[], backend)
 }
 
 pub(crate) fn encoder(variant: &str, backend: Box<dyn Backend>) -> Encoder {
-    load_as(Sources::encoder, &format!("{TINY}/{variant}"), &[], backend).unwrap()
+    load_as(ModelSources::encoder, &format!("{TINY}/{variant}"), &[], backend).unwrap()
 }
 
 /// What an encoder gives for seeded texts of these `lengths`, in one pass.
@@ -77,16 +77,16 @@ pub(crate) fn copy_with(variant: &str, key: &str, number: usize) -> tempfile::Te
 pub(crate) fn adapted(variant: &str, names: &[&str], backend: Box<dyn Backend>) -> Model {
     let adapters: Vec<_> =
         names.iter().map(|&name| (name.into(), format!("{TINY}/lora/{name}"))).collect();
-    load_as(Sources::generator, &format!("{TINY}/{variant}"), &adapters, backend).unwrap()
+    load_as(ModelSources::generator, &format!("{TINY}/{variant}"), &adapters, backend).unwrap()
 }
 
 fn load_as<T>(
-    load: fn(&Sources, Target) -> Result<T>,
+    load: fn(&ModelSources, Target) -> Result<T>,
     name: &str,
     adapters: &[(String, String)],
     backend: Box<dyn Backend>,
 ) -> Result<T> {
-    let sources = Sources::open(name, adapters, &hub::Options::default()).unwrap();
+    let sources = ModelSources::open(name, adapters, &hub::Options::default()).unwrap();
     load(&sources, Target { backend, may_fall_back: true, resources: &Default::default() })
 }
 

@@ -19,7 +19,7 @@ use super::tools::{CallFormat, Calling, ToolChoice};
 use crate::error::Remedy::PlainPrompt;
 use crate::error::{InferenceError, Result};
 use crate::hub::config::Config;
-use crate::hub::files::{Files, read_text};
+use crate::hub::files::{TokenizerFiles, read_text};
 
 const NAME: &str = "chat_template";
 
@@ -53,7 +53,7 @@ struct Habits {
 
 impl Template {
     /// From the template files, else from the `settings` in `tokenizer_config.json`.
-    pub fn find(files: &Files, settings: Option<&Config>) -> Result<Option<Self>> {
+    pub fn find(files: &TokenizerFiles, settings: Option<&Config>) -> Result<Option<Self>> {
         // Python reads the files in text mode.
         let read = |path: &PathBuf| read_text(path).map(|text| text.replace("\r\n", "\n"));
         let default = files.named_templates.default.as_ref().or(files.chat_template.as_ref());

@@ -20,7 +20,7 @@ use super::tokenizer_class;
 use super::tools::Calling;
 use crate::error::{InferenceError, Result};
 use crate::hub::config::Config;
-use crate::hub::files::{Files, file_error, read_text};
+use crate::hub::files::{TokenizerFiles, file_error, read_text};
 
 /// What follows a cut in a text can change so many Tokens before it.
 const MARGIN: usize = 256;
@@ -72,8 +72,13 @@ impl Tokenizer {
 
     /// Takes what `tokenizer_config.json` adds. The start Token in the Model's `config`, and its `ends`, stand in for the special
     /// Tokens that it does not name.
-    pub(crate) fn configure(&mut self, files: &Files, config: &Config, ends: &[u32]) -> Result<()> {
-        let settings = files.tokenizer_config.as_deref().map(Config::read).transpose()?;
+    pub(crate) fn configure(
+        &mut self,
+        files: &TokenizerFiles,
+        config: &Config,
+        ends: &[u32],
+    ) -> Result<()> {
+        let settings = files.config.as_deref().map(Config::read).transpose()?;
         self.follow_class(config, settings.as_ref())?;
         let mut start: Option<u32> = config.get("bos_token_id").unwrap_or(None);
         self.template = Template::find(files, settings.as_ref())?;

@@ -153,7 +153,7 @@ impl Stack {
 pub struct Encoder {
     pub(in crate::model) common: Common,
     pub(in crate::model) stack: Stack,
-    pub(crate) recipe: Arc<PoolingConfig>,
+    pub(crate) config: Arc<PoolingConfig>,
 }
 
 impl Encoder {
@@ -164,7 +164,7 @@ impl Encoder {
 
     /// [`ModelKind::Embedder`] or [`ModelKind::Reranker`].
     pub fn kind(&self) -> ModelKind {
-        self.recipe.kind
+        self.config.kind
     }
 
     /// Where it runs. Never [`Device::Auto`].
@@ -215,7 +215,7 @@ impl Encoder {
         let shape = KvShape { layers: 1, ..self.stack.architecture.shape };
         self.common
             .backend
-            .kv_store(shape, self.pass_rows().max(self.recipe.longest.div_ceil(BLOCK_SIZE)))
+            .kv_store(shape, self.pass_rows().max(self.config.longest.div_ceil(BLOCK_SIZE)))
     }
 
     /// One pass over the `inputs`, end to end with no padding. Gives each what [`PoolingConfig::finish`] takes.
@@ -232,7 +232,7 @@ impl Encoder {
             firsts.push((rows + skipped) as u32);
             rows += ids.len();
         }
-        let (mut pass, pooling) = (store.begin(mappings)?, &self.recipe.pooling);
+        let (mut pass, pooling) = (store.begin(mappings)?, &self.config.pooling);
         let wanted = (*pooling == [Pooling::First]).then_some(&firsts[..]);
         let hidden = self.stack.forward(&mut *pass, inputs, wanted, seat)?;
         let last = self.stack.classify(&mut *pass, hidden)?;

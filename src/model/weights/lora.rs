@@ -12,7 +12,7 @@ use crate::error::{InferenceError, Result};
 use crate::hub;
 use crate::hub::config::Config;
 use crate::hub::files::file_error;
-use crate::hub::source::{Source, is_hub_id, resolve_alias};
+use crate::hub::source::{ModelSource, is_hub_id, resolve_alias};
 use crate::model::architecture::Architecture;
 use crate::model::fingerprint::Origin;
 use crate::ops::LowRank;
@@ -56,7 +56,7 @@ pub(in crate::model) struct LoraConfig {
 }
 
 impl LoraConfig {
-    pub fn read(source: &Source) -> Result<Self> {
+    pub fn read(source: &ModelSource) -> Result<Self> {
         let path = source.adapter_config()?;
         let config = Config::read(&path)?;
         if let Some((key, value)) =
@@ -89,14 +89,14 @@ impl LoraConfig {
     }
 
     /// The base that the adapter names and its revision, if `model` has another name.
-    fn other_base(&self, model: &Source) -> Result<Option<(String, Option<String>)>> {
+    fn other_base(&self, model: &ModelSource) -> Result<Option<(String, Option<String>)>> {
         Ok(self.base()?.filter(|(base, _)| original_name(base) != original_name(&model.name())))
     }
 
     /// Two ids on the Hub with different names are different Models.
-    pub fn check_base_name(&self, model: &Source) -> Result<()> {
+    pub fn check_base_name(&self, model: &ModelSource) -> Result<()> {
         match self.other_base(model)? {
-            Some((base, _)) if is_hub_id(&base) && matches!(model, Source::Hub(_)) => {
+            Some((base, _)) if is_hub_id(&base) && matches!(model, ModelSource::Hub(_)) => {
                 Err(self.wrong_base(&base, model, ""))
             }
             _ => Ok(()),
@@ -105,11 +105,11 @@ impl LoraConfig {
 
     /// A folder's name proves nothing, so the `weights` are compared with those of the named base, if
     /// that base is on this machine.
-    pub fn check_base_weights(&self, model: &Source, weights: &[PathBuf]) -> Result<()> {
+    pub fn check_base_weights(&self, model: &ModelSource, weights: &[PathBuf]) -> Result<()> {
         let Some((base, revision)) = self.other_base(model)? else { return Ok(()) };
         let compare = || {
             let options = hub::Options { revision, offline: true, ..hub::Options::default() };
-            let named = Checkpoint::open(&Source::open(&base, &options)?.weights()?)?;
+            let named = Checkpoint::open(&ModelSource::open(&base, &options)?.weights()?)?;
             named.resembles(&Checkpoint::open(weights)?)
         };
         match compare() {
@@ -124,7 +124,7 @@ impl LoraConfig {
         Ok(())
     }
 
-    fn wrong_base(&self, base: &str, model: &Source, evidence: &str) -> InferenceError {
+    fn wrong_base(&self, base: &str, model: &ModelSource, evidence: &str) -> InferenceError {
         self.config.error(format!(
             "the adapter was made for {base}, not for {}{evidence}: use that base, or correct \
              base_model_name_or_path",
@@ -180,7 +180,7 @@ pub(in crate::model) struct Lora {
 }
 
 impl Lora {
-    pub fn open(source: &Source, config: LoraConfig) -> Result<Self> {
+    pub fn open(source: &ModelSource, config: LoraConfig) -> Result<Self> {
         let weights = source.adapter_weights()?;
         let origin = Origin::note([&config.path, &weights].map(Some), source);
         let checkpoint = Checkpoint::open(std::slice::from_ref(&weights))?;
