@@ -2,6 +2,7 @@
 
 mod architecture;
 mod common;
+mod encoder;
 mod families;
 mod fingerprint;
 mod generation_config;
@@ -22,14 +23,13 @@ use std::sync::Arc;
 use std::thread::available_parallelism;
 
 pub(crate) use self::architecture::Limits;
+pub use self::encoder::Encoder;
 pub(crate) use self::generation_config::RecommendedSampling;
 pub use self::generator::{Adapter, Model};
 pub use self::kind::ModelKind;
 use self::load::{ModelSources, Target};
-pub use self::network::encoder::Encoder;
-pub(crate) use self::network::encoder::EncoderInput;
-pub(crate) use self::network::forward::SequenceInput;
-pub(crate) use self::network::head::{Output, OutputKind};
+pub(crate) use self::network::forward::{EncoderInput, OutputKind, SequenceInput};
+pub(crate) use self::network::lm_head::Output;
 pub(crate) use self::pooling_config::PoolingConfig;
 pub(crate) use self::weights::draft::QuantizeStep;
 use crate::error::Result;

@@ -93,7 +93,7 @@ impl Config {
     /// The text under `key`, which must be one of the `known`. By default the first of them.
     pub fn choice(&self, key: &str, known: &[&str]) -> Result<String> {
         let value: String = self.get(key)?.unwrap_or_else(|| known[0].into());
-        self.require_one_of(key, Some(value.clone()), known).map(|()| value)
+        self.require_one_of(key, Some(value.clone()), known).map(|_| value)
     }
 
     pub fn entries(&self) -> impl Iterator<Item = (&String, &Value)> {
@@ -141,12 +141,22 @@ impl Config {
     /// Refuses a list under `key` that holds any but the `known` values.
     pub fn require_each_of(&self, key: &str, known: &[&str]) -> Result<()> {
         let values: Vec<String> = self.get(key)?.unwrap_or_default();
-        values.into_iter().try_for_each(|value| self.require_one_of(key, Some(value), known))
+        values
+            .into_iter()
+            .try_for_each(|value| self.require_one_of(key, Some(value), known).map(drop))
     }
 
-    pub fn require_one_of(&self, key: &str, value: Option<String>, known: &[&str]) -> Result<()> {
+    /// The index of `value` among the `known` values of `key`.
+    pub fn require_one_of(
+        &self,
+        key: &str,
+        value: Option<String>,
+        known: &[&str],
+    ) -> Result<usize> {
+        if let Some(index) = known.iter().position(|&name| Some(name) == value.as_deref()) {
+            return Ok(index);
+        }
         let problem = match value {
-            Some(value) if known.contains(&value.as_str()) => return Ok(()),
             Some(value) => format!("{key} \"{value}\" is not supported"),
             None => format!("{key} is missing"),
         };

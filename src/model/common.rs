@@ -8,21 +8,19 @@ use crate::error::Result;
 use crate::ops::{Backend, Format};
 use crate::runtime::Turns;
 use crate::runtime::ledger::Share;
-use crate::text::Tokenizer;
 
 pub(super) struct Common {
     pub name: String,
     pub backend: Box<dyn Backend>,
-    pub tokenizer: Arc<Tokenizer>,
     pub origin: Origin,
-    /// That of most of the weights.
+    /// The format of most of the weights.
     pub format: Format,
     pub share: Share,
     pub turns: Arc<Turns>,
 }
 
 impl Common {
-    /// A hash of the program, the backend, its files and those of the `adapters`.
+    /// A hash of the program, the backend, the Model's files and the files of the `adapters`.
     pub fn fingerprint(&self, adapters: &[&Origin]) -> Result<[u8; 32]> {
         let backend = &self.backend;
         let gpu = backend.gpu_memory().map(|gpu| gpu.kind());

@@ -7,9 +7,9 @@ use super::architecture::Limits;
 use super::common::Common;
 use super::fingerprint::Origin;
 use super::generation_config::RecommendedSampling;
-use super::network::decoder::Decoder;
+use super::network::backbone::Backbone;
 use super::network::forward::{ForwardBatch, SequenceInput};
-use super::network::head::{Head, Output};
+use super::network::lm_head::{LmHead, Output};
 use super::weights::draft::{DraftWeights, QuantizeStep};
 use crate::error::Remedy::KvCacheMb;
 use crate::error::{InferenceError, Result};
@@ -21,7 +21,9 @@ use crate::text::Tokenizer;
 pub struct Model {
     pub(super) common: Common,
     pub(super) profile: Profile,
-    pub(super) decoder: Decoder,
+    pub(super) tokenizer: Arc<Tokenizer>,
+    pub(super) backbone: Backbone,
+    pub(super) head: LmHead,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) recommended_sampling: RecommendedSampling,
     /// In the order of the decoder's.
@@ -107,15 +109,17 @@ impl Model {
         inputs: &[SequenceInput],
         weights: Weights,
     ) -> Result<Vec<Vec<Output>>> {
-        let (batch, mappings) = ForwardBatch::new(inputs, weights);
+        let (batch, mappings) = ForwardBatch::of_sequences(inputs, weights);
         let kinds: Vec<_> = inputs.iter().flat_map(|input| &input.outputs).cloned().collect();
-        let (table, free_rows) = (self.decoder.head(), self.profile().free_head_rows);
+        let (backbone, free_rows) = (&self.backbone, self.profile.free_head_rows);
         let mut pass = store.begin(mappings)?;
         if weights == Weights::Draft {
             pass.allow_rough();
         }
-        let outputs = match self.decoder.forward(&mut *pass, &batch)? {
-            Some(hidden) => Head { table, free_rows, weights }.run(&mut *pass, &hidden, &kinds)?,
+        let outputs = match backbone.forward_or_replay(&mut *pass, &batch)? {
+            Some(hidden) => {
+                self.head.run(backbone, &mut *pass, &hidden, &kinds, weights, free_rows)?
+            }
             None => Vec::new(),
         };
         pass.finish()?;
@@ -130,21 +134,21 @@ impl Model {
             return Vec::new();
         }
         let spare = self.spare_memory().unwrap_or(u64::MAX).saturating_sub(kv_bytes as u64);
-        let linears = drafts.then(|| self.decoder.linears_mut().len());
+        let linears = drafts.then(|| self.backbone.linears_mut().len());
         self.copies().plan(linears, spare)
     }
 
     pub(crate) fn copies(&self) -> DraftWeights<'_> {
         let (weight_bytes, profile) = (self.weight_bytes(), self.profile());
-        DraftWeights { architecture: &self.decoder.architecture, weight_bytes, profile }
+        DraftWeights { architecture: &self.backbone.architecture, weight_bytes, profile }
     }
 
     pub(crate) fn quantize(&mut self, step: QuantizeStep) -> Result<()> {
-        step.run(&mut self.decoder, &*self.common.backend)
+        step.run(&mut self.backbone, &mut self.head, &*self.common.backend)
     }
 
     pub(crate) fn tokenizer(&self) -> &Arc<Tokenizer> {
-        &self.common.tokenizer
+        &self.tokenizer
     }
 
     #[cfg(test)]
@@ -175,16 +179,16 @@ impl Model {
     }
 
     pub(crate) fn limits(&self) -> Limits {
-        self.decoder.architecture.limits
+        self.backbone.architecture.limits
     }
 
     pub(crate) fn block_bytes(&self) -> usize {
-        self.decoder.architecture.shape.block_bytes()
+        self.backbone.architecture.shape.block_bytes()
     }
 
     /// Storage for the keys and values of so many blocks.
     pub(crate) fn kv_store(&self, blocks: usize) -> Result<Box<dyn KvStore>> {
-        self.common.backend.kv_store(self.decoder.architecture.shape, blocks).map_err(|error| {
+        self.common.backend.kv_store(self.backbone.architecture.shape, blocks).map_err(|error| {
             let cause = match error {
                 InferenceError::InvalidInput { message, .. } => {
                     return InferenceError::ModelLoadingError(message);

@@ -6,14 +6,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 
+use super::architecture::{Architecture, HeadKind};
 use super::common::Common;
-use super::families::Family;
+use super::encoder::Encoder;
+use super::families;
 use super::fingerprint::Origin;
 use super::generation_config;
 use super::generator::{Adapter, Model};
 use super::kind::ModelKind;
-use super::network::decoder::Decoder;
-use super::network::encoder::{Encoder, Stack};
+use super::network::backbone::Backbone;
+use super::network::classifier::Classifier;
+use super::network::lm_head::LmHead;
 use super::pooling_config::PoolingConfig;
 use super::weights::checkpoint::Checkpoint;
 use super::weights::draft::QuantizeStep;
@@ -40,8 +43,23 @@ pub(super) struct ModelSources {
     is_adapter: bool,
 }
 
-/// Waits for a Tokenizer that is being read.
-type Reading<'a> = Box<dyn FnOnce() -> Result<Tokenizer> + 'a>;
+/// A Model's `config.json`, and the network that it describes.
+struct Description {
+    path: PathBuf,
+    config: Config,
+    architecture: Architecture,
+}
+
+/// A Model of any kind, before its head is loaded and its Tokenizer configured.
+struct Loaded {
+    common: Common,
+    backbone: Backbone,
+    tokenizer: Tokenizer,
+    checkpoint: Checkpoint,
+    config: Config,
+    files: Files,
+    loras: Vec<Lora>,
+}
 
 /// What a Model is loaded onto.
 pub(super) struct Target<'a> {
@@ -112,7 +130,7 @@ impl ModelSources {
         })
     }
 
-    fn describe(&self) -> Result<(PathBuf, Config, Family)> {
+    fn describe(&self) -> Result<Description> {
         let path = self.base.config()?;
         let config = Config::read(&path)?;
         if self.is_adapter && config.require_unset("quantization_config").is_err() {
@@ -124,23 +142,23 @@ impl ModelSources {
             );
             return Err(InferenceError::invalid("model", message));
         }
-        let family = Family::of(&config)?;
-        if family.kind() != ModelKind::Generator && !self.adapters.is_empty() {
+        let architecture = families::architecture(&config)?;
+        if architecture.kind() != ModelKind::Generator && !self.adapters.is_empty() {
             let message = format!(
                 "{} is an encoder, which takes no adapters: merge them with PEFT's merge_and_unload()",
                 self.name
             );
             return Err(InferenceError::invalid("adapters", message));
         }
-        Ok((path, config, family))
+        Ok(Description { path, config, architecture })
     }
 
     pub fn kind(&self) -> Result<ModelKind> {
-        self.describe().map(|(.., family)| family.kind())
+        Ok(self.describe()?.architecture.kind())
     }
 
-    /// A generator's adapters and files. The adapters come first, so that a wrong base is not downloaded.
-    fn generator_files(&self) -> Result<(Vec<Lora>, Files)> {
+    /// The adapters are fetched first, so that a wrong base is not downloaded.
+    fn fetch(&self, kind: ModelKind) -> Result<(Vec<Lora>, Files)> {
         let (mut loras, mut tokenizer) = (Vec::new(), None);
         for (at, (_, source)) in self.adapters.iter().enumerate() {
             let config = LoraConfig::read(source)?;
@@ -151,21 +169,18 @@ impl ModelSources {
             }
             loras.push(Lora::open(source, config)?);
         }
-        let files = self.base.files(true)?;
+        let files = self.base.files(kind == ModelKind::Generator)?;
         Ok((loras, Files { tokenizer: tokenizer.unwrap_or(files.tokenizer), ..files }))
     }
 
-    /// Fetches and verifies all, and returns the folder of what was asked for.
+    /// Fetches and verifies every file, and returns the folder of the Model or adapter that was named.
     pub fn download(&self) -> Result<PathBuf> {
         let fetch = || {
-            let (path, config, family) = self.describe()?;
-            let files = match family {
-                Family::Decoder(_) => self.generator_files()?.1,
-                Family::Encoder(architecture) => {
-                    PoolingConfig::read(&self.base, &config, &architecture)?;
-                    self.base.files(false)?
-                }
-            };
+            let Description { path, config, architecture } = self.describe()?;
+            if architecture.kind() != ModelKind::Generator {
+                PoolingConfig::read(&self.base, &config, &architecture)?;
+            }
+            let (_, files) = self.fetch(architecture.kind())?;
             self.repair()?;
             Checkpoint::open(&files.weights)?;
             Tokenizer::read(&files.tokenizer.definition)?;
@@ -174,111 +189,101 @@ impl ModelSources {
         Ok(self.mending(fetch)?.with_file_name(""))
     }
 
-    pub fn generator(&self, mut target: Target) -> Result<Model> {
-        let (path, config, family) = self.describe()?;
-        let Family::Decoder(architecture) = family else {
-            return Err(
-                self.wrong_kind(family.kind(), &format!("which generates no text: {RunAsEncoder}"))
-            );
+    /// The path that every Model takes. `head_files` count towards its fingerprint.
+    fn load_backbone(
+        &self,
+        description: Description,
+        target: Target,
+        head_files: &[Option<PathBuf>],
+    ) -> Result<Loaded> {
+        let Description { path, config, architecture } = description;
+        let (kind, Resources { ledger, turns, .. }) = (architecture.kind(), target.resources);
+        let backend = target.backend_for(architecture.needs(!self.adapters.is_empty()))?;
+        let least = architecture.parameters() * backend.weight_bytes(Format::Bf16) as f64;
+        ledger.require_room(&*backend, least)?;
+
+        let (loras, files) = self.fetch(kind)?;
+        let paths = files.all(&path).chain(head_files.iter().map(Option::as_ref));
+        let origin = Origin::note(paths, &self.base);
+        let checkpoint = Checkpoint::open(&files.weights)?;
+        let adapter_bytes: f64 = loras.iter().map(Lora::loaded_bytes).sum();
+        let bytes = checkpoint.loaded_bytes(&*backend) + adapter_bytes;
+        ledger.require_room(&*backend, bytes)?;
+        let share = ledger.enter(&*backend, bytes as u64, kind == ModelKind::Generator);
+
+        let (tokenizer, backbone) = thread::scope(|scope| {
+            let path = &files.tokenizer.definition;
+            let tokenizer = scope.spawn(|| Tokenizer::read(path));
+            let backbone = Backbone::load(architecture, &Reader::new(&checkpoint, &*backend));
+            (tokenizer.join().unwrap_or_else(|_| Err(Tokenizer::damaged(path, ""))), backbone)
+        });
+        let (tokenizer, backbone) = (tokenizer?, backbone?);
+        let (name, format, turns) = (self.name.clone(), checkpoint.format(), Arc::clone(turns));
+        let common = Common { name, backend, origin, format, share, turns };
+        Ok(Loaded { common, backbone, tokenizer, checkpoint, config, files, loras })
+    }
+
+    pub fn generator(&self, target: Target) -> Result<Model> {
+        let description = self.describe()?;
+        let HeadKind::LanguageModel { names, tied } = description.architecture.head else {
+            let remedy = format!("which generates no text: {RunAsEncoder}");
+            return Err(self.wrong_kind(description.architecture.kind(), &remedy));
         };
-        target.meet(architecture.needs(!self.adapters.is_empty()))?;
-        let least = architecture.parameters() * target.backend.weight_bytes(Format::Bf16) as f64;
-        target.resources.ledger.require_room(&*target.backend, least)?;
-        let (loras, files) = self.generator_files()?;
+        let Loaded { common, mut backbone, mut tokenizer, checkpoint, config, files, loras } =
+            self.load_backbone(description, target, &[])?;
         let (end_tokens, recommended_sampling) = generation_config::read(&config, &files)?;
-        let origin = Origin::note(files.all(&path), &self.base);
-        let more_bytes = loras.iter().map(Lora::loaded_bytes).sum();
-        let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
-            let decoder = Decoder::load(*architecture, weights, backend);
-            let mut tokenizer = tokenizer()?;
-            tokenizer.configure(&files.tokenizer, &config, &end_tokens)?;
-            Ok((decoder?, tokenizer))
-        };
-        let (common, mut decoder) = self.read(target, &files, origin, (more_bytes, true), load)?;
+        tokenizer.configure(&files.tokenizer, &config, &end_tokens)?;
+        let file = Reader::new(&checkpoint, &*common.backend);
+        let mut head = LmHead::load(names, tied, &backbone.architecture, &file)?;
 
         let mut adapters = Vec::new();
         for (at, (lora, (name, _))) in loras.into_iter().zip(&self.adapters).enumerate() {
-            let updates = lora.updates(&decoder.architecture)?;
+            let updates = lora.updates(&backbone.architecture)?;
             if at > 0 || !self.is_adapter {
                 lora.config.check_base_weights(&self.base, &files.weights)?;
             }
-            let mut layers = decoder.linears_mut().into_iter().zip(updates);
+            let mut layers = backbone.linears_mut().into_iter().zip(updates);
             layers.try_for_each(|(linear, update)| linear.add_adapter(update))?;
             adapters.push(Adapter { name: name.clone(), origin: lora.origin });
         }
-        let (profile, is_adapter) = (common.backend.profile(), self.is_adapter);
-        let mut model = Model {
+        if common.backend.precision() == Precision::Int8 {
+            // The layers were quantised as they loaded. The head needs hidden states from all of them.
+            QuantizeStep::Screen.run(&mut backbone, &mut head, &*common.backend)?;
+        }
+        Ok(Model {
+            profile: common.backend.profile(),
             common,
-            profile,
-            decoder,
+            tokenizer: Arc::new(tokenizer),
+            backbone,
+            head,
             end_tokens,
             recommended_sampling,
             adapters,
-            is_adapter,
-        };
-        if model.precision() == Precision::Int8 {
-            // The layers made their own copies as they loaded. The head needs the whole Model first.
-            model.quantize(QuantizeStep::Screen)?;
-        }
-        Ok(model)
+            is_adapter: self.is_adapter,
+        })
     }
 
-    pub fn encoder(&self, mut target: Target) -> Result<Encoder> {
-        let (path, config, family) = self.describe()?;
-        let Family::Encoder(architecture) = family else {
+    pub fn encoder(&self, target: Target) -> Result<Encoder> {
+        let description = self.describe()?;
+        let Description { config, architecture, .. } = &description;
+        if architecture.kind() == ModelKind::Generator {
             let remedy = "not an encoder: name one, such as sentence-transformers/all-MiniLM-L6-v2";
-            return Err(self.wrong_kind(family.kind(), remedy));
-        };
-        target.meet(Needs { head_size: architecture.shape.head_size, is_basic: false })?;
-        let mut pooling_config = PoolingConfig::read(&self.base, &config, &architecture)?;
-        let files = self.base.files(false)?;
-        let paths = files.all(&path).chain(pooling_config.paths.iter().map(Option::as_ref));
-        let origin = Origin::note(paths, &self.base);
-        let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
-            for root in ["", architecture.root] {
-                let (reader, count) = (
-                    Reader { checkpoint: weights, backend, prefix: root.into() },
-                    architecture.shape.layers,
-                );
-                reader.require_no_more_layers("encoder.layer", count, "output.LayerNorm")?;
+            return Err(self.wrong_kind(ModelKind::Generator, remedy));
+        }
+        let mut pooling = PoolingConfig::read(&self.base, config, architecture)?;
+        let Loaded { common, backbone, mut tokenizer, checkpoint, config, files, .. } =
+            self.load_backbone(description, target, &pooling.paths)?;
+        pooling.fit(&mut tokenizer, &files.tokenizer, &config)?;
+        let (file, width) =
+            (Reader::new(&checkpoint, &*common.backend), backbone.architecture.limits.width);
+        let classifier = match backbone.architecture.head {
+            HeadKind::Classifier { dense, out } => {
+                Some(Classifier::load(dense, out, width, &file)?)
             }
-            let stack = Stack::load(architecture, weights, backend);
-            let mut tokenizer = tokenizer()?;
-            pooling_config.fit(&mut tokenizer, &files.tokenizer, &config)?;
-            Ok((stack?, tokenizer))
+            _ => None,
         };
-        let (common, stack) = self.read(target, &files, origin, (0.0, false), load)?;
-        Ok(Encoder { common, stack, config: Arc::new(pooling_config) })
-    }
-
-    /// Reads the Tokenizer while `load` builds the layers.
-    fn read<L>(
-        &self,
-        Target { backend, resources, .. }: Target,
-        files: &Files,
-        origin: Origin,
-        (more_bytes, is_generator): (f64, bool),
-        load: impl FnOnce(&Checkpoint, &dyn Backend, Reading) -> Result<(L, Tokenizer)>,
-    ) -> Result<(Common, L)> {
-        let checkpoint = Checkpoint::open(&files.weights)?;
-        let bytes = checkpoint.loaded_bytes(&*backend) + more_bytes;
-        resources.ledger.require_room(&*backend, bytes)?;
-        let share = resources.ledger.enter(&*backend, bytes as u64, is_generator);
-        let (layers, tokenizer) = thread::scope(|scope| {
-            let reader = scope.spawn(|| Tokenizer::read(&files.tokenizer.definition));
-            let crashed = |_| Err(Tokenizer::damaged(&files.tokenizer.definition, ""));
-            load(&checkpoint, &*backend, Box::new(move || reader.join().unwrap_or_else(crashed)))
-        })?;
-        let common = Common {
-            name: self.name.clone(),
-            backend,
-            tokenizer: Arc::new(tokenizer),
-            origin,
-            format: checkpoint.format(),
-            share,
-            turns: Arc::clone(&resources.turns),
-        };
-        Ok((common, layers))
+        let (tokenizer, config) = (Arc::new(tokenizer), Arc::new(pooling));
+        Ok(Encoder { common, tokenizer, backbone, classifier, config })
     }
 
     fn wrong_kind(&self, kind: ModelKind, remedy: &str) -> InferenceError {
@@ -288,17 +293,16 @@ impl ModelSources {
 }
 
 impl Target<'_> {
-    fn meet(&mut self, needs: Needs) -> Result<()> {
+    fn backend_for(self, needs: Needs) -> Result<Box<dyn Backend>> {
         match self.backend.fallback(needs) {
-            Some(other) if self.may_fall_back => self.backend = other,
+            None => Ok(self.backend),
+            Some(other) if self.may_fall_back => Ok(other),
             Some(_) => {
                 let message = format!(
                     "these CUDA kernels cannot run this Model: drop {KernelsOption}, or use {ReferenceKernels}"
                 );
-                return Err(InferenceError::invalid("kernels", message));
+                Err(InferenceError::invalid("kernels", message))
             }
-            None => {}
         }
-        Ok(())
     }
 }

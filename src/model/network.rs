@@ -1,8 +1,8 @@
-//! The computation: layers, heads and the inputs of a pass.
+//! The computation: one backbone, and the heads that read its hidden states.
 
-pub(super) mod decoder;
-pub(super) mod encoder;
+pub(super) mod backbone;
+pub(super) mod classifier;
 pub(super) mod forward;
-pub(super) mod head;
+pub(super) mod lm_head;
 pub(super) mod pooling;
 pub(super) mod rope;

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::families::bert::Architecture;
+use super::architecture::Architecture;
 use super::kind::ModelKind;
-use super::network::pooling::{Pooling, normalise};
+use super::network::pooling::{Pooler, PoolingMode, normalise};
 use crate::error::{InferenceError, Result};
 use crate::hub::config::Config;
 use crate::hub::files::{TokenizerFiles, file_error, read_text, stays_inside};
@@ -29,7 +29,7 @@ pub(crate) struct PoolingConfig {
     pub default_prompt: Option<String>,
     /// Whether a prompt's positions are pooled too.
     pub pools_prompt: bool,
-    pub(super) pooling: Vec<Pooling>,
+    pub(super) pooler: Pooler,
     normalises: bool,
     /// How many numbers of the pooled vector are kept.
     pub dimensions: usize,
@@ -53,6 +53,7 @@ impl PoolingConfig {
         architecture: &Architecture,
     ) -> Result<Self> {
         let (kind, limits) = (architecture.kind(), architecture.limits);
+        let mode = if kind == ModelKind::Reranker { PoolingMode::First } else { PoolingMode::Mean };
         let mut this = Self {
             kind,
             longest: limits.context,
@@ -62,7 +63,7 @@ impl PoolingConfig {
             prompts: BTreeMap::new(),
             default_prompt: None,
             pools_prompt: true,
-            pooling: vec![if kind == ModelKind::Reranker { Pooling::First } else { Pooling::Mean }],
+            pooler: Pooler(vec![mode]),
             normalises: false,
             dimensions: usize::MAX,
             squashes: true,
@@ -82,7 +83,7 @@ impl PoolingConfig {
             return Err(file_error(folder, problem));
         }
         let pooled =
-            if kind == ModelKind::Reranker { 1 } else { this.pooling.len() * limits.width };
+            if kind == ModelKind::Reranker { 1 } else { this.pooler.0.len() * limits.width };
         this.dimensions = this.dimensions.min(pooled);
         Ok(this)
     }
@@ -119,7 +120,7 @@ impl PoolingConfig {
                 let missing =
                     || file_error(&path, format!("there is no {name}: copy the whole folder"));
                 let pooling = self.file(source, &name)?.ok_or_else(missing)?;
-                self.pooling = Pooling::read(&pooling)?;
+                self.pooler = Pooler::read(&pooling)?;
                 self.pools_prompt = pooling.get("include_prompt")?.unwrap_or(true);
                 self.normalises = !rest.is_empty();
             }

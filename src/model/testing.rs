@@ -151,7 +151,7 @@ pub(crate) fn with_gate(
     mut model: Model,
     gate: impl Fn(TableCall) -> Result<()> + Send + 'static,
 ) -> Model {
-    model.decoder.embedding = Box::new(Gated(model.decoder.embedding, gate));
+    model.backbone.embedding = Box::new(Gated(model.backbone.embedding, gate));
     model
 }
 
@@ -186,7 +186,8 @@ pub(crate) struct Spy(Arc<Mutex<HashSet<Vec<u32>>>>);
 impl Spy {
     pub fn on(mut model: Model) -> (Model, Self) {
         let spy = Self::default();
-        model.decoder.final_norm = Box::new((model.decoder.final_norm, spy.clone()));
+        model.backbone.final_norm =
+            Some(Box::new((model.backbone.final_norm.unwrap(), spy.clone())));
         (model, spy)
     }
 

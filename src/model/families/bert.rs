@@ -1,42 +1,17 @@
-//! BERT, RoBERTa and XLM-R: the encoders.
+//! BERT, RoBERTa and XLM-R, as embedders and as cross-encoders.
 
 use super::gpt2::gelu;
 use crate::error::Result;
 use crate::hub::config::Config;
-use crate::model::architecture::{Activation, Limits};
-use crate::model::kind::ModelKind;
-use crate::ops::KvShape;
+use crate::model::architecture::{
+    Architecture, Biases, Embeddings, HeadKind, LayerKind, Limits, Names, NormKind, Residual,
+    Scales,
+};
+use crate::ops::{Attention, AttentionMask, KvShape};
 
-pub(super) const TYPES: [&str; 3] = ["bert", "roberta", "xlm-roberta"];
-
-pub(in crate::model) struct Architecture {
-    pub limits: Limits,
-    pub shape: KvShape,
-    pub inner: usize,
-    pub activation: Activation,
-    pub epsilon: f32,
-    /// How many kinds of segment have an embedding.
-    pub segments: usize,
-    /// RoBERTa's positions start after this id, which also has none of its own.
-    pub padding: Option<u32>,
-    /// What comes before the tensors' names, unless it was saved without a head.
-    pub root: &'static str,
-    /// The whole names of a cross-encoder's two last layers.
-    pub classifier: Option<[&'static str; 2]>,
-}
-
-impl Architecture {
-    pub fn kind(&self) -> ModelKind {
-        if self.classifier.is_some() { ModelKind::Reranker } else { ModelKind::Embedder }
-    }
-
-    pub fn first_position(&self) -> usize {
-        self.padding.map_or(0, |id| id as usize + 1)
-    }
-}
-
-pub(super) fn architecture(config: &Config, family: &str) -> Result<Architecture> {
-    let class = match family {
+pub(super) fn architecture(config: &Config) -> Result<Architecture> {
+    let family: String = config.get("model_type")?.unwrap_or_default();
+    let class = match family.as_str() {
         "bert" => "Bert",
         "roberta" => "Roberta",
         _ => "XLMRoberta",
@@ -61,29 +36,53 @@ pub(super) fn architecture(config: &Config, family: &str) -> Result<Architecture
     let is_bert = family == "bert";
     let width = config.size(&["hidden_size"], 768)?;
     let heads = config.size(&["num_attention_heads"], 12)?;
+    let head_size = config.head_size(width, heads)?;
     let layers = config.layers(&["num_hidden_layers"], 12)?;
-    let padding = if is_bert { None } else { config.get("pad_token_id")?.or(Some(1)) };
+    let attention =
+        Attention { scale: 1.0 / (head_size as f32).sqrt(), mask: AttentionMask::Bidirectional };
+    let embeddings = Embeddings {
+        tokens: "embeddings.word_embeddings",
+        segments: Some("embeddings.token_type_embeddings"),
+        segment_count: config.size(&["type_vocab_size"], 2)?,
+        positions: Some("embeddings.position_embeddings"),
+        padding: if is_bert { None } else { config.get("pad_token_id")?.or(Some(1)) },
+        norm: Some("embeddings.LayerNorm"),
+    };
     let positions = config.size(&["max_position_embeddings"], 512)?;
-    let context = positions.saturating_sub(padding.map_or(0, |id: u32| id as usize + 1));
+    let context = positions.saturating_sub(embeddings.first_position());
     let vocabulary =
         config.size(&["vocab_size"], if family == "roberta" { 50_265 } else { 30_522 })?;
+    let qkv = ["attention.self.query", "attention.self.key", "attention.self.value"];
     Ok(Architecture {
         limits: Limits { context, vocabulary, width },
-        shape: KvShape {
-            layers,
-            heads,
-            kv_heads: heads,
-            head_size: config.head_size(width, heads)?,
-        },
+        shape: KvShape { layers, heads, kv_heads: heads, head_size },
         inner: config.size(&["intermediate_size"], 3072)?,
         activation: gelu(config, "hidden_act")?,
+        norm: NormKind::Layer,
         epsilon: config.epsilon("layer_norm_eps", 1e-12)?,
-        segments: config.size(&["type_vocab_size"], 2)?,
-        padding,
-        root: if is_bert { "bert." } else { "roberta." },
-        classifier: classifies.then_some(match is_bert {
-            true => ["bert.pooler.dense", "classifier"],
-            false => ["classifier.dense", "classifier.out_proj"],
-        }),
+        residual: Residual::PostNorm,
+        layers: vec![LayerKind { attention, rope: None }; layers],
+        ropes: Vec::new(),
+        scales: Scales::NONE,
+        biases: Biases::ALL,
+        embeddings,
+        names: Names {
+            root: if is_bert { "bert." } else { "roberta." },
+            layers: "encoder.layer",
+            attention_norm: "attention.output.LayerNorm",
+            qkv: qkv.map(|name| (name, width)).into(),
+            attention_out: "attention.output.dense",
+            mlp_norm: "output.LayerNorm",
+            mlp_up: "intermediate.dense",
+            mlp_down: "output.dense",
+            ..Names::default()
+        },
+        head: match (classifies, is_bert) {
+            (false, _) => HeadKind::Pooling,
+            (true, true) => HeadKind::Classifier { dense: "bert.pooler.dense", out: "classifier" },
+            (true, false) => {
+                HeadKind::Classifier { dense: "classifier.dense", out: "classifier.out_proj" }
+            }
+        },
     })
 }

@@ -56,9 +56,10 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     }
 
     gemma.scales.embedding = (gemma.limits.width as f32).sqrt();
-    gemma.names.head_norms = Some(["self_attn.q_norm", "self_attn.k_norm"]);
+    gemma.names.qk_norms = Some(["self_attn.q_norm", "self_attn.k_norm"]);
     gemma.names.mlp_norm = "pre_feedforward_layernorm";
-    gemma.names.output_norms = Some(["post_attention_layernorm", "post_feedforward_layernorm"]);
-    let (activation, norm) = (Activation::GeGlu, NormKind::ZeroCentredRms);
-    Ok(Architecture { activation, norm, mlp_bias: false, ..gemma })
+    gemma.names.attention_out_norm = Some("post_attention_layernorm");
+    gemma.names.mlp_out_norm = Some("post_feedforward_layernorm");
+    gemma.biases.mlp = false;
+    Ok(Architecture { activation: Activation::GeGlu, norm: NormKind::ZeroCentredRms, ..gemma })
 }

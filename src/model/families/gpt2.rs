@@ -3,9 +3,10 @@
 use crate::error::Result;
 use crate::hub::config::Config;
 use crate::model::architecture::{
-    Activation, Architecture, LayerKind, Limits, Names, NormKind, Scales,
+    Activation, Architecture, Biases, Embeddings, HeadKind, LayerKind, Limits, Names, NormKind,
+    Residual, Scales,
 };
-use crate::ops::{Attention, KvShape, Order};
+use crate::ops::{Attention, KvShape};
 
 /// Classes of transformers whose weights hold a language-model head, or can tie one.
 const CLASSES: [&str; 3] = ["GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model"];
@@ -35,6 +36,7 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
         let scale = 1.0 / ((by_size as f32).sqrt() * if is_by_depth { depth as f32 } else { 1.0 });
         LayerKind { attention: Attention::causal(scale), rope: None }
     };
+    let tied = config.get("tie_word_embeddings")?.unwrap_or(true);
     Ok(Architecture {
         limits: Limits {
             context: config.size(&["max_position_embeddings", "n_positions"], 1024)?,
@@ -46,32 +48,25 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
         activation: Activation::TanhGelu,
         norm: NormKind::Layer,
         epsilon: config.epsilon("layer_norm_epsilon", 1e-5)?,
+        residual: Residual::PreNorm,
         layers: (1..=layers).map(layer).collect(),
         ropes: Vec::new(),
-        parallel_residual: false,
         scales: Scales::NONE,
-        tied: config.get("tie_word_embeddings")?.unwrap_or(true),
-        qkv_bias: true,
-        out_bias: true,
-        mlp_bias: true,
+        biases: Biases::ALL,
+        embeddings: Embeddings { tokens: "wte", positions: Some("wpe"), ..Embeddings::default() },
         names: Names {
             root: "transformer.",
-            order: Order::InputsByOutputs,
-            head: &["lm_head"],
-            embedding: "wte",
-            positions: Some("wpe"),
-            final_norm: "ln_f",
+            is_transposed: true,
+            final_norm: Some("ln_f"),
             layers: "h",
             attention_norm: "ln_1",
             qkv: vec![("attn.c_attn", 3 * width)],
-            qkv_rows: None,
-            head_norms: None,
             attention_out: "attn.c_proj",
             mlp_norm: "ln_2",
-            mlp_gate: None,
             mlp_up: "mlp.c_fc",
             mlp_down: "mlp.c_proj",
-            output_norms: None,
+            ..Names::default()
         },
+        head: HeadKind::LanguageModel { names: &["lm_head"], tied },
     })
 }

@@ -3,9 +3,12 @@
 use super::gpt2::gelu;
 use crate::error::Result;
 use crate::hub::config::Config;
-use crate::model::architecture::{Architecture, LayerKind, Limits, Names, NormKind, Scales};
+use crate::model::architecture::{
+    Architecture, Biases, Embeddings, HeadKind, LayerKind, Limits, Names, NormKind, Residual,
+    Scales,
+};
 use crate::model::network::rope::Frequencies;
-use crate::ops::{Attention, KvShape, Order};
+use crate::ops::{Attention, KvShape};
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     config.require_each_of("architectures", &["GPTNeoXForCausalLM"])?;
@@ -28,6 +31,8 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let base = config.positive("rotary_emb_base", Some(10_000.0))?;
     let attention = Attention::causal(1.0 / (head_size as f32).sqrt());
     let attention_bias = config.get("attention_bias")?.unwrap_or(true);
+    let is_parallel = config.get("use_parallel_residual")?.unwrap_or(true);
+    let tied = config.get("tie_word_embeddings")? == Some(true);
     Ok(Architecture {
         limits: Limits {
             context: config.size(&["max_position_embeddings"], 2048)?,
@@ -39,33 +44,26 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
         activation: gelu(config, "hidden_act")?,
         norm: NormKind::Layer,
         epsilon: config.epsilon("layer_norm_eps", 1e-5)?,
+        residual: if is_parallel { Residual::Parallel } else { Residual::PreNorm },
         layers: vec![LayerKind { attention, rope: Some(0) }; layers],
         ropes: vec![Frequencies::new(config, &rope, base, [turned, head_size])?],
-        parallel_residual: config.get("use_parallel_residual")?.unwrap_or(true),
         scales: Scales::NONE,
-        qkv_bias: attention_bias,
-        out_bias: attention_bias,
-        mlp_bias: true,
-        tied: config.get("tie_word_embeddings")? == Some(true),
+        biases: Biases { qkv: attention_bias, attention_out: attention_bias, mlp: true },
+        embeddings: Embeddings { tokens: "embed_in", ..Embeddings::default() },
         names: Names {
             root: "gpt_neox.",
-            order: Order::OutputsByInputs,
-            head: &["embed_out", "lm_head"],
-            embedding: "embed_in",
-            positions: None,
-            final_norm: "final_layer_norm",
+            final_norm: Some("final_layer_norm"),
             layers: "layers",
             attention_norm: "input_layernorm",
             qkv: vec![("attention.query_key_value", 3 * width)],
             qkv_rows: Some(Box::new(move |row| stored_row(row, shape, turned))),
-            head_norms: None,
             attention_out: "attention.dense",
             mlp_norm: "post_attention_layernorm",
-            mlp_gate: None,
             mlp_up: "mlp.dense_h_to_4h",
             mlp_down: "mlp.dense_4h_to_h",
-            output_norms: None,
+            ..Names::default()
         },
+        head: HeadKind::LanguageModel { names: &["embed_out", "lm_head"], tied },
     })
 }
 

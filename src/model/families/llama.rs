@@ -3,10 +3,11 @@
 use crate::error::Result;
 use crate::hub::config::Config;
 use crate::model::architecture::{
-    Activation, Architecture, LayerKind, Limits, Names, NormKind, Scales,
+    Activation, Architecture, Biases, Embeddings, HeadKind, LayerKind, Limits, Names, NormKind,
+    Residual, Scales,
 };
 use crate::model::network::rope::Frequencies;
-use crate::ops::{Attention, KvShape, Order};
+use crate::ops::{Attention, KvShape};
 
 /// A family's class in transformers, and what that takes for absent keys.
 pub(super) struct Defaults {
@@ -75,6 +76,8 @@ pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<
     let shape = KvShape { layers, heads, kv_heads, head_size };
     let attention = Attention::causal(1.0 / (head_size as f32).sqrt());
     let attention_bias = config.get("attention_bias")? == Some(true);
+    let mlp_bias = config.get("mlp_bias")? == Some(true);
+    let tied = config.get("tie_word_embeddings")?.unwrap_or(defaults.tied);
     Ok(Architecture {
         limits: Limits {
             context: config.size(&["max_position_embeddings"], defaults.context)?,
@@ -86,21 +89,15 @@ pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<
         activation: Activation::SwiGlu,
         norm: NormKind::Rms,
         epsilon: config.epsilon("rms_norm_eps", 1e-6)?,
+        residual: Residual::PreNorm,
         layers: vec![LayerKind { attention, rope: Some(0) }; layers],
         ropes: Vec::new(),
-        parallel_residual: false,
         scales: Scales::NONE,
-        qkv_bias: attention_bias,
-        out_bias: attention_bias,
-        mlp_bias: config.get("mlp_bias")? == Some(true),
-        tied: config.get("tie_word_embeddings")?.unwrap_or(defaults.tied),
+        biases: Biases { qkv: attention_bias, attention_out: attention_bias, mlp: mlp_bias },
+        embeddings: Embeddings { tokens: "embed_tokens", ..Embeddings::default() },
         names: Names {
             root: "model.",
-            order: Order::OutputsByInputs,
-            head: &["lm_head"],
-            embedding: "embed_tokens",
-            positions: None,
-            final_norm: "norm",
+            final_norm: Some("norm"),
             layers: "layers",
             attention_norm: "input_layernorm",
             qkv: vec![
@@ -108,14 +105,13 @@ pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<
                 ("self_attn.k_proj", shape.kv_width()),
                 ("self_attn.v_proj", shape.kv_width()),
             ],
-            qkv_rows: None,
-            head_norms: None,
             attention_out: "self_attn.o_proj",
             mlp_norm: "post_attention_layernorm",
             mlp_gate: Some("mlp.gate_proj"),
             mlp_up: "mlp.up_proj",
             mlp_down: "mlp.down_proj",
-            output_norms: None,
+            ..Names::default()
         },
+        head: HeadKind::LanguageModel { names: &["lm_head"], tied },
     })
 }

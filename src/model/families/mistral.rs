@@ -3,7 +3,7 @@
 use super::llama::{self, Defaults, LLAMA};
 use crate::error::Result;
 use crate::hub::config::Config;
-use crate::model::architecture::Architecture;
+use crate::model::architecture::{Architecture, Biases};
 use crate::ops::AttentionMask;
 
 const MISTRAL: Defaults = Defaults {
@@ -25,5 +25,5 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     for layer in llama.layers.iter_mut().filter(|_| window < context) {
         layer.attention.mask = AttentionMask::SlidingWindow(window);
     }
-    Ok(Architecture { qkv_bias: false, out_bias: false, mlp_bias: false, ..llama })
+    Ok(Architecture { biases: Biases::NONE, ..llama })
 }

@@ -3,7 +3,7 @@
 use super::llama::{self, Defaults, LLAMA};
 use crate::error::Result;
 use crate::hub::config::Config;
-use crate::model::architecture::Architecture;
+use crate::model::architecture::{Architecture, Biases};
 
 const QWEN2: Defaults = Defaults {
     class: "Qwen2ForCausalLM",
@@ -14,13 +14,14 @@ const QWEN2: Defaults = Defaults {
 };
 const QWEN3: Defaults = Defaults { class: "Qwen3ForCausalLM", head_size: Some(128), ..QWEN2 };
 
-pub(super) fn second(config: &Config) -> Result<Architecture> {
+pub(super) fn qwen2(config: &Config) -> Result<Architecture> {
     let llama = llama::descendant(config, &QWEN2)?;
-    Ok(Architecture { qkv_bias: true, out_bias: false, mlp_bias: false, ..llama })
+    Ok(Architecture { biases: Biases { qkv: true, ..Biases::NONE }, ..llama })
 }
 
-pub(super) fn third(config: &Config) -> Result<Architecture> {
+pub(super) fn qwen3(config: &Config) -> Result<Architecture> {
     let mut llama = llama::descendant(config, &QWEN3)?;
-    llama.names.head_norms = Some(["self_attn.q_norm", "self_attn.k_norm"]);
-    Ok(Architecture { mlp_bias: false, ..llama })
+    llama.names.qk_norms = Some(["self_attn.q_norm", "self_attn.k_norm"]);
+    llama.biases.mlp = false;
+    Ok(llama)
 }

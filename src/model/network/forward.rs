@@ -1,9 +1,12 @@
-//! What goes into a forward pass.
+//! The inputs of a forward pass.
 
-use super::head::OutputKind;
-use crate::ops::{SlotMapping, Weights};
+use std::ops::Range;
+use std::sync::Arc;
 
-/// One sequence's part of a forward pass.
+use crate::model::architecture::Embeddings;
+use crate::ops::{BLOCK_SIZE, SlotMapping, TokenMask, Weights};
+
+/// One sequence's part of a generator's pass.
 pub(crate) struct SequenceInput {
     /// Tokens that are not cached yet.
     pub tokens: Vec<u32>,
@@ -11,9 +14,28 @@ pub(crate) struct SequenceInput {
     pub blocks: Vec<u32>,
     /// The position of the first of `tokens`.
     pub start: usize,
-    /// What is wanted of each of its last positions.
+    /// The output wanted for each of the last `outputs.len()` Tokens.
     pub outputs: Vec<OutputKind>,
     pub adapter: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum OutputKind {
+    /// The likeliest of the allowed Tokens.
+    Argmax { allowed: Option<Arc<TokenMask>> },
+    /// Every Token's logit, unmasked, as logprobs need them.
+    Logits,
+}
+
+/// One text in an encoder's pass, or a query with a document.
+#[derive(Debug)]
+pub(crate) struct EncoderInput {
+    /// Never empty.
+    pub ids: Vec<u32>,
+    /// Each Token's segment.
+    pub segments: Vec<u8>,
+    /// Leading Tokens excluded from pooling. Fewer than `ids.len()`.
+    pub skipped: usize,
 }
 
 /// The inputs of a pass, flattened to a row for each Token.
@@ -21,15 +43,19 @@ pub(crate) struct SequenceInput {
 pub(in crate::model) struct ForwardBatch {
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
+    /// Read only by a backbone with segment embeddings.
+    pub segments: Vec<u32>,
     /// The rows whose hidden state is needed.
     pub wanted: Vec<u32>,
-    /// Each row's, or none if no row has one.
+    /// Each row's adapter. Empty if no row has one.
     pub adapters: Vec<Option<usize>>,
     pub weights: Weights,
+    /// Whether each layer overwrites the keys and values of the one before, since no later pass reads them.
+    pub discards_kv: bool,
 }
 
 impl ForwardBatch {
-    pub fn new(inputs: &[SequenceInput], weights: Weights) -> (Self, Vec<SlotMapping>) {
+    pub fn of_sequences(inputs: &[SequenceInput], weights: Weights) -> (Self, Vec<SlotMapping>) {
         let (mut batch, mut mappings) = (Self { weights, ..Self::default() }, Vec::new());
         if inputs.iter().any(|input| input.adapter.is_some()) {
             let each = inputs.iter().flat_map(|input| input.tokens.iter().map(|_| input.adapter));
@@ -42,6 +68,29 @@ impl ForwardBatch {
             let end = batch.tokens.len() as u32;
             batch.wanted.extend(end - input.outputs.len() as u32..end);
             mappings.push(SlotMapping { positions, blocks: input.blocks.clone() });
+        }
+        (batch, mappings)
+    }
+
+    /// Whole texts, end to end with no padding. `wanted` gives the positions that the head reads.
+    pub fn of_texts(
+        inputs: &[&EncoderInput],
+        embeddings: &Embeddings,
+        wanted: impl Fn(&EncoderInput) -> Range<usize>,
+    ) -> (Self, Vec<SlotMapping>) {
+        let (mut batch, mut mappings) = (Self { discards_kv: true, ..Self::default() }, Vec::new());
+        let last_segment = embeddings.segment_count.saturating_sub(1) as u32;
+        let mut free_blocks = 0..;
+        for input @ EncoderInput { ids, segments, .. } in inputs {
+            let mut next = embeddings.first_position() as u32..;
+            let position =
+                |&id: &u32| if embeddings.padding == Some(id) { Some(id) } else { next.next() };
+            batch.wanted.extend(wanted(input).map(|at| (batch.tokens.len() + at) as u32));
+            batch.tokens.extend(ids);
+            batch.positions.extend(ids.iter().filter_map(position));
+            batch.segments.extend(segments.iter().map(|&segment| last_segment.min(segment.into())));
+            let blocks = free_blocks.by_ref().take(ids.len().div_ceil(BLOCK_SIZE)).collect();
+            mappings.push(SlotMapping { positions: 0..ids.len(), blocks });
         }
         (batch, mappings)
     }

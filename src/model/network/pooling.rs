@@ -1,33 +1,38 @@
-//! From a text's hidden states to its one vector, as sentence-transformers pools them.
+//! The pooling head: from a text's hidden states to one vector, as in sentence-transformers.
 
+use std::ops::Range;
+
+use super::forward::EncoderInput;
 use crate::error::Result;
 use crate::hub::config::Config;
 
+/// One or more modes, whose vectors are concatenated.
+pub(in crate::model) struct Pooler(pub Vec<PoolingMode>);
+
 #[derive(Clone, Copy, PartialEq)]
-pub(in crate::model) enum Pooling {
+pub(in crate::model) enum PoolingMode {
     First,
     Max,
     Mean,
-    /// The sum over the root of the count.
+    /// The sum divided by the square root of the count.
     RootMean,
-    /// Each position counts as much as its number.
+    /// Each Token is weighted by its position, counted from 1.
     WeightedMean,
     Last,
 }
 
-/// Each with its name, and the flag that older files have for it.
-const MODES: [(Pooling, &str, &str); 6] = [
-    (Pooling::First, "cls", "pooling_mode_cls_token"),
-    (Pooling::Max, "max", "pooling_mode_max_tokens"),
-    (Pooling::Mean, "mean", "pooling_mode_mean_tokens"),
-    (Pooling::RootMean, "mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"),
-    (Pooling::WeightedMean, "weightedmean", "pooling_mode_weightedmean_tokens"),
-    (Pooling::Last, "lasttoken", "pooling_mode_lasttoken"),
+/// Each mode with its name, and with the flag that older files set instead.
+const MODES: [(PoolingMode, &str, &str); 6] = [
+    (PoolingMode::First, "cls", "pooling_mode_cls_token"),
+    (PoolingMode::Max, "max", "pooling_mode_max_tokens"),
+    (PoolingMode::Mean, "mean", "pooling_mode_mean_tokens"),
+    (PoolingMode::RootMean, "mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"),
+    (PoolingMode::WeightedMean, "weightedmean", "pooling_mode_weightedmean_tokens"),
+    (PoolingMode::Last, "lasttoken", "pooling_mode_lasttoken"),
 ];
 
-impl Pooling {
-    /// The modes whose vectors are joined. There is at least one.
-    pub fn read(config: &Config) -> Result<Vec<Self>> {
+impl Pooler {
+    pub fn read(config: &Config) -> Result<Self> {
         let named = config.get::<String>("pooling_mode").map(Vec::from_iter);
         let mut modes = Vec::new();
         for name in named.or_else(|_| config.get("pooling_mode").map(Option::unwrap_or_default))? {
@@ -39,11 +44,36 @@ impl Pooling {
                 modes.extend((config.get(flag)? == Some(true)).then_some(mode));
             }
         }
-        Ok(if modes.is_empty() { vec![Self::Mean] } else { modes })
+        Ok(Self(if modes.is_empty() { vec![PoolingMode::Mean] } else { modes }))
     }
 
-    /// Pools at least one of the `rows`, the first of which is at this position.
-    pub fn apply(self, rows: &[&[f32]], position: usize) -> Vec<f32> {
+    /// The positions of `input` whose hidden states [`run`](Self::run) takes.
+    pub fn wanted(&self, input: &EncoderInput) -> Range<usize> {
+        match self.0[..] {
+            [PoolingMode::First] => input.skipped..input.skipped + 1,
+            _ => 0..input.ids.len(),
+        }
+    }
+
+    /// A vector for each input, from the inputs' wanted `rows` in order.
+    pub fn run<'a>(
+        &self,
+        inputs: &[&EncoderInput],
+        mut rows: impl Iterator<Item = &'a [f32]>,
+    ) -> Vec<Vec<f32>> {
+        let pool = |input: &&EncoderInput| {
+            let (wanted, skipped) = (self.wanted(input), input.skipped);
+            let own: Vec<_> =
+                rows.by_ref().take(wanted.len()).skip(skipped - wanted.start).collect();
+            self.0.iter().flat_map(|mode| mode.apply(&own, skipped)).collect()
+        };
+        inputs.iter().map(pool).collect()
+    }
+}
+
+impl PoolingMode {
+    /// Pools one or more `rows`, the first of which is at `position`.
+    fn apply(self, rows: &[&[f32]], position: usize) -> Vec<f32> {
         let weight =
             |at: usize| if self == Self::WeightedMean { (position + at + 1) as f32 } else { 1.0 };
         let mut pooled = match self {
@@ -66,7 +96,7 @@ impl Pooling {
     }
 }
 
-/// Scales a `vector` to length 1, unless it has none.
+/// Scales `vector` to length 1. A zero vector stays zero.
 pub(in crate::model) fn normalise(vector: &mut [f32]) {
     let length = vector.iter().map(|&x| f64::from(x) * f64::from(x)).sum::<f64>().sqrt();
     vector.iter_mut().for_each(|x| *x /= (length as f32).max(1e-12));

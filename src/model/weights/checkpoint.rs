@@ -189,6 +189,9 @@ impl StoredTensor<'_> {
     /// Whether `other`, which has the same shape, has the same values.
     pub fn equals(&self, other: &Self) -> Result<bool> {
         const PIECE: usize = 1 << 16;
+        if std::ptr::eq(self.info, other.info) {
+            return Ok(true);
+        }
         let (mut ours, mut theirs) = (vec![0.0; PIECE], vec![0.0; PIECE]);
         for start in (0..self.count()).step_by(PIECE) {
             let length = PIECE.min(self.count() - start);
@@ -207,13 +210,10 @@ impl StoredTensor<'_> {
         Ok(values)
     }
 
-    /// This two-dimensional tensor as a matrix stored in `order`.
-    pub fn matrix(&self, order: Order) -> Matrix<'_> {
-        let (inputs, outputs) = match order {
-            Order::InputsByOutputs => (self.info.shape[0], self.info.shape[1]),
-            Order::OutputsByInputs => (self.info.shape[1], self.info.shape[0]),
-        };
-        Matrix { values: self, inputs, outputs, order }
+    /// This two-dimensional tensor as a matrix with a row for each output.
+    pub fn matrix(&self) -> Matrix<'_> {
+        let (outputs, inputs) = (self.info.shape[0], self.info.shape[1]);
+        Matrix { values: self, inputs, outputs, order: Order::OutputsByInputs }
     }
 
     fn read_raw<T: bytemuck::Pod>(&self, start: usize, out: &mut [T]) -> Result<()> {

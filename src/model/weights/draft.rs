@@ -3,8 +3,9 @@
 use crate::error::Remedy::KvCacheMb;
 use crate::error::Result;
 use crate::model::architecture::{Architecture, Limits};
-use crate::model::network::decoder::Decoder;
+use crate::model::network::backbone::Backbone;
 use crate::model::network::forward::ForwardBatch;
+use crate::model::network::lm_head::LmHead;
 use crate::ops::{Backend, Profile, SlotMapping};
 
 /// Positions whose hidden states show the head which dimensions are huge. One tile of the matmul.
@@ -87,17 +88,22 @@ impl DraftWeights<'_> {
 }
 
 impl QuantizeStep {
-    pub(in crate::model) fn run(self, decoder: &mut Decoder, backend: &dyn Backend) -> Result<()> {
+    pub(in crate::model) fn run(
+        self,
+        backbone: &mut Backbone,
+        head: &mut LmHead,
+        backend: &dyn Backend,
+    ) -> Result<()> {
         match self {
-            Self::Screen => build_screen(decoder, backend),
-            Self::DraftHead => decoder.head_mut().build_draft_copy(),
-            Self::DraftLinear { index, bits } => decoder.linears_mut()[index].build_copy(bits),
+            Self::Screen => build_screen(backbone, head, backend),
+            Self::DraftHead => head.table_mut(backbone).build_draft_copy(),
+            Self::DraftLinear { index, bits } => backbone.linears_mut()[index].build_copy(bits),
         }
     }
 }
 
-fn build_screen(decoder: &mut Decoder, backend: &dyn Backend) -> Result<()> {
-    let Architecture { limits, shape, .. } = decoder.architecture;
+fn build_screen(backbone: &mut Backbone, head: &mut LmHead, backend: &dyn Backend) -> Result<()> {
+    let Architecture { limits, shape, .. } = backbone.architecture;
     let count = SAMPLES.min(limits.context);
     let positions: Vec<u32> = (0..count as u32).collect();
     // Low ids are the frequent Tokens.
@@ -105,8 +111,8 @@ fn build_screen(decoder: &mut Decoder, backend: &dyn Backend) -> Result<()> {
     let batch = ForwardBatch { tokens, wanted: positions.clone(), positions, ..Default::default() };
     let mut store = backend.kv_store(shape, 1)?;
     let mut pass = store.begin(vec![SlotMapping { positions: 0..count, blocks: vec![0] }])?;
-    let samples = decoder.forward(&mut *pass, &batch)?;
-    samples.map_or(Ok(()), |samples| decoder.head_mut().build_copy(&samples))
+    let samples = backbone.forward_or_replay(&mut *pass, &batch)?;
+    samples.map_or(Ok(()), |samples| head.table_mut(backbone).build_copy(&samples))
 }
 
 #[cfg(test)]
@@ -117,7 +123,7 @@ mod tests {
 
     #[test]
     fn copies_keep_to_their_share_and_to_the_memory_that_is_left() {
-        let mut architecture = testing::variant("qwen3", fastest()).decoder.architecture;
+        let mut architecture = testing::variant("qwen3", fastest()).backbone.architecture;
         architecture.limits.vocabulary = 150_000;
         let profile = Profile { four_bit_drafts_from: Some(200_000_000), ..fastest().profile() };
         let mut plan = |[width, inner]: [usize; 2], weight_bytes, share: f64| {

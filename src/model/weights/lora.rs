@@ -199,10 +199,10 @@ impl Lora {
         let (mut unused, names) = (self.checkpoint.shapes(), &base.names);
         let has_root =
             unused.keys().any(|name| name.starts_with(&format!("{WRAPPER}{}", names.root)));
-        let (root, (always, gate)) = (if has_root { names.root } else { "" }, base.projections());
+        let (root, projections) = (if has_root { names.root } else { "" }, base.projections());
         let mut updates = Vec::new();
         for index in 0..base.layers.len() {
-            for projection in always.iter().chain(&gate) {
+            for projection in projections.iter() {
                 let layer = format!("{root}{}.{index}", names.layers);
                 updates.push(self.update(&layer, projection, &mut unused)?);
             }

@@ -2,7 +2,7 @@
 
 use super::checkpoint::{Checkpoint, Stacked, StoredTensor};
 use crate::error::Result;
-use crate::ops::{Backend, Format, Linear, Matrix, Norm, Order, Stored, Table};
+use crate::ops::{Backend, Format, Linear, Matrix, Order, Stored, Table};
 
 pub(in crate::model) type StoredRow = Box<dyn Fn(usize) -> usize + Send + Sync>;
 
@@ -18,9 +18,9 @@ pub(in crate::model) struct Projection<'a> {
 }
 
 impl Projection<'_> {
-    /// As PyTorch's `Linear` is by default.
-    pub fn plain(parts: &[(&'static str, usize)], inputs: usize) -> Self {
-        let (parts, order) = (parts.to_vec(), Order::OutputsByInputs);
+    /// One layer with the defaults of PyTorch's `Linear`.
+    pub fn plain(name: &'static str, inputs: usize, outputs: usize) -> Self {
+        let (parts, order) = (vec![(name, outputs)], Order::OutputsByInputs);
         Self { parts, inputs, biased: true, order, stored_row: None }
     }
 
@@ -41,27 +41,20 @@ impl Projection<'_> {
 pub(in crate::model) struct Reader<'a> {
     pub checkpoint: &'a Checkpoint,
     pub backend: &'a dyn Backend,
-    pub prefix: String,
+    prefix: String,
 }
 
 impl<'a> Reader<'a> {
+    pub fn new(checkpoint: &'a Checkpoint, backend: &'a dyn Backend) -> Self {
+        Self { checkpoint, backend, prefix: String::new() }
+    }
+
     pub fn under(&self, more: &str) -> Self {
         Self { prefix: format!("{}{more}", self.prefix), ..*self }
     }
 
     pub fn has(&self, name: &str) -> bool {
         self.checkpoint.has(&self.full_name(name, ["weight", "gamma"]))
-    }
-
-    /// Refuses weights with a layer beyond the `count` in `config.json`, since the answers would be wrong.
-    /// `norm` names a norm that each layer under `layers` has.
-    pub fn require_no_more_layers(&self, layers: &str, count: usize, norm: &str) -> Result<()> {
-        match self.has(&format!("{layers}.{count}.{norm}")) {
-            true => Err(self
-                .checkpoint
-                .mismatch(format!("the weights have more layers than the {count} in config.json"))),
-            false => Ok(()),
-        }
     }
 
     /// The second kind is what old BERT checkpoints call a norm's.
@@ -78,13 +71,8 @@ impl<'a> Reader<'a> {
         self.checkpoint.tensor(&self.full_name(name, ["bias", "beta"]), &[length])?.to_vec()
     }
 
-    pub fn table(&self, name: &str, rows: usize, width: usize) -> Result<Box<dyn Table>> {
-        self.backend.table(self.weight(name, &[rows, width])?.matrix(Order::OutputsByInputs))
-    }
-
-    pub fn layer_norm(&self, name: &str, width: usize, epsilon: f32) -> Result<Box<dyn Norm>> {
-        let gains = self.weight(name, &[width])?.to_vec()?;
-        self.backend.layer_norm(gains, self.bias(name, width)?, epsilon)
+    pub fn table(&self, tensor: &StoredTensor) -> Result<Box<dyn Table>> {
+        self.backend.table(tensor.matrix())
     }
 
     pub fn linear(&self, projection: &Projection) -> Result<Box<dyn Linear>> {

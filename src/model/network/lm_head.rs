@@ -1,22 +1,16 @@
-//! The output head: from hidden states to what each row wants of them.
+//! The language-model head: from hidden states to each row's argmax or logits.
 
 use std::ops::{Deref, Range};
 use std::rc::Rc;
-use std::sync::Arc;
 
 use candle_core::Tensor;
 
+use super::backbone::{Backbone, stored_embedding};
+use super::forward::OutputKind;
 use crate::error::Result;
-use crate::ops;
-use crate::ops::{Pass, Table, TokenMask, Weights};
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum OutputKind {
-    /// The likeliest Token that is allowed.
-    Argmax { allowed: Option<Arc<TokenMask>> },
-    /// Every Token's logit, unmasked, as scores need them.
-    Logits,
-}
+use crate::model::architecture::{Architecture, Limits};
+use crate::model::weights::reader::Reader;
+use crate::ops::{self, Pass, Table, TokenMask, Weights};
 
 impl OutputKind {
     fn mask(&self) -> Option<&TokenMask> {
@@ -58,34 +52,60 @@ impl Output {
     }
 }
 
-/// One row of a pass's logits, which are too large to copy.
+/// One row of a pass's logits, which are shared because they are too large to copy.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Logits(Rc<Vec<f32>>, Range<usize>);
+pub(crate) struct Logits {
+    all: Rc<Vec<f32>>,
+    row: Range<usize>,
+}
 
 impl Deref for Logits {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        &self.0[self.1.clone()]
+        &self.all[self.row.clone()]
     }
 }
 
-pub(in crate::model) struct Head<'a> {
-    pub table: &'a dyn Table,
-    /// See [`Profile::free_head_rows`](ops::Profile::free_head_rows).
-    pub free_rows: usize,
-    pub weights: Weights,
+pub(in crate::model) struct LmHead {
+    /// `None` if the head is tied to the Token embeddings.
+    untied: Option<Box<dyn Table>>,
 }
 
-impl Head<'_> {
-    /// An output for each row of `hidden`. Rows that want an argmax take the table's short cut to it,
-    /// and only the others pay for logits.
+impl LmHead {
+    /// Of two tied tensors, a checkpoint may keep either or both. Two that differ are not tied.
+    pub fn load(
+        names: &[&str],
+        tied: bool,
+        architecture: &Architecture,
+        file: &Reader,
+    ) -> Result<Self> {
+        let found = names.iter().find(|name| file.has(name));
+        if tied && found.is_none() {
+            return Ok(Self { untied: None });
+        }
+        let Limits { vocabulary, width, .. } = architecture.limits;
+        let head = file.weight(found.unwrap_or(&names[0]), &[vocabulary, width])?;
+        let is_tied = tied && head.equals(&stored_embedding(architecture, file)?)?;
+        Ok(Self { untied: (!is_tied).then(|| file.table(&head)).transpose()? })
+    }
+
+    pub fn table_mut<'a>(&'a mut self, backbone: &'a mut Backbone) -> &'a mut dyn Table {
+        &mut **self.untied.as_mut().unwrap_or(&mut backbone.embedding)
+    }
+
+    /// An output for each row of `hidden`. Rows that want an argmax take the table's short cut, and
+    /// only the others pay for logits. `free_rows` is [`Profile::free_head_rows`](ops::Profile::free_head_rows).
     pub fn run(
         &self,
+        backbone: &Backbone,
         pass: &mut dyn Pass,
         hidden: &Tensor,
         kinds: &[OutputKind],
+        weights: Weights,
+        free_rows: usize,
     ) -> Result<Vec<Output>> {
+        let table = self.untied.as_ref().unwrap_or(&backbone.embedding);
         let mut select = |rows: &[u32]| match rows.len() == kinds.len() {
             true => Ok(hidden.clone()),
             false => pass.select_rows(hidden, rows),
@@ -93,14 +113,14 @@ impl Head<'_> {
         let open = (0..kinds.len() as u32).filter(|&row| kinds[row as usize].forced().is_none());
         let (mut greedy, mut rest): (Vec<u32>, Vec<u32>) =
             open.partition(|&row| kinds[row as usize] != OutputKind::Logits);
-        if !rest.is_empty() && kinds.len() <= self.free_rows {
+        if !rest.is_empty() && kinds.len() <= free_rows {
             rest.append(&mut greedy);
         }
         let mut outputs: Vec<Output> =
             kinds.iter().map(|kind| Output::Argmax(kind.forced())).collect();
         if !greedy.is_empty() {
             let masks: Vec<_> = greedy.iter().map(|&row| kinds[row as usize].mask()).collect();
-            let winners = self.table.argmax_among(&select(&greedy)?, self.weights, &masks)?;
+            let winners = table.argmax_among(&select(&greedy)?, weights, &masks)?;
             for ((row, winner), mask) in greedy.into_iter().zip(winners).zip(masks) {
                 outputs[row as usize] = Output::Argmax(winner);
                 rest.extend(winner.zip(mask).filter(|(id, mask)| !mask.allows(*id)).map(|_| row));
@@ -108,10 +128,10 @@ impl Head<'_> {
         }
         if !rest.is_empty() {
             rest.sort_unstable();
-            let all = Rc::new(self.table.logits(&select(&rest)?, self.weights)?);
+            let all = Rc::new(table.logits(&select(&rest)?, weights)?);
             let width = all.len() / rest.len();
             for (at, row) in rest.into_iter().enumerate() {
-                let logits = Logits(Rc::clone(&all), at * width..(at + 1) * width);
+                let logits = Logits { all: Rc::clone(&all), row: at * width..(at + 1) * width };
                 outputs[row as usize] = kinds[row as usize].take_from(logits);
             }
         }
