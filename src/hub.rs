@@ -1,4 +1,4 @@
-//! Where a model's files come from: a folder, or the Hub through its cache.
+//! Where a Model's files come from: a folder, or the Hub through its cache.
 
 pub(crate) mod checksum;
 pub(crate) mod config;

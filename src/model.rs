@@ -27,7 +27,7 @@ pub use self::encoder::Encoder;
 pub(crate) use self::generation_config::RecommendedSampling;
 pub use self::generator::{Adapter, Model};
 pub use self::kind::ModelKind;
-use self::load::{ModelSources, Target};
+use self::load::{ModelSources, NamedAdapter, Target};
 pub(crate) use self::network::forward::{EncoderInput, OutputKind, SequenceInput};
 pub(crate) use self::network::lm_head::Output;
 pub(crate) use self::pooling_config::PoolingConfig;
@@ -48,7 +48,7 @@ pub struct ModelLoader {
     precision: Precision,
     threads: Option<NonZeroUsize>,
     graphs: bool,
-    adapters: Vec<(String, String)>,
+    adapters: Vec<NamedAdapter>,
     resources: Option<Resources>,
 }
 
@@ -74,7 +74,7 @@ impl ModelLoader {
         }
     }
 
-    /// The Hub ids that Hugging Face's cache has files of, whichever tool fetched them.
+    /// The Hub ids with files in Hugging Face's cache, whichever tool fetched them.
     pub fn cached() -> Result<Vec<String>> {
         hub::cached_ids()
     }
@@ -106,13 +106,13 @@ impl ModelLoader {
         self
     }
 
-    /// Which kernels run it. By default the tuned ones, if they can run the Model.
+    /// Which kernels run the Model. By default the tuned ones, if they can run the Model.
     pub fn kernels(mut self, kernels: Kernels) -> Self {
         self.kernels = Some(kernels);
         self
     }
 
-    /// The form in which the weights are computed. By default FP32, which is exact.
+    /// The precision that the Model runs at. By default FP32, which is exact.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.precision = precision;
         self
@@ -126,21 +126,22 @@ impl ModelLoader {
         self
     }
 
-    /// Whether the tuned CUDA kernels overlap and run each decoding step as one graph, as they do by
-    /// default.
+    /// Whether the tuned CUDA kernels overlap their launches and run each decoding step as one graph.
+    /// On by default.
     pub fn cuda_graphs(mut self, graphs: bool) -> Self {
         self.graphs = graphs;
         self
     }
 
     /// Adds a LoRA adapter as PEFT saves it, which requests choose with
-    /// [`Engine::with_adapter`](crate::Engine::with_adapter). There may be 256, and a Hub id may end with `@revision`.
+    /// [`Engine::with_adapter`](crate::Engine::with_adapter). A Model may have 256.
+    /// A Hub id may end with `@revision`.
     pub fn adapter(mut self, name: impl Into<String>, id_or_folder: impl Into<String>) -> Self {
-        self.adapters.push((name.into(), id_or_folder.into()));
+        self.adapters.push(NamedAdapter { name: name.into(), location: id_or_folder.into() });
         self
     }
 
-    /// Shares threads and memory with other Models. The first to load sets the number of threads.
+    /// Shares threads and memory with other Models. The first Model to load sets the number of threads.
     pub fn resources(mut self, resources: &Resources) -> Self {
         self.resources = Some(resources.clone());
         self
@@ -161,7 +162,7 @@ impl ModelLoader {
     /// What the Model is for, and so which call loads it. Only its configuration is fetched.
     pub fn kind(&self) -> Result<ModelKind> {
         let sources = ModelSources::open(&self.model, &self.adapters, &self.hub)?;
-        sources.mending(|| sources.kind())
+        sources.with_repair(|| sources.kind())
     }
 
     /// Loads the Model, downloading it first if it is not cached.
@@ -178,7 +179,7 @@ impl ModelLoader {
         let sources = ModelSources::open(&self.model, &self.adapters, &self.hub)?;
         let resources = &self.resources.clone().unwrap_or_default();
         let threads = self.threads.or(available_parallelism().ok()).map_or(1, usize::from);
-        sources.mending(|| {
+        sources.with_repair(|| {
             let threads = (&*resources.threads, threads);
             let backend =
                 ops::select(self.device, self.kernels, self.precision, threads, self.graphs)?;

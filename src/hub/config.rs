@@ -19,6 +19,7 @@ const LARGEST_SIZE: usize = 1 << 24;
 const MOST_LAYERS: usize = 4096;
 
 /// A JSON object from a file. Null counts as absent, and errors name the file and the key.
+#[derive(Default)]
 pub(crate) struct Config {
     path: PathBuf,
     values: Map<String, Value>,
@@ -30,7 +31,7 @@ impl Config {
         let values = serde_json::from_str(&text)
             .or_else(|_| serde_json::from_str(&without_non_finite(&text)));
         let values = values.map_err(|error| {
-            file_error(path, format!("not a JSON object ({error}): mend it or copy it again"))
+            file_error(path, format!("not a JSON object ({error}): correct it or copy it again"))
         })?;
         Ok(Self { path: path.to_owned(), values })
     }
@@ -62,11 +63,11 @@ impl Config {
     pub fn layers(&self, keys: &[&str], default: usize) -> Result<usize> {
         match self.size(keys, default)? {
             count @ ..=MOST_LAYERS => Ok(count),
-            count => Err(self.error(format!("it has {count} layers, and may have {MOST_LAYERS}"))),
+            count => Err(self.error(format!("{count} layers are over the limit of {MOST_LAYERS}"))),
         }
     }
 
-    /// The size of a head, where so many `heads` share the `width`.
+    /// `width / heads`, which must be whole.
     pub fn head_size(&self, width: usize, heads: usize) -> Result<usize> {
         match width.is_multiple_of(heads) {
             true => Ok(width / heads),
@@ -76,7 +77,7 @@ impl Config {
         }
     }
 
-    /// The list under `key`, which must have an entry for each of so many `layers`.
+    /// The list under `key`, which must have at least `layers` entries.
     pub fn for_each_layer<T: DeserializeOwned>(
         &self,
         key: &str,
@@ -90,7 +91,7 @@ impl Config {
         }
     }
 
-    /// The text under `key`, which must be one of the `known`. By default the first of them.
+    /// The text under `key`, which must be one of the `known` values. By default the first.
     pub fn choice(&self, key: &str, known: &[&str]) -> Result<String> {
         let value: String = self.get(key)?.unwrap_or_else(|| known[0].into());
         self.require_one_of(key, Some(value.clone()), known).map(|_| value)
@@ -169,8 +170,12 @@ impl Config {
             None | Some(Value::Null | Value::Bool(false)) => Ok(()),
             Some(Value::Object(members)) if members.is_empty() => Ok(()),
             Some(Value::Array(items)) if items.is_empty() => Ok(()),
-            Some(_) => Err(self.error(format!("{key} is not supported: use a Model without it"))),
+            Some(_) => Err(self.unsupported(key)),
         }
+    }
+
+    pub fn unsupported(&self, key: &str) -> InferenceError {
+        self.error(format!("{key} is not supported: use a Model without it"))
     }
 }
 

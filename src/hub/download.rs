@@ -1,4 +1,4 @@
-//! Downloading one file: attempts that go on where the last one stopped, and the check of the whole.
+//! Downloading one file, with retries that resume, and verifying its checksum.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,16 +17,16 @@ use super::xet;
 use crate::error::Remedy::ModelOption;
 use crate::error::{InferenceError, Result};
 
-/// In a row, without getting any further.
+/// Consecutive attempts without progress before giving up.
 const ATTEMPTS: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 
-/// The Hub counts requests over five minutes.
+/// The longest wait for a rate limit. The Hub's window is five minutes.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const MOST_WAITS: u32 = 6;
 
 /// The longest wait for a listing that a cached Model can do without.
-const LISTING_PATIENCE: Duration = Duration::from_secs(10);
+const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How far the download of one file has come. It goes back to zero only if a transfer cannot be resumed.
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +68,7 @@ pub(super) struct Staged {
 
 /// One attempt at a commit's listing. Without a listing, each missing file is asked for by name.
 pub(super) fn try_listing(environment: &Environment, id: &str, commit: &str) -> Option<Listing> {
-    let attempt = async { timeout(LISTING_PATIENCE, http::list(environment, id, commit)).await };
+    let attempt = async { timeout(LISTING_TIMEOUT, http::list(environment, id, commit)).await };
     block_on(attempt).ok()?.ok()?.ok()
 }
 
@@ -93,7 +93,7 @@ impl Download<'_> {
         outcome.map(|found| found.is_some()).map_err(|failure| self.give_up(failure))
     }
 
-    /// Repeats an `attempt` until it works or fails for good. More bytes `received` earn more attempts.
+    /// Repeats an `attempt` until it works or fails for good. Progress in bytes `received` resets the count.
     fn retrying<T>(
         &self,
         mut attempt: impl FnMut() -> Result<Result<T, Failure>>,
@@ -120,7 +120,7 @@ impl Download<'_> {
                     // The Hub rounds down.
                     let seconds = asked.map_or(1 << waits, |asked| asked.as_secs() + 1);
                     tracing::warn!(
-                        "the Hub limits how often it is asked: waiting {seconds} s to go on with {}",
+                        "the Hub's rate limit was reached: waiting {seconds} s to resume {}",
                         self.name
                     );
                     waits += 1;
@@ -176,7 +176,7 @@ impl Download<'_> {
             return Err(Failure::Transient("the server named no valid commit".into()));
         }
         if !checksum::is_checksum(checksum) {
-            return Err(Failure::Transient("the server gave no checksum for it".into()));
+            return Err(Failure::Transient("the server gave no checksum for the file".into()));
         }
         let blob = staging.join(checksum);
         fs::create_dir_all(staging)?;
@@ -199,7 +199,7 @@ impl Download<'_> {
         }
         if !checksum::matches(&blob, checksum)? {
             fs::remove_file(&blob)?;
-            return Err(Failure::Transient("what arrived fails its checksum".into()));
+            return Err(Failure::Transient("the downloaded file fails its checksum".into()));
         }
         let length = blob.metadata()?.len();
         report(length, length);
@@ -213,7 +213,7 @@ impl Download<'_> {
                  again, or give {ModelOption} a folder"
             )),
             Failure::Limited(asked) => self.error(format!(
-                "the Hub limits how often it is asked: run again {}, or set HF_TOKEN for a higher limit",
+                "the Hub's rate limit was reached: run again {}, or set HF_TOKEN for a higher limit",
                 asked.map_or("later".into(), |asked| format!("in {} s", asked.as_secs()))
             )),
             Failure::Gated => self.error(format!(

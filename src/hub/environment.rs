@@ -48,7 +48,7 @@ impl Environment {
         let cache = path("HF_HUB_CACHE")
             .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
             .unwrap_or(root.join("hub"));
-        // Where `hf auth login` keeps it.
+        // The file where `hf auth login` keeps the token.
         let stored = |file: PathBuf| {
             Some(fs::read_to_string(file).ok()?.trim().to_owned()).filter(|token| !token.is_empty())
         };
@@ -78,7 +78,7 @@ impl Environment {
     }
 }
 
-/// Of a variable's current and older name, the one that counts.
+/// The first of a variable's current and older names that is set, or else the current one.
 fn first_set(names: [&'static str; 2]) -> &'static str {
     let is_set = |name: &&str| env::var_os(name).is_some_and(|value| !value.is_empty());
     names.into_iter().find(is_set).unwrap_or(names[0])

@@ -1,4 +1,4 @@
-//! The Hub's files and listings over plain HTTP. hf-hub can neither resume that nor do without Xet.
+//! The Hub's files and listings over plain HTTP. hf-hub cannot resume a download or turn Xet off.
 
 use std::fs::File;
 use std::io::Write;
@@ -26,7 +26,7 @@ pub(super) struct RemoteFile<'a> {
     url: Url,
 }
 
-/// The answer to a question about one file.
+/// The outcome of a `HEAD` request for one file.
 pub(super) enum Lookup {
     Found(Metadata),
     /// The Hub's `EntryNotFound`.
@@ -35,7 +35,7 @@ pub(super) enum Lookup {
     Unexplained,
 }
 
-/// What the Hub says of a file.
+/// A file's headers on the Hub.
 pub(super) struct Metadata {
     pub commit: String,
     pub checksum: String,
@@ -72,8 +72,8 @@ impl<'a> RemoteFile<'a> {
         Ok(Self { environment, url })
     }
 
-    /// Asks for the file from a byte on. A renamed repository redirects within the Hub, and a large file to
-    /// the storage. `HEAD` stops before that, since the redirect has the file's headers.
+    /// Requests the file from byte `from` on. A renamed repository redirects within the Hub, and a large file
+    /// to the storage host. `HEAD` does not follow the latter, since that redirect has the file's headers.
     async fn send(&self, method: Method, from: u64) -> Result<Response, Failure> {
         let client = Client::builder().user_agent(concat!(
             env!("CARGO_PKG_NAME"),
@@ -104,10 +104,10 @@ impl<'a> RemoteFile<'a> {
                 None => return Ok(response),
             }
         }
-        Err(Failure::Transient("the server redirects for ever".into()))
+        Err(Failure::Transient("the server redirects too many times".into()))
     }
 
-    /// The address in an error may be a signed one.
+    /// Runs `step` under the stall limit. Errors leave out the URL, which may be signed.
     async fn in_time<T>(
         &self,
         step: impl Future<Output = reqwest::Result<T>>,
@@ -126,7 +126,7 @@ impl<'a> RemoteFile<'a> {
             (StatusCode::NOT_FOUND, None) => return Ok(Lookup::Unexplained),
             _ => {}
         }
-        judge(&response)?;
+        check_status(&response)?;
         let text = |name| header(&response, name);
         let own_length = text("content-length").filter(|_| response.status().is_success());
         Ok(Lookup::Found(Metadata {
@@ -145,7 +145,7 @@ impl<'a> RemoteFile<'a> {
         }))
     }
 
-    /// Adds what the file at `path` lacks of this one, and tells `progress` how long it is.
+    /// Downloads the rest of the file at `path`, and reports its growing length to `progress`.
     pub async fn complete(
         &self,
         path: &Path,
@@ -161,7 +161,7 @@ impl<'a> RemoteFile<'a> {
         if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
             return Ok(());
         }
-        judge(&response)?;
+        check_status(&response)?;
         // A server may ignore the range.
         if !header(&response, "content-range")
             .is_some_and(|range| range.starts_with(&format!("bytes {done}-")))
@@ -192,7 +192,7 @@ pub(super) async fn list(
     let mut entries = Vec::new();
     for _ in 0..MOST_PAGES {
         let mut response = page.send(Method::GET, 0).await?;
-        judge(&response)?;
+        check_status(&response)?;
         let mut body = Vec::new();
         while body.len() <= LARGEST_PAGE
             && let Some(piece) = page.in_time(response.chunk()).await?
@@ -204,16 +204,17 @@ pub(super) async fn list(
         let Some((next, _)) = links.find_map(|link| {
             link.split_once('>').filter(|(_, parameters)| parameters.contains("next"))
         }) else {
-            return Listing::new(entries).ok_or(Failure::Transient("the list is empty".into()));
+            return Listing::new(entries)
+                .ok_or(Failure::Transient("the list of files is empty".into()));
         };
         // Only the cursor is taken, because a mirror's link may name the Hub behind the mirror.
         page.url.set_query(next.split_once('?').map(|(_, query)| query));
     }
-    Err(Failure::Transient(format!("the list has over {MOST_PAGES} pages")))
+    Err(Failure::Transient(format!("the list of files has over {MOST_PAGES} pages")))
 }
 
-fn judge(response: &Response) -> Result<(), Failure> {
-    // Such as `"resolvers";r=0;t=55`: none remain, for 55 seconds.
+fn check_status(response: &Response) -> Result<(), Failure> {
+    // Such as `"resolvers";r=0;t=55`: no requests remain for the next 55 seconds.
     let limit = |name| {
         header(response, "ratelimit")?
             .split([';', ','])

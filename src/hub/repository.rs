@@ -26,7 +26,7 @@ pub const DEFAULT_MODEL: &str = "openai-community/gpt2";
 
 const DEFAULT_COMMIT: &str = "607a30d783dfa663caf39e06633721c8d4cfcd7e";
 
-/// The files of the default Model at [`DEFAULT_COMMIT`]. They hold whatever a server claims.
+/// The files of the default Model at [`DEFAULT_COMMIT`]. They override a server's checksums.
 const DEFAULT_CHECKSUMS: [(&str, &str); 5] = [
     ("config.json", "10c66461e4c109db5a2196bff4bb59be30396ed8"),
     ("generation_config.json", "3dc481ecc3b2c47a06ab4e20dba9d7f4b447bdf3"),
@@ -44,7 +44,7 @@ pub(crate) struct Options {
     pub report: Option<Report>,
 }
 
-/// The ids of the repositories that the cache has anything of, in order.
+/// The sorted ids of the repositories with files in the cache.
 pub(crate) fn cached_ids() -> Result<Vec<String>> {
     store::cached_ids(&Environment::read()?.cache)
 }
@@ -52,7 +52,7 @@ pub(crate) fn cached_ids() -> Result<Vec<String>> {
 pub(crate) struct Repository {
     pub id: String,
     revision: String,
-    /// What `revision` stands for. The first file settles it, so all files are of one commit.
+    /// The commit that `revision` resolves to. The first file fixes it, so all files come from one commit.
     commit: OnceCell<String>,
     /// The commit's files, once looked for. `None` if neither the cache nor the Hub gave the listing.
     listing: OnceCell<Option<Listing>>,
@@ -130,7 +130,7 @@ impl Repository {
     /// Whether the commit has the file, if the cache or the listing can tell.
     pub fn has(&self, name: &str) -> Option<bool> {
         let commit = self.commit()?;
-        // A link whose blob is gone is evidence too.
+        // Even a link whose blob is gone shows that the file exists.
         if self.store.path(commit, name).symlink_metadata().is_ok() {
             return Some(true);
         }
@@ -170,7 +170,7 @@ impl Repository {
 
     /// The cached file, downloaded first if it is missing or damaged. `None` if the commit has no such file.
     ///
-    /// Hashing weights takes as long as loading them, so cached weights wait for [`Self::repair`].
+    /// Hashing weights takes as long as loading them, so cached weights are hashed only by [`Self::repair`].
     pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
         match self.cached(name) {
             Some(_) if is_weights(name) => _ = self.unchecked.borrow_mut().insert(name.into()),
@@ -247,7 +247,7 @@ impl Repository {
         self.written(self.store.publish(commit, name, &staged))
     }
 
-    /// Whether its files are those in [`DEFAULT_CHECKSUMS`].
+    /// Whether the repository's files are those in [`DEFAULT_CHECKSUMS`].
     fn is_pinned(&self) -> bool {
         self.id == DEFAULT_MODEL && self.commit() == Some(DEFAULT_COMMIT)
     }

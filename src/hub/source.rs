@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::config::Config;
 use super::files::{Files, NamedTemplates, TokenizerFiles, stays_inside, unreadable};
 use super::repository::{DEFAULT_MODEL, Repository};
-use crate::error::Remedy::RevisionOption;
+use crate::error::Remedy::{MainRevision, RevisionOption};
 use crate::error::{InferenceError, Result};
 use crate::hub;
 
@@ -27,7 +27,7 @@ pub(crate) enum ModelSource {
     Hub(Box<Repository>),
 }
 
-/// Beside a Model's folder of the same name the alias stays, and [`ModelSource::open`] refuses it as ambiguous.
+/// Expands [`ALIAS`], unless a Model's folder here has that name. [`ModelSource::open`] then refuses it as ambiguous.
 pub(crate) fn resolve_alias(model: String) -> String {
     match model == ALIAS && !Path::new(ALIAS).join(CONFIG).exists() {
         true => DEFAULT_MODEL.to_owned(),
@@ -64,8 +64,8 @@ impl ModelSource {
                     model == DEFAULT_MODEL || options.revision.is_some() || repository.is_known();
                 if owner.is_dir() && !meant {
                     return invalid(format!(
-                        "there is no folder \"{model}\" although {} exists: check the path, or set \
-                         {RevisionOption} to main if the Hub's Model is meant",
+                        "there is no folder \"{model}\" although {} exists: check the path, or \
+                         {MainRevision} if the Hub's Model is meant",
                         owner.display()
                     ));
                 }
@@ -89,7 +89,7 @@ impl ModelSource {
         }
     }
 
-    /// Its path, or its id on the Hub.
+    /// The folder's path, or the id on the Hub.
     pub fn name(&self) -> String {
         match self {
             Self::Folder(folder) => folder.display().to_string(),
@@ -97,13 +97,13 @@ impl ModelSource {
         }
     }
 
-    /// The commit that its files are of, once one has been fetched. `None` for a folder.
+    /// The commit that the files come from, once one has been fetched. `None` for a folder.
     pub fn revision(&self) -> Option<String> {
         let Self::Hub(repository) = self else { return None };
         repository.commit().map(str::to_owned)
     }
 
-    /// What one of its files must hash to, if the Hub cache has that on record.
+    /// A file's expected checksum, if the Hub cache has one on record.
     pub fn checksum(&self, path: &Path) -> Option<String> {
         let Self::Hub(repository) = self else { return None };
         repository.checksum(path)
@@ -114,7 +114,7 @@ impl ModelSource {
         self.file(CONFIG)?.ok_or_else(|| self.lacks(CONFIG, remedy))
     }
 
-    /// Whether it has an adapter, and no weights of its own that might have that merged in.
+    /// Whether there is an adapter and no full weights, into which the adapter might have been merged.
     pub fn is_adapter(&self) -> Result<bool> {
         if self.has_local_weights() {
             return Ok(false);
@@ -123,7 +123,7 @@ impl ModelSource {
             return Ok(self.has(WEIGHTS) != Some(true) && self.has(SHARD_INDEX) != Some(true));
         }
         if self.local_file(ADAPTER_CONFIG).is_none() {
-            // This settles the commit, and offline says that the Model is not cached.
+            // Fetching this fixes the commit. Offline, it gives the error for a Model that is not cached.
             self.file(CONFIG)?;
         }
         Ok(self.exists(ADAPTER_CONFIG)? && !self.exists(WEIGHTS)? && !self.exists(SHARD_INDEX)?)
@@ -176,7 +176,7 @@ impl ModelSource {
         if let Self::Hub(repository) = self { repository.settle() } else { Ok(()) }
     }
 
-    /// The weights come last, so that cached weights show that the other files were looked for.
+    /// The weights are fetched last, so that cached weights show that the other files were looked for.
     pub fn files(&self, is_generator: bool) -> Result<Files> {
         let remedy = "save the Tokenizer beside the weights with \
                       AutoTokenizer.from_pretrained(...).save_pretrained(folder)";

@@ -20,7 +20,7 @@ pub(super) struct Store {
     locks: PathBuf,
 }
 
-/// The ids of the repositories that have a snapshot in the `cache`, in order.
+/// The sorted ids of the repositories that have a snapshot in the `cache`.
 pub(super) fn cached_ids(cache: &Path) -> crate::Result<Vec<String>> {
     let folders = match cache.read_dir() {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -128,7 +128,7 @@ impl Store {
     }
 }
 
-/// The right to download from a repository, and a folder for one file. An unfinished file stays there for the next run.
+/// A repository's download lock, and a folder for one file. An unfinished file stays there for the next run.
 pub(super) struct Staging {
     pub folder: PathBuf,
     _lock: File,

@@ -13,10 +13,10 @@ use super::environment::Environment;
 use super::failure::Failure;
 use crate::error::with_causes;
 
-/// Xet reports progress only after whole pieces of up to 64 MB, so silence means less here.
-const PATIENCE: u32 = 30;
+/// Xet reports progress only after whole pieces of up to 64 MB, so the stall limit is multiplied by this.
+const STALL_FACTOR: u32 = 30;
 
-/// Fetches the file of this repository, revision and name to `path`, and tells `progress` how much has come.
+/// Fetches a file to `path`, and reports the bytes received to `progress`.
 pub(super) async fn fetch(
     environment: &Environment,
     id: &str,
@@ -32,8 +32,8 @@ pub(super) async fn fetch(
         .endpoint(&environment.endpoint);
     let client = environment.token.iter().fold(client, |client, token| client.token(token));
     let ((owner, repository), (sender, mut readings)) = (hf_hub::split_id(id), watch::channel(0));
-    let remote = client.build().map_err(judge)?.model(owner, repository);
-    let limit = environment.stall_limit.saturating_mul(PATIENCE);
+    let remote = client.build().map_err(to_failure)?.model(owner, repository);
+    let limit = environment.stall_limit.saturating_mul(STALL_FACTOR);
     let watchdog = async {
         while let Ok(changed) = timeout(limit, readings.changed()).await {
             if changed.is_err() {
@@ -45,15 +45,15 @@ pub(super) async fn fetch(
     let link = tokio::select! {
         biased;
         () = watchdog => return Err(Failure::stalled(limit)),
-        outcome = remote.download_file().filename(name).revision(revision).progress(Meter(sender)).send() => outcome.map_err(judge)?,
+        outcome = remote.download_file().filename(name).revision(revision).progress(Meter(sender)).send() => outcome.map_err(to_failure)?,
     };
     Ok(fs::rename(link.canonicalize()?, path)?)
 }
 
-fn judge(error: HFError) -> Failure {
+fn to_failure(error: HFError) -> Failure {
     match error {
         HFError::Io(error) => Failure::Disk(error),
-        // Xet wraps its write errors out of reach, so only their text tells.
+        // Xet wraps its write errors out of reach, so a full disk shows only in their text.
         _ if with_causes(&error).contains("No space left") => {
             Failure::Disk(ErrorKind::StorageFull.into())
         }
@@ -61,7 +61,7 @@ fn judge(error: HFError) -> Failure {
     }
 }
 
-/// Publishes a download's progress, waking the watchdog only when there is some.
+/// Publishes a download's progress, waking the watchdog only when the count grows.
 struct Meter(watch::Sender<u64>);
 
 impl ProgressHandler for Meter {

@@ -78,21 +78,12 @@ pub(super) struct Scales {
     pub logits: f32,
 }
 
-impl Scales {
-    pub const NONE: Self = Self { embedding: 1.0, residual: 1.0, logits: 1.0 };
-}
-
 /// Which linear layers have a bias.
 #[derive(Clone, Copy)]
 pub(super) struct Biases {
     pub qkv: bool,
     pub attention_out: bool,
     pub mlp: bool,
-}
-
-impl Biases {
-    pub const ALL: Self = Self { qkv: true, attention_out: true, mlp: true };
-    pub const NONE: Self = Self { qkv: false, attention_out: false, mlp: false };
 }
 
 /// The tables whose sum is the first layer's input, named as in [`Names`].
@@ -172,6 +163,27 @@ impl<'a> Projections<'a> {
 }
 
 impl Architecture {
+    /// A plain causal transformer, in which a family overrides what differs. Every layer uses rope 0.
+    pub fn new(limits: Limits, shape: KvShape) -> Self {
+        let attention = Attention::causal(1.0 / (shape.head_size as f32).sqrt());
+        Self {
+            limits,
+            shape,
+            inner: 4 * limits.width,
+            activation: Activation::TanhGelu,
+            norm: NormKind::Layer,
+            epsilon: 1e-5,
+            residual: Residual::PreNorm,
+            layers: vec![LayerKind { attention, rope: Some(0) }; shape.layers],
+            ropes: Vec::new(),
+            scales: Scales { embedding: 1.0, residual: 1.0, logits: 1.0 },
+            biases: Biases { qkv: true, attention_out: true, mlp: true },
+            embeddings: Embeddings::default(),
+            names: Names::default(),
+            head: HeadKind::Pooling,
+        }
+    }
+
     pub fn kind(&self) -> ModelKind {
         match self.head {
             HeadKind::LanguageModel { .. } => ModelKind::Generator,

@@ -41,7 +41,7 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     config.require_unset("auto_map")?;
     let architecture = FAMILIES[index].1(config)?;
     if config.get("is_causal")? == Some(!architecture.is_causal()) {
-        return Err(config.error("is_causal is not supported: use a Model without it"));
+        return Err(config.unsupported("is_causal"));
     }
     Ok(architecture)
 }

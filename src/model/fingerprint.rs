@@ -1,4 +1,4 @@
-//! A hash of all that makes a Model answer as it does.
+//! A hash of everything that determines a Model's answers.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -13,10 +13,11 @@ use crate::hub::checksum::sha256;
 use crate::hub::files::{file_error, unreadable};
 use crate::hub::source::ModelSource;
 
-/// A Model's files as they were before any was read. An optional one that is absent is `None`.
+/// A Model's files, noted before they are read so that a later change shows.
 pub(super) struct Origin {
-    /// Their commit on the Hub.
+    /// The commit on the Hub.
     pub revision: Option<String>,
+    /// `None` for an optional file that is absent.
     files: Vec<Option<NotedFile>>,
     content: OnceLock<[u8; 32]>,
 }
@@ -69,8 +70,8 @@ impl Origin {
         Self { revision: source.revision(), files, content: OnceLock::new() }
     }
 
-    /// A hash of the files' content, the `adapters`' and the `backend`'s description, and perhaps of the
-    /// running program.
+    /// A hash of the files' content, the `adapters`' and the `backend`'s description. `with_program`
+    /// adds the running executable.
     pub fn fingerprint(
         &self,
         adapters: &[&Self],
@@ -104,7 +105,10 @@ impl Origin {
                 hash.update(file.verified_hash()?);
             }
             if stamp(&file.path) != file.stamp {
-                return Err(file_error(&file.path, "it changed after it was loaded: start again"));
+                return Err(file_error(
+                    &file.path,
+                    "the file changed after it was loaded: start again",
+                ));
             }
         }
         Ok(*self.content.get_or_init(|| hash.finalize().into()))

@@ -8,8 +8,8 @@ use crate::error::Result;
 use crate::hub::config::Config;
 use crate::hub::files::Files;
 
-/// Settings that change what transformers generates and that we lack, each with the number at which it
-/// does nothing. Those with NaN have none.
+/// Settings that change what transformers generates and that we lack, each with its neutral value, or
+/// NaN if it has none.
 const UNSUPPORTED: [(&str, f64); 10] = [
     ("no_repeat_ngram_size", 0.0),
     ("num_beams", 1.0),
@@ -58,7 +58,7 @@ pub(super) fn read(config: &Config, files: &Files) -> Result<(Vec<u32>, Recommen
     };
     let sampling = RecommendedSampling {
         temperature: number("temperature", 0.0..=100.0)?,
-        // Both 0 and -1 mean all.
+        // Both 0 and -1 mean no limit.
         top_k: generation.get::<f64>("top_k")?.map(|count| count as usize),
         top_p: number("top_p", 0.0..=1.0)?,
         min_p: number("min_p", 0.0..=1.0)?,

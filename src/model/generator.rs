@@ -26,9 +26,9 @@ pub struct Model {
     pub(super) head: LmHead,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) recommended_sampling: RecommendedSampling,
-    /// In the order of the decoder's.
+    /// Indexed by [`SequenceInput::adapter`].
     pub(super) adapters: Vec<Adapter>,
-    /// Whether it was loaded as the first of those, so that requests get that one by default.
+    /// Whether the Model was named by an adapter. That adapter comes first, and is the default for requests.
     pub(super) is_adapter: bool,
 }
 
@@ -61,17 +61,17 @@ impl Model {
         self.common.backend.device()
     }
 
-    /// A hash of the running program, the precision, the kernels and kind of GPU unless they give the CPU's bits, and the content
-    /// of the weights, adapters, Tokenizer and configuration. It reads those again, and fails if one has
-    /// changed.
+    /// A hash of the running program, the precision, and the files of the weights, adapters, Tokenizer and
+    /// configuration. Kernels that do not give the CPU's bits count too, with the kind of GPU. This
+    /// reads the files again, and fails if one has changed.
     pub fn fingerprint(&self) -> Result<[u8; 32]> {
         self.common
             .fingerprint(&Vec::from_iter(self.adapters.iter().map(|adapter| &adapter.origin)))
     }
 
-    /// A short name for the Model's files, the precision and the kind of kernels. With the tuned CPU kernels or the exact ones,
-    /// Models that have the same one give the same bits, on any machine and in any release. Other
-    /// kernels promise less, so theirs changes with the program too.
+    /// A short hash of the Model's files, the precision and the kind of kernels. With the tuned CPU kernels
+    /// or the exact ones, equal fingerprints mean equal bits, on any machine and in any release. Other
+    /// kernels promise less, so their fingerprint also changes with the program.
     pub fn system_fingerprint(&self) -> Result<String> {
         self.common.system_fingerprint(self.own_adapter().map(|own| &own.origin))
     }
@@ -86,7 +86,7 @@ impl Model {
         self.own_adapter().map_or(self.common.origin.revision.as_deref(), Adapter::revision)
     }
 
-    /// Those that [`ModelLoader::adapter`](crate::ModelLoader::adapter) added, in their order.
+    /// The adapters that [`ModelLoader::adapter`](crate::ModelLoader::adapter) added, in order.
     pub fn adapters(&self) -> &[Adapter] {
         &self.adapters[self.is_adapter.into()..]
     }
@@ -95,13 +95,13 @@ impl Model {
         self.adapters.first().filter(|_| self.is_adapter)
     }
 
-    /// The number that a [`SequenceInput`] has by default, and that of each named adapter.
+    /// Values for [`SequenceInput::adapter`]: the default, and each named adapter's.
     pub(crate) fn adapter_numbers(&self) -> (Option<usize>, Vec<(String, usize)>) {
         let names = self.adapters().iter().map(|adapter| adapter.name.clone());
         (self.is_adapter.then_some(0), names.zip(self.is_adapter.into()..).collect())
     }
 
-    /// One pass: the decoder, which writes each input's keys and values by position, and then the
+    /// One pass: the backbone, which writes each input's keys and values by position, and then the
     /// head. No cache grows longer; committing is the caller's choice.
     pub(crate) fn run(
         &self,
@@ -116,7 +116,7 @@ impl Model {
         if weights == Weights::Draft {
             pass.allow_rough();
         }
-        let outputs = match backbone.forward_or_replay(&mut *pass, &batch)? {
+        let outputs = match backbone.forward(&mut *pass, &batch, || {})? {
             Some(hidden) => {
                 self.head.run(backbone, &mut *pass, &hidden, &kinds, weights, free_rows)?
             }
@@ -128,7 +128,7 @@ impl Model {
         Ok(inputs.iter().map(own).collect())
     }
 
-    /// The steps to the copies that the backend has a use for, and that fit beside `kv_bytes`.
+    /// The steps that build the low-precision weights which the backend can use and which fit beside `kv_bytes`.
     pub(crate) fn plan_copies(&mut self, drafts: bool, kv_bytes: usize) -> Vec<QuantizeStep> {
         if !self.profile().has_copies || self.precision() == Precision::Int8 {
             return Vec::new();
@@ -164,7 +164,7 @@ impl Model {
         self.common.backend.gpu_memory()
     }
 
-    /// The form in which its weights are computed.
+    /// The precision that it runs at.
     pub fn precision(&self) -> Precision {
         self.common.backend.precision()
     }
@@ -186,7 +186,7 @@ impl Model {
         self.backbone.architecture.shape.block_bytes()
     }
 
-    /// Storage for the keys and values of so many blocks.
+    /// Storage for the keys and values of `blocks` blocks.
     pub(crate) fn kv_store(&self, blocks: usize) -> Result<Box<dyn KvStore>> {
         self.common.backend.kv_store(self.backbone.architecture.shape, blocks).map_err(|error| {
             let cause = match error {
@@ -202,7 +202,7 @@ impl Model {
         })
     }
 
-    /// What the weights leave of the memory that the KV Cache goes in, if that is known.
+    /// The bytes that the weights leave for the KV Cache on this device, if known.
     pub(crate) fn spare_memory(&self) -> Option<u64> {
         self.common.share.spare()
     }

@@ -1,6 +1,6 @@
 //! From a Model's files to the Model on a backend.
 //!
-//! Configurations are judged first, so that what cannot run is not downloaded.
+//! Configurations are checked first, so that a Model that cannot run is not downloaded.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use super::network::lm_head::LmHead;
 use super::pooling_config::PoolingConfig;
 use super::weights::checkpoint::Checkpoint;
 use super::weights::draft::QuantizeStep;
-use super::weights::lora::{Lora, LoraConfig};
+use super::weights::lora::{BaseModel, Lora, LoraConfig};
 use super::weights::reader::Reader;
 use crate::error::Remedy::{AdapterOption, KernelsOption, ReferenceKernels, RunAsEncoder};
 use crate::error::{InferenceError, Result};
@@ -34,12 +34,19 @@ use crate::text::Tokenizer;
 
 const MOST_ADAPTERS: usize = 256;
 
-/// Where a Model's files and its adapters' are.
+/// An adapter's name, and where it is: first a Hub id or folder, then the source that was opened.
+#[derive(Clone)]
+pub(super) struct NamedAdapter<L = String> {
+    pub name: String,
+    pub location: L,
+}
+
+/// The sources of a Model and of its adapters.
 pub(super) struct ModelSources {
     name: String,
     base: ModelSource,
-    /// Each with its name. If the Model was asked for by an adapter, that is the first.
-    adapters: Vec<(String, ModelSource)>,
+    adapters: Vec<NamedAdapter<ModelSource>>,
+    /// Whether `name` is itself an adapter, which then comes first in `adapters`.
     is_adapter: bool,
 }
 
@@ -64,31 +71,29 @@ struct Loaded {
 /// What a Model is loaded onto.
 pub(super) struct Target<'a> {
     pub backend: Box<dyn Backend>,
-    /// Whether other kernels may stand in for these.
+    /// Whether other kernels may stand in if these cannot run the Model.
     pub may_fall_back: bool,
     pub resources: &'a Resources,
 }
 
 impl ModelSources {
-    /// `adapters` are names, each with a Hub id or a folder.
-    pub fn open(name: &str, adapters: &[(String, String)], options: &hub::Options) -> Result<Self> {
+    pub fn open(name: &str, adapters: &[NamedAdapter], options: &hub::Options) -> Result<Self> {
         let at = |revision| hub::Options { revision, ..options.clone() };
         let base = ModelSource::open(name, options)?;
         let mut this = Self { name: name.into(), base, adapters: Vec::new(), is_adapter: false };
         if this.base.is_adapter()? {
             let remedy = format!("name the base as the Model, and add this with {AdapterOption}");
             let lost = |cause| {
-                InferenceError::invalid(
-                    "model",
-                    format!("{name} is an adapter whose base {cause}. Or {remedy}"),
-                )
+                let message = format!("{name} is an adapter whose base {cause}. Or {remedy}");
+                InferenceError::invalid("model", message)
             };
-            let base = this.mending(|| LoraConfig::read(&this.base)?.base())?;
-            let (id, revision) =
+            let base = this.with_repair(|| LoraConfig::read(&this.base)?.base())?;
+            let BaseModel { id, revision } =
                 base.ok_or_else(|| lost("is not named: set base_model_name_or_path".into()))?;
             let base = ModelSource::open(&id, &at(revision))
                 .map_err(|error| lost(format!("cannot be found: {error}")))?;
-            this.adapters.push((name.into(), std::mem::replace(&mut this.base, base)));
+            let location = std::mem::replace(&mut this.base, base);
+            this.adapters.push(NamedAdapter { name: name.into(), location });
             this.is_adapter = true;
         }
         if adapters.len() > MOST_ADAPTERS {
@@ -96,29 +101,29 @@ impl ModelSources {
                 format!("{name} has {} adapters, and may have {MOST_ADAPTERS}", adapters.len());
             return Err(InferenceError::invalid("adapters", message));
         }
-        for (name, id) in adapters {
-            if this.adapters.iter().any(|(known, _)| known == name) {
-                return Err(InferenceError::invalid(
-                    "adapters",
-                    format!("two adapters are named {name}"),
-                ));
+        for NamedAdapter { name, location } in adapters {
+            if this.adapters.iter().any(|known| known.name == *name) {
+                let message = format!("two adapters are named {name}");
+                return Err(InferenceError::invalid("adapters", message));
             }
-            let pinned = id.split_once('@').filter(|(id, _)| is_hub_id(id));
-            let pinned = pinned.filter(|_| !Path::new(id).exists());
-            let (id, revision) =
-                pinned.map_or((&**id, None), |(id, revision)| (id, Some(revision.into())));
-            this.adapters.push((name.clone(), ModelSource::open(id, &at(revision))?));
+            let location = match location.split_once('@') {
+                Some((id, revision)) if is_hub_id(id) && !Path::new(location).exists() => {
+                    ModelSource::open(id, &at(Some(revision.into())))?
+                }
+                _ => ModelSource::open(location, &at(None))?,
+            };
+            this.adapters.push(NamedAdapter { name: name.clone(), location });
         }
         Ok(this)
     }
 
     fn repair(&self) -> Result<bool> {
-        let mut all = self.adapters.iter().map(|(_, source)| source).chain([&self.base]);
+        let mut all = self.adapters.iter().map(|adapter| &adapter.location).chain([&self.base]);
         all.try_fold(false, |repaired, source| Ok(source.repair()? || repaired))
     }
 
     /// If `read` fails, checks the cached weights, fetches damaged ones and tries once more.
-    pub fn mending<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
+    pub fn with_repair<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
         let outcome = match read() {
             Err(error @ InferenceError::InvalidInput { .. }) => Err(error),
             Err(_) if self.repair()? => read(),
@@ -160,7 +165,7 @@ impl ModelSources {
     /// The adapters are fetched first, so that a wrong base is not downloaded.
     fn fetch(&self, kind: ModelKind) -> Result<(Vec<Lora>, Files)> {
         let (mut loras, mut tokenizer) = (Vec::new(), None);
-        for (at, (_, source)) in self.adapters.iter().enumerate() {
+        for (at, NamedAdapter { location: source, .. }) in self.adapters.iter().enumerate() {
             let config = LoraConfig::read(source)?;
             if at == 0 && self.is_adapter {
                 tokenizer = source.tokenizer_files(true)?;
@@ -184,9 +189,9 @@ impl ModelSources {
             self.repair()?;
             Checkpoint::open(&files.weights)?;
             Tokenizer::read(&files.tokenizer.definition)?;
-            if self.is_adapter { self.adapters[0].1.adapter_config() } else { Ok(path) }
+            if self.is_adapter { self.adapters[0].location.adapter_config() } else { Ok(path) }
         };
-        Ok(self.mending(fetch)?.with_file_name(""))
+        Ok(self.with_repair(fetch)?.with_file_name(""))
     }
 
     /// The path that every Model takes. `head_files` count towards its fingerprint.
@@ -237,7 +242,9 @@ impl ModelSources {
         let mut head = LmHead::load(names, tied, &backbone.architecture, &file)?;
 
         let mut adapters = Vec::new();
-        for (at, (lora, (name, _))) in loras.into_iter().zip(&self.adapters).enumerate() {
+        for (at, (lora, NamedAdapter { name, .. })) in
+            loras.into_iter().zip(&self.adapters).enumerate()
+        {
             let updates = lora.updates(&backbone.architecture)?;
             if at > 0 || !self.is_adapter {
                 lora.config.check_base_weights(&self.base, &files.weights)?;
@@ -273,7 +280,7 @@ impl ModelSources {
         let mut pooling = PoolingConfig::read(&self.base, config, architecture)?;
         let Loaded { common, backbone, mut tokenizer, checkpoint, config, files, .. } =
             self.load_backbone(description, target, &pooling.paths)?;
-        pooling.fit(&mut tokenizer, &files.tokenizer, &config)?;
+        pooling.configure_tokenizer(&mut tokenizer, &files.tokenizer, &config)?;
         let (file, width) =
             (Reader::new(&checkpoint, &*common.backend), backbone.architecture.limits.width);
         let classifier = match backbone.architecture.head {

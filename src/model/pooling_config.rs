@@ -1,4 +1,4 @@
-//! What a sentence-transformers folder declares around its encoder: length, prompts, pooling and the rest.
+//! An encoder's sentence-transformers settings: length, prompts, pooling and normalisation.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -17,12 +17,12 @@ use crate::text::tokenizer_class;
 
 pub(crate) struct PoolingConfig {
     pub kind: ModelKind,
-    /// In Tokens, special ones included.
+    /// The most Tokens in an input, special ones included.
     pub longest: usize,
-    /// Whether the folder has set that, and so overrides the Tokenizer's.
+    /// Whether `max_seq_length` is set, which overrides the Tokenizer's `model_max_length`.
     has_own_length: bool,
     lowers_case: bool,
-    /// Whether the Model is told which text of a pair each Token is of.
+    /// Whether the Model gets `token_type_ids`, which tell the two texts of a pair apart.
     pub has_segments: bool,
     /// Texts that go before an input, by name.
     pub prompts: BTreeMap<String, String>,
@@ -31,11 +31,11 @@ pub(crate) struct PoolingConfig {
     pub pools_prompt: bool,
     pub(super) pooler: Pooler,
     normalises: bool,
-    /// How many numbers of the pooled vector are kept.
+    /// The length that the pooled vector is truncated to.
     pub dimensions: usize,
     /// Whether a reranker's score goes through a sigmoid.
-    squashes: bool,
-    /// The files that all this came from.
+    has_sigmoid: bool,
+    /// The files that these settings came from, for the fingerprint.
     pub(super) paths: Vec<Option<PathBuf>>,
 }
 
@@ -66,14 +66,14 @@ impl PoolingConfig {
             pooler: Pooler(vec![mode]),
             normalises: false,
             dimensions: usize::MAX,
-            squashes: true,
+            has_sigmoid: true,
             paths: Vec::new(),
         };
         this.read_activation(config, "sbert_ce_default_activation_function")?;
         this.read_activation(&config.part(&["sentence_transformers"])?, "activation_fn")?;
         if let Some(path) = source.file("modules.json")? {
             this.read_modules(source, path)?;
-            this.read_input(source)?;
+            this.read_transformer_config(source)?;
             this.read_prompts(source)?;
         } else if let ModelSource::Folder(folder) = source
             && folder.join("1_Pooling").is_dir()
@@ -97,7 +97,7 @@ impl PoolingConfig {
     fn read_activation(&mut self, config: &Config, key: &str) -> Result<()> {
         if let Some(name) = config.get::<String>(key)?.filter(|_| self.kind == ModelKind::Reranker)
         {
-            self.squashes = class(&name) == "Sigmoid";
+            self.has_sigmoid = class(&name) == "Sigmoid";
             config.require_one_of(key, Some(class(&name).into()), &["Sigmoid", "Identity"])?;
         }
         Ok(())
@@ -139,7 +139,7 @@ impl PoolingConfig {
         Ok(())
     }
 
-    fn read_input(&mut self, source: &ModelSource) -> Result<()> {
+    fn read_transformer_config(&mut self, source: &ModelSource) -> Result<()> {
         let names = ["bert", "roberta", "xlm-roberta"]
             .map(|family| format!("sentence_{family}_config.json"));
         let found = names.iter().find_map(|name| self.file(source, name).transpose());
@@ -165,7 +165,7 @@ impl PoolingConfig {
         self.read_activation(&whole, "activation_fn")?;
         self.dimensions = whole.size(&["truncate_dim"], usize::MAX)?;
         let prompts: BTreeMap<String, Option<String>> = whole.get("prompts")?.unwrap_or_default();
-        // These two always exist, if only as nothing.
+        // These two prompts always exist, and are empty by default.
         self.prompts = ["query", "document"].map(|name| (name.into(), String::new())).into();
         self.prompts
             .extend(prompts.into_iter().map(|(name, text)| (name, text.unwrap_or_default())));
@@ -177,39 +177,36 @@ impl PoolingConfig {
         }
     }
 
-    /// Takes the Tokenizer's settings into account, and gives the Tokenizer its own.
-    pub(super) fn fit(
+    /// Configures the `tokenizer`, and takes its length limit and segment setting.
+    pub(super) fn configure_tokenizer(
         &mut self,
         tokenizer: &mut Tokenizer,
         files: &TokenizerFiles,
         config: &Config,
     ) -> Result<()> {
-        let settings = files.config.as_deref().map(Config::read).transpose()?;
-        tokenizer.follow_class(config, settings.as_ref())?;
-        self.has_segments = tokenizer_class::gives_segments(config, settings.as_ref())?;
+        let settings = tokenizer.read_settings(files, config)?;
+        self.has_segments = tokenizer_class::gives_segments(config, &settings)?;
         if self.lowers_case {
             tokenizer.lower_case()?;
         }
-        if let Some(settings) = settings {
-            tokenizer.name_special_tokens(&settings)?;
-            settings.choice("truncation_side", &["right"])?;
-            // Where there is no limit, this is 1e30.
-            let limit = settings.get::<f64>("model_max_length")?.filter(|_| !self.has_own_length);
-            self.longest = self.longest.min(limit.map_or(usize::MAX, |limit| limit as usize));
-        }
+        settings.choice("truncation_side", &["right"])?;
+        // Where there is no limit, this is 1e30.
+        let limit = settings.get::<f64>("model_max_length")?.filter(|_| !self.has_own_length);
+        self.longest = self.longest.min(limit.map_or(usize::MAX, |limit| limit as usize));
         let second = (self.kind == ModelKind::Reranker).then_some(&[][..]);
         match tokenizer.frame(&[], second)?.0.len() < self.longest {
             true => Ok(()),
             false => Err(InferenceError::ModelLoadingError(format!(
-                "its length of {} Tokens leaves no room for a text: raise max_seq_length or model_max_length",
+                "the Model's limit of {} Tokens leaves no room for a text: raise max_seq_length or model_max_length",
                 self.longest
             ))),
         }
     }
 
-    /// The last steps for a pooled `vector` or a score. Fewer `dimensions` are normalised again, as OpenAI's are.
+    /// Post-processes a pooled `vector` or a logit. A request's `dimensions` truncate before
+    /// normalising, as OpenAI's do.
     pub fn finish(&self, mut vector: Vec<f32>, dimensions: Option<usize>) -> Vec<f32> {
-        if self.kind == ModelKind::Reranker && self.squashes {
+        if self.kind == ModelKind::Reranker && self.has_sigmoid {
             vector[0] = 1.0 / (1.0 + libm::expf(-vector[0]));
         }
         vector.truncate(dimensions.unwrap_or(usize::MAX));

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::Tensor;
 
-use super::load::{ModelSources, Target};
+use super::load::{ModelSources, NamedAdapter, Target};
 use super::{Encoder, EncoderInput, Model, OutputKind, SequenceInput};
 use crate::error::Result;
 use crate::generate::scheduler::blocks::{BlockPool, KvCache};
@@ -28,7 +28,7 @@ pub(crate) fn variant(name: &str, backend: Box<dyn Backend>) -> Model {
     load(&format!("{TINY}/{name}"), backend)
 }
 
-/// A Model of 16 bits that drafts in 4, as far larger ones do.
+/// A 16-bit Model with 4-bit draft weights, which otherwise only far larger Models get.
 pub(crate) fn four_bit(backend: Box<dyn Backend>) -> Model {
     let mut model = variant("bf16_sharded", backend);
     model.profile.four_bit_drafts_from = Some(0);
@@ -47,7 +47,7 @@ pub(crate) fn encoder(variant: &str, backend: Box<dyn Backend>) -> Encoder {
     load_as(ModelSources::encoder, &format!("{TINY}/{variant}"), &[], backend).unwrap()
 }
 
-/// What an encoder gives for seeded texts of these `lengths`, in one pass.
+/// An encoder's outputs for seeded texts of these `lengths`, in one pass.
 pub(crate) fn vectors(encoder: &Encoder, lengths: &[usize]) -> Vec<Vec<f32>> {
     let input = |&length: &usize| {
         let ids = tokens(1, length).iter().map(|id| id / 2).collect();
@@ -75,15 +75,17 @@ pub(crate) fn copy_with(variant: &str, key: &str, number: usize) -> tempfile::Te
 
 /// A tiny checkpoint with the tiny adapters of these `names`.
 pub(crate) fn adapted(variant: &str, names: &[&str], backend: Box<dyn Backend>) -> Model {
-    let adapters: Vec<_> =
-        names.iter().map(|&name| (name.into(), format!("{TINY}/lora/{name}"))).collect();
+    let adapters: Vec<_> = names
+        .iter()
+        .map(|&name| NamedAdapter { name: name.into(), location: format!("{TINY}/lora/{name}") })
+        .collect();
     load_as(ModelSources::generator, &format!("{TINY}/{variant}"), &adapters, backend).unwrap()
 }
 
 fn load_as<T>(
     load: fn(&ModelSources, Target) -> Result<T>,
     name: &str,
-    adapters: &[(String, String)],
+    adapters: &[NamedAdapter],
     backend: Box<dyn Backend>,
 ) -> Result<T> {
     let sources = ModelSources::open(name, adapters, &hub::Options::default()).unwrap();
@@ -100,7 +102,7 @@ pub(crate) fn logits(model: &Model, sequences: &[&[u32]], chunk: usize) -> Vec<V
     adapted_logits(model, sequences, &vec![model.adapter_numbers().0; sequences.len()], chunk)
 }
 
-/// The same, with an adapter for each.
+/// [`logits`], with an adapter for each sequence.
 pub(crate) fn adapted_logits(
     model: &Model,
     sequences: &[&[u32]],

@@ -1,6 +1,6 @@
 //! How much memory a Model may use.
 //!
-//! Plans start from the Models' own sizes. What is resident says little: a host program has its share.
+//! Plans use the Models' own sizes, not the process's resident memory, which includes a host program's.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,7 +14,7 @@ use crate::ops::{Backend, Device};
 /// Bytes left aside for the program, the Tokenizer and activations.
 const OVERHEAD: u64 = 64 << 20;
 
-/// On a GPU they are for each Model's activations, attention's scratch, graphs and cuBLAS.
+/// Bytes left aside on a GPU for each Model's activations, attention's scratch, graphs and cuBLAS.
 const GPU_OVERHEAD: u64 = 512 << 20;
 
 /// The machine's memory, or the container's limit if that is lower.
@@ -36,7 +36,7 @@ fn container_limit(system: &mut System) -> Option<u64> {
     Some(system.process(pid)?.cgroup_limits().or_else(|| system.cgroup_limits())?.total_memory)
 }
 
-/// The Models that share one plan: those on the CPU, and those on each GPU.
+/// The memory that loaded Models take, on the host and on each GPU.
 #[derive(Clone, Default)]
 pub(crate) struct Ledger(Arc<Mutex<HashMap<Gpu, Totals>>>);
 
@@ -49,14 +49,8 @@ struct Totals {
     models: u64,
     /// The Models that have a KV pool.
     generators: u64,
-    /// What the GPU had free before any of them was loaded.
+    /// What the GPU had free before the first Model was loaded.
     gpu_limit: Option<u64>,
-}
-
-impl Totals {
-    fn limit(self) -> Option<u64> {
-        self.gpu_limit.or_else(host_limit)
-    }
 }
 
 impl Ledger {
@@ -64,7 +58,7 @@ impl Ledger {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Refuses weights of so many `bytes` if they cannot fit beside the others.
+    /// Fails unless weights of `bytes` fit beside the other Models'.
     pub fn require_room(&self, backend: &dyn Backend, bytes: f64) -> Result<()> {
         let (needed, taken) =
             (bytes / f64::from(1 << 20), self.totals().entry(None).or_default().bytes);
@@ -72,10 +66,10 @@ impl Ledger {
             Some(free) if bytes + GPU_OVERHEAD as f64 > free as f64 => {
                 let narrower = match backend.has_cpu_bits() {
                     true => String::new(),
-                    false => format!("use {ExactKernels} if they are 16-bit, "),
+                    false => format!("use {ExactKernels} if the weights are 16-bit, "),
                 };
                 format!(
-                    "and its passes {}, but the GPU has {} MiB free: stop what else uses it, {narrower}use \
+                    "and its passes {} MiB, but the GPU has {} MiB free: stop what else uses it, {narrower}use \
                      {CpuDevice}, or use a smaller Model",
                     GPU_OVERHEAD >> 20,
                     free >> 20
@@ -89,7 +83,7 @@ impl Ledger {
                 };
                 let others = match taken >> 20 {
                     0 => String::new(),
-                    mb => format!(" and other Models have {mb}"),
+                    mb => format!(" and other Models take {mb} MiB"),
                 };
                 format!(
                     "but this process may use {} MiB{others}: raise the limit or use a smaller Model",
@@ -98,51 +92,52 @@ impl Ledger {
             }
         };
         Err(InferenceError::ModelLoadingError(format!(
-            "its weights take at least {needed:.0} MiB, {problem}"
+            "the Model's weights take at least {needed:.0} MiB, {problem}"
         )))
     }
 
-    /// It must come before the weights are placed.
+    /// Records a Model. Call it before loading the weights, since it notes the GPU's free memory.
     pub fn enter(&self, backend: &dyn Backend, bytes: u64, is_generator: bool) -> Share {
         let (free, generators) = (backend.free_memory(), u64::from(is_generator));
-        let (place, mut all) = (free.map(|_| backend.device()), self.totals());
-        let totals = all.entry(place).or_default();
+        let (gpu, mut all) = (free.map(|_| backend.device()), self.totals());
+        let totals = all.entry(gpu).or_default();
         if totals.models == 0 {
             totals.gpu_limit = free;
         }
         totals.bytes += bytes;
         totals.models += 1;
         totals.generators += generators;
-        Share { ledger: self.clone(), place, bytes, generators }
+        Share { ledger: self.clone(), gpu, bytes, generators }
     }
 }
 
 /// One Model's entry in a [`Ledger`], until it is dropped.
 pub(crate) struct Share {
     ledger: Ledger,
-    place: Gpu,
+    gpu: Gpu,
     bytes: u64,
     generators: u64,
 }
 
 impl Share {
-    /// Its part of what all the weights leave for KV pools and copies, if that is known.
+    /// This Model's part of the memory left for KV pools and low-precision weights, if known.
     pub fn spare(&self) -> Option<u64> {
-        let totals = self.ledger.totals()[&self.place];
+        let totals = self.ledger.totals()[&self.gpu];
         let overhead = totals.gpu_limit.map_or(OVERHEAD, |_| totals.models * GPU_OVERHEAD);
-        Some(totals.limit()?.saturating_sub(totals.bytes + overhead) / totals.generators.max(1))
+        let limit = totals.gpu_limit.or_else(host_limit)?;
+        Some(limit.saturating_sub(totals.bytes + overhead) / totals.generators.max(1))
     }
 
     /// Whether memory that was never touched costs nothing.
     pub fn is_lazy(&self) -> bool {
-        self.place.is_none()
+        self.gpu.is_none()
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
         let mut all = self.ledger.totals();
-        let totals = all.entry(self.place).or_default();
+        let totals = all.entry(self.gpu).or_default();
         totals.bytes -= self.bytes;
         totals.models -= 1;
         totals.generators -= self.generators;

@@ -7,10 +7,10 @@ use super::turns::Turns;
 use crate::ops::Threads;
 
 /// One thread pool and one memory plan, for [`ModelLoader::resources`](crate::ModelLoader::resources).
-/// Clones are the same one.
+/// Clones share both.
 ///
-/// Busy Models get equal shares of the threads' time. What the weights leave of the memory is split
-/// between the language models when their Engines start, so load all of them first.
+/// Busy Models get equal shares of the threads' time. The memory that the weights leave is split
+/// between the language models when their Engines start, so load every Model first.
 #[derive(Clone, Default)]
 pub struct Resources {
     pub(crate) threads: Arc<Threads>,

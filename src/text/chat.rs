@@ -51,7 +51,7 @@ impl Chat {
     }
 
     /// Sets a variable of the template, such as Qwen3's `enable_thinking`. A request is refused if
-    /// that is `messages`, `add_generation_prompt`, `tools` or `documents`.
+    /// `name` is `messages`, `add_generation_prompt`, `tools` or `documents`.
     pub fn variable(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
         self.variables.insert(name.into(), value.into());
         self
@@ -76,7 +76,7 @@ impl Chat {
         self
     }
 
-    /// Whether the reply calls them.
+    /// Whether the reply may or must call the tools.
     pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
         self.tool_choice = choice;
         self
@@ -94,13 +94,14 @@ impl Chat {
         self
     }
 
-    /// Whether the Prompt ends by opening the assistant's message, as it does unless the last is continued.
+    /// Whether the Prompt ends by opening the assistant's message, as it does by default unless the last
+    /// message is continued.
     pub fn add_generation_prompt(mut self, add: bool) -> Self {
         self.generation_prompt = Some(add);
         self
     }
 
-    /// Whether the Model goes on with the last message instead of answering it.
+    /// Whether the Model continues the last message instead of answering it.
     pub fn continue_final_message(mut self, continues: bool) -> Self {
         self.continues = continues;
         self

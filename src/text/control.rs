@@ -24,12 +24,12 @@ pub(crate) fn is_mark(c: char) -> bool {
 /// Finds the names of a Tokenizer's control Tokens.
 pub(crate) struct ControlTokens(Regex);
 
-/// What a template made of a marked conversation.
+/// A template's output for a marked conversation.
 pub(crate) struct MarkedText(pub(crate) String);
 
 /// A stretch of a [`MarkedText`].
 pub(crate) enum Piece<'a> {
-    /// Any control Token in it is the template's own.
+    /// Text in which any control Token is the template's own.
     Template(&'a str),
     /// A control Token's name from a message.
     Quoted(&'a str),
@@ -45,7 +45,7 @@ impl ControlTokens {
         regex.map(Self).map_err(|error| InferenceError::TokenizationError(error.to_string()))
     }
 
-    /// The `chat` with the names marked in all that its caller wrote.
+    /// The `chat` with control Tokens' names marked in all the text that its caller supplied.
     pub fn mark(&self, chat: &Chat) -> Chat {
         let values =
             |values: &[Value]| values.iter().map(|value| self.in_value(value, &[])).collect();
@@ -99,7 +99,7 @@ impl MarkedText {
         self.0.contains(is_mark)
     }
 
-    /// A template may have cut a name from one of its marks. The other mark then only parts two pieces.
+    /// A template may have cut a name from one of its marks. The remaining mark then only separates two pieces.
     pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
         let mut is_open = false;
         self.0.split_inclusive(is_mark).map(move |piece| {

@@ -54,7 +54,7 @@ fn with_paragraphs<'a>(
     message
 }
 
-/// Writes calls into their messages, and makes each run of results one message of the user's. Neighbours of one
+/// Writes calls into their messages, and makes each run of results one user message. Neighbours with the same
 /// role are joined, since some templates insist that the roles alternate.
 pub(crate) fn spell_out(messages: &[Message]) -> Vec<Message> {
     let call = |call: &Value| {

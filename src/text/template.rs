@@ -1,4 +1,4 @@
-//! The checkpoint's Jinja template, which makes a Prompt of a conversation.
+//! The checkpoint's Jinja template, which renders a conversation as a Prompt.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -34,16 +34,16 @@ pub(crate) type SpecialTokens = BTreeMap<String, String>;
 
 pub(crate) struct Template {
     pub source: String,
-    /// A template that does not compile costs the Model only its chat.
+    /// A template that does not compile disables chat, but the Model still loads.
     compiled: Result<Environment<'static>, String>,
-    /// The one to use instead when there are tools.
+    /// The template to use instead when there are tools.
     for_tools: Option<Box<Self>>,
-    habits: OnceLock<Habits>,
+    capabilities: OnceLock<Capabilities>,
 }
 
-/// What a template does with tools, as found by trying it.
+/// What a template does with tools, found by rendering probe conversations.
 #[derive(Clone, Copy)]
-struct Habits {
+struct Capabilities {
     lists_tools: bool,
     writes_calls: bool,
     takes_system_message: bool,
@@ -53,15 +53,14 @@ struct Habits {
 
 impl Template {
     /// From the template files, else from the `settings` in `tokenizer_config.json`.
-    pub fn find(files: &TokenizerFiles, settings: Option<&Config>) -> Result<Option<Self>> {
+    pub fn find(files: &TokenizerFiles, settings: &Config) -> Result<Option<Self>> {
         // Python reads the files in text mode.
         let read = |path: &PathBuf| read_text(path).map(|text| text.replace("\r\n", "\n"));
         let default = files.named_templates.default.as_ref().or(files.chat_template.as_ref());
         let mut default = default.map(read).transpose()?;
         let mut for_tools = files.named_templates.tool_use.as_ref().map(read).transpose()?;
         if default.is_none() {
-            let found: Value =
-                settings.map_or(Ok(None), |file| file.get(NAME))?.unwrap_or_default();
+            let found: Value = settings.get(NAME)?.unwrap_or_default();
             // Either the template, or several with their names.
             let named = |name: &str| {
                 let one = found.as_array()?.iter().find(|one| one["name"] == name)?;
@@ -100,7 +99,7 @@ impl Template {
         if let Err(error) = &compiled {
             tracing::warn!("the chat template does not compile, so there is no chat: {error}");
         }
-        Self { source, compiled, for_tools: None, habits: OnceLock::new() }
+        Self { source, compiled, for_tools: None, capabilities: OnceLock::new() }
     }
 
     /// Whether the template, or its variant for tools, has `text` in it.
@@ -113,8 +112,8 @@ impl Template {
         self.for_tools.as_deref().filter(|_| !chat.tools.is_empty()).unwrap_or(self)
     }
 
-    fn habits(&self, special: &SpecialTokens) -> Habits {
-        *self.habits.get_or_init(|| {
+    fn capabilities(&self, special: &SpecialTokens) -> Capabilities {
+        *self.capabilities.get_or_init(|| {
             let question = Chat::new().message("user", "a").tools([tools::probe()]);
             let function = json!({"name": "probe_tool", "arguments": {"x": "probe_value"}});
             let calls = json!([{"id": "a23456789", "type": "function", "function": function}]);
@@ -134,7 +133,7 @@ impl Template {
             let instructed = Chat::new().message("system", "probe_value").message("user", "a");
             let takes_system_message =
                 self.run(&instructed, special).is_ok_and(|text| text.contains("probe_value"));
-            Habits { lists_tools, writes_calls, takes_system_message, format }
+            Capabilities { lists_tools, writes_calls, takes_system_message, format }
         })
     }
 
@@ -144,7 +143,7 @@ impl Template {
         if tools.is_empty() {
             return Ok(None);
         }
-        let format = self.variant(chat).habits(special).format.ok_or_else(|| {
+        let format = self.variant(chat).capabilities(special).format.ok_or_else(|| {
             let message = "tools cannot be called, since this Model's template has neither the Hermes \
                            nor the Llama 3 JSON format: leave them out, or set tool_choice to none";
             InferenceError::refused(Some("tools"), "unsupported_parameter", message)
@@ -164,16 +163,19 @@ impl Template {
 
     pub fn render(&self, chat: &Chat, special: &SpecialTokens) -> Result<String> {
         let (template, mut adapted) = (self.variant(chat), chat.clone());
-        let habits = || template.habits(special);
+        let capabilities = || template.capabilities(special);
         let involves_tools = |message: &Map<String, Value>| {
             message.contains_key("tool_calls")
                 || message.get("role").is_some_and(|role| role == "tool")
         };
-        if chat.messages.iter().any(involves_tools) && !habits().writes_calls {
+        if chat.messages.iter().any(involves_tools) && !capabilities().writes_calls {
             adapted.messages = hermes::spell_out(&chat.messages);
         }
-        if !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None && !habits().lists_tools {
-            let role = if habits().takes_system_message { "system" } else { "user" };
+        if !chat.tools.is_empty()
+            && chat.tool_choice != ToolChoice::None
+            && !capabilities().lists_tools
+        {
+            let role = if capabilities().takes_system_message { "system" } else { "user" };
             hermes::describe(&chat.tools, role, &mut adapted.messages);
         }
         if !chat.continues {
@@ -224,7 +226,9 @@ impl Template {
             .and_then(|template| template.render_captured_to(context, &mut output).map(drop));
         written.map(|()| String::from_utf8_lossy(&output.0).into()).map_err(|error| {
             let cause = match error.kind() {
-                ErrorKind::WriteFailure => format!("it writes over {} MiB", LONGEST_OUTPUT >> 20),
+                ErrorKind::WriteFailure => {
+                    format!("its output is over {} MiB", LONGEST_OUTPUT >> 20)
+                }
                 _ => error.detail().map_or_else(|| error.to_string(), str::to_owned),
             };
             let message =

@@ -15,7 +15,7 @@ const WIDEST_INDENT: usize = 64;
 struct Style {
     ensure_ascii: bool,
     indent: Option<String>,
-    /// Between items, and after a key.
+    /// Python's pair: between items, and after a key.
     separators: Option<[String; 2]>,
 }
 
@@ -50,7 +50,7 @@ pub(crate) fn filter(
 }
 
 impl Style {
-    /// It stops soon after [`LONGEST_OUTPUT`] bytes, which no template may write.
+    /// Stops soon after [`LONGEST_OUTPUT`] bytes, which no template may write.
     fn text(&self, value: &Value) -> String {
         let mut text = String::new();
         self.write(value, 0, &mut text);

@@ -22,10 +22,10 @@ use crate::error::{InferenceError, Result};
 use crate::hub::config::Config;
 use crate::hub::files::{TokenizerFiles, file_error, read_text};
 
-/// What follows a cut in a text can change so many Tokens before it.
+/// How many Tokens before a cut in a text can depend on what follows the cut.
 const MARGIN: usize = 256;
 
-/// Few texts of so many `tokens` have more bytes.
+/// A length in bytes that few texts of `tokens` Tokens exceed.
 fn usual_bytes(tokens: usize) -> usize {
     6 * (tokens + MARGIN)
 }
@@ -50,7 +50,7 @@ impl Tokenizer {
         let inner = guarded(|| {
             // The generic `from_bytes` would be compiled here, and add a quarter to the build.
             let mut inner: tokenizers::Tokenizer = text.parse()?;
-            // A file may ask for both, and they would change Prompts silently.
+            // A file may ask for truncation and padding, which would change Prompts silently.
             inner.with_truncation(None)?.with_padding(None);
             inner.encode_fast("", true)?;
             Ok(inner)
@@ -70,25 +70,21 @@ impl Tokenizer {
         file_error(path, format!("not a valid Tokenizer ({cause}): copy or download it again"))
     }
 
-    /// Takes what `tokenizer_config.json` adds. The start Token in the Model's `config`, and its `ends`, stand in for the special
-    /// Tokens that it does not name.
+    /// Configures a generator's Tokenizer. Where `tokenizer_config.json` names no start or end Token, the
+    /// Model's `config` and `ends` supply them.
     pub(crate) fn configure(
         &mut self,
         files: &TokenizerFiles,
         config: &Config,
         ends: &[u32],
     ) -> Result<()> {
-        let settings = files.config.as_deref().map(Config::read).transpose()?;
-        self.follow_class(config, settings.as_ref())?;
-        let mut start: Option<u32> = config.get("bos_token_id").unwrap_or(None);
-        self.template = Template::find(files, settings.as_ref())?;
-        if let Some(settings) = settings {
-            self.name_special_tokens(&settings)?;
-            self.add_listed_tokens(&settings)?;
-            self.listed_controls = settings.get("chat_control_tokens")?;
-            // Null says that there is no such Token.
-            start = start.filter(|_| !settings.mentions("bos_token"));
-        }
+        let settings = self.read_settings(files, config)?;
+        self.template = Template::find(files, &settings)?;
+        self.add_listed_tokens(&settings)?;
+        self.listed_controls = settings.get("chat_control_tokens")?;
+        let start: Option<u32> = config.get("bos_token_id").unwrap_or(None);
+        // A null `bos_token` says that there is no such Token.
+        let start = start.filter(|_| !settings.mentions("bos_token"));
         if let Some(text) = start.and_then(|id| self.inner.id_to_token(id)) {
             self.special.entry("bos_token".into()).or_insert(text);
         }
@@ -122,7 +118,16 @@ impl Tokenizer {
         Ok(())
     }
 
-    pub(crate) fn name_special_tokens(&mut self, settings: &Config) -> Result<()> {
+    /// Reads `tokenizer_config.json`, follows its class and notes its special Tokens. Returns its content,
+    /// which is empty if there is no such file.
+    pub(crate) fn read_settings(
+        &mut self,
+        files: &TokenizerFiles,
+        config: &Config,
+    ) -> Result<Config> {
+        let settings =
+            files.config.as_deref().map_or_else(|| Ok(Config::default()), Config::read)?;
+        tokenizer_class::follow(&mut self.inner, config, &settings)?;
         let extra = settings.get::<Value>("extra_special_tokens")?.unwrap_or_default();
         let named = settings.entries().filter(|(name, _)| name.ends_with("_token"));
         for (name, token) in named.chain(extra.as_object().into_iter().flatten()) {
@@ -130,15 +135,7 @@ impl Tokenizer {
             let text = token.as_str().or(token["content"].as_str());
             self.special.extend(text.map(|text| (name.clone(), text.to_owned())));
         }
-        Ok(())
-    }
-
-    pub(crate) fn follow_class(
-        &mut self,
-        config: &Config,
-        settings: Option<&Config>,
-    ) -> Result<()> {
-        tokenizer_class::follow(&mut self.inner, config, settings)
+        Ok(settings)
     }
 
     pub(crate) fn lower_case(&mut self) -> Result<()> {
@@ -147,7 +144,7 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// One text's Tokens or a pair's, among the special Tokens that go around them, and the segment of each.
+    /// Adds the special Tokens around a text or a pair. Returns the ids, and each Token's segment.
     pub(crate) fn frame(
         &self,
         first: &[u32],
@@ -218,7 +215,7 @@ impl Tokenizer {
         self.template.as_ref().ok_or_else(|| template::no_chat("no chat template"))
     }
 
-    /// Whether a Token is a signal to the Model, and no part of any text.
+    /// Whether a Token is special, and so never part of a text. Reply markers count as text.
     pub(crate) fn is_special(&self, id: u32) -> bool {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id);
         added.is_some_and(|token| token.special && !REPLY_MARKERS.contains(&token.content.as_str()))
@@ -229,9 +226,8 @@ impl Tokenizer {
         Ok(guarded(|| self.inner.encode_fast(text, add_special_tokens))?.get_ids().to_vec())
     }
 
-    /// The Tokens of no more of `text` than it takes to have `wanted` of them, and how many bytes that is.
-    /// Encoding takes microseconds and hundreds of bytes for each Token, so a long text's rest is left alone.
-    /// It gives up at `most_bytes`.
+    /// Encodes only enough of `text` to get `wanted` Tokens, and at most `most_bytes` of it, since each Token
+    /// costs microseconds and hundreds of bytes. Returns the Tokens and the number of bytes encoded.
     pub(crate) fn encode_start(
         &self,
         text: &str,
@@ -253,7 +249,7 @@ impl Tokenizer {
         }
     }
 
-    /// Whether the start of a long `text` already has more than so many `tokens`.
+    /// Whether the start of a long `text` already has more than `tokens` Tokens.
     pub(crate) fn is_far_over(&self, text: &str, tokens: usize) -> Result<bool> {
         Ok(text.len() > usual_bytes(tokens + 1)
             && self.encode_start(text, tokens + 1, usize::MAX)?.1 < text.len())
@@ -308,7 +304,7 @@ impl Tokenizer {
             Some(decoder) => guarded(|| decoder.decode(tokens.iter().map(|&t| t.into()).collect())),
             None => Ok(tokens.join(" ")),
         };
-        // Decoders treat the first and the last Token differently, so it goes between two others.
+        // Decoders treat the first and the last Token differently, so this one is decoded between two others.
         let (between, pair) = (decode(&["a", &token, "a"])?, decode(&["a", "a"])?);
         let inside = |(before, after)| between.strip_prefix(before)?.strip_suffix(after);
         let text = pair.split_at_checked(1).and_then(inside).unwrap_or(&token);
@@ -333,7 +329,7 @@ fn spelled_bytes(token: &str) -> Option<Vec<u8>> {
     token.chars().map(|c| u8::try_from(c).ok().or_else(|| hidden().nth(c as usize - 256))).collect()
 }
 
-/// The library panics on some inconsistent files. That must fail one request, not a thread.
+/// The tokenizers crate panics on some inconsistent files. That must fail one request, not a thread.
 fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
     catch_unwind(AssertUnwindSafe(call))
         .unwrap_or_else(|_| Err("tokenizer.json is inconsistent".into()))

@@ -19,32 +19,24 @@ use crate::hub::config::Config;
 
 const SPACE: char = '▁';
 
-fn family_and_class(
-    config: &Config,
-    settings: Option<&Config>,
-) -> Result<(String, Option<String>)> {
-    let named = settings.map_or(Ok(None), |settings| settings.get::<String>("tokenizer_class"))?;
+fn family_and_class(config: &Config, settings: &Config) -> Result<(String, Option<String>)> {
+    let named = settings.get::<String>("tokenizer_class")?;
     let class =
         named.or(config.get("tokenizer_class")?).map(|name| name.trim_end_matches("Fast").into());
     Ok((config.get("model_type")?.unwrap_or_default(), class))
 }
 
-/// Whether it hands the Model `token_type_ids`.
-pub(crate) fn gives_segments(config: &Config, settings: Option<&Config>) -> Result<bool> {
-    let listed =
-        settings.map_or(Ok(None), |settings| settings.get::<Vec<String>>("model_input_names"))?;
+/// Whether the Tokenizer's class gives the Model `token_type_ids`.
+pub(crate) fn gives_segments(config: &Config, settings: &Config) -> Result<bool> {
+    let listed = settings.get::<Vec<String>>("model_input_names")?;
     let (family, class) = family_and_class(config, settings)?;
     let is_bert = class.map_or(family == "bert", |class| class == "BertTokenizer");
     Ok(listed.map_or(is_bert, |names| names.iter().any(|name| name == "token_type_ids")))
 }
 
-/// Rebuilds what the class that `settings` name, or else that of the Model's family, would.
-pub(crate) fn follow(
-    tokenizer: &mut Tokenizer,
-    config: &Config,
-    settings: Option<&Config>,
-) -> Result<()> {
-    let flag = |key| settings.map_or(Ok(None), |settings| settings.get::<bool>(key));
+/// Rebuilds the `tokenizer`'s steps as its class would: the class in `settings`, or else the family's.
+pub(crate) fn follow(tokenizer: &mut Tokenizer, config: &Config, settings: &Config) -> Result<()> {
+    let flag = |key| settings.get::<bool>(key);
     let (family, class) = family_and_class(config, settings)?;
     let is_encoder = ["bert", "roberta", "xlm-roberta"].contains(&family.as_str());
     let prefix_space = flag("add_prefix_space")?;

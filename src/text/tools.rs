@@ -19,13 +19,13 @@ pub enum ToolChoice {
     /// The Model decides.
     #[default]
     Auto,
-    /// It sees the tools, but whatever it writes is content.
+    /// The Model sees the tools, but whatever it writes is content.
     None,
-    /// It calls at least one.
+    /// The Model calls at least one tool.
     Required,
-    /// It calls this one, once.
+    /// The Model calls this tool, once.
     Named(String),
-    /// It sees all the tools, but may call only those with these names.
+    /// The Model sees all the tools, but may call only those with these names.
     Allowed {
         /// The tools that it may call.
         names: Vec<String>,
@@ -36,7 +36,7 @@ pub enum ToolChoice {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum CallFormat {
-    /// `<tool_call>`, an object with `name` and `arguments`, and `</tool_call>`. Qwen's too.
+    /// `<tool_call>`, an object with `name` and `arguments`, and `</tool_call>`. Qwen uses it too.
     Hermes,
     /// The whole reply is an object with `name` and `parameters`.
     Llama,
@@ -44,7 +44,7 @@ pub(crate) enum CallFormat {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Tool {
-    /// Its place among the request's.
+    /// Its index among the request's tools.
     pub index: usize,
     pub name: String,
     /// A JSON Schema for objects.
@@ -101,7 +101,7 @@ pub(crate) fn callable(listed: &[Value], choice: &ToolChoice) -> Result<Vec<Tool
             format!("a call of \"{name:.LONGEST_NAME$}\"")
         }
     };
-    let message = format!("tool_choice asks for {wanted}, but tools has none for that");
+    let message = format!("tool_choice asks for {wanted}, but tools has no matching tool");
     Some(tools)
         .filter(|tools| !tools.is_empty())
         .ok_or(InferenceError::invalid("tool_choice", message))

@@ -164,7 +164,7 @@ fn a_wrong_base_or_an_unsupported_kind_is_named_at_the_start() {
         on("llama", folder.path()).fails(1, &["adapter_config.json", words]);
     }
     let adapter = tiny("lora/llama");
-    on("qwen3", adapter.as_ref()).fails(1, &["q_proj", "base that it was made for"]);
+    on("qwen3", adapter.as_ref()).fails(1, &["q_proj", "base that the adapter was made for"]);
     on("plain", adapter.as_ref()).fails(1, &["belongs to no attention or MLP layer"]);
     on("bert", adapter.as_ref()).fails(2, &["takes no adapters"]);
     on("llama", tiny("llama").as_ref()).fails(1, &["no adapter_config.json"]);

@@ -82,7 +82,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("messages", one("user", json!("#".repeat(300))), "no room"),
         ("messages", json!([{"role": "assistant", "tool_calls": [{}]}]), "tool_calls"),
         ("functions", json!([{"name": "a"}]), "use tools"),
-        ("tool_choice", json!("required"), "tools has none"),
+        ("tool_choice", json!("required"), "tools has no matching tool"),
         ("max_completion_tokens", json!(0), "max_completion_tokens must be at least 1"),
         ("chat_template_kwargs", json!({"tools": []}), "tools cannot be set"),
         ("top_logprobs", json!(2), "needs"),

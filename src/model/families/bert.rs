@@ -4,8 +4,7 @@ use super::gpt2::gelu;
 use crate::error::Result;
 use crate::hub::config::Config;
 use crate::model::architecture::{
-    Architecture, Biases, Embeddings, HeadKind, LayerKind, Limits, Names, NormKind, Residual,
-    Scales,
+    Architecture, Embeddings, HeadKind, LayerKind, Limits, Names, Residual,
 };
 use crate::ops::{Attention, AttentionMask, KvShape};
 
@@ -28,8 +27,9 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let named = config.part(&["id2label"])?.entries().count();
     let labels = config.size(&["num_labels"], if named == 0 { 2 } else { named })?;
     if classifies && labels != 1 {
-        let problem =
-            format!("it is a classifier with {labels} labels: use a cross-encoder, which has one");
+        let problem = format!(
+            "the Model is a classifier with {labels} labels: use a cross-encoder, which has one"
+        );
         return Err(config.error(problem));
     }
 
@@ -53,18 +53,13 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let vocabulary =
         config.size(&["vocab_size"], if family == "roberta" { 50_265 } else { 30_522 })?;
     let qkv = ["attention.self.query", "attention.self.key", "attention.self.value"];
+    let limits = Limits { context, vocabulary, width };
     Ok(Architecture {
-        limits: Limits { context, vocabulary, width },
-        shape: KvShape { layers, heads, kv_heads: heads, head_size },
         inner: config.size(&["intermediate_size"], 3072)?,
         activation: gelu(config, "hidden_act")?,
-        norm: NormKind::Layer,
         epsilon: config.epsilon("layer_norm_eps", 1e-12)?,
         residual: Residual::PostNorm,
         layers: vec![LayerKind { attention, rope: None }; layers],
-        ropes: Vec::new(),
-        scales: Scales::NONE,
-        biases: Biases::ALL,
         embeddings,
         names: Names {
             root: if is_bert { "bert." } else { "roberta." },
@@ -84,5 +79,6 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
                 HeadKind::Classifier { dense: "classifier.dense", out: "classifier.out_proj" }
             }
         },
+        ..Architecture::new(limits, KvShape { layers, heads, kv_heads: heads, head_size })
     })
 }

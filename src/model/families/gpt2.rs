@@ -3,12 +3,11 @@
 use crate::error::Result;
 use crate::hub::config::Config;
 use crate::model::architecture::{
-    Activation, Architecture, Biases, Embeddings, HeadKind, LayerKind, Limits, Names, NormKind,
-    Residual, Scales,
+    Activation, Architecture, Embeddings, HeadKind, LayerKind, Limits, Names,
 };
 use crate::ops::{Attention, KvShape};
 
-/// Classes of transformers whose weights hold a language-model head, or can tie one.
+/// Classes in transformers whose weights hold a language-model head, or can tie one.
 const CLASSES: [&str; 3] = ["GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model"];
 
 /// Names in transformers for GELU in its tanh form.
@@ -37,22 +36,15 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
         LayerKind { attention: Attention::causal(scale), rope: None }
     };
     let tied = config.get("tie_word_embeddings")?.unwrap_or(true);
+    let limits = Limits {
+        context: config.size(&["max_position_embeddings", "n_positions"], 1024)?,
+        vocabulary: config.size(&["vocab_size"], 50257)?,
+        width,
+    };
     Ok(Architecture {
-        limits: Limits {
-            context: config.size(&["max_position_embeddings", "n_positions"], 1024)?,
-            vocabulary: config.size(&["vocab_size"], 50257)?,
-            width,
-        },
-        shape: KvShape { layers, heads, kv_heads: heads, head_size },
         inner: config.size(&["n_inner"], 4 * width)?,
-        activation: Activation::TanhGelu,
-        norm: NormKind::Layer,
         epsilon: config.epsilon("layer_norm_epsilon", 1e-5)?,
-        residual: Residual::PreNorm,
         layers: (1..=layers).map(layer).collect(),
-        ropes: Vec::new(),
-        scales: Scales::NONE,
-        biases: Biases::ALL,
         embeddings: Embeddings { tokens: "wte", positions: Some("wpe"), ..Embeddings::default() },
         names: Names {
             root: "transformer.",
@@ -68,5 +60,6 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
             ..Names::default()
         },
         head: HeadKind::LanguageModel { names: &["lm_head"], tied },
+        ..Architecture::new(limits, KvShape { layers, heads, kv_heads: heads, head_size })
     })
 }

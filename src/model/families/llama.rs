@@ -3,13 +3,12 @@
 use crate::error::Result;
 use crate::hub::config::Config;
 use crate::model::architecture::{
-    Activation, Architecture, Biases, Embeddings, HeadKind, LayerKind, Limits, Names, NormKind,
-    Residual, Scales,
+    Activation, Architecture, Biases, Embeddings, HeadKind, Limits, Names, NormKind,
 };
 use crate::model::network::rope::Frequencies;
-use crate::ops::{Attention, KvShape};
+use crate::ops::KvShape;
 
-/// A family's class in transformers, and what that takes for absent keys.
+/// A family's class in transformers, and its defaults for absent keys.
 pub(super) struct Defaults {
     pub class: &'static str,
     pub vocabulary: usize,
@@ -18,9 +17,9 @@ pub(super) struct Defaults {
     pub inner: usize,
     pub layers: usize,
     pub heads: usize,
-    /// If not as many as `heads`.
+    /// `None` means `heads`.
     pub kv_heads: Option<usize>,
-    /// If not a head's share of the width.
+    /// `None` means `width / heads`.
     pub head_size: Option<usize>,
     pub rope_base: f32,
     pub tied: bool,
@@ -50,12 +49,13 @@ pub(super) fn descendant(config: &Config, defaults: &Defaults) -> Result<Archite
     config.require_each_of("layer_types", &["full_attention"])?;
     config.choice("hidden_act", &["silu", "swish"])?;
     config.require_unset("use_sliding_window")?;
-    let head_size = architecture.shape.head_size;
-    architecture.ropes.push(Frequencies::from_config(config, head_size, defaults.rope_base)?);
+    let (rope, head_size) = (Frequencies::parameters(config)?, architecture.shape.head_size);
+    let base = config.positive("rope_theta", Some(defaults.rope_base))?;
+    architecture.ropes.push(Frequencies::whole(config, &rope, base, head_size)?);
     Ok(architecture)
 }
 
-/// Each of its layers takes the first of the ropes, which the caller must add.
+/// A Llama without ropes. Every layer uses rope 0, which the caller must add.
 pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<Architecture> {
     config.require_each_of("architectures", &[defaults.class])?;
     config.require_unset("rope_interleaved")?;
@@ -74,25 +74,19 @@ pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<
         config.size(&["head_dim"], defaults.head_size.unwrap_or((width / heads).max(1)))?;
     let layers = config.layers(&["num_hidden_layers"], defaults.layers)?;
     let shape = KvShape { layers, heads, kv_heads, head_size };
-    let attention = Attention::causal(1.0 / (head_size as f32).sqrt());
     let attention_bias = config.get("attention_bias")? == Some(true);
     let mlp_bias = config.get("mlp_bias")? == Some(true);
     let tied = config.get("tie_word_embeddings")?.unwrap_or(defaults.tied);
+    let limits = Limits {
+        context: config.size(&["max_position_embeddings"], defaults.context)?,
+        vocabulary: config.size(&["vocab_size"], defaults.vocabulary)?,
+        width,
+    };
     Ok(Architecture {
-        limits: Limits {
-            context: config.size(&["max_position_embeddings"], defaults.context)?,
-            vocabulary: config.size(&["vocab_size"], defaults.vocabulary)?,
-            width,
-        },
-        shape,
         inner: config.size(&["intermediate_size"], defaults.inner)?,
         activation: Activation::SwiGlu,
         norm: NormKind::Rms,
         epsilon: config.epsilon("rms_norm_eps", 1e-6)?,
-        residual: Residual::PreNorm,
-        layers: vec![LayerKind { attention, rope: Some(0) }; layers],
-        ropes: Vec::new(),
-        scales: Scales::NONE,
         biases: Biases { qkv: attention_bias, attention_out: attention_bias, mlp: mlp_bias },
         embeddings: Embeddings { tokens: "embed_tokens", ..Embeddings::default() },
         names: Names {
@@ -113,5 +107,6 @@ pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<
             ..Names::default()
         },
         head: HeadKind::LanguageModel { names: &["lm_head"], tied },
+        ..Architecture::new(limits, shape)
     })
 }

@@ -15,15 +15,15 @@ const MISTRAL: Defaults = Defaults {
 };
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
-    // With these, transformers takes it for another family.
+    // With `layer_types`, transformers loads the Model as another family.
     config.require_unset("layer_types")?;
     let mut llama = llama::descendant(config, &MISTRAL)?;
-    // Null says that there is no window.
+    // A null `sliding_window` means no window.
     let context = llama.limits.context;
     let usual = if config.mentions("sliding_window") { context } else { 4096 };
     let window = config.size(&["sliding_window"], usual)?;
     for layer in llama.layers.iter_mut().filter(|_| window < context) {
         layer.attention.mask = AttentionMask::SlidingWindow(window);
     }
-    Ok(Architecture { biases: Biases::NONE, ..llama })
+    Ok(Architecture { biases: Biases { qkv: false, attention_out: false, mlp: false }, ..llama })
 }

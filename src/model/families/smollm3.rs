@@ -1,4 +1,4 @@
-//! SmolLM3: a Llama of which some layers have no positions.
+//! SmolLM3: a Llama in which some layers have no rotary positions.
 
 use super::llama::{self, Defaults, LLAMA};
 use crate::error::Result;
@@ -20,12 +20,12 @@ const SMOLLM3: Defaults = Defaults {
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let mut llama = llama::descendant(config, &SMOLLM3)?;
-    // Despite its name, this has 1 for a layer with rotary positions.
+    // Despite its name, this list has 1 for a layer with rotary positions.
     let listed = config.for_each_layer::<u8>("no_rope_layers", llama.layers.len())?;
     let interval = config.size(&["no_rope_layer_interval"], 4)?;
     for (index, layer) in llama.layers.iter_mut().enumerate() {
-        let turns = listed.as_ref().map_or((index + 1) % interval != 0, |list| list[index] != 0);
-        layer.rope = turns.then_some(0);
+        let has_rope = listed.as_ref().map_or((index + 1) % interval != 0, |list| list[index] != 0);
+        layer.rope = has_rope.then_some(0);
     }
     Ok(llama)
 }

@@ -114,17 +114,9 @@ impl Backbone {
         batch: &ForwardBatch,
         before_layer: impl FnMut(),
     ) -> Result<Option<Tensor>> {
-        self.run_layers(pass, batch, &self.angles(batch), before_layer)
-    }
-
-    /// [`forward`](Self::forward), but the backend may replay an earlier pass of the same shape.
-    pub fn forward_or_replay(
-        &self,
-        pass: &mut dyn Pass,
-        batch: &ForwardBatch,
-    ) -> Result<Option<Tensor>> {
-        let ForwardBatch { tokens, positions, wanted, adapters, .. } = batch;
-        let (limits, angles) = (self.architecture.limits, self.angles(batch));
+        let ForwardBatch { tokens, positions, wanted, .. } = batch;
+        let Architecture { ropes, limits, .. } = &self.architecture;
+        let angles: Vec<_> = ropes.iter().map(|rope| rope.angles(positions)).collect();
         let each_row =
             [&tokens[..], positions].into_iter().chain(angles.iter().map(|all| cast_slice(all)));
         let inputs = each_row.map(|words| HostInput { words, rows: tokens.len() });
@@ -133,20 +125,18 @@ impl Backbone {
         ));
 
         let below = |indices: &[u32], end| indices.iter().all(|&index| (index as usize) < end);
-        let is_replayable = adapters.is_empty()
+        // A replay sees only the declared inputs, and checks no index.
+        let is_replayable = batch.adapters.is_empty()
+            && batch.segments.is_empty()
             && below(tokens, limits.vocabulary)
             && below(positions, limits.context)
             && below(wanted, tokens.len());
         if is_replayable && let Some(hidden) = pass.recall(wanted.len())? {
             return Ok(Some(hidden));
         }
-        let hidden = self.run_layers(pass, batch, &angles, || {})?;
+        let hidden = self.run_layers(pass, batch, &angles, before_layer)?;
         hidden.iter().filter(|_| is_replayable).try_for_each(|hidden| pass.remember(hidden))?;
         Ok(hidden)
-    }
-
-    fn angles(&self, batch: &ForwardBatch) -> Vec<Vec<f32>> {
-        self.architecture.ropes.iter().map(|rope| rope.angles(&batch.positions)).collect()
     }
 
     fn embed(&self, pass: &mut dyn Pass, batch: &ForwardBatch) -> Result<Tensor> {

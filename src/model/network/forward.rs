@@ -43,7 +43,7 @@ pub(crate) struct EncoderInput {
 pub(in crate::model) struct ForwardBatch {
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
-    /// Read only by a backbone with segment embeddings.
+    /// Each row's segment. Empty for a generator.
     pub segments: Vec<u32>,
     /// The rows whose hidden state is needed.
     pub wanted: Vec<u32>,

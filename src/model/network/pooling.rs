@@ -36,8 +36,8 @@ impl Pooler {
         let named = config.get::<String>("pooling_mode").map(Vec::from_iter);
         let mut modes = Vec::new();
         for name in named.or_else(|_| config.get("pooling_mode").map(Option::unwrap_or_default))? {
-            modes.extend(MODES.iter().filter(|mode| mode.1 == name).map(|mode| mode.0));
-            config.require_one_of("pooling_mode", Some(name), &MODES.map(|mode| mode.1))?;
+            let names = MODES.map(|(_, name, _)| name);
+            modes.push(MODES[config.require_one_of("pooling_mode", Some(name), &names)?].0);
         }
         if modes.is_empty() {
             for (mode, _, flag) in MODES {

@@ -5,18 +5,11 @@ use std::f32::consts::TAU;
 use crate::error::Result;
 use crate::hub::config::Config;
 
-/// Radians a position, for each pair of a head's dimensions. FP32 throughout, as in transformers.
+/// Radians per position, for each pair of a head's dimensions. FP32 throughout, as in transformers.
 pub(in crate::model) struct Frequencies(Vec<f32>);
 
 impl Frequencies {
-    /// For the families that turn all of a head, with one set of frequencies.
-    pub fn from_config(config: &Config, head_size: usize, usual_base: f32) -> Result<Self> {
-        let rope = Self::parameters(config)?;
-        let base = config.positive("rope_theta", Some(usual_base))?;
-        Self::whole(config, &rope, base, head_size)
-    }
-
-    /// Before transformers 5, the base stood beside `rope_scaling`. Now all is in `rope_parameters`.
+    /// The rotary settings. Before transformers 5 they were in `rope_scaling`, with the base beside them.
     pub fn parameters(config: &Config) -> Result<Config> {
         let rope = config.part(&["rope_scaling", "rope_parameters"])?;
         if rope.mentions("full_attention") {
@@ -27,25 +20,24 @@ impl Frequencies {
         Ok(rope)
     }
 
-    /// [`new`](Self::new) for all of a head.
+    /// [`new`](Self::new) for whole heads.
     pub fn whole(config: &Config, rope: &Config, base: f32, head_size: usize) -> Result<Self> {
         for place in [config, rope] {
             if place.positive("partial_rotary_factor", Some(1.0))? != 1.0 {
-                return Err(
-                    config.error("partial_rotary_factor is not supported: use a Model without it")
-                );
+                return Err(config.unsupported("partial_rotary_factor"));
             }
         }
-        Self::new(config, rope, base, [head_size; 2])
+        Self::new(config, rope, base, head_size, head_size)
     }
 
-    /// Turns so many of a head's dimensions, and leaves the other pairs as they are. The parameters in
-    /// `rope` may have another `base`.
+    /// Rotates `rotary_size` of a head's dimensions, and leaves the others as they are. A `rope_theta` in
+    /// `rope` overrides `base`.
     pub fn new(
         config: &Config,
         rope: &Config,
         base: f32,
-        [turned, head_size]: [usize; 2],
+        rotary_size: usize,
+        head_size: usize,
     ) -> Result<Self> {
         if !head_size.is_multiple_of(2) {
             return Err(
@@ -58,10 +50,10 @@ impl Frequencies {
         let base = rope.positive("rope_theta", Some(base))?;
         let slower = if kind == "linear" { rope.positive("factor", None)? } else { 1.0 };
         let plain = |pair: usize| {
-            let power = (2 * pair) as f32 / turned as f32;
+            let power = (2 * pair) as f32 / rotary_size as f32;
             1.0 / libm::pow(base.into(), power.into()) as f32 / slower
         };
-        let mut frequencies = Self((0..turned / 2).map(plain).collect());
+        let mut frequencies = Self((0..rotary_size / 2).map(plain).collect());
         if kind == "llama3" {
             frequencies.stretch(rope, config.positive("max_position_embeddings", None).ok())?;
         }
@@ -69,7 +61,7 @@ impl Frequencies {
         Ok(frequencies)
     }
 
-    /// Llama 3 slows the long waves by a factor, keeps the short ones, and blends those between.
+    /// Llama 3 divides the low frequencies by a factor, keeps the high ones, and blends those between.
     fn stretch(&mut self, rope: &Config, context: Option<f32>) -> Result<()> {
         let factor = rope.positive("factor", None)?;
         let (low, high) =

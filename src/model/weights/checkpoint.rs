@@ -25,9 +25,9 @@ const MISMATCH: &str = "use the config.json that was saved with these weights";
 
 pub(in crate::model) struct Checkpoint {
     shards: Vec<Shard>,
-    /// The shard that holds each tensor.
-    homes: HashMap<String, usize>,
-    /// How many weights each tensor has, and in which format.
+    /// The index of the shard that holds each tensor.
+    shard_of: HashMap<String, usize>,
+    /// Each tensor's element count and format.
     sizes: Vec<(usize, Format)>,
 }
 
@@ -39,11 +39,11 @@ struct Shard {
 }
 
 impl Checkpoint {
-    /// Opens `paths`, of which there is at least one.
+    /// `paths` must not be empty.
     pub fn open(paths: &[PathBuf]) -> Result<Self> {
         let shards: Vec<Shard> =
             paths.iter().map(|path| Shard::open(path)).collect::<Result<_>>()?;
-        let mut homes = HashMap::new();
+        let mut shard_of = HashMap::new();
         let mut sizes = Vec::new();
         for (index, shard) in shards.iter().enumerate() {
             for (name, info) in shard.header.tensors() {
@@ -51,10 +51,10 @@ impl Checkpoint {
                 if info.shape.len() <= 2 {
                     sizes.push((info.shape.iter().product(), format_of(info)));
                 }
-                homes.insert(name, index);
+                shard_of.insert(name, index);
             }
         }
-        Ok(Self { shards, homes, sizes })
+        Ok(Self { shards, shard_of, sizes })
     }
 
     fn largest(&self) -> (usize, Format) {
@@ -66,18 +66,18 @@ impl Checkpoint {
         self.largest().1
     }
 
-    /// The memory that `backend` needs to load it.
+    /// The bytes that `backend` needs to load these tensors.
     pub fn loaded_bytes(&self, backend: &dyn Backend) -> f64 {
         let bytes =
             |&(count, format): &(usize, Format)| count as f64 * backend.weight_bytes(format) as f64;
-        // Int8 holds one tensor as it is stored while it copies it.
-        let copies = backend.precision() == Precision::Int8;
-        let held = if copies { self.largest().0 * size_of::<f32>() } else { 0 };
+        // Int8 holds one tensor unquantised while it quantises that tensor.
+        let is_int8 = backend.precision() == Precision::Int8;
+        let held = if is_int8 { self.largest().0 * size_of::<f32>() } else { 0 };
         self.sizes.iter().map(bytes).sum::<f64>() + held as f64
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.homes.contains_key(name)
+        self.shard_of.contains_key(name)
     }
 
     /// Each tensor's name and shape.
@@ -117,7 +117,7 @@ impl Checkpoint {
 
     /// The tensor `name`, which must have `shape`.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>> {
-        let shard = &self.shards[self.homes.get(name).copied().unwrap_or(0)];
+        let shard = &self.shards[self.shard_of.get(name).copied().unwrap_or(0)];
         let problem = match shard.header.info(name) {
             None => format!("there is no tensor {name}: {MISMATCH}"),
             Some(info) if info.shape != shape => {
@@ -182,7 +182,7 @@ pub(in crate::model) struct StoredTensor<'a> {
 }
 
 impl StoredTensor<'_> {
-    fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.info.shape.iter().product()
     }
 
@@ -244,25 +244,5 @@ impl Stored for StoredTensor<'_> {
 
     fn format(&self) -> Format {
         format_of(self.info)
-    }
-}
-
-/// Tensors one after another, of which there is at least one.
-pub(in crate::model) struct Stacked<'a>(pub Vec<StoredTensor<'a>>);
-
-impl Stored for Stacked<'_> {
-    fn read(&self, mut start: usize, mut out: &mut [f32]) -> Result<()> {
-        for part in &self.0 {
-            let skipped = start.min(part.count());
-            let (piece, rest) = out.split_at_mut(out.len().min(part.count() - skipped));
-            part.read(skipped, piece)?;
-            (start, out) = (start - skipped, rest);
-        }
-        Ok(())
-    }
-
-    fn format(&self) -> Format {
-        let first = self.0[0].format();
-        if self.0.iter().all(|part| part.format() == first) { first } else { Format::F32 }
     }
 }

@@ -1,4 +1,6 @@
-//! Building a Model's low-precision copies, a step at a time so that a request need not wait for them all.
+//! A Model's low-precision weights: the head's screen and the draft weights.
+//!
+//! They are built a step at a time, so that a request need not wait for all of them.
 
 use crate::error::Remedy::KvCacheMb;
 use crate::error::Result;
@@ -8,12 +10,12 @@ use crate::model::network::forward::ForwardBatch;
 use crate::model::network::lm_head::LmHead;
 use crate::ops::{Backend, Profile, SlotMapping};
 
-/// Positions whose hidden states show the head which dimensions are huge. One tile of the matmul.
+/// Hidden states sampled to find the outlier dimensions, which the screen keeps in FP32. One matmul tile.
 const SAMPLES: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum QuantizeStep {
-    /// The head's int8 copy. It comes first; the others serve only drafts.
+    /// The head in int8, which screens candidates for an exact argmax. The other steps serve only drafts.
     Screen,
     DraftHead,
     DraftLinear {
@@ -22,60 +24,67 @@ pub(crate) enum QuantizeStep {
     },
 }
 
-/// The copies for drafts together add at most this share to the weights' memory.
+/// Draft weights may add at most this share to the weights' memory.
 const LARGEST_SHARE: f64 = 0.6;
 
-/// Draft weights that take less than this always fit their share.
+/// Draft weights up to this size are allowed whatever their share.
 const FEW_BYTES: f64 = 1e6;
 
-/// The low-precision copies of a Model whose weights have so many bytes each.
+/// Sizes and plans a Model's low-precision weights.
 pub(crate) struct DraftWeights<'a> {
     pub(in crate::model) architecture: &'a Architecture,
+    /// The bytes of each exact weight.
     pub(in crate::model) weight_bytes: usize,
     pub(in crate::model) profile: Profile,
 }
 
 impl DraftWeights<'_> {
-    /// The weights of the head, and of the layers.
-    fn weights(&self) -> [f64; 2] {
+    fn head_parameters(&self) -> f64 {
         let Limits { vocabulary, width, .. } = self.architecture.limits;
-        let head = (vocabulary * width) as f64;
-        [head, self.architecture.parameters() - head]
+        (vocabulary * width) as f64
     }
 
-    /// Of each weight in the layers' copy.
+    fn layer_parameters(&self) -> f64 {
+        self.architecture.parameters() - self.head_parameters()
+    }
+
+    /// The bits of each draft weight in the layers.
     pub fn draft_bits(&self) -> usize {
-        let pays = self
-            .profile
-            .four_bit_drafts_from
-            .is_some_and(|least| self.weights()[1] >= least as f64);
+        let least = self.profile.four_bit_drafts_from;
+        let pays = least.is_some_and(|least| self.layer_parameters() >= least as f64);
         if pays && self.weight_bytes == 2 { 4 } else { 8 }
     }
 
-    /// The bytes of the screen, and of the copies for drafts if those keep to their share. Scales and
-    /// exact dimensions count.
-    fn sizes(&self) -> (f64, Option<f64>) {
-        let ([head, layers], beside) =
-            (self.weights(), (self.architecture.limits.vocabulary * 72) as f64);
-        let drafts = (head * 4.5 + layers * (self.draft_bits() as f64 + 0.5)) / 8.0 + beside;
-        let most = (LARGEST_SHARE * (head + layers) * self.weight_bytes as f64).max(FEW_BYTES);
-        (head * 8.25 / 8.0 + beside, (drafts <= most).then_some(drafts))
+    /// The bytes of a quantised head with `bits` a weight, its scales and its FP32 dimensions.
+    fn head_bytes(&self, bits: f64) -> f64 {
+        self.head_parameters() * bits / 8.0 + (self.architecture.limits.vocabulary * 72) as f64
+    }
+
+    fn screen_bytes(&self) -> f64 {
+        self.head_bytes(8.25)
+    }
+
+    /// `None` if the draft weights would exceed [`LARGEST_SHARE`].
+    fn draft_bytes(&self) -> Option<f64> {
+        let layers = self.layer_parameters() * (self.draft_bits() as f64 + 0.5) / 8.0;
+        let most = LARGEST_SHARE * self.architecture.parameters() * self.weight_bytes as f64;
+        Some(self.head_bytes(4.5) + layers).filter(|&bytes| bytes <= most.max(FEW_BYTES))
     }
 
     pub fn bytes(&self) -> u64 {
-        let (screen, drafts) = self.sizes();
-        if self.profile.has_copies { (screen + drafts.unwrap_or(0.0)) as u64 } else { 0 }
+        let bytes = self.screen_bytes() + self.draft_bytes().unwrap_or(0.0);
+        if self.profile.has_copies { bytes as u64 } else { 0 }
     }
 
-    /// What to build, in order: the screen, and the copies of so many `linears` if drafts are wanted, as far
-    /// as they fit in `spare` bytes.
+    /// The steps that fit in `spare` bytes, in order: the screen, then the draft weights of the head and of
+    /// `linears` linear layers. `None` asks for no draft weights.
     pub fn plan(&self, linears: Option<usize>, spare: u64) -> Vec<QuantizeStep> {
-        let (screen, drafts) = self.sizes();
-        let (linears, drafts) = linears.zip(drafts).unzip();
+        let screen = self.screen_bytes();
+        let (linears, drafts) = linears.zip(self.draft_bytes()).unzip();
         if screen + drafts.unwrap_or(0.0) > spare as f64 {
             tracing::warn!(
-                "too little memory for the low-precision copies, so it is slower: add some, or \
-                 lower {KvCacheMb}"
+                "too little memory for the low-precision weights, so Generation is slower: add \
+                 memory, or lower {KvCacheMb}"
             );
             return Vec::from_iter((screen <= spare as f64).then_some(QuantizeStep::Screen));
         }
@@ -111,7 +120,7 @@ fn build_screen(backbone: &mut Backbone, head: &mut LmHead, backend: &dyn Backen
     let batch = ForwardBatch { tokens, wanted: positions.clone(), positions, ..Default::default() };
     let mut store = backend.kv_store(shape, 1)?;
     let mut pass = store.begin(vec![SlotMapping { positions: 0..count, blocks: vec![0] }])?;
-    let samples = backbone.forward_or_replay(&mut *pass, &batch)?;
+    let samples = backbone.forward(&mut *pass, &batch, || {})?;
     samples.map_or(Ok(()), |samples| head.table_mut(backbone).build_copy(&samples))
 }
 
@@ -122,7 +131,7 @@ mod tests {
     use crate::ops::testing::fastest;
 
     #[test]
-    fn copies_keep_to_their_share_and_to_the_memory_that_is_left() {
+    fn draft_weights_keep_to_their_share_and_to_the_memory_that_is_left() {
         let mut architecture = testing::variant("qwen3", fastest()).backbone.architecture;
         architecture.limits.vocabulary = 150_000;
         let profile = Profile { four_bit_drafts_from: Some(200_000_000), ..fastest().profile() };

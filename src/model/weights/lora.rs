@@ -1,6 +1,7 @@
 //! LoRA adapters, as PEFT saves them.
 
 use std::collections::BTreeMap;
+use std::iter::repeat_n;
 use std::path::PathBuf;
 
 use regex::Regex;
@@ -34,8 +35,8 @@ const UNSUPPORTED: [&str; 6] = [
 ];
 const HARMLESS: [&str; 3] = ["use_rslora", "eva_config", "runtime_config"];
 
-/// Ways of starting to train that leave the base's weights as they are.
-const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+/// Values of `init_lora_weights` that leave the base's weights as they are.
+const PLAIN_INITS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
 /// The words that end the name of a quantised or converted copy, as in `Llama-3.2-1B-unsloth-bnb-4bit`.
 const COPY_SUFFIXES: [&str; 14] = [
@@ -43,14 +44,22 @@ const COPY_SUFFIXES: [&str; 14] = [
     "fp32", "hf",
 ];
 
+const RIGHT_BASE: &str = "use the base that the adapter was made for";
 const MERGE: &str = "merge the adapter into its base with PEFT's merge_and_unload(), and save that";
 
-/// An `adapter_config.json` of a kind that can run.
+/// The Model that an adapter was trained on.
+pub(in crate::model) struct BaseModel {
+    /// A Hub id or a folder.
+    pub id: String,
+    pub revision: Option<String>,
+}
+
+/// An `adapter_config.json` whose options are all supported.
 pub(in crate::model) struct LoraConfig {
     path: PathBuf,
     config: Config,
     alpha: f64,
-    /// For the layers that each matches. The first counts.
+    /// `alpha_pattern`: the first match overrides `alpha` for a layer.
     alphas: Vec<(Regex, f64)>,
     is_rank_stabilised: bool,
 }
@@ -68,8 +77,9 @@ impl LoraConfig {
         }
         let alpha = |(pattern, alpha): (&String, &Value)| {
             let layers = Regex::new(&format!(r"^(.*\.)?({pattern})$")).ok();
-            let problem =
-                || format!("alpha_pattern has no regular expression and number at {pattern}");
+            let problem = || {
+                format!("alpha_pattern's entry {pattern} must map a regular expression to a number")
+            };
             layers.zip(alpha.as_f64()).ok_or_else(|| config.error(problem()))
         };
         Ok(Self {
@@ -81,23 +91,22 @@ impl LoraConfig {
         })
     }
 
-    /// The Model that it was trained on, and its revision.
-    pub fn base(&self) -> Result<Option<(String, Option<String>)>> {
+    pub fn base(&self) -> Result<Option<BaseModel>> {
         let name = self.config.get::<String>("base_model_name_or_path")?;
-        let revision = self.config.get("revision")?;
-        Ok(name.filter(|name| !name.is_empty()).map(|name| (resolve_alias(name), revision)))
+        let (id, revision) = (name.filter(|name| !name.is_empty()), self.config.get("revision")?);
+        Ok(id.map(|id| BaseModel { id: resolve_alias(id), revision }))
     }
 
-    /// The base that the adapter names and its revision, if `model` has another name.
-    fn other_base(&self, model: &ModelSource) -> Result<Option<(String, Option<String>)>> {
-        Ok(self.base()?.filter(|(base, _)| original_name(base) != original_name(&model.name())))
+    /// The base that the adapter names, if `model` has another name.
+    fn other_base(&self, model: &ModelSource) -> Result<Option<BaseModel>> {
+        Ok(self.base()?.filter(|base| original_name(&base.id) != original_name(&model.name())))
     }
 
     /// Two ids on the Hub with different names are different Models.
     pub fn check_base_name(&self, model: &ModelSource) -> Result<()> {
         match self.other_base(model)? {
-            Some((base, _)) if is_hub_id(&base) && matches!(model, ModelSource::Hub(_)) => {
-                Err(self.wrong_base(&base, model, ""))
+            Some(base) if is_hub_id(&base.id) && matches!(model, ModelSource::Hub(_)) => {
+                Err(self.wrong_base(&base.id, model, ""))
             }
             _ => Ok(()),
         }
@@ -106,7 +115,7 @@ impl LoraConfig {
     /// A folder's name proves nothing, so the `weights` are compared with those of the named base, if
     /// that base is on this machine.
     pub fn check_base_weights(&self, model: &ModelSource, weights: &[PathBuf]) -> Result<()> {
-        let Some((base, revision)) = self.other_base(model)? else { return Ok(()) };
+        let Some(BaseModel { id: base, revision }) = self.other_base(model)? else { return Ok(()) };
         let compare = || {
             let options = hub::Options { revision, offline: true, ..hub::Options::default() };
             let named = Checkpoint::open(&ModelSource::open(&base, &options)?.weights()?)?;
@@ -162,7 +171,7 @@ fn is_supported(config: &Config, key: &str, value: &Value) -> bool {
         "peft_type" => value == "LORA",
         "task_type" => value.is_null() || value == "CAUSAL_LM",
         "bias" => value == "none",
-        "init_lora_weights" => value.as_str().is_none_or(|start| PLAIN_STARTS.contains(&start)),
+        "init_lora_weights" => value.as_str().is_none_or(|init| PLAIN_INITS.contains(&init)),
         _ if HARMLESS.contains(&key) => true,
         _ if UNSUPPORTED.contains(&key) || key.starts_with("use_") || key.ends_with("_config") => {
             config.require_unset(key).is_ok()
@@ -171,7 +180,7 @@ fn is_supported(config: &Config, key: &str, value: &Value) -> bool {
     }
 }
 
-/// An adapter's files, open.
+/// An opened adapter.
 pub(in crate::model) struct Lora {
     pub config: LoraConfig,
     weights: PathBuf,
@@ -193,7 +202,7 @@ impl Lora {
         6.0 * self.checkpoint.shapes().into_values().map(count).sum::<f64>()
     }
 
-    /// What it adds to each linear layer of a base: layer by layer, in the order of
+    /// The update to each linear layer of `base`: layer by layer, in the order of
     /// [`Architecture::projections`].
     pub fn updates(&self, base: &Architecture) -> Result<Vec<Option<LowRank>>> {
         let (mut unused, names) = (self.checkpoint.shapes(), &base.names);
@@ -209,55 +218,53 @@ impl Lora {
         }
         match unused.keys().next() {
             Some(name) => Err(self.error(format!(
-                "{name} belongs to no attention or MLP layer of this base: use the base that it was \
-                 made for, or {MERGE}"
+                "{name} belongs to no attention or MLP layer of this base: {RIGHT_BASE}, or {MERGE}"
             ))),
-            None if updates.iter().all(Option::is_none) => Err(self.error("it has no tensors".into())),
+            None if updates.iter().all(Option::is_none) => {
+                Err(self.error("the adapter has no tensors".into()))
+            }
             None => Ok(updates),
         }
     }
 
-    /// The parts of a `projection` each bring their own ranks, which reach only their own outputs.
+    /// The update to a fused `projection`: its parts' `lora_A` stacked, and their `lora_B` block-diagonal.
     fn update(
         &self,
         layer: &str,
         projection: &Projection,
         unused: &mut BTreeMap<String, Vec<usize>>,
     ) -> Result<Option<LowRank>> {
-        let (mut down, mut ups, mut first_output) = (Vec::new(), Vec::new(), 0);
+        let (inputs, mut down, mut up_rows) = (projection.inputs, Vec::new(), Vec::new());
         for &(part, outputs) in &projection.parts {
-            let (name, inputs) = (format!("{layer}.{part}"), projection.inputs);
+            let name = format!("{layer}.{part}");
             let [a, b] = ["A", "B"].map(|matrix| format!("{WRAPPER}{name}.lora_{matrix}.weight"));
-            if let Some(a_shape) = unused.remove(&a) {
-                let (rank, b_shape) =
-                    (a_shape.first().copied().unwrap_or(0), unused.remove(&b).unwrap_or_default());
-                if a_shape != [rank, inputs] || b_shape != [outputs, rank] {
-                    return Err(self.error(format!(
-                        "its matrices for {name} are {a_shape:?} and {b_shape:?}, but this base has \
-                         {inputs} inputs and {outputs} outputs there: use the base that it was made for"
-                    )));
-                }
-                if !(1..=HIGHEST_RANK).contains(&rank) {
-                    return Err(self.error(format!(
-                        "{name} has rank {rank}, outside 1 to {HIGHEST_RANK}: {MERGE}"
-                    )));
-                }
-                down.extend(self.checkpoint.tensor(&a, &a_shape)?.to_vec()?);
-                let up = self.checkpoint.tensor(&b, &b_shape)?.to_vec()?;
-                ups.push((first_output, rank, self.config.scale(&name, rank), up));
+            let Some(a_shape) = unused.remove(&a) else {
+                up_rows.extend(vec![Vec::new(); outputs]);
+                continue;
+            };
+            let rank = a_shape.first().copied().unwrap_or(0);
+            let b_shape = unused.remove(&b).unwrap_or_default();
+            if a_shape != [rank, inputs] || b_shape != [outputs, rank] {
+                return Err(self.error(format!(
+                    "the matrices for {name} are {a_shape:?} and {b_shape:?}, but this base has \
+                     {inputs} inputs and {outputs} outputs there: {RIGHT_BASE}"
+                )));
             }
-            first_output += outputs;
-        }
-        let rank = down.len() / projection.inputs;
-        let (mut up, mut first_rank) = (vec![0.0; projection.outputs() * rank], 0);
-        for (first_output, own_rank, scale, values) in ups {
-            for (at, value) in values.into_iter().enumerate() {
-                up[(first_output + at / own_rank) * rank + first_rank + at % own_rank] =
-                    value * scale;
+            if !(1..=HIGHEST_RANK).contains(&rank) {
+                let problem =
+                    format!("{name} has rank {rank}, outside 1 to {HIGHEST_RANK}: {MERGE}");
+                return Err(self.error(problem));
             }
-            first_rank += own_rank;
+            let (earlier_ranks, scale) = (down.len() / inputs, self.config.scale(&name, rank));
+            down.extend(self.checkpoint.tensor(&a, &a_shape)?.to_vec()?);
+            for row in self.checkpoint.tensor(&b, &b_shape)?.to_vec()?.chunks(rank) {
+                let scaled = row.iter().map(|value| value * scale);
+                up_rows.push(repeat_n(0.0, earlier_ranks).chain(scaled).collect());
+            }
         }
-        Ok((rank > 0).then(|| LowRank { rank, down, up: projection.reorder(up) }))
+        let rank = down.len() / inputs;
+        up_rows.iter_mut().for_each(|row| row.resize(rank, 0.0));
+        Ok((rank > 0).then(|| LowRank { rank, down, up: projection.reorder(up_rows.concat()) }))
     }
 
     fn error(&self, problem: String) -> InferenceError {

@@ -1,6 +1,6 @@
 //! Building a backend's layers from a checkpoint's tensors.
 
-use super::checkpoint::{Checkpoint, Stacked, StoredTensor};
+use super::checkpoint::{Checkpoint, StoredTensor};
 use crate::error::Result;
 use crate::ops::{Backend, Format, Linear, Matrix, Order, Stored, Table};
 
@@ -8,12 +8,12 @@ pub(in crate::model) type StoredRow = Box<dyn Fn(usize) -> usize + Send + Sync>;
 
 /// Stored linear layers with the same input, which run as one.
 pub(in crate::model) struct Projection<'a> {
-    /// Each with its outputs. Several must be stored outputs by inputs.
+    /// Each layer's name and number of outputs. Several parts must be stored outputs by inputs.
     pub parts: Vec<(&'static str, usize)>,
     pub inputs: usize,
     pub biased: bool,
     pub order: Order,
-    /// Which of the stored outputs each of ours is, if their orders differ.
+    /// Maps our output index to the stored one, if the orders differ.
     pub stored_row: Option<&'a StoredRow>,
 }
 
@@ -28,7 +28,7 @@ impl Projection<'_> {
         self.parts.iter().map(|(_, outputs)| outputs).sum()
     }
 
-    /// `values`, which have a row for each stored output, in our order.
+    /// Puts `values`, which have a row for each stored output, into our order.
     pub fn reorder(&self, values: Vec<f32>) -> Vec<f32> {
         let Some(stored_row) = self.stored_row else { return values };
         let width = values.len() / self.outputs();
@@ -54,21 +54,21 @@ impl<'a> Reader<'a> {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.checkpoint.has(&self.full_name(name, ["weight", "gamma"]))
+        self.checkpoint.has(&self.full_name(name, "weight", "gamma"))
     }
 
-    /// The second kind is what old BERT checkpoints call a norm's.
-    fn full_name(&self, name: &str, kinds: [&str; 2]) -> String {
-        let [usual, old] = kinds.map(|kind| format!("{}{name}.{kind}", self.prefix));
+    /// Old BERT checkpoints call a norm's weight `gamma` and its bias `beta`.
+    fn full_name(&self, name: &str, suffix: &str, old_suffix: &str) -> String {
+        let [usual, old] = [suffix, old_suffix].map(|end| format!("{}{name}.{end}", self.prefix));
         if self.checkpoint.has(&old) { old } else { usual }
     }
 
     pub fn weight(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'a>> {
-        self.checkpoint.tensor(&self.full_name(name, ["weight", "gamma"]), shape)
+        self.checkpoint.tensor(&self.full_name(name, "weight", "gamma"), shape)
     }
 
     pub fn bias(&self, name: &str, length: usize) -> Result<Vec<f32>> {
-        self.checkpoint.tensor(&self.full_name(name, ["bias", "beta"]), &[length])?.to_vec()
+        self.checkpoint.tensor(&self.full_name(name, "bias", "beta"), &[length])?.to_vec()
     }
 
     pub fn table(&self, tensor: &StoredTensor) -> Result<Box<dyn Table>> {
@@ -76,7 +76,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn linear(&self, projection: &Projection) -> Result<Box<dyn Linear>> {
-        let Projection { inputs, biased, order, stored_row, .. } = *projection;
+        let Projection { inputs, biased, order, .. } = *projection;
         let (mut weights, mut bias) = (vec![], vec![]);
         for &(name, outputs) in &projection.parts {
             weights.push(match order {
@@ -87,30 +87,41 @@ impl<'a> Reader<'a> {
                 bias.extend(self.bias(name, outputs)?);
             }
         }
-        let stacked = &Stacked(weights);
-        let values: &dyn Stored = match stored_row {
-            Some(stored_row) => &Reordered { stacked, stored_row, width: inputs },
-            None => stacked,
-        };
+        let values = &Fused { projection, parts: weights };
         let weight = Matrix { values, inputs, outputs: projection.outputs(), order };
         self.backend.linear(weight, biased.then(|| projection.reorder(bias)))
     }
 }
 
-/// A matrix with its rows in another order. Backends read whole rows.
-struct Reordered<'a> {
-    stacked: &'a Stacked<'a>,
-    stored_row: &'a StoredRow,
-    width: usize,
+/// A projection's weights: its parts concatenated, with the rows in our order.
+struct Fused<'a> {
+    projection: &'a Projection<'a>,
+    parts: Vec<StoredTensor<'a>>,
 }
 
-impl Stored for Reordered<'_> {
+impl Fused<'_> {
+    fn read_stored(&self, mut start: usize, mut out: &mut [f32]) -> Result<()> {
+        for part in &self.parts {
+            let skipped = start.min(part.count());
+            let (piece, rest) = out.split_at_mut(out.len().min(part.count() - skipped));
+            part.read(skipped, piece)?;
+            (start, out) = (start - skipped, rest);
+        }
+        Ok(())
+    }
+}
+
+impl Stored for Fused<'_> {
     fn read(&self, start: usize, out: &mut [f32]) -> Result<()> {
-        let mut rows = (start / self.width..).zip(out.chunks_mut(self.width));
-        rows.try_for_each(|(row, out)| self.stacked.read((self.stored_row)(row) * self.width, out))
+        let Projection { inputs, stored_row, .. } = *self.projection;
+        let Some(stored_row) = stored_row else { return self.read_stored(start, out) };
+        // Backends read whole rows.
+        let mut rows = (start / inputs..).zip(out.chunks_mut(inputs));
+        rows.try_for_each(|(row, out)| self.read_stored(stored_row(row) * inputs, out))
     }
 
     fn format(&self) -> Format {
-        self.stacked.format()
+        let first = self.parts[0].format();
+        if self.parts.iter().all(|part| part.format() == first) { first } else { Format::F32 }
     }
 }

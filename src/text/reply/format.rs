@@ -11,9 +11,9 @@ pub(crate) const NAME: &str = r#""name": ""#;
 pub(crate) enum Reasoning {
     #[default]
     None,
-    /// The reply may open with it.
+    /// The reply may open with reasoning.
     Optional,
-    /// The Prompt has opened it.
+    /// The Prompt has already opened the reasoning.
     Begun,
 }
 
@@ -31,17 +31,18 @@ pub(crate) struct Opening {
     pub then: Continuation,
 }
 
+/// What follows an [`Opening`].
 pub(crate) enum Continuation {
     /// The call's object.
     Object,
-    /// Its members, since the opening had the brace.
+    /// The object's members, since the opening had the brace.
     Members,
-    /// The arguments of the tool at this place, since the opening had its name.
+    /// The arguments of the tool with this index, since the opening had its name.
     Arguments(usize),
 }
 
 impl ReplyFormat {
-    /// For a reply to `chat`, of which the template made `prompt`.
+    /// The format of a reply to `chat`, which the template rendered as `prompt`.
     pub fn of(
         chat: &Chat,
         prompt: &str,
@@ -58,7 +59,7 @@ impl ReplyFormat {
             Some(_) => Reasoning::None,
             None if prompt.trim_end().ends_with(THINK) => Reasoning::Begun,
             None if prompt.trim_end().ends_with(END_THINK) => Reasoning::None,
-            // A Model that never learnt to reason must not escape its grammar that way.
+            // A Model that never learnt to reason must not escape its grammar by writing `<think>`.
             None if format.is_strict() && !thinks => Reasoning::None,
             None => Reasoning::Optional,
         };
@@ -80,7 +81,8 @@ impl ReplyFormat {
             && self.calling.as_ref().is_some_and(|calling| calling.format == CallFormat::Hermes)
     }
 
-    /// The first is the usual one. Anything else is content, however much it looks like a call.
+    /// The texts that can begin a call, the usual one first.
+    /// Anything else is content, however much it looks like a call.
     pub fn openings(&self) -> Vec<Opening> {
         let Some(Calling { format, tools, is_required, .. }) = &self.calling else {
             return Vec::new();

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::format::{END_THINK, NAME, Reasoning, ReplyFormat, THINK};
 
-/// A stretch of a reply. Those of one kind join, and where the completion was cut makes no difference.
+/// A stretch of a reply. Consecutive parts of one kind concatenate to the same text however the
+/// completion was chunked.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum ReplyPart {
@@ -12,7 +13,7 @@ pub enum ReplyPart {
     Reasoning(String),
     /// Text for the user.
     Content(String),
-    /// A call begins, of the tool with this name.
+    /// The start of a call to the tool with this name.
     Call(String),
     /// More of the JSON object that is the latest call's arguments.
     Arguments(String),
@@ -27,7 +28,7 @@ pub struct ReplyParser {
     /// Text whose meaning depends on what follows.
     held: String,
     calls: usize,
-    /// The bytes of the completion so far.
+    /// The length of the completion so far, in bytes.
     length: usize,
     /// Where in the completion the content starts, once that is certain.
     content_start: Option<usize>,
@@ -36,7 +37,7 @@ pub struct ReplyParser {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stage {
     BeforeReasoning,
-    /// At the newlines with which it opens.
+    /// Skipping the newlines at the start of the reasoning.
     OpeningReasoning,
     Reasoning,
     AfterReasoning,
@@ -117,7 +118,7 @@ impl ReplyParser {
         }
     }
 
-    /// How many bytes of the completion have a certain meaning.
+    /// How many bytes of the completion have been parsed, and are no longer held back.
     pub(crate) fn decided(&self) -> usize {
         self.length - self.held.len()
     }
@@ -136,12 +137,12 @@ impl ReplyParser {
         matches!(self.stage, Stage::OpeningReasoning | Stage::Reasoning)
     }
 
-    /// Whether the opening of a call has come.
+    /// Whether a call has been opened.
     pub(crate) fn is_calling(&self) -> bool {
         matches!(self.stage, Stage::Header | Stage::Arguments { .. })
     }
 
-    /// Uses up what it can of the held text. Gives the next stage, if this one has ended.
+    /// Parses as much of the held text as possible. Gives the next stage, if this one has ended.
     fn advance(&mut self, parts: &mut Vec<ReplyPart>) -> Option<Stage> {
         let mut give =
             |text: String, part: fn(_) -> _| parts.extend((!text.is_empty()).then(|| part(text)));
@@ -217,7 +218,7 @@ fn opens_with(text: &str, blanks: &[char], markers: &[impl AsRef<str>]) -> Optio
 }
 
 /// Takes the text that is sure to come before the first of the `markers` and the newlines that lead up to
-/// it. If one has come, it says so and `held` starts with it.
+/// that marker. The flag says whether a marker was found, in which case `held` now starts with it.
 fn take_until(held: &mut String, markers: &[impl AsRef<str>]) -> (String, bool) {
     let markers = || markers.iter().map(AsRef::as_ref);
     let found = markers().filter_map(|marker| held.find(marker)).min();

@@ -45,7 +45,7 @@ impl Tokenizer {
         }
     }
 
-    /// The name of a control Token as text. Some vocabularies reach the Token even so, and get it in halves.
+    /// The name of a control Token as text. If the vocabulary still yields that Token, the name is split.
     fn encode_name(&self, name: &str) -> Result<Vec<u32>> {
         let ids = after_newline(name, |text| self.encode_plain(text))?;
         let is_reached = self.inner.token_to_id(name).is_some_and(|id| ids.contains(&id));
@@ -73,7 +73,7 @@ impl Tokenizer {
     }
 }
 
-/// SentencePiece puts a space before a text. Encoding after a newline, and dropping that, avoids the space.
+/// SentencePiece puts a space before a text. Encoding after a newline, and dropping the newline, avoids the space.
 fn after_newline(text: &str, encode: impl Fn(&str) -> Result<Vec<u32>>) -> Result<Vec<u32>> {
     match encode(&format!("\n{text}"))?.strip_prefix(&encode("\n")?[..]) {
         Some(ids) => Ok(ids.into()),
