@@ -58,7 +58,7 @@ impl EncoderEngine {
             let message = "max_batch must be at least 1, not 0";
             return Err(InferenceError::invalid("max_batch", message));
         }
-        let (tokenizer, config) = (Arc::clone(encoder.tokenizer()), Arc::clone(&encoder.recipe));
+        let (tokenizer, config) = (Arc::clone(encoder.tokenizer()), Arc::clone(&encoder.config));
         let facts = ModelFacts {
             device: encoder.device(),
             tokenizer: Arc::clone(&tokenizer),
@@ -169,7 +169,7 @@ impl EncoderCore {
                     format!("the output for text {index} is not finite: check the Model's weights");
                 group.failure = Some(InferenceError::GenerationError(cause));
             }
-            group.outputs[*index] = self.encoder.recipe.finish(output, group.dimensions);
+            group.outputs[*index] = self.encoder.config.finish(output, group.dimensions);
             group.observer.iter().for_each(|observer| observer(input.ids.len()));
         }
     }

@@ -141,7 +141,7 @@ impl EngineOptions {
         let spare = model.spare_memory();
         // A longer context must not cost the draft weights their room.
         let affordable =
-            spare.map_or(0, |spare| spare.saturating_sub(model.copies().bytes()) / 2) >> 20;
+            spare.map_or(0, |spare| spare.saturating_sub(model.draft_weights().bytes()) / 2) >> 20;
         let blocks = pool_blocks(self.kv_cache_mb, whole_mb.min(affordable), spare, block_bytes)?;
         let (mb, tokens) = ((blocks as u64 * block_bytes).div_ceil(1 << 20), blocks * BLOCK_SIZE);
         if tokens < context {

@@ -5,9 +5,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::config::Config;
-use super::files::{AdapterTokenizer, Files, NamedTemplates, stays_inside, unreadable};
+use super::files::{Files, NamedTemplates, TokenizerFiles, stays_inside, unreadable};
 use super::repository::{DEFAULT_MODEL, Repository};
-use crate::error::Remedy::RevisionOption;
+use crate::error::Remedy::{MainRevision, RevisionOption};
 use crate::error::{InferenceError, Result};
 use crate::hub;
 
@@ -22,12 +22,12 @@ const GENERATION_CONFIG: &str = "generation_config.json";
 /// The short name of [`DEFAULT_MODEL`].
 const ALIAS: &str = "gpt2";
 
-pub(crate) enum Source {
+pub(crate) enum ModelSource {
     Folder(PathBuf),
     Hub(Box<Repository>),
 }
 
-/// Beside a Model's folder of the same name the alias stays, and [`Source::open`] refuses it as ambiguous.
+/// Expands [`ALIAS`], unless a Model's folder here has that name. [`ModelSource::open`] then refuses it as ambiguous.
 pub(crate) fn resolve_alias(model: String) -> String {
     match model == ALIAS && !Path::new(ALIAS).join(CONFIG).exists() {
         true => DEFAULT_MODEL.to_owned(),
@@ -44,7 +44,7 @@ pub(crate) fn is_hub_id(model: &str) -> bool {
     model.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }
 
-impl Source {
+impl ModelSource {
     pub fn open(model: &str, options: &hub::Options) -> Result<Self> {
         let invalid = |message: String| Err(InferenceError::invalid("model", message));
         match std::fs::metadata(model) {
@@ -64,8 +64,8 @@ impl Source {
                     model == DEFAULT_MODEL || options.revision.is_some() || repository.is_known();
                 if owner.is_dir() && !meant {
                     return invalid(format!(
-                        "there is no folder \"{model}\" although {} exists: check the path, or set \
-                         {RevisionOption} to main if the Hub's Model is meant",
+                        "there is no folder \"{model}\" although {} exists: check the path, or \
+                         {MainRevision} if the Hub's Model is meant",
                         owner.display()
                     ));
                 }
@@ -89,7 +89,7 @@ impl Source {
         }
     }
 
-    /// Its path, or its id on the Hub.
+    /// The folder's path, or the id on the Hub.
     pub fn name(&self) -> String {
         match self {
             Self::Folder(folder) => folder.display().to_string(),
@@ -97,13 +97,13 @@ impl Source {
         }
     }
 
-    /// The commit that its files are of, once one has been fetched. `None` for a folder.
+    /// The commit that the files come from, once one has been fetched. `None` for a folder.
     pub fn revision(&self) -> Option<String> {
         let Self::Hub(repository) = self else { return None };
         repository.commit().map(str::to_owned)
     }
 
-    /// What one of its files must hash to, if the Hub cache has that on record.
+    /// A file's expected checksum, if the Hub cache has one on record.
     pub fn checksum(&self, path: &Path) -> Option<String> {
         let Self::Hub(repository) = self else { return None };
         repository.checksum(path)
@@ -114,7 +114,7 @@ impl Source {
         self.file(CONFIG)?.ok_or_else(|| self.lacks(CONFIG, remedy))
     }
 
-    /// Whether it has an adapter, and no weights of its own that might have that merged in.
+    /// Whether there is an adapter and no full weights, into which the adapter might have been merged.
     pub fn is_adapter(&self) -> Result<bool> {
         if self.has_local_weights() {
             return Ok(false);
@@ -123,7 +123,7 @@ impl Source {
             return Ok(self.has(WEIGHTS) != Some(true) && self.has(SHARD_INDEX) != Some(true));
         }
         if self.local_file(ADAPTER_CONFIG).is_none() {
-            // This settles the commit, and offline says that the Model is not cached.
+            // Fetching this fixes the commit. Offline, it gives the error for a Model that is not cached.
             self.file(CONFIG)?;
         }
         Ok(self.exists(ADAPTER_CONFIG)? && !self.exists(WEIGHTS)? && !self.exists(SHARD_INDEX)?)
@@ -149,48 +149,41 @@ impl Source {
         self.settle().map(|()| path)
     }
 
-    /// An adapter's own Tokenizer, if it has one.
-    pub fn own_tokenizer(&self) -> Result<Option<AdapterTokenizer>> {
-        let Some(tokenizer) = self.file("tokenizer.json")? else { return Ok(None) };
-        Ok(Some(AdapterTokenizer {
-            tokenizer,
-            tokenizer_config: self.file("tokenizer_config.json")?,
-            chat_template: self.file(CHAT_TEMPLATE)?,
-            named_templates: self.named_templates()?,
+    /// `None` if there is no `tokenizer.json`, as in most adapters.
+    pub fn tokenizer_files(&self, is_generator: bool) -> Result<Option<TokenizerFiles>> {
+        let Some(definition) = self.file("tokenizer.json")? else { return Ok(None) };
+        let named = |name| match is_generator {
+            true => self.file_if_known(&format!("additional_chat_templates/{name}.jinja")),
+            false => Ok(None),
+        };
+        Ok(Some(TokenizerFiles {
+            definition,
+            config: self.file("tokenizer_config.json")?,
+            chat_template: self.generator_file(CHAT_TEMPLATE, is_generator)?,
+            named_templates: NamedTemplates {
+                default: named("default")?,
+                tool_use: named("tool_use")?,
+            },
         }))
     }
 
-    fn named_templates(&self) -> Result<NamedTemplates> {
-        let template =
-            |name| self.file_if_known(&format!("additional_chat_templates/{name}.jinja"));
-        Ok(NamedTemplates { default: template("default")?, tool_use: template("tool_use")? })
+    /// A file that only a generator reads. For an encoder it merely counts towards the fingerprint.
+    fn generator_file(&self, name: &str, is_generator: bool) -> Result<Option<PathBuf>> {
+        if is_generator { self.file(name) } else { self.file_if_known(name) }
     }
 
     fn settle(&self) -> Result<()> {
         if let Self::Hub(repository) = self { repository.settle() } else { Ok(()) }
     }
 
-    /// The weights come last, so that cached weights show that the other files were looked for.
+    /// The weights are fetched last, so that cached weights show that the other files were looked for.
     pub fn files(&self, is_generator: bool) -> Result<Files> {
-        let tokenizer = self.file("tokenizer.json")?.ok_or_else(|| {
-            self.lacks(
-                "tokenizer.json",
-                "save the Tokenizer beside the weights with \
-                 AutoTokenizer.from_pretrained(...).save_pretrained(folder)",
-            )
-        })?;
-        // An encoder never reads these files. They only count towards its fingerprint.
-        let for_generating =
-            |name| if is_generator { self.file(name) } else { self.file_if_known(name) };
+        let remedy = "save the Tokenizer beside the weights with \
+                      AutoTokenizer.from_pretrained(...).save_pretrained(folder)";
+        let tokenizer = self.tokenizer_files(is_generator)?;
         let files = Files {
-            tokenizer,
-            tokenizer_config: self.file("tokenizer_config.json")?,
-            chat_template: for_generating(CHAT_TEMPLATE)?,
-            named_templates: match is_generator {
-                true => self.named_templates()?,
-                false => NamedTemplates::default(),
-            },
-            generation_config: for_generating(GENERATION_CONFIG)?,
+            tokenizer: tokenizer.ok_or_else(|| self.lacks("tokenizer.json", remedy))?,
+            generation_config: self.generator_file(GENERATION_CONFIG, is_generator)?,
             weights: self.weights()?,
         };
         self.settle().map(|()| files)
@@ -291,7 +284,7 @@ impl Source {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for ModelSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Folder(folder) => folder.display().fmt(f),

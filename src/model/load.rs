@@ -1,76 +1,99 @@
 //! From a Model's files to the Model on a backend.
 //!
-//! Configurations are judged first, so that what cannot run is not downloaded.
+//! Configurations are checked first, so that a Model that cannot run is not downloaded.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 
+use super::architecture::{Architecture, HeadKind};
 use super::common::Common;
-use super::families::Family;
+use super::encoder::Encoder;
+use super::families;
 use super::fingerprint::Origin;
 use super::generation_config;
 use super::generator::{Adapter, Model};
 use super::kind::ModelKind;
-use super::network::decoder::Decoder;
-use super::network::encoder::{Encoder, Stack};
+use super::network::backbone::Backbone;
+use super::network::classifier::Classifier;
+use super::network::lm_head::LmHead;
 use super::pooling_config::PoolingConfig;
 use super::weights::checkpoint::Checkpoint;
 use super::weights::draft::QuantizeStep;
-use super::weights::lora::{Lora, LoraConfig};
+use super::weights::lora::{BaseModel, Lora, LoraConfig};
 use super::weights::reader::Reader;
 use crate::error::Remedy::{AdapterOption, KernelsOption, ReferenceKernels, RunAsEncoder};
 use crate::error::{InferenceError, Result};
 use crate::hub;
 use crate::hub::config::Config;
 use crate::hub::files::Files;
-use crate::hub::source::{Source, is_hub_id};
+use crate::hub::source::{ModelSource, is_hub_id};
 use crate::ops::{Backend, Format, Needs, Precision};
 use crate::runtime::Resources;
 use crate::text::Tokenizer;
 
 const MOST_ADAPTERS: usize = 256;
 
-/// Where a Model's files and its adapters' are.
-pub(super) struct Sources {
+/// An adapter's name, and where it is: first a Hub id or folder, then the source that was opened.
+#[derive(Clone)]
+pub(super) struct NamedAdapter<L = String> {
+    pub name: String,
+    pub location: L,
+}
+
+/// The sources of a Model and of its adapters.
+pub(super) struct ModelSources {
     name: String,
-    base: Source,
-    /// Each with its name. If the Model was asked for by an adapter, that is the first.
-    adapters: Vec<(String, Source)>,
+    base: ModelSource,
+    adapters: Vec<NamedAdapter<ModelSource>>,
+    /// Whether `name` is itself an adapter, which then comes first in `adapters`.
     is_adapter: bool,
 }
 
-/// Waits for a Tokenizer that is being read.
-type Reading<'a> = Box<dyn FnOnce() -> Result<Tokenizer> + 'a>;
+/// A Model's `config.json`, and the network that it describes.
+struct Description {
+    path: PathBuf,
+    config: Config,
+    architecture: Architecture,
+}
+
+/// A Model of any kind, before its head is loaded and its Tokenizer configured.
+struct Loaded {
+    common: Common,
+    backbone: Backbone,
+    tokenizer: Tokenizer,
+    checkpoint: Checkpoint,
+    config: Config,
+    files: Files,
+    loras: Vec<Lora>,
+}
 
 /// What a Model is loaded onto.
 pub(super) struct Target<'a> {
     pub backend: Box<dyn Backend>,
-    /// Whether other kernels may stand in for these.
+    /// Whether other kernels may stand in if these cannot run the Model.
     pub may_fall_back: bool,
     pub resources: &'a Resources,
 }
 
-impl Sources {
-    /// `adapters` are names, each with a Hub id or a folder.
-    pub fn open(name: &str, adapters: &[(String, String)], options: &hub::Options) -> Result<Self> {
+impl ModelSources {
+    pub fn open(name: &str, adapters: &[NamedAdapter], options: &hub::Options) -> Result<Self> {
         let at = |revision| hub::Options { revision, ..options.clone() };
-        let base = Source::open(name, options)?;
+        let base = ModelSource::open(name, options)?;
         let mut this = Self { name: name.into(), base, adapters: Vec::new(), is_adapter: false };
         if this.base.is_adapter()? {
             let remedy = format!("name the base as the Model, and add this with {AdapterOption}");
             let lost = |cause| {
-                InferenceError::invalid(
-                    "model",
-                    format!("{name} is an adapter whose base {cause}. Or {remedy}"),
-                )
+                let message = format!("{name} is an adapter whose base {cause}. Or {remedy}");
+                InferenceError::invalid("model", message)
             };
-            let base = this.mending(|| LoraConfig::read(&this.base)?.base())?;
-            let (id, revision) =
+            let base = this.with_repair(|| LoraConfig::read(&this.base)?.base())?;
+            let BaseModel { id, revision } =
                 base.ok_or_else(|| lost("is not named: set base_model_name_or_path".into()))?;
-            let base = Source::open(&id, &at(revision))
+            let base = ModelSource::open(&id, &at(revision))
                 .map_err(|error| lost(format!("cannot be found: {error}")))?;
-            this.adapters.push((name.into(), std::mem::replace(&mut this.base, base)));
+            let location = std::mem::replace(&mut this.base, base);
+            this.adapters.push(NamedAdapter { name: name.into(), location });
             this.is_adapter = true;
         }
         if adapters.len() > MOST_ADAPTERS {
@@ -78,29 +101,29 @@ impl Sources {
                 format!("{name} has {} adapters, and may have {MOST_ADAPTERS}", adapters.len());
             return Err(InferenceError::invalid("adapters", message));
         }
-        for (name, id) in adapters {
-            if this.adapters.iter().any(|(known, _)| known == name) {
-                return Err(InferenceError::invalid(
-                    "adapters",
-                    format!("two adapters are named {name}"),
-                ));
+        for NamedAdapter { name, location } in adapters {
+            if this.adapters.iter().any(|known| known.name == *name) {
+                let message = format!("two adapters are named {name}");
+                return Err(InferenceError::invalid("adapters", message));
             }
-            let pinned = id.split_once('@').filter(|(id, _)| is_hub_id(id));
-            let pinned = pinned.filter(|_| !Path::new(id).exists());
-            let (id, revision) =
-                pinned.map_or((&**id, None), |(id, revision)| (id, Some(revision.into())));
-            this.adapters.push((name.clone(), Source::open(id, &at(revision))?));
+            let location = match location.split_once('@') {
+                Some((id, revision)) if is_hub_id(id) && !Path::new(location).exists() => {
+                    ModelSource::open(id, &at(Some(revision.into())))?
+                }
+                _ => ModelSource::open(location, &at(None))?,
+            };
+            this.adapters.push(NamedAdapter { name: name.clone(), location });
         }
         Ok(this)
     }
 
     fn repair(&self) -> Result<bool> {
-        let mut all = self.adapters.iter().map(|(_, source)| source).chain([&self.base]);
+        let mut all = self.adapters.iter().map(|adapter| &adapter.location).chain([&self.base]);
         all.try_fold(false, |repaired, source| Ok(source.repair()? || repaired))
     }
 
     /// If `read` fails, checks the cached weights, fetches damaged ones and tries once more.
-    pub fn mending<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
+    pub fn with_repair<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
         let outcome = match read() {
             Err(error @ InferenceError::InvalidInput { .. }) => Err(error),
             Err(_) if self.repair()? => read(),
@@ -112,7 +135,7 @@ impl Sources {
         })
     }
 
-    fn describe(&self) -> Result<(PathBuf, Config, Family)> {
+    fn describe(&self) -> Result<Description> {
         let path = self.base.config()?;
         let config = Config::read(&path)?;
         if self.is_adapter && config.require_unset("quantization_config").is_err() {
@@ -124,160 +147,150 @@ impl Sources {
             );
             return Err(InferenceError::invalid("model", message));
         }
-        let family = Family::of(&config)?;
-        if family.kind() != ModelKind::Generator && !self.adapters.is_empty() {
+        let architecture = families::architecture(&config)?;
+        if architecture.kind() != ModelKind::Generator && !self.adapters.is_empty() {
             let message = format!(
                 "{} is an encoder, which takes no adapters: merge them with PEFT's merge_and_unload()",
                 self.name
             );
             return Err(InferenceError::invalid("adapters", message));
         }
-        Ok((path, config, family))
+        Ok(Description { path, config, architecture })
     }
 
     pub fn kind(&self) -> Result<ModelKind> {
-        self.describe().map(|(.., family)| family.kind())
+        Ok(self.describe()?.architecture.kind())
     }
 
-    /// A generator's adapters and files. The adapters come first, so that a wrong base is not downloaded.
-    fn generator_files(&self) -> Result<(Vec<Lora>, Files)> {
+    /// The adapters are fetched first, so that a wrong base is not downloaded.
+    fn fetch(&self, kind: ModelKind) -> Result<(Vec<Lora>, Files)> {
         let (mut loras, mut tokenizer) = (Vec::new(), None);
-        for (at, (_, source)) in self.adapters.iter().enumerate() {
+        for (at, NamedAdapter { location: source, .. }) in self.adapters.iter().enumerate() {
             let config = LoraConfig::read(source)?;
             if at == 0 && self.is_adapter {
-                tokenizer = source.own_tokenizer()?;
+                tokenizer = source.tokenizer_files(true)?;
             } else {
                 config.check_base_name(&self.base)?;
             }
             loras.push(Lora::open(source, config)?);
         }
-        Ok((loras, self.base.files(true)?.with_tokenizer(tokenizer)))
+        let files = self.base.files(kind == ModelKind::Generator)?;
+        Ok((loras, Files { tokenizer: tokenizer.unwrap_or(files.tokenizer), ..files }))
     }
 
-    /// Fetches and verifies all, and returns the folder of what was asked for.
+    /// Fetches and verifies every file, and returns the folder of the Model or adapter that was named.
     pub fn download(&self) -> Result<PathBuf> {
         let fetch = || {
-            let (path, config, family) = self.describe()?;
-            let files = match family {
-                Family::Decoder(_) => self.generator_files()?.1,
-                Family::Encoder(architecture) => {
-                    PoolingConfig::read(&self.base, &config, &architecture)?;
-                    self.base.files(false)?
-                }
-            };
+            let Description { path, config, architecture } = self.describe()?;
+            if architecture.kind() != ModelKind::Generator {
+                PoolingConfig::read(&self.base, &config, &architecture)?;
+            }
+            let (_, files) = self.fetch(architecture.kind())?;
             self.repair()?;
             Checkpoint::open(&files.weights)?;
-            Tokenizer::read(&files.tokenizer)?;
-            if self.is_adapter { self.adapters[0].1.adapter_config() } else { Ok(path) }
+            Tokenizer::read(&files.tokenizer.definition)?;
+            if self.is_adapter { self.adapters[0].location.adapter_config() } else { Ok(path) }
         };
-        Ok(self.mending(fetch)?.with_file_name(""))
+        Ok(self.with_repair(fetch)?.with_file_name(""))
     }
 
-    pub fn generator(&self, mut target: Target) -> Result<Model> {
-        let (path, config, family) = self.describe()?;
-        let Family::Decoder(architecture) = family else {
-            return Err(
-                self.wrong_kind(family.kind(), &format!("which generates no text: {RunAsEncoder}"))
-            );
+    /// The path that every Model takes. `head_files` count towards its fingerprint.
+    fn load_backbone(
+        &self,
+        description: Description,
+        target: Target,
+        head_files: &[Option<PathBuf>],
+    ) -> Result<Loaded> {
+        let Description { path, config, architecture } = description;
+        let (kind, Resources { ledger, turns, .. }) = (architecture.kind(), target.resources);
+        let backend = target.backend_for(architecture.needs(!self.adapters.is_empty()))?;
+        let least = architecture.parameters() * backend.weight_bytes(Format::Bf16) as f64;
+        ledger.require_room(&*backend, least)?;
+
+        let (loras, files) = self.fetch(kind)?;
+        let paths = files.all(&path).chain(head_files.iter().map(Option::as_ref));
+        let origin = Origin::note(paths, &self.base);
+        let checkpoint = Checkpoint::open(&files.weights)?;
+        let adapter_bytes: f64 = loras.iter().map(Lora::loaded_bytes).sum();
+        let bytes = checkpoint.loaded_bytes(&*backend) + adapter_bytes;
+        ledger.require_room(&*backend, bytes)?;
+        let share = ledger.enter(&*backend, bytes as u64, kind == ModelKind::Generator);
+
+        let (tokenizer, backbone) = thread::scope(|scope| {
+            let path = &files.tokenizer.definition;
+            let tokenizer = scope.spawn(|| Tokenizer::read(path));
+            let backbone = Backbone::load(architecture, &Reader::new(&checkpoint, &*backend));
+            (tokenizer.join().unwrap_or_else(|_| Err(Tokenizer::damaged(path, ""))), backbone)
+        });
+        let (tokenizer, backbone) = (tokenizer?, backbone?);
+        let (name, format, turns) = (self.name.clone(), checkpoint.format(), Arc::clone(turns));
+        let common = Common { name, backend, origin, format, share, turns };
+        Ok(Loaded { common, backbone, tokenizer, checkpoint, config, files, loras })
+    }
+
+    pub fn generator(&self, target: Target) -> Result<Model> {
+        let description = self.describe()?;
+        let HeadKind::LanguageModel { names, tied } = description.architecture.head else {
+            let remedy = format!("which generates no text: {RunAsEncoder}");
+            return Err(self.wrong_kind(description.architecture.kind(), &remedy));
         };
-        target.meet(architecture.needs(!self.adapters.is_empty()))?;
-        let least = architecture.parameters() * target.backend.weight_bytes(Format::Bf16) as f64;
-        target.resources.ledger.require_room(&*target.backend, least)?;
-        let (loras, files) = self.generator_files()?;
+        let Loaded { common, mut backbone, mut tokenizer, checkpoint, config, files, loras } =
+            self.load_backbone(description, target, &[])?;
         let (end_tokens, recommended_sampling) = generation_config::read(&config, &files)?;
-        let origin = Origin::note(files.all(&path), &self.base);
-        let more_bytes = loras.iter().map(Lora::loaded_bytes).sum();
-        let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
-            let decoder = Decoder::load(*architecture, weights, backend);
-            let mut tokenizer = tokenizer()?;
-            tokenizer.configure(&files, &config, &end_tokens)?;
-            Ok((decoder?, tokenizer))
-        };
-        let (common, mut decoder) = self.read(target, &files, origin, (more_bytes, true), load)?;
+        tokenizer.configure(&files.tokenizer, &config, &end_tokens)?;
+        let file = Reader::new(&checkpoint, &*common.backend);
+        let mut head = LmHead::load(names, tied, &backbone.architecture, &file)?;
 
         let mut adapters = Vec::new();
-        for (at, (lora, (name, _))) in loras.into_iter().zip(&self.adapters).enumerate() {
-            let updates = lora.updates(&decoder.architecture)?;
+        for (at, (lora, NamedAdapter { name, .. })) in
+            loras.into_iter().zip(&self.adapters).enumerate()
+        {
+            let updates = lora.updates(&backbone.architecture)?;
             if at > 0 || !self.is_adapter {
                 lora.config.check_base_weights(&self.base, &files.weights)?;
             }
-            let mut layers = decoder.linears_mut().into_iter().zip(updates);
+            let mut layers = backbone.linears_mut().into_iter().zip(updates);
             layers.try_for_each(|(linear, update)| linear.add_adapter(update))?;
             adapters.push(Adapter { name: name.clone(), origin: lora.origin });
         }
-        let (profile, is_adapter) = (common.backend.profile(), self.is_adapter);
-        let mut model = Model {
+        if common.backend.precision() == Precision::Int8 {
+            // The layers were quantised as they loaded. The head needs hidden states from all of them.
+            QuantizeStep::Screen.run(&mut backbone, &mut head, &*common.backend)?;
+        }
+        Ok(Model {
+            profile: common.backend.profile(),
             common,
-            profile,
-            decoder,
+            tokenizer: Arc::new(tokenizer),
+            backbone,
+            head,
             end_tokens,
             recommended_sampling,
             adapters,
-            is_adapter,
-        };
-        if model.precision() == Precision::Int8 {
-            // The layers made their own copies as they loaded. The head needs the whole Model first.
-            model.quantize(QuantizeStep::Screen)?;
-        }
-        Ok(model)
+            is_adapter: self.is_adapter,
+        })
     }
 
-    pub fn encoder(&self, mut target: Target) -> Result<Encoder> {
-        let (path, config, family) = self.describe()?;
-        let Family::Encoder(architecture) = family else {
+    pub fn encoder(&self, target: Target) -> Result<Encoder> {
+        let description = self.describe()?;
+        let Description { config, architecture, .. } = &description;
+        if architecture.kind() == ModelKind::Generator {
             let remedy = "not an encoder: name one, such as sentence-transformers/all-MiniLM-L6-v2";
-            return Err(self.wrong_kind(family.kind(), remedy));
-        };
-        target.meet(Needs { head_size: architecture.shape.head_size, is_basic: false })?;
-        let mut recipe = PoolingConfig::read(&self.base, &config, &architecture)?;
-        let files = self.base.files(false)?;
-        let paths = files.all(&path).chain(recipe.paths.iter().map(Option::as_ref));
-        let origin = Origin::note(paths, &self.base);
-        let load = |weights: &_, backend: &dyn Backend, tokenizer: Reading| {
-            for root in ["", architecture.root] {
-                let (reader, count) = (
-                    Reader { checkpoint: weights, backend, prefix: root.into() },
-                    architecture.shape.layers,
-                );
-                reader.require_no_more_layers("encoder.layer", count, "output.LayerNorm")?;
+            return Err(self.wrong_kind(ModelKind::Generator, remedy));
+        }
+        let mut pooling = PoolingConfig::read(&self.base, config, architecture)?;
+        let Loaded { common, backbone, mut tokenizer, checkpoint, config, files, .. } =
+            self.load_backbone(description, target, &pooling.paths)?;
+        pooling.configure_tokenizer(&mut tokenizer, &files.tokenizer, &config)?;
+        let (file, width) =
+            (Reader::new(&checkpoint, &*common.backend), backbone.architecture.limits.width);
+        let classifier = match backbone.architecture.head {
+            HeadKind::Classifier { dense, out } => {
+                Some(Classifier::load(dense, out, width, &file)?)
             }
-            let stack = Stack::load(architecture, weights, backend);
-            let mut tokenizer = tokenizer()?;
-            recipe.fit(&mut tokenizer, &files, &config)?;
-            Ok((stack?, tokenizer))
+            _ => None,
         };
-        let (common, stack) = self.read(target, &files, origin, (0.0, false), load)?;
-        Ok(Encoder { common, stack, recipe: Arc::new(recipe) })
-    }
-
-    /// Reads the Tokenizer while `load` builds the layers.
-    fn read<L>(
-        &self,
-        Target { backend, resources, .. }: Target,
-        files: &Files,
-        origin: Origin,
-        (more_bytes, is_generator): (f64, bool),
-        load: impl FnOnce(&Checkpoint, &dyn Backend, Reading) -> Result<(L, Tokenizer)>,
-    ) -> Result<(Common, L)> {
-        let checkpoint = Checkpoint::open(&files.weights)?;
-        let bytes = checkpoint.loaded_bytes(&*backend) + more_bytes;
-        resources.ledger.require_room(&*backend, bytes)?;
-        let share = resources.ledger.enter(&*backend, bytes as u64, is_generator);
-        let (layers, tokenizer) = thread::scope(|scope| {
-            let reader = scope.spawn(|| Tokenizer::read(&files.tokenizer));
-            let crashed = |_| Err(Tokenizer::damaged(&files.tokenizer, ""));
-            load(&checkpoint, &*backend, Box::new(move || reader.join().unwrap_or_else(crashed)))
-        })?;
-        let common = Common {
-            name: self.name.clone(),
-            backend,
-            tokenizer: Arc::new(tokenizer),
-            origin,
-            format: checkpoint.format(),
-            share,
-            turns: Arc::clone(&resources.turns),
-        };
-        Ok((common, layers))
+        let (tokenizer, config) = (Arc::new(tokenizer), Arc::new(pooling));
+        Ok(Encoder { common, tokenizer, backbone, classifier, config })
     }
 
     fn wrong_kind(&self, kind: ModelKind, remedy: &str) -> InferenceError {
@@ -287,17 +300,16 @@ impl Sources {
 }
 
 impl Target<'_> {
-    fn meet(&mut self, needs: Needs) -> Result<()> {
+    fn backend_for(self, needs: Needs) -> Result<Box<dyn Backend>> {
         match self.backend.fallback(needs) {
-            Some(other) if self.may_fall_back => self.backend = other,
+            None => Ok(self.backend),
+            Some(other) if self.may_fall_back => Ok(other),
             Some(_) => {
                 let message = format!(
                     "these CUDA kernels cannot run this Model: drop {KernelsOption}, or use {ReferenceKernels}"
                 );
-                return Err(InferenceError::invalid("kernels", message));
+                Err(InferenceError::invalid("kernels", message))
             }
-            None => {}
         }
-        Ok(())
     }
 }

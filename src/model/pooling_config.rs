@@ -1,41 +1,41 @@
-//! What a sentence-transformers folder declares around its encoder: length, prompts, pooling and the rest.
+//! An encoder's sentence-transformers settings: length, prompts, pooling and normalisation.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::families::bert::Architecture;
+use super::architecture::Architecture;
 use super::kind::ModelKind;
-use super::network::pooling::{Pooling, normalise};
+use super::network::pooling::{Pooler, PoolingMode, normalise};
 use crate::error::{InferenceError, Result};
 use crate::hub::config::Config;
-use crate::hub::files::{Files, file_error, read_text, stays_inside};
-use crate::hub::source::Source;
+use crate::hub::files::{TokenizerFiles, file_error, read_text, stays_inside};
+use crate::hub::source::ModelSource;
 use crate::text::Tokenizer;
 use crate::text::tokenizer_class;
 
 pub(crate) struct PoolingConfig {
     pub kind: ModelKind,
-    /// In Tokens, special ones included.
+    /// The most Tokens in an input, special ones included.
     pub longest: usize,
-    /// Whether the folder has set that, and so overrides the Tokenizer's.
+    /// Whether `max_seq_length` is set, which overrides the Tokenizer's `model_max_length`.
     has_own_length: bool,
     lowers_case: bool,
-    /// Whether the Model is told which text of a pair each Token is of.
+    /// Whether the Model gets `token_type_ids`, which tell the two texts of a pair apart.
     pub has_segments: bool,
     /// Texts that go before an input, by name.
     pub prompts: BTreeMap<String, String>,
     pub default_prompt: Option<String>,
     /// Whether a prompt's positions are pooled too.
     pub pools_prompt: bool,
-    pub(super) pooling: Vec<Pooling>,
+    pub(super) pooler: Pooler,
     normalises: bool,
-    /// How many numbers of the pooled vector are kept.
+    /// The length that the pooled vector is truncated to.
     pub dimensions: usize,
     /// Whether a reranker's score goes through a sigmoid.
-    squashes: bool,
-    /// The files that all this came from.
+    has_sigmoid: bool,
+    /// The files that these settings came from, for the fingerprint.
     pub(super) paths: Vec<Option<PathBuf>>,
 }
 
@@ -48,12 +48,13 @@ struct Module {
 
 impl PoolingConfig {
     pub(super) fn read(
-        source: &Source,
+        source: &ModelSource,
         config: &Config,
         architecture: &Architecture,
     ) -> Result<Self> {
         let (kind, limits) = (architecture.kind(), architecture.limits);
-        let mut recipe = Self {
+        let mode = if kind == ModelKind::Reranker { PoolingMode::First } else { PoolingMode::Mean };
+        let mut this = Self {
             kind,
             longest: limits.context,
             has_own_length: false,
@@ -62,19 +63,19 @@ impl PoolingConfig {
             prompts: BTreeMap::new(),
             default_prompt: None,
             pools_prompt: true,
-            pooling: vec![if kind == ModelKind::Reranker { Pooling::First } else { Pooling::Mean }],
+            pooler: Pooler(vec![mode]),
             normalises: false,
             dimensions: usize::MAX,
-            squashes: true,
+            has_sigmoid: true,
             paths: Vec::new(),
         };
-        recipe.read_activation(config, "sbert_ce_default_activation_function")?;
-        recipe.read_activation(&config.part(&["sentence_transformers"])?, "activation_fn")?;
+        this.read_activation(config, "sbert_ce_default_activation_function")?;
+        this.read_activation(&config.part(&["sentence_transformers"])?, "activation_fn")?;
         if let Some(path) = source.file("modules.json")? {
-            recipe.read_modules(source, path)?;
-            recipe.read_input(source)?;
-            recipe.read_prompts(source)?;
-        } else if let Source::Folder(folder) = source
+            this.read_modules(source, path)?;
+            this.read_transformer_config(source)?;
+            this.read_prompts(source)?;
+        } else if let ModelSource::Folder(folder) = source
             && folder.join("1_Pooling").is_dir()
         {
             let problem = "there is 1_Pooling but no modules.json, which says how to make a vector: \
@@ -82,12 +83,12 @@ impl PoolingConfig {
             return Err(file_error(folder, problem));
         }
         let pooled =
-            if kind == ModelKind::Reranker { 1 } else { recipe.pooling.len() * limits.width };
-        recipe.dimensions = recipe.dimensions.min(pooled);
-        Ok(recipe)
+            if kind == ModelKind::Reranker { 1 } else { this.pooler.0.len() * limits.width };
+        this.dimensions = this.dimensions.min(pooled);
+        Ok(this)
     }
 
-    fn file(&mut self, source: &Source, name: &str) -> Result<Option<Config>> {
+    fn file(&mut self, source: &ModelSource, name: &str) -> Result<Option<Config>> {
         let path = source.file(name)?;
         self.paths.push(path.clone());
         path.map(|path| Config::read(&path)).transpose()
@@ -96,13 +97,13 @@ impl PoolingConfig {
     fn read_activation(&mut self, config: &Config, key: &str) -> Result<()> {
         if let Some(name) = config.get::<String>(key)?.filter(|_| self.kind == ModelKind::Reranker)
         {
-            self.squashes = class(&name) == "Sigmoid";
+            self.has_sigmoid = class(&name) == "Sigmoid";
             config.require_one_of(key, Some(class(&name).into()), &["Sigmoid", "Identity"])?;
         }
         Ok(())
     }
 
-    fn read_modules(&mut self, source: &Source, path: PathBuf) -> Result<()> {
+    fn read_modules(&mut self, source: &ModelSource, path: PathBuf) -> Result<()> {
         let modules: Vec<Module> = serde_json::from_str(&read_text(&path)?).map_err(|error| {
             file_error(&path, format!("not a list of modules ({error}): copy it again"))
         })?;
@@ -119,7 +120,7 @@ impl PoolingConfig {
                 let missing =
                     || file_error(&path, format!("there is no {name}: copy the whole folder"));
                 let pooling = self.file(source, &name)?.ok_or_else(missing)?;
-                self.pooling = Pooling::read(&pooling)?;
+                self.pooler = Pooler::read(&pooling)?;
                 self.pools_prompt = pooling.get("include_prompt")?.unwrap_or(true);
                 self.normalises = !rest.is_empty();
             }
@@ -138,7 +139,7 @@ impl PoolingConfig {
         Ok(())
     }
 
-    fn read_input(&mut self, source: &Source) -> Result<()> {
+    fn read_transformer_config(&mut self, source: &ModelSource) -> Result<()> {
         let names = ["bert", "roberta", "xlm-roberta"]
             .map(|family| format!("sentence_{family}_config.json"));
         let found = names.iter().find_map(|name| self.file(source, name).transpose());
@@ -156,7 +157,7 @@ impl PoolingConfig {
         Ok(())
     }
 
-    fn read_prompts(&mut self, source: &Source) -> Result<()> {
+    fn read_prompts(&mut self, source: &ModelSource) -> Result<()> {
         let Some(whole) = self.file(source, "config_sentence_transformers.json")? else {
             return Ok(());
         };
@@ -164,7 +165,7 @@ impl PoolingConfig {
         self.read_activation(&whole, "activation_fn")?;
         self.dimensions = whole.size(&["truncate_dim"], usize::MAX)?;
         let prompts: BTreeMap<String, Option<String>> = whole.get("prompts")?.unwrap_or_default();
-        // These two always exist, if only as nothing.
+        // These two prompts always exist, and are empty by default.
         self.prompts = ["query", "document"].map(|name| (name.into(), String::new())).into();
         self.prompts
             .extend(prompts.into_iter().map(|(name, text)| (name, text.unwrap_or_default())));
@@ -176,39 +177,36 @@ impl PoolingConfig {
         }
     }
 
-    /// Takes the Tokenizer's settings into account, and gives the Tokenizer its own.
-    pub(super) fn fit(
+    /// Configures the `tokenizer`, and takes its length limit and segment setting.
+    pub(super) fn configure_tokenizer(
         &mut self,
         tokenizer: &mut Tokenizer,
-        files: &Files,
+        files: &TokenizerFiles,
         config: &Config,
     ) -> Result<()> {
-        let settings = files.tokenizer_config.as_deref().map(Config::read).transpose()?;
-        tokenizer.follow_class(config, settings.as_ref())?;
-        self.has_segments = tokenizer_class::gives_segments(config, settings.as_ref())?;
+        let settings = tokenizer.read_settings(files, config)?;
+        self.has_segments = tokenizer_class::gives_segments(config, &settings)?;
         if self.lowers_case {
             tokenizer.lower_case()?;
         }
-        if let Some(settings) = settings {
-            tokenizer.name_special_tokens(&settings)?;
-            settings.choice("truncation_side", &["right"])?;
-            // Where there is no limit, this is 1e30.
-            let limit = settings.get::<f64>("model_max_length")?.filter(|_| !self.has_own_length);
-            self.longest = self.longest.min(limit.map_or(usize::MAX, |limit| limit as usize));
-        }
+        settings.choice("truncation_side", &["right"])?;
+        // Where there is no limit, this is 1e30.
+        let limit = settings.get::<f64>("model_max_length")?.filter(|_| !self.has_own_length);
+        self.longest = self.longest.min(limit.map_or(usize::MAX, |limit| limit as usize));
         let second = (self.kind == ModelKind::Reranker).then_some(&[][..]);
         match tokenizer.frame(&[], second)?.0.len() < self.longest {
             true => Ok(()),
             false => Err(InferenceError::ModelLoadingError(format!(
-                "its length of {} Tokens leaves no room for a text: raise max_seq_length or model_max_length",
+                "the Model's limit of {} Tokens leaves no room for a text: raise max_seq_length or model_max_length",
                 self.longest
             ))),
         }
     }
 
-    /// The last steps for a pooled `vector` or a score. Fewer `dimensions` are normalised again, as OpenAI's are.
+    /// Post-processes a pooled `vector` or a logit. A request's `dimensions` truncate before
+    /// normalising, as OpenAI's do.
     pub fn finish(&self, mut vector: Vec<f32>, dimensions: Option<usize>) -> Vec<f32> {
-        if self.kind == ModelKind::Reranker && self.squashes {
+        if self.kind == ModelKind::Reranker && self.has_sigmoid {
             vector[0] = 1.0 / (1.0 + libm::expf(-vector[0]));
         }
         vector.truncate(dimensions.unwrap_or(usize::MAX));

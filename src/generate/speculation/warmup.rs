@@ -34,7 +34,7 @@ impl QuantizeQueue {
         let wanted = options.drafts != Drafts::All || model.profile().speculates_by_default;
         let speculate = wanted && options.kv_cache && SpeculationPolicy::of(model).is_some();
         let mut planned = if speculate { options.drafts } else { Drafts::None };
-        let unbuilt = model.plan_copies(planned.by_model(), kv_bytes);
+        let unbuilt = model.plan_quantizing(planned.by_model(), kv_bytes);
         if !unbuilt.contains(&QuantizeStep::DraftHead) {
             planned = planned.without_model();
         }

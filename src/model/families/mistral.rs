@@ -3,7 +3,7 @@
 use super::llama::{self, Defaults, LLAMA};
 use crate::error::Result;
 use crate::hub::config::Config;
-use crate::model::architecture::Architecture;
+use crate::model::architecture::{Architecture, Biases};
 use crate::ops::AttentionMask;
 
 const MISTRAL: Defaults = Defaults {
@@ -15,15 +15,15 @@ const MISTRAL: Defaults = Defaults {
 };
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
-    // With these, transformers takes it for another family.
+    // With `layer_types`, transformers loads the Model as another family.
     config.require_unset("layer_types")?;
     let mut llama = llama::descendant(config, &MISTRAL)?;
-    // Null says that there is no window.
+    // A null `sliding_window` means no window.
     let context = llama.limits.context;
     let usual = if config.mentions("sliding_window") { context } else { 4096 };
     let window = config.size(&["sliding_window"], usual)?;
     for layer in llama.layers.iter_mut().filter(|_| window < context) {
         layer.attention.mask = AttentionMask::SlidingWindow(window);
     }
-    Ok(Architecture { qkv_bias: false, out_bias: false, mlp_bias: false, ..llama })
+    Ok(Architecture { biases: Biases { qkv: false, attention_out: false, mlp: false }, ..llama })
 }
