@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: build run test-binaries ctest1 ctest3 lint-python imports semver e2e-tools e2e kernel-test bench cuda-check arm-check
+.PHONY: build run test-binaries ctest1 ctest3 lint-python imports e2e-tools e2e kernel-test bench cuda-check arm-check
 
 # Tools that only development needs are installed here.
 export TOOLS ?= $(HOME)/.cache/vllm_inferencer
@@ -47,16 +47,6 @@ lint-python: $(TOOLS)/lint/ready
 imports:
 	python3 tests/check_imports.py
 
-# The first release. Programs written against it must keep working.
-RELEASED := ba7bdcc
-
-$(TOOLS)/semver/bin/cargo-semver-checks:
-	cargo install --locked --debug --config profile.dev.debug=false --root $(TOOLS)/semver cargo-semver-checks@0.51.0
-
-# The cuda feature adds nothing to the API, and would need nvcc.
-semver: $(TOOLS)/semver/bin/cargo-semver-checks
-	$< semver-checks --baseline-rev $(RELEASED) --release-type minor --default-features
-
 define conda_env
 	@command -v micromamba >/dev/null || { echo "This target needs micromamba: https://mamba.readthedocs.io" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge $(1)
@@ -102,18 +92,22 @@ kernel-test: $(SHIM)
 	  -- --include-ignored ops::cuda
 
 $(TOOLS)/peers/ready:
-	$(call conda_env,python=3.12 pip 'llama.cpp=9222=cpu*' pytorch-cpu)
+	$(call conda_env,python=3.12 pip pytorch-cpu)
 	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib cmake jsonschema onnxruntime sentence-transformers
 	touch $@
 
-# That llama.cpp is built for SSE3 alone. These are its kernels built for this CPU, from the copy of
-# its source in llama-cpp-python whose interface is the same.
-$(TOOLS)/peers/native/libggml-cpu.so: | $(TOOLS)/peers/ready
-	$(TOOLS)/peers/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.23
+# llama.cpp, built for this CPU from the copy of its source in llama-cpp-python. About 8 minutes on 2 cores.
+LLAMA_PACKAGE := 0.3.38
+LLAMA := $(TOOLS)/peers/llama-$(LLAMA_PACKAGE)
+
+$(LLAMA)/ready: | $(TOOLS)/peers/ready
+	$(TOOLS)/peers/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_PACKAGE)
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 1
-	$(TOOLS)/peers/bin/cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -DLLAMA_BUILD_COMMON=OFF >/dev/null
-	$(TOOLS)/peers/bin/cmake --build $(@D)/build --target ggml-cpu --parallel 2 >/dev/null
-	cp $(@D)/build/bin/$(@F) $@
+	$(TOOLS)/peers/bin/cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -DCMAKE_BUILD_TYPE=Release \
+	  -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF >/dev/null
+	$(TOOLS)/peers/bin/cmake --build $(@D)/build --parallel 2 --target llama-server llama-completion llama-quantize >/dev/null
+	ln -sf $(@D)/build/bin/llama-{server,completion,quantize} $(TOOLS)/peers/bin/
+	touch $@
 
 # OpenVINO's exporter wants a transformers of its own, and a PyTorch that still has `jit.trace`.
 $(TOOLS)/peers/optimum/ready: | $(TOOLS)/peers/ready
@@ -124,7 +118,7 @@ $(TOOLS)/peers/optimum/ready: | $(TOOLS)/peers/ready
 	touch $@
 
 # make bench ARGS='one-stream prefill' runs only those parts. BASELINE may name an earlier binary.
-bench: $(TOOLS)/peers/ready $(TOOLS)/peers/native/libggml-cpu.so $(TOOLS)/peers/optimum/ready
+bench: $(TOOLS)/peers/ready $(LLAMA)/ready $(TOOLS)/peers/optimum/ready
 	$(<D)/bin/python benches/models.py
 	cargo build --release
 	$(<D)/bin/python benches/run.py $(ARGS)

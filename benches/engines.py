@@ -30,11 +30,6 @@ Engines = Mapping[str, AbstractContextManager[Generate]]
 OURS = "vllm_inferencer"
 CT2 = "CTranslate2 FP32"
 LLAMA = "llama.cpp F32"
-NATIVE = [
-    "env",
-    f"LD_PRELOAD={models.TOOLS.parent}/native/libggml-cpu.so",
-    f"LD_LIBRARY_PATH={models.TOOLS.parent}/lib",
-]
 
 
 @dataclass(frozen=True)
@@ -107,8 +102,7 @@ def ours(*flags: str, binary: str = BINARY, logprobs: bool = False) -> Iterator[
 
 
 def llama_server(model: str, precision: str, *flags: str) -> AbstractContextManager[Server]:
-    """The package's kernels are swapped for those built on this CPU."""
-    command = [*NATIVE, str(models.TOOLS / "llama-server"), "--threads", str(THREADS)]
+    command = [str(models.TOOLS / "llama-server"), "--threads", str(THREADS)]
     command += ["--model", str(models.gguf_file(model, precision)), "--cache-ram", "0"]
     return serve(*command, *flags)
 

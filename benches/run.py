@@ -65,7 +65,8 @@ def describe_setup() -> None:
             "sentence-transformers",
         )
     ]
-    peers += [path.stem for path in (models.TOOLS.parent / "conda-meta").glob("llama.cpp-*")]
+    package = (models.TOOLS / "llama-server").resolve().parents[2].name.removeprefix("llama-")
+    peers.append(f"llama.cpp of llama-cpp-python {package}")
     print(f"Peers: {', '.join(peers)}")
 
 

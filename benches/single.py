@@ -7,7 +7,7 @@ from statistics import median
 
 import engines
 import models
-from engines import BINARY, LLAMA, NATIVE, OURS, THREADS, fp32_peers
+from engines import BINARY, LLAMA, OURS, THREADS, fp32_peers
 from measure import compare, long_prompt, speed, table, take_turns, target
 
 STORY = "Once upon a time"
@@ -44,7 +44,7 @@ def whole_process() -> None:
     llama += ["--threads", str(THREADS), "--temp", "0", "--no-warmup", "--no-conversation"]
     commands = {
         OURS: [BINARY, "--device", "cpu", "--prompt", STORY, "--max-tokens"],
-        LLAMA: [*NATIVE, *llama, "--prompt", STORY, "--n-predict"],
+        LLAMA: [*llama, "--prompt", STORY, "--n-predict"],
     }
     commands[f"{OURS} --precision int8"] = [BINARY, "--precision", "int8", *commands[OURS][1:]]
     seconds, peak = {}, {}
