@@ -15,4 +15,5 @@ mod xet;
 
 pub use self::download::DownloadProgress;
 pub use self::repository::DEFAULT_MODEL;
-pub(crate) use self::repository::{Options, cached_ids};
+pub(crate) use self::repository::Options;
+pub(crate) use self::store::cached_ids;

@@ -8,10 +8,8 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::checksum;
-use super::environment::Environment;
 use super::failure::Failure;
-use super::http;
-use super::http::{Lookup, Metadata, RemoteFile};
+use super::http::{Lookup, Metadata, Remote};
 use super::listing::Listing;
 use super::xet;
 use crate::error::Remedy::ModelOption;
@@ -47,12 +45,10 @@ pub(super) fn is_commit(revision: &str) -> bool {
 }
 
 pub(super) struct Download<'a> {
-    pub environment: &'a Environment,
+    pub remote: Remote<'a>,
     pub report: &'a Option<Report>,
-    pub id: &'a str,
     /// The repository, for messages.
     pub label: String,
-    pub revision: &'a str,
     pub name: &'a str,
     /// What the file must hash to. Without one, it must match the checksum that the server gives.
     pub checksum: Option<&'static str>,
@@ -67,15 +63,14 @@ pub(super) struct Staged {
 }
 
 /// One attempt at a commit's listing. Without a listing, each missing file is asked for by name.
-pub(super) fn try_listing(environment: &Environment, id: &str, commit: &str) -> Option<Listing> {
-    let attempt = async { timeout(LISTING_TIMEOUT, http::list(environment, id, commit)).await };
-    block_on(attempt).ok()?.ok()?.ok()
+pub(super) fn try_listing(remote: &Remote) -> Option<Listing> {
+    block_on(async { timeout(LISTING_TIMEOUT, remote.list()).await }).ok()?.ok()?.ok()
 }
 
 impl Download<'_> {
     /// Downloads into `staging`. `None` if the repository has no such file.
     pub fn run(&self, staging: &Path) -> Result<Option<Staged>> {
-        let mut uses_xet = self.environment.uses_xet;
+        let mut uses_xet = self.remote.environment.uses_xet;
         let received =
             || entries(staging).filter_map(|path| Some(path.metadata().ok()?.len())).sum();
         let outcome = self.retrying(|| block_on(self.attempt(staging, &mut uses_xet)), received)?;
@@ -134,12 +129,11 @@ impl Download<'_> {
 
     /// `None` only on evidence that the repository has no such file.
     async fn describe(&self) -> Result<Option<Metadata>, Failure> {
-        let is_absent = match self.remote()?.describe().await? {
+        let is_absent = match self.remote.describe(self.name).await? {
             Lookup::Found(metadata) => return Ok(Some(metadata)),
             _ if self.must_exist => false,
             Lookup::Absent => true,
-            Lookup::Unexplained => match http::list(self.environment, self.id, self.revision).await
-            {
+            Lookup::Unexplained => match self.remote.list().await {
                 Ok(listing) => !listing.has(self.name),
                 Err(Failure::Transient(cause)) => {
                     return Err(Failure::Transient(format!(
@@ -156,10 +150,6 @@ impl Download<'_> {
                 Err(Failure::Transient("the server answered 404 for a file that exists".into()))
             }
         }
-    }
-
-    fn remote(&self) -> Result<RemoteFile<'_>, Failure> {
-        RemoteFile::new(self.environment, self.id, self.revision, self.name)
     }
 
     /// Xet gets one try, since only plain HTTP can be resumed.
@@ -191,11 +181,8 @@ impl Download<'_> {
         };
         let progress = |done| report(done, size.unwrap_or(0));
         match has_xet && !blob.exists() && std::mem::take(uses_xet) {
-            true => {
-                xet::fetch(self.environment, self.id, self.revision, self.name, &blob, progress)
-                    .await?
-            }
-            false => self.remote()?.complete(&blob, size, progress).await?,
+            true => xet::fetch(&self.remote, self.name, &blob, progress).await?,
+            false => self.remote.complete(self.name, &blob, size, progress).await?,
         }
         if !checksum::matches(&blob, checksum)? {
             fs::remove_file(&blob)?;
@@ -218,8 +205,8 @@ impl Download<'_> {
             )),
             Failure::Gated => self.error(format!(
                 "the Model is gated: accept its licence at {}/{}, and set HF_TOKEN to a token of that account",
-                self.environment.endpoint.trim_end_matches('/'),
-                self.id
+                self.remote.environment.endpoint.as_str().trim_end_matches('/'),
+                self.remote.id
             )),
             Failure::Forbidden => self.error(
                 "the Hub refused access: check the id. For a private Model set HF_TOKEN to a token that may \
@@ -228,7 +215,7 @@ impl Download<'_> {
             Failure::NoSuchRevision => {
                 self.error("the Hub has no such Model or revision: check the name and revision")
             }
-            Failure::Disk(error) => self.environment.cache_error(error),
+            Failure::Disk(error) => self.remote.environment.cache_error(error),
         }
     }
 

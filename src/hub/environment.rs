@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
+use reqwest::Url;
+
 use crate::error::{InferenceError, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
@@ -12,7 +14,7 @@ const DEFAULT_STALL_LIMIT: Duration = Duration::from_secs(30);
 
 pub(super) struct Environment {
     pub cache: PathBuf,
-    pub endpoint: String,
+    pub endpoint: Url,
     pub offline: bool,
     /// The name of the variable that decided `offline`, for messages.
     pub offline_variable: &'static str,
@@ -28,7 +30,7 @@ impl Environment {
             Duration::try_from_secs_f64(value.parse().ok()?).ok().filter(|limit| !limit.is_zero())
         })?;
         let endpoint = variable("HF_ENDPOINT", "an http or https URL", |value| {
-            reqwest::Url::parse(value).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
+            Url::parse(value).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
         })?;
         let token_variable = first_set(["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]);
         let token = variable(token_variable, "a token with no spaces inside", |value| {
@@ -57,7 +59,7 @@ impl Environment {
 
         Ok(Self {
             cache,
-            endpoint: endpoint.map_or(DEFAULT_ENDPOINT.into(), String::from),
+            endpoint: endpoint.unwrap_or(Url::parse(DEFAULT_ENDPOINT).expect("the URL is valid")),
             offline: is_on(offline_variable)?,
             offline_variable,
             uses_xet: !is_on("HF_HUB_DISABLE_XET")?,

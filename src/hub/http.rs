@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use reqwest::header::{ACCEPT_ENCODING, RANGE};
 use reqwest::redirect::Policy;
-use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Client, Method, Response, StatusCode, Url};
 use tokio::time::timeout;
 
 use super::environment::Environment;
@@ -15,15 +15,18 @@ use super::failure::Failure;
 use super::listing::{Listing, TreeEntry};
 use crate::error::with_causes;
 
+const USER_AGENT: &str = concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION"));
 const MOST_REDIRECTS: usize = 10;
 
 /// The Hub's pages have 1,000 entries, of about 300 bytes each.
 const MOST_PAGES: usize = 200;
 const LARGEST_PAGE: usize = 16 << 20;
 
-pub(super) struct RemoteFile<'a> {
-    environment: &'a Environment,
-    url: Url,
+/// One revision of a repository on the Hub.
+pub(super) struct Remote<'a> {
+    pub environment: &'a Environment,
+    pub id: &'a str,
+    pub revision: &'a str,
 }
 
 /// The outcome of a `HEAD` request for one file.
@@ -51,50 +54,35 @@ fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-impl<'a> RemoteFile<'a> {
-    pub fn new(
-        environment: &'a Environment,
-        id: &str,
-        revision: &str,
-        name: &str,
-    ) -> Result<Self, Failure> {
-        Self::at(environment, id.split('/').chain(["resolve", revision]).chain(name.split('/')))
-    }
-
-    fn at<'s>(
-        environment: &'a Environment,
-        segments: impl Iterator<Item = &'s str>,
-    ) -> Result<Self, Failure> {
-        let mut url = Url::parse(&environment.endpoint).map_err(broken)?;
+impl Remote<'_> {
+    fn url<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Url {
+        let mut url = self.environment.endpoint.clone();
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().extend(segments);
         }
-        Ok(Self { environment, url })
+        url
     }
 
-    /// Requests the file from byte `from` on. A renamed repository redirects within the Hub, and a large file
+    fn file_url(&self, name: &str) -> Url {
+        self.url(self.id.split('/').chain(["resolve", self.revision]).chain(name.split('/')))
+    }
+
+    /// Requests `url` from byte `from` on. A renamed repository redirects within the Hub, and a large file
     /// to the storage host. `HEAD` does not follow the latter, since that redirect has the file's headers.
-    async fn send(&self, method: Method, from: u64) -> Result<Response, Failure> {
-        let client = Client::builder().user_agent(concat!(
-            env!("CARGO_PKG_NAME"),
-            "/",
-            env!("CARGO_PKG_VERSION")
-        ));
+    async fn send(&self, method: Method, mut url: Url, from: u64) -> Result<Response, Failure> {
         // reqwest would send the token again from the second redirect on.
-        let (client, mut url) =
-            (client.redirect(Policy::none()).build().map_err(broken)?, self.url.clone());
-        let is_own = |url: &Url| url.origin() == self.url.origin();
+        let client = Client::builder().user_agent(USER_AGENT).redirect(Policy::none());
+        let client = client.build().map_err(broken)?;
+        let is_own = |url: &Url| url.origin() == self.environment.endpoint.origin();
         for _ in 0..=MOST_REDIRECTS {
-            let request =
+            let mut request =
                 client.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
-            let request = self
-                .environment
-                .token
-                .iter()
-                .filter(|_| is_own(&url))
-                .fold(request, RequestBuilder::bearer_auth);
-            let request =
-                if from > 0 { request.header(RANGE, format!("bytes={from}-")) } else { request };
+            if let Some(token) = self.environment.token.as_ref().filter(|_| is_own(&url)) {
+                request = request.bearer_auth(token);
+            }
+            if from > 0 {
+                request = request.header(RANGE, format!("bytes={from}-"));
+            }
             let response = self.in_time(request.send()).await?;
             let next = header(&response, "location")
                 .filter(|_| response.status().is_redirection())
@@ -119,8 +107,8 @@ impl<'a> RemoteFile<'a> {
             .map_err(|error| broken(error.without_url()))
     }
 
-    pub async fn describe(&self) -> Result<Lookup, Failure> {
-        let response = self.send(Method::HEAD, 0).await?;
+    pub async fn describe(&self, name: &str) -> Result<Lookup, Failure> {
+        let response = self.send(Method::HEAD, self.file_url(name), 0).await?;
         match (response.status(), header(&response, "x-error-code")) {
             (StatusCode::NOT_FOUND, Some("EntryNotFound")) => return Ok(Lookup::Absent),
             (StatusCode::NOT_FOUND, None) => return Ok(Lookup::Unexplained),
@@ -145,9 +133,10 @@ impl<'a> RemoteFile<'a> {
         }))
     }
 
-    /// Downloads the rest of the file at `path`, and reports its growing length to `progress`.
+    /// Downloads the rest of the file `name` to `path`, and reports its growing length to `progress`.
     pub async fn complete(
         &self,
+        name: &str,
         path: &Path,
         size: Option<u64>,
         progress: impl Fn(u64),
@@ -157,7 +146,7 @@ impl<'a> RemoteFile<'a> {
         if size.is_some_and(|size| done >= size) {
             return Ok(());
         }
-        let mut response = self.send(Method::GET, done).await?;
+        let mut response = self.send(Method::GET, self.file_url(name), done).await?;
         if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
             return Ok(());
         }
@@ -178,39 +167,35 @@ impl<'a> RemoteFile<'a> {
         }
         Ok(())
     }
-}
 
-/// All files of a repository at a `revision`.
-pub(super) async fn list(
-    environment: &Environment,
-    id: &str,
-    revision: &str,
-) -> Result<Listing, Failure> {
-    let segments = ["api", "models"].into_iter().chain(id.split('/')).chain(["tree", revision]);
-    let mut page = RemoteFile::at(environment, segments)?;
-    page.url.set_query(Some("recursive=true&expand=false"));
-    let mut entries = Vec::new();
-    for _ in 0..MOST_PAGES {
-        let mut response = page.send(Method::GET, 0).await?;
-        check_status(&response)?;
-        let mut body = Vec::new();
-        while body.len() <= LARGEST_PAGE
-            && let Some(piece) = page.in_time(response.chunk()).await?
-        {
-            body.extend_from_slice(&piece);
+    /// All the files of this revision.
+    pub async fn list(&self) -> Result<Listing, Failure> {
+        let repository = ["api", "models"].into_iter().chain(self.id.split('/'));
+        let mut page = self.url(repository.chain(["tree", self.revision]));
+        page.set_query(Some("recursive=true&expand=false"));
+        let mut entries = Vec::new();
+        for _ in 0..MOST_PAGES {
+            let mut response = self.send(Method::GET, page.clone(), 0).await?;
+            check_status(&response)?;
+            let mut body = Vec::new();
+            while body.len() <= LARGEST_PAGE
+                && let Some(piece) = self.in_time(response.chunk()).await?
+            {
+                body.extend_from_slice(&piece);
+            }
+            entries.extend(serde_json::from_slice::<Vec<TreeEntry>>(&body).map_err(broken)?);
+            let mut links = header(&response, "link").unwrap_or_default().split('<');
+            let Some((next, _)) = links.find_map(|link| {
+                link.split_once('>').filter(|(_, parameters)| parameters.contains("next"))
+            }) else {
+                return Listing::new(entries)
+                    .ok_or(Failure::Transient("the list of files is empty".into()));
+            };
+            // Only the cursor is taken, because a mirror's link may name the Hub behind the mirror.
+            page.set_query(next.split_once('?').map(|(_, query)| query));
         }
-        entries.extend(serde_json::from_slice::<Vec<TreeEntry>>(&body).map_err(broken)?);
-        let mut links = header(&response, "link").unwrap_or_default().split('<');
-        let Some((next, _)) = links.find_map(|link| {
-            link.split_once('>').filter(|(_, parameters)| parameters.contains("next"))
-        }) else {
-            return Listing::new(entries)
-                .ok_or(Failure::Transient("the list of files is empty".into()));
-        };
-        // Only the cursor is taken, because a mirror's link may name the Hub behind the mirror.
-        page.url.set_query(next.split_once('?').map(|(_, query)| query));
+        Err(Failure::Transient(format!("the list of files has over {MOST_PAGES} pages")))
     }
-    Err(Failure::Transient(format!("the list of files has over {MOST_PAGES} pages")))
 }
 
 fn check_status(response: &Response) -> Result<(), Failure> {

@@ -16,8 +16,9 @@ use super::checksum;
 use super::download::{self, Download, Report, is_commit};
 use super::environment::Environment;
 use super::files::{file_error, is_weights, stays_inside, unreadable};
+use super::http::Remote;
 use super::listing::Listing;
-use super::store::{self, Store};
+use super::store::Store;
 use crate::error::Remedy::{ModelOption, Offline};
 use crate::error::{InferenceError, Result};
 
@@ -44,11 +45,6 @@ pub(crate) struct Options {
     pub report: Option<Report>,
 }
 
-/// The sorted ids of the repositories with files in the cache.
-pub(crate) fn cached_ids() -> Result<Vec<String>> {
-    store::cached_ids(&Environment::read()?.cache)
-}
-
 pub(crate) struct Repository {
     pub id: String,
     revision: String,
@@ -60,7 +56,8 @@ pub(crate) struct Repository {
     unchecked: RefCell<BTreeSet<String>>,
     store: Store,
     environment: Environment,
-    refresh: bool,
+    /// Whether this run must get every answer from the Hub, and not from the cache's records.
+    pub refresh: bool,
     report: Option<Report>,
 }
 
@@ -100,11 +97,6 @@ impl Repository {
 
     pub fn commit(&self) -> Option<&str> {
         self.commit.get().map(String::as_str)
-    }
-
-    /// Whether this run must get every answer from the Hub, and not from the cache's records.
-    pub fn is_refreshing(&self) -> bool {
-        self.refresh
     }
 
     /// Points the branch or tag at the commit in use. Called once all files are there, so that a
@@ -160,7 +152,7 @@ impl Repository {
             if stored.is_some() || self.environment.offline {
                 return stored;
             }
-            let listing = download::try_listing(&self.environment, &self.id, commit)?;
+            let listing = download::try_listing(&self.remote())?;
             // A read-only cache works too, at the cost of this request at each load.
             let _ = self.store.save_listing(commit, &listing);
             Some(listing)
@@ -257,12 +249,15 @@ impl Repository {
         known.map(|(_, checksum)| *checksum)
     }
 
-    fn download<'a>(&'a self, name: &'a str) -> Download<'a> {
+    fn remote(&self) -> Remote<'_> {
         let revision = self.commit().unwrap_or(&self.revision);
-        let Self { id, environment, report, .. } = self;
+        Remote { environment: &self.environment, id: &self.id, revision }
+    }
+
+    fn download<'a>(&'a self, name: &'a str) -> Download<'a> {
         let (label, checksum) = (self.to_string(), self.pinned_checksum(name));
         let must_exist = self.has(name) == Some(true);
-        Download { environment, report, id, label, revision, name, checksum, must_exist }
+        Download { remote: self.remote(), report: &self.report, label, name, checksum, must_exist }
     }
 
     fn written<T>(&self, outcome: io::Result<T>) -> Result<T> {

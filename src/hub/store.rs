@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::checksum;
 use super::download::{Staged, is_commit};
+use super::environment::Environment;
 use super::files::file_error;
 use super::listing::Listing;
 
@@ -20,8 +21,9 @@ pub(super) struct Store {
     locks: PathBuf,
 }
 
-/// The sorted ids of the repositories that have a snapshot in the `cache`.
-pub(super) fn cached_ids(cache: &Path) -> crate::Result<Vec<String>> {
+/// The sorted ids of the repositories that have a snapshot in the cache.
+pub(crate) fn cached_ids() -> crate::Result<Vec<String>> {
+    let cache = &Environment::read()?.cache;
     let folders = match cache.read_dir() {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         folders => folders.map_err(|error| file_error(cache, error))?,

@@ -9,8 +9,8 @@ use hf_hub::{HFClient, HFError};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::environment::Environment;
 use super::failure::Failure;
+use super::http::Remote;
 use crate::error::with_causes;
 
 /// Xet reports progress only after whole pieces of up to 64 MB, so the stall limit is multiplied by this.
@@ -18,9 +18,7 @@ const STALL_FACTOR: u32 = 30;
 
 /// Fetches a file to `path`, and reports the bytes received to `progress`.
 pub(super) async fn fetch(
-    environment: &Environment,
-    id: &str,
-    revision: &str,
+    &Remote { environment, id, revision }: &Remote<'_>,
     name: &str,
     path: &Path,
     progress: impl Fn(u64),
@@ -29,7 +27,7 @@ pub(super) async fn fetch(
     let client = HFClient::builder()
         .cache_dir(cache.path())
         .retry_max_attempts(0)
-        .endpoint(&environment.endpoint);
+        .endpoint(environment.endpoint.as_str());
     let client = environment.token.iter().fold(client, |client, token| client.token(token));
     let ((owner, repository), (sender, mut readings)) = (hf_hub::split_id(id), watch::channel(0));
     let remote = client.build().map_err(to_failure)?.model(owner, repository);
