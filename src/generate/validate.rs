@@ -102,7 +102,7 @@ pub(super) struct Validator {
     /// How many positions the whole KV pool holds.
     pub pool: usize,
     pub options: EngineOptions,
-    pub compiler: Compiler,
+    pub compiler: Arc<Compiler>,
     pub recommended: RecommendedSampling,
     /// The Tokens that end a plain Prompt's completion, and a chat's.
     pub end_tokens: Arc<[u32]>,

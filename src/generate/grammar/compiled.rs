@@ -19,20 +19,14 @@ const BYTES_FOR_LARK: usize = 40;
 /// Estimated bytes of parsed JSON per byte of its text.
 pub(super) const BYTES_FOR_SOURCE: usize = 32;
 
-/// The vocabulary and thread pools that all of an Engine's grammars share.
-#[derive(Clone)]
-pub(super) struct Runtime {
-    pub vocabulary: Arc<Vocabulary>,
-    pub workers: Arc<Workers>,
-}
-
 pub(crate) struct Grammar {
     source: Arc<GrammarSource>,
     /// The parser in its start state. Sequences advance clones of it.
     pub(super) parser: Parser,
     pub(super) first: Next,
     pub labels: Option<Arc<Labels>>,
-    pub(super) runtime: Runtime,
+    pub(super) vocabulary: Arc<Vocabulary>,
+    pub(super) workers: Arc<Workers>,
     pub(super) tenant: Tenant,
     pub(super) bytes: usize,
     _hold: Arc<MemoryHold>,
@@ -44,19 +38,19 @@ pub(super) struct CompileTask {
     /// The length of the source as JSON.
     pub source_bytes: usize,
     pub tenant: Tenant,
+    pub workers: Arc<Workers>,
 }
 
 impl Grammar {
     /// Aborts, with an arbitrary error, once `is_wanted` returns false.
     pub(super) fn compile(
         task: CompileTask,
-        runtime: Runtime,
+        vocabulary: Arc<Vocabulary>,
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<Self> {
-        let CompileTask { source, source_bytes, tenant } = task;
-        let vocabulary = &*runtime.vocabulary;
+        let CompileTask { source, source_bytes, tenant, workers } = task;
         let (parser, first, lark_bytes) =
-            Builder { source: &source, vocabulary, is_wanted }.build()?;
+            Builder { source: &source, vocabulary: &vocabulary, is_wanted }.build()?;
         let labels = source
             .labels()
             .map(|texts| Arc::new(Labels::new(texts, |text| vocabulary.spell_label(text))));
@@ -64,9 +58,9 @@ impl Grammar {
             + BYTES_FOR_LARK * lark_bytes
             + BYTES_FOR_SOURCE * source_bytes
             + labels.as_ref().map_or(0, |labels| labels.bytes());
-        let hold = runtime.workers.memory.hold(Some(tenant.clone()));
+        let hold = workers.memory.hold(Some(tenant.clone()));
         hold.grow(bytes)?;
-        Ok(Self { source, parser, first, labels, runtime, tenant, bytes, _hold: hold })
+        Ok(Self { source, parser, first, labels, vocabulary, workers, tenant, bytes, _hold: hold })
     }
 
     /// Blocks this tenant's grammar steps until the returned senders are dropped.
@@ -74,7 +68,7 @@ impl Grammar {
     pub fn block_threads(&self) -> Vec<std::sync::mpsc::Sender<()>> {
         let block = |_| {
             let (gate, wait) = std::sync::mpsc::channel();
-            self.runtime.workers.quick.spawn(&self.tenant, move || _ = wait.recv());
+            self.workers.quick.spawn(&self.tenant, move || _ = wait.recv());
             gate
         };
         (0..64).map(block).collect()
@@ -92,8 +86,8 @@ impl Grammar {
             return report(Ok(()));
         }
         // The task keeps its pool alive, since the Engine may end first.
-        let (source, workers) = (Arc::clone(&self.source), Arc::clone(&self.runtime.workers));
-        self.runtime.workers.validating.spawn(&self.tenant, move || {
+        let (source, workers) = (Arc::clone(&self.source), Arc::clone(&self.workers));
+        self.workers.validating.spawn(&self.tenant, move || {
             report(source.validate(parser, &completion));
             drop(workers);
         });

@@ -8,7 +8,7 @@ use lru::LruCache;
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
 
-use super::compiled::{BYTES_FOR_SOURCE, CompileTask, Grammar, Runtime};
+use super::compiled::{BYTES_FOR_SOURCE, CompileTask, Grammar};
 use super::source::{GrammarSource, Part};
 use super::vocabulary::Vocabulary;
 use super::workers::Workers;
@@ -23,6 +23,9 @@ const LARGEST_SOURCE: usize = 1 << 20;
 /// The most JSON objects in a source. A `$ref` chain this deep still fits a compile thread's stack.
 const MOST_OBJECTS: usize = 16_384;
 
+/// The memory limit for compiled grammars and running sequences' parsers together.
+const MEMORY_BYTES: usize = 512 << 20;
+
 /// Limits of the cache of compiled grammars.
 const MOST_KEPT: usize = 128;
 const MOST_KEPT_BYTES: usize = 128 << 20;
@@ -31,15 +34,11 @@ const MOST_KEPT_BYTES: usize = 128 << 20;
 type Key = [u8; 32];
 
 pub(crate) struct Compiler {
-    shared: Arc<Shared>,
-    workers: OnceLock<Result<Arc<Workers>>>,
-}
-
-struct Shared {
     tokenizer: Arc<Tokenizer>,
     size: usize,
     end_tokens: Vec<u32>,
     vocabulary: OnceLock<Result<Arc<Vocabulary>>>,
+    workers: OnceLock<Result<Arc<Workers>>>,
     cache: Mutex<Cache>,
 }
 
@@ -73,41 +72,44 @@ impl Compilation {
 }
 
 impl Compiler {
-    pub fn new(model: &Model) -> Self {
-        let shared = Shared {
+    pub fn new(model: &Model) -> Arc<Self> {
+        Arc::new(Self {
             tokenizer: Arc::clone(model.tokenizer()),
             size: model.limits().vocabulary,
             end_tokens: model.end_tokens.clone(),
             vocabulary: OnceLock::new(),
+            workers: OnceLock::new(),
             cache: Mutex::new(Cache { in_use: HashMap::new(), kept: LruCache::unbounded() }),
-        };
-        Self { shared: Arc::new(shared), workers: OnceLock::new() }
+        })
     }
 
     #[cfg(test)]
-    pub fn with_memory(model: &Model, bytes: usize) -> Self {
-        Self { workers: Workers::with_memory(bytes).map(Arc::new).into(), ..Self::new(model) }
+    pub fn with_memory(model: &Model, bytes: usize) -> Arc<Self> {
+        let compiler = Self::new(model);
+        compiler.workers.get_or_init(|| Workers::start(bytes).map(Arc::new));
+        compiler
     }
 
     /// The Tokens with which a choice's `label` is scored and written.
     pub fn spell_label(&self, label: &str) -> Result<Vec<u32>> {
-        Ok(self.shared.vocabulary()?.spell_label(label))
+        Ok(self.vocabulary()?.spell_label(label))
     }
 
     /// Returns a cached grammar or queues a compile task, without blocking.
     pub fn compile(
-        &self,
+        self: &Arc<Self>,
         source: GrammarSource,
         tenant: &Tenant,
         salt: Option<&str>,
     ) -> Result<Arc<Compilation>> {
         let text = serde_json::to_vec(&source)?;
         check_size(&source, &text)?;
-        let workers = self.workers.get_or_init(|| Workers::start().map(Arc::new)).clone()?;
+        let workers =
+            self.workers.get_or_init(|| Workers::start(MEMORY_BYTES).map(Arc::new)).clone()?;
         let scope = format!("{:?}", (tenant.name(), salt));
         let key: Key = Sha256::new_with_prefix(scope).chain_update(&text).finalize().into();
 
-        let Cache { in_use, kept } = &mut *self.shared.cache();
+        let Cache { in_use, kept } = &mut *self.cache();
         let known = kept.get(&key).cloned();
         // A failed compilation is retried, since it may only have lacked memory.
         let has_failed = |one: &Arc<Compilation>| matches!(one.outcome.get(), Some(Err(_)));
@@ -124,34 +126,18 @@ impl Compiler {
         in_use.retain(|_, other| other.strong_count() > 0);
         in_use.insert(key, Arc::downgrade(&compilation));
         if compilation.outcome.get().is_none() {
-            let (shared, wanted) = (Arc::clone(&self.shared), Arc::downgrade(&compilation));
+            let (compiler, wanted) = (Arc::clone(self), Arc::downgrade(&compilation));
             let task = CompileTask {
                 source: Arc::new(source),
                 source_bytes: text.len(),
                 tenant: tenant.clone(),
+                workers: Arc::clone(&workers),
             };
-            let own = Arc::clone(&workers);
-            workers.slow.spawn(tenant, move || shared.run_compile_task(key, task, own, &wanted));
+            workers.slow.spawn(tenant, move || compiler.run_compile_task(key, task, &wanted));
         }
         Ok(compilation)
     }
-}
 
-fn check_size(source: &GrammarSource, text: &[u8]) -> Result<()> {
-    let objects = text.iter().filter(|&&byte| byte == b'{').count();
-    if text.len() <= LARGEST_SOURCE && objects <= MOST_OBJECTS {
-        return Ok(());
-    }
-    let size = |part: &&Part| serde_json::to_vec(part).map_or(0, |text| text.len());
-    let largest = source.parts.iter().max_by_key(size).unwrap_or(&source.parts[0]);
-    Err(largest.refusal(format_args!(
-        "is too large: the grammar has {} bytes and {objects} objects, but may have \
-         {LARGEST_SOURCE} and {MOST_OBJECTS}",
-        text.len()
-    )))
-}
-
-impl Shared {
     fn cache(&self) -> MutexGuard<'_, Cache> {
         self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -161,21 +147,12 @@ impl Shared {
         self.vocabulary.get_or_init(build).clone()
     }
 
-    fn run_compile_task(
-        &self,
-        key: Key,
-        task: CompileTask,
-        workers: Arc<Workers>,
-        wanted: &Weak<Compilation>,
-    ) {
+    fn run_compile_task(&self, key: Key, task: CompileTask, wanted: &Weak<Compilation>) {
         let is_wanted = || wanted.strong_count() > 0;
         if !is_wanted() {
             return;
         }
-        let compile = || {
-            let runtime = Runtime { vocabulary: self.vocabulary()?, workers };
-            Grammar::compile(task, runtime, &is_wanted).map(Arc::new)
-        };
+        let compile = || Grammar::compile(task, self.vocabulary()?, &is_wanted).map(Arc::new);
         let crashed =
             |_| Err(InferenceError::GenerationError("compiling the grammar crashed".into()));
         let outcome = catch_unwind(AssertUnwindSafe(compile)).unwrap_or_else(crashed);
@@ -193,4 +170,18 @@ impl Shared {
             compilation.done.notify_waiters();
         }
     }
+}
+
+fn check_size(source: &GrammarSource, text: &[u8]) -> Result<()> {
+    let objects = text.iter().filter(|&&byte| byte == b'{').count();
+    if text.len() <= LARGEST_SOURCE && objects <= MOST_OBJECTS {
+        return Ok(());
+    }
+    let size = |part: &&Part| serde_json::to_vec(part).map_or(0, |text| text.len());
+    let largest = source.parts.iter().max_by_key(size).unwrap_or(&source.parts[0]);
+    Err(largest.refusal(format_args!(
+        "is too large: the grammar has {} bytes and {objects} objects, but may have \
+         {LARGEST_SOURCE} and {MOST_OBJECTS}",
+        text.len()
+    )))
 }

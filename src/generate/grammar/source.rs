@@ -78,11 +78,8 @@ impl Part {
     /// The any-object fallback for a non-strict tool whose schema is unusable. `None` for other parts.
     pub fn loosened(&self) -> Option<Self> {
         let any_object = Form::Schema { schema: json!({"type": "object"}), is_strict: false };
-        matches!(self.form, Form::Schema { is_strict: false, .. }).then(|| Self {
-            title: self.title.clone(),
-            tool: self.tool.clone(),
-            form: any_object,
-        })
+        matches!(self.form, Form::Schema { is_strict: false, .. })
+            .then(|| Self { form: any_object, ..self.clone() })
     }
 
     pub fn is_schema(&self) -> bool {

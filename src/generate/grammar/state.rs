@@ -97,8 +97,8 @@ impl State {
         let cancellation = Arc::new(Cancellation(Mutex::new(Some(Default::default()))));
         let due = Instant::now() + if self.is_costly { Duration::ZERO } else { PATIENCE };
         let step = Step { outcome, cancellation: Arc::clone(&cancellation), due };
-        let (state, Grammar { runtime, tenant, .. }) = (Arc::clone(self), &*self.walk.grammar);
-        let pool = if self.is_costly { &runtime.workers.slow } else { &runtime.workers.quick };
+        let (state, Grammar { workers, tenant, .. }) = (Arc::clone(self), &*self.walk.grammar);
+        let pool = if self.is_costly { &workers.slow } else { &workers.quick };
         pool.spawn(tenant, move || {
             let start = Instant::now();
             let next = state.advance(token, &cancellation);
@@ -110,11 +110,11 @@ impl State {
     }
 
     fn advance(&self, token: u32, cancellation: &Cancellation) -> Result<Self, Stuck> {
-        let Grammar { parser: first, runtime, tenant, .. } = &*self.walk.grammar;
+        let Grammar { parser: first, vocabulary, workers, tenant, .. } = &*self.walk.grammar;
         let tokens = [&self.tokens[..], &[token]].concat();
         let feed = |parser: &mut Parser, tokens| {
             cancellation.watch(parser)?;
-            parser.advance(tokens, &runtime.vocabulary)
+            parser.advance(tokens, vocabulary)
         };
         let go_on = |mut kept: Kept| {
             let next = feed(&mut kept.parser, &tokens[self.tokens.len()..]).ok()?;
@@ -126,7 +126,7 @@ impl State {
             None => {
                 let mut parser = first.detached();
                 let next = feed(&mut parser, &tokens)?;
-                let hold = runtime.workers.memory.hold(Some(tenant.clone()));
+                let hold = workers.memory.hold(Some(tenant.clone()));
                 (Kept { ceiling: parser.bytes() * 3 / 2 + GROWTH, parser, hold }, next)
             }
         };

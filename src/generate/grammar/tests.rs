@@ -43,7 +43,7 @@ fn allows(
 }
 
 pub(super) fn guide(
-    compiler: &Compiler,
+    compiler: &Arc<Compiler>,
     model: &Model,
     format: &ReplyFormat,
     form: Option<&StructuredOutput>,

@@ -5,9 +5,6 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::runtime::{FairPool, MemoryBudget};
 
-/// The memory limit for compiled grammars and running sequences' parsers together.
-const MEMORY_MIB: usize = 512;
-
 /// One tenant can occupy at most two of these threads.
 const SLOW_THREADS: usize = 4;
 
@@ -27,11 +24,8 @@ pub(super) struct Workers {
 }
 
 impl Workers {
-    pub fn start() -> Result<Self> {
-        Self::with_memory(MEMORY_MIB << 20)
-    }
-
-    pub fn with_memory(bytes: usize) -> Result<Self> {
+    /// `bytes` is the memory limit.
+    pub fn start(bytes: usize) -> Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let refusal = format!(
             "grammars take too much of their {} MiB: try again shortly, or send fewer large ones at once",

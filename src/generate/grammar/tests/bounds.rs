@@ -19,7 +19,12 @@ fn source(form: &StructuredOutput) -> GrammarSource {
     GrammarSource::of(&ReplyFormat::default(), Some(form)).unwrap()
 }
 
-fn regex(compiler: &Compiler, regex: &str, tenant: &str, salt: Option<&str>) -> Arc<Compilation> {
+fn regex(
+    compiler: &Arc<Compiler>,
+    regex: &str,
+    tenant: &str,
+    salt: Option<&str>,
+) -> Arc<Compilation> {
     let source = source(&StructuredOutput::Regex(regex.into()));
     compiler.compile(source, &Tenant::new(tenant, 1), salt).unwrap()
 }

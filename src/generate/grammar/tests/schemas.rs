@@ -1,5 +1,7 @@
 //! What the grammar of a schema allows.
 
+use std::sync::Arc;
+
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};
 
@@ -11,7 +13,7 @@ use crate::model::{Model, testing};
 use crate::ops::testing::{fastest, seeded};
 use crate::text::reply::format::ReplyFormat;
 
-struct Checker(Compiler, Model);
+struct Checker(Arc<Compiler>, Model);
 
 impl Checker {
     fn new() -> Self {
