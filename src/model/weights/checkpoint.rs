@@ -3,7 +3,7 @@
 //! Mapping a file would double the peak memory, since every backend makes its own copy, and would
 //! turn a file that shrinks under us into a crash.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -25,10 +25,6 @@ const MISMATCH: &str = "use the config.json that was saved with these weights";
 
 pub(in crate::model) struct Checkpoint {
     shards: Vec<Shard>,
-    /// The index of the shard that holds each tensor.
-    shard_of: HashMap<String, usize>,
-    /// Each tensor's element count and format.
-    sizes: Vec<(usize, Format)>,
 }
 
 struct Shard {
@@ -41,24 +37,19 @@ struct Shard {
 impl Checkpoint {
     /// `paths` must not be empty.
     pub fn open(paths: &[PathBuf]) -> Result<Self> {
-        let shards: Vec<Shard> =
-            paths.iter().map(|path| Shard::open(path)).collect::<Result<_>>()?;
-        let mut shard_of = HashMap::new();
-        let mut sizes = Vec::new();
-        for (index, shard) in shards.iter().enumerate() {
-            for (name, info) in shard.header.tensors() {
-                // Attention masks have four dimensions, and are never read.
-                if info.shape.len() <= 2 {
-                    sizes.push((info.shape.iter().product(), format_of(info)));
-                }
-                shard_of.insert(name, index);
-            }
-        }
-        Ok(Self { shards, shard_of, sizes })
+        Ok(Self { shards: paths.iter().map(|path| Shard::open(path)).collect::<Result<_>>()? })
+    }
+
+    /// Each tensor's element count and format.
+    fn sizes(&self) -> impl Iterator<Item = (usize, Format)> {
+        let tensors = self.shards.iter().flat_map(|shard| shard.header.tensors().into_values());
+        // Attention masks have four dimensions, and are never read.
+        let weights = tensors.filter(|info| info.shape.len() <= 2);
+        weights.map(|info| (info.shape.iter().product(), format_of(info)))
     }
 
     fn largest(&self) -> (usize, Format) {
-        self.sizes.iter().copied().max_by_key(|(count, _)| *count).unwrap_or((0, Format::F32))
+        self.sizes().max_by_key(|(count, _)| *count).unwrap_or((0, Format::F32))
     }
 
     /// The format of its largest tensor.
@@ -68,16 +59,15 @@ impl Checkpoint {
 
     /// The bytes that `backend` needs to load these tensors.
     pub fn loaded_bytes(&self, backend: &dyn Backend) -> f64 {
-        let bytes =
-            |&(count, format): &(usize, Format)| count as f64 * backend.weight_bytes(format) as f64;
+        let bytes = |(count, format)| count as f64 * backend.weight_bytes(format) as f64;
         // Int8 holds one tensor unquantised while it quantises that tensor.
         let is_int8 = backend.precision() == Precision::Int8;
         let held = if is_int8 { self.largest().0 * size_of::<f32>() } else { 0 };
-        self.sizes.iter().map(bytes).sum::<f64>() + held as f64
+        self.sizes().map(bytes).sum::<f64>() + held as f64
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.shard_of.contains_key(name)
+        self.shards.iter().any(|shard| shard.header.info(name).is_some())
     }
 
     /// Each tensor's name and shape.
@@ -117,7 +107,8 @@ impl Checkpoint {
 
     /// The tensor `name`, which must have `shape`.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>> {
-        let shard = &self.shards[self.shard_of.get(name).copied().unwrap_or(0)];
+        let shard = self.shards.iter().rfind(|shard| shard.header.info(name).is_some());
+        let shard = shard.unwrap_or(&self.shards[0]);
         let problem = match shard.header.info(name) {
             None => format!("there is no tensor {name}: {MISMATCH}"),
             Some(info) if info.shape != shape => {
