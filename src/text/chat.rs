@@ -4,6 +4,16 @@ use serde_json::{Map, Value};
 
 use super::tools::ToolChoice;
 
+pub(super) type Message = Map<String, Value>;
+
+pub(super) fn plain(role: &str, content: String) -> Message {
+    [("role".into(), role.into()), ("content".into(), content.into())].into_iter().collect()
+}
+
+pub(super) fn is_from(message: &Message, role: &str) -> bool {
+    message.get("role").is_some_and(|own| own == role)
+}
+
 /// Messages, to which the Model writes the assistant's next one.
 ///
 /// ```
@@ -14,7 +24,7 @@ use super::tools::ToolChoice;
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Chat {
-    pub(crate) messages: Vec<Map<String, Value>>,
+    pub(crate) messages: Vec<Message>,
     pub(crate) variables: Map<String, Value>,
     pub(crate) tools: Vec<Value>,
     pub(crate) tool_choice: ToolChoice,
@@ -32,8 +42,7 @@ impl Chat {
 
     /// Adds a message. The usual roles are `system`, `user`, `assistant` and `tool`.
     pub fn message(self, role: &str, content: impl Into<String>) -> Self {
-        let fields = [("role".into(), role.into()), ("content".into(), content.into().into())];
-        self.message_with(fields.into_iter().collect())
+        self.message_with(plain(role, content.into()))
     }
 
     /// Adds a message with any `fields`, as transformers takes one: `role`, `content`, and for instance

@@ -7,7 +7,7 @@
 use regex::{Captures, Regex, RegexBuilder};
 use serde_json::{Map, Value};
 
-use super::chat::Chat;
+use super::chat::{Chat, Message, is_from};
 use crate::error::{InferenceError, Result};
 
 const OPEN: char = '\u{f0000}';
@@ -50,8 +50,8 @@ impl ControlTokens {
         let values =
             |values: &[Value]| values.iter().map(|value| self.in_value(value, &[])).collect();
         // The Model's own earlier replies keep the Tokens around their reasoning and calls.
-        let message = |message: &Map<String, Value>| {
-            let is_reply = message.get("role").is_some_and(|role| role == "assistant");
+        let message = |message: &Message| {
+            let is_reply = is_from(message, "assistant");
             self.in_object(message, if is_reply { &REPLY_MARKERS } else { &[] })
         };
         Chat {

@@ -1,24 +1,15 @@
 //! Tools, calls and results as plain messages in the Hermes format, for a template that knows none of them.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::chat::{Message, is_from, plain};
 use super::tojson::dumps;
-
-type Message = Map<String, Value>;
 
 /// Without this line, a Model that was not trained on results copies their tags or repeats its call.
 const AFTER_RESULTS: &str = "Now answer my request with this result, in a full sentence, unless you need another tool first.";
 
 fn text(message: &Message) -> &str {
     message.get("content").and_then(Value::as_str).unwrap_or_default()
-}
-
-fn plain(role: &str, content: String) -> Message {
-    [("role".into(), role.into()), ("content".into(), content.into())].into_iter().collect()
-}
-
-fn is_from(message: &Message, role: &str) -> bool {
-    message.get("role").is_some_and(|own| own == role)
 }
 
 /// Describes the `tools` in the first message, which gets this `role` if there is no system message.

@@ -8,9 +8,9 @@ use std::sync::OnceLock;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::chat::Chat;
+use super::chat::{Chat, Message, is_from};
 use super::hermes;
 use super::tojson;
 use super::tojson::LONGEST_OUTPUT;
@@ -164,10 +164,8 @@ impl Template {
     pub fn render(&self, chat: &Chat, special: &SpecialTokens) -> Result<String> {
         let (template, mut adapted) = (self.variant(chat), chat.clone());
         let capabilities = || template.capabilities(special);
-        let involves_tools = |message: &Map<String, Value>| {
-            message.contains_key("tool_calls")
-                || message.get("role").is_some_and(|role| role == "tool")
-        };
+        let involves_tools =
+            |message: &Message| is_from(message, "tool") || message.contains_key("tool_calls");
         if chat.messages.iter().any(involves_tools) && !capabilities().writes_calls {
             adapted.messages = hermes::spell_out(&chat.messages);
         }
