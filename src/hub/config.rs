@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -21,7 +22,7 @@ const MOST_LAYERS: usize = 4096;
 /// A JSON object from a file. Null counts as absent, and errors name the file and the key.
 #[derive(Default)]
 pub(crate) struct Config {
-    path: PathBuf,
+    pub path: PathBuf,
     values: Map<String, Value>,
 }
 
@@ -45,18 +46,24 @@ impl Config {
         Option::deserialize(value).map_err(|error| self.error(format!("{key}: {error}")))
     }
 
+    /// The number under `key`, which must be in the `range`.
+    pub fn within<T>(&self, key: &str, range: RangeInclusive<T>) -> Result<Option<T>>
+    where
+        T: DeserializeOwned + Display + PartialOrd,
+    {
+        match self.get::<T>(key)? {
+            Some(number) if !range.contains(&number) => {
+                let (least, most) = range.into_inner();
+                Err(self.error(format!("{key} is {number}, outside {least} to {most}")))
+            }
+            number => Ok(number),
+        }
+    }
+
     /// The dimension under the first of `keys` that is present.
     pub fn size(&self, keys: &[&str], default: usize) -> Result<usize> {
-        for key in keys {
-            match self.get(key)? {
-                Some(size @ 1..=LARGEST_SIZE) => return Ok(size),
-                Some(size) => {
-                    return Err(self.error(format!("{key} is {size}, outside 1 to {LARGEST_SIZE}")));
-                }
-                None => {}
-            }
-        }
-        Ok(default)
+        let first = keys.iter().find_map(|key| self.within(key, 1..=LARGEST_SIZE).transpose());
+        first.unwrap_or(Ok(default))
     }
 
     /// The number of layers, as [`size`](Self::size) finds it.
@@ -133,10 +140,7 @@ impl Config {
 
     /// What a norm adds to its variance.
     pub fn epsilon(&self, key: &str, default: f32) -> Result<f32> {
-        match self.get(key)?.unwrap_or(default) {
-            epsilon @ 0.0..=1.0 => Ok(epsilon),
-            epsilon => Err(self.error(format!("{key} is {epsilon}, outside 0 to 1"))),
-        }
+        Ok(self.within(key, 0.0..=1.0)?.unwrap_or(default))
     }
 
     /// Refuses a list under `key` that holds any but the `known` values.

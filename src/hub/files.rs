@@ -18,14 +18,9 @@ pub(crate) struct TokenizerFiles {
     /// `tokenizer_config.json`.
     pub config: Option<PathBuf>,
     pub chat_template: Option<PathBuf>,
-    pub named_templates: NamedTemplates,
-}
-
-/// The files in `additional_chat_templates/` that transformers chooses by itself.
-#[derive(Default)]
-pub(crate) struct NamedTemplates {
-    pub default: Option<PathBuf>,
-    pub tool_use: Option<PathBuf>,
+    /// The two named templates in `additional_chat_templates/` that transformers chooses by itself.
+    pub default_template: Option<PathBuf>,
+    pub tool_use_template: Option<PathBuf>,
 }
 
 impl Files {

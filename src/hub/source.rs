@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::config::Config;
-use super::files::{Files, NamedTemplates, TokenizerFiles, stays_inside, unreadable};
+use super::files::{Files, TokenizerFiles, stays_inside, unreadable};
 use super::repository::{DEFAULT_MODEL, Repository};
 use crate::error::Remedy::{MainRevision, RevisionOption};
 use crate::error::{InferenceError, Result};
@@ -109,9 +109,9 @@ impl ModelSource {
         repository.checksum(path)
     }
 
-    pub fn config(&self) -> Result<PathBuf> {
+    pub fn config(&self) -> Result<Config> {
         let remedy = "check the name and revision, or use a folder that save_pretrained() wrote";
-        self.file(CONFIG)?.ok_or_else(|| self.lacks(CONFIG, remedy))
+        Config::read(&self.required(CONFIG, remedy)?)
     }
 
     /// Whether there is an adapter and no full weights, into which the adapter might have been merged.
@@ -137,15 +137,14 @@ impl ModelSource {
         self.local_file(ADAPTER_CONFIG).and(self.local_file(ADAPTER_WEIGHTS)).is_some()
     }
 
-    pub fn adapter_config(&self) -> Result<PathBuf> {
+    pub fn adapter_config(&self) -> Result<Config> {
         let remedy = "name a LoRA adapter that PEFT's save_pretrained() wrote";
-        self.file(ADAPTER_CONFIG)?.ok_or_else(|| self.lacks(ADAPTER_CONFIG, remedy))
+        Config::read(&self.required(ADAPTER_CONFIG, remedy)?)
     }
 
     pub fn adapter_weights(&self) -> Result<PathBuf> {
         let remedy = "load the adapter with PEFT and call save_pretrained(folder)";
-        let path =
-            self.file(ADAPTER_WEIGHTS)?.ok_or_else(|| self.lacks(ADAPTER_WEIGHTS, remedy))?;
+        let path = self.required(ADAPTER_WEIGHTS, remedy)?;
         self.settle().map(|()| path)
     }
 
@@ -160,10 +159,8 @@ impl ModelSource {
             definition,
             config: self.file("tokenizer_config.json")?,
             chat_template: self.generator_file(CHAT_TEMPLATE, is_generator)?,
-            named_templates: NamedTemplates {
-                default: named("default")?,
-                tool_use: named("tool_use")?,
-            },
+            default_template: named("default")?,
+            tool_use_template: named("tool_use")?,
         }))
     }
 
@@ -227,8 +224,7 @@ impl ModelSource {
         if names.is_empty() || !names.iter().all(|name| stays_inside(name)) {
             return Err(index.error("weight_map must name files in this folder: save it again"));
         }
-        let missing = |name| self.lacks(name, "copy or save all the shards again");
-        names.iter().map(|name| self.file(name)?.ok_or_else(|| missing(name))).collect()
+        names.iter().map(|name| self.required(name, "copy or save all the shards again")).collect()
     }
 
     /// The file, if it is on this machine already.
@@ -249,12 +245,16 @@ impl ModelSource {
         }
     }
 
+    fn required(&self, name: &str, remedy: &str) -> Result<PathBuf> {
+        self.file(name)?.ok_or_else(|| self.lacks(name, remedy))
+    }
+
     /// [`Self::file`] for a file that other tools and earlier releases keep no record of. Once the
     /// weights are cached, such a file counts as absent unless the cache or the Hub's listing has it.
     fn file_if_known(&self, name: &str) -> Result<Option<PathBuf>> {
         match self {
             Self::Hub(repository)
-                if !repository.is_refreshing()
+                if !repository.refresh
                     && (self.has_local_weights() || self.has_local_adapter())
                     && repository.has(name).is_none() =>
             {

@@ -1,7 +1,5 @@
 //! What `generation_config.json` says: the end Tokens, and how to sample.
 
-use std::ops::RangeInclusive;
-
 use serde_json::Value;
 
 use crate::error::Result;
@@ -48,21 +46,13 @@ pub(super) fn read(config: &Config, files: &Files) -> Result<(Vec<u32>, Recommen
     if !active.is_empty() {
         tracing::warn!("not applied from {}: {}", path.display(), active.join(", "));
     }
-    let number = |key: &str, range: RangeInclusive<f64>| match generation.get::<f64>(key)? {
-        Some(number) if !range.contains(&number) => Err(generation.error(format!(
-            "{key} is {number}, outside {} to {}",
-            range.start(),
-            range.end()
-        ))),
-        number => Ok(number),
-    };
     let sampling = RecommendedSampling {
-        temperature: number("temperature", 0.0..=100.0)?,
+        temperature: generation.within("temperature", 0.0..=100.0)?,
         // Both 0 and -1 mean no limit.
         top_k: generation.get::<f64>("top_k")?.map(|count| count as usize),
-        top_p: number("top_p", 0.0..=1.0)?,
-        min_p: number("min_p", 0.0..=1.0)?,
-        repetition_penalty: number("repetition_penalty", 0.01..=100.0)?,
+        top_p: generation.within("top_p", 0.0..=1.0)?,
+        min_p: generation.within("min_p", 0.0..=1.0)?,
+        repetition_penalty: generation.within("repetition_penalty", 0.01..=100.0)?,
     };
     let ends =
         end_tokens(&generation)?.map_or_else(|| end_tokens(config), |ends| Ok(Some(ends)))?;

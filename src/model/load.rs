@@ -52,7 +52,6 @@ pub(super) struct ModelSources {
 
 /// A Model's `config.json`, and the network that it describes.
 struct Description {
-    path: PathBuf,
     config: Config,
     architecture: Architecture,
 }
@@ -136,8 +135,7 @@ impl ModelSources {
     }
 
     fn describe(&self) -> Result<Description> {
-        let path = self.base.config()?;
-        let config = Config::read(&path)?;
+        let config = self.base.config()?;
         if self.is_adapter && config.require_unset("quantization_config").is_err() {
             let message = format!(
                 "{} is an adapter of {}, which is quantised: name that base's full weights as the \
@@ -155,7 +153,7 @@ impl ModelSources {
             );
             return Err(InferenceError::invalid("adapters", message));
         }
-        Ok(Description { path, config, architecture })
+        Ok(Description { config, architecture })
     }
 
     pub fn kind(&self) -> Result<ModelKind> {
@@ -181,7 +179,7 @@ impl ModelSources {
     /// Fetches and verifies every file, and returns the folder of the Model or adapter that was named.
     pub fn download(&self) -> Result<PathBuf> {
         let fetch = || {
-            let Description { path, config, architecture } = self.describe()?;
+            let Description { config, architecture } = self.describe()?;
             if architecture.kind() != ModelKind::Generator {
                 PoolingConfig::read(&self.base, &config, &architecture)?;
             }
@@ -189,9 +187,9 @@ impl ModelSources {
             self.repair()?;
             Checkpoint::open(&files.weights)?;
             Tokenizer::read(&files.tokenizer.definition)?;
-            if self.is_adapter { self.adapters[0].location.adapter_config() } else { Ok(path) }
+            if self.is_adapter { self.adapters[0].location.adapter_config() } else { Ok(config) }
         };
-        Ok(self.with_repair(fetch)?.with_file_name(""))
+        Ok(self.with_repair(fetch)?.path.with_file_name(""))
     }
 
     /// The path that every Model takes. `head_files` count towards its fingerprint.
@@ -201,14 +199,14 @@ impl ModelSources {
         target: Target,
         head_files: &[Option<PathBuf>],
     ) -> Result<Loaded> {
-        let Description { path, config, architecture } = description;
+        let Description { config, architecture } = description;
         let (kind, Resources { ledger, turns, .. }) = (architecture.kind(), target.resources);
         let backend = target.backend_for(architecture.needs(!self.adapters.is_empty()))?;
         let least = architecture.parameters() * backend.weight_bytes(Format::Bf16) as f64;
         ledger.require_room(&*backend, least)?;
 
         let (loras, files) = self.fetch(kind)?;
-        let paths = files.all(&path).chain(head_files.iter().map(Option::as_ref));
+        let paths = files.all(&config.path).chain(head_files.iter().map(Option::as_ref));
         let origin = Origin::note(paths, &self.base);
         let checkpoint = Checkpoint::open(&files.weights)?;
         let adapter_bytes: f64 = loras.iter().map(Lora::loaded_bytes).sum();
@@ -272,7 +270,7 @@ impl ModelSources {
 
     pub fn encoder(&self, target: Target) -> Result<Encoder> {
         let description = self.describe()?;
-        let Description { config, architecture, .. } = &description;
+        let Description { config, architecture } = &description;
         if architecture.kind() == ModelKind::Generator {
             let remedy = "not an encoder: name one, such as sentence-transformers/all-MiniLM-L6-v2";
             return Err(self.wrong_kind(ModelKind::Generator, remedy));

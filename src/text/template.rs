@@ -56,9 +56,9 @@ impl Template {
     pub fn find(files: &TokenizerFiles, settings: &Config) -> Result<Option<Self>> {
         // Python reads the files in text mode.
         let read = |path: &PathBuf| read_text(path).map(|text| text.replace("\r\n", "\n"));
-        let default = files.named_templates.default.as_ref().or(files.chat_template.as_ref());
+        let default = files.default_template.as_ref().or(files.chat_template.as_ref());
         let mut default = default.map(read).transpose()?;
-        let mut for_tools = files.named_templates.tool_use.as_ref().map(read).transpose()?;
+        let mut for_tools = files.tool_use_template.as_ref().map(read).transpose()?;
         if default.is_none() {
             let found: Value = settings.get(NAME)?.unwrap_or_default();
             // Either the template, or several with their names.

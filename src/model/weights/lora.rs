@@ -56,8 +56,7 @@ pub(in crate::model) struct BaseModel {
 
 /// An `adapter_config.json` whose options are all supported.
 pub(in crate::model) struct LoraConfig {
-    path: PathBuf,
-    config: Config,
+    file: Config,
     alpha: f64,
     /// `alpha_pattern`: the first match overrides `alpha` for a layer.
     alphas: Vec<(Regex, f64)>,
@@ -66,8 +65,7 @@ pub(in crate::model) struct LoraConfig {
 
 impl LoraConfig {
     pub fn read(source: &ModelSource) -> Result<Self> {
-        let path = source.adapter_config()?;
-        let config = Config::read(&path)?;
+        let config = source.adapter_config()?;
         if let Some((key, value)) =
             config.entries().find(|(key, value)| !is_supported(&config, key, value))
         {
@@ -86,14 +84,13 @@ impl LoraConfig {
             alpha: config.get("lora_alpha")?.unwrap_or(8.0),
             alphas: config.part(&["alpha_pattern"])?.entries().map(alpha).collect::<Result<_>>()?,
             is_rank_stabilised: config.get("use_rslora")? == Some(true),
-            path,
-            config,
+            file: config,
         })
     }
 
     pub fn base(&self) -> Result<Option<BaseModel>> {
-        let name = self.config.get::<String>("base_model_name_or_path")?;
-        let (id, revision) = (name.filter(|name| !name.is_empty()), self.config.get("revision")?);
+        let name = self.file.get::<String>("base_model_name_or_path")?;
+        let (id, revision) = (name.filter(|name| !name.is_empty()), self.file.get("revision")?);
         Ok(id.map(|id| BaseModel { id: resolve_alias(id), revision }))
     }
 
@@ -127,14 +124,14 @@ impl LoraConfig {
             Ok(None) | Err(_) => tracing::warn!(
                 "{}: the adapter was made for {base}, whose weights are not here to compare with \
                  those of {model}",
-                self.path.display()
+                self.file.path.display()
             ),
         }
         Ok(())
     }
 
     fn wrong_base(&self, base: &str, model: &ModelSource, evidence: &str) -> InferenceError {
-        self.config.error(format!(
+        self.file.error(format!(
             "the adapter was made for {base}, not for {}{evidence}: use that base, or correct \
              base_model_name_or_path",
             model.name()
@@ -191,7 +188,7 @@ pub(in crate::model) struct Lora {
 impl Lora {
     pub fn open(source: &ModelSource, config: LoraConfig) -> Result<Self> {
         let weights = source.adapter_weights()?;
-        let origin = Origin::note([&config.path, &weights].map(Some), source);
+        let origin = Origin::note([&config.file.path, &weights].map(Some), source);
         let checkpoint = Checkpoint::open(std::slice::from_ref(&weights))?;
         Ok(Self { config, weights, checkpoint, origin })
     }
