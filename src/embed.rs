@@ -114,15 +114,6 @@ impl EncoderEngine {
     ) -> Result<Vec<Vec<f32>>> {
         self.encode(&EncodeRequest::embed(texts))
     }
-
-    /// A score for each of the `documents`, in their order. A higher score means a better answer to the `query`.
-    pub fn rerank(
-        &self,
-        query: &str,
-        documents: impl IntoIterator<Item = impl Into<String>>,
-    ) -> Result<Vec<f32>> {
-        Ok(self.encode(&EncodeRequest::rerank(query, documents))?.concat())
-    }
 }
 
 /// The state of an encoder's engine thread.

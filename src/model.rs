@@ -33,7 +33,7 @@ pub(crate) use self::network::lm_head::Output;
 pub(crate) use self::pooling_config::PoolingConfig;
 pub(crate) use self::weights::draft::QuantizeStep;
 use crate::error::Result;
-use crate::hub::{self, DEFAULT_MODEL, DownloadProgress, source};
+use crate::hub::{self, DownloadProgress, source};
 use crate::ops::{self, Device, Kernels, Precision};
 use crate::runtime::Resources;
 
@@ -52,14 +52,9 @@ pub struct ModelLoader {
     resources: Option<Resources>,
 }
 
-impl Default for ModelLoader {
-    fn default() -> Self {
-        Self::new(DEFAULT_MODEL)
-    }
-}
-
 impl ModelLoader {
-    /// A loader for a folder or a Hub id. `gpt2` means [`DEFAULT_MODEL`], and a LoRA adapter brings its base.
+    /// A loader for a folder or a Hub id. `gpt2` means [`DEFAULT_MODEL`](crate::DEFAULT_MODEL), and a LoRA
+    /// adapter brings its base.
     pub fn new(id_or_folder: impl Into<String>) -> Self {
         Self {
             model: source::resolve_alias(id_or_folder.into()),

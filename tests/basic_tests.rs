@@ -79,7 +79,7 @@ fn the_library_works_inside_an_async_runtime() {
 
 #[test]
 fn gpu_matches_transformers() {
-    let model = match ModelLoader::default().device(Device::Cuda(0)).load() {
+    let model = match ModelLoader::new("gpt2").device(Device::Cuda(0)).load() {
         Ok(model) => model,
         Err(error) if candle_core::Device::new_cuda(0).is_err() => {
             return skip(&format!("gpu_matches_transformers needs a GPU: {error}"));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::fingerprint::Origin;
 use crate::error::Result;
-use crate::ops::{Backend, Format};
+use crate::ops::Backend;
 use crate::runtime::Turns;
 use crate::runtime::ledger::Share;
 
@@ -13,8 +13,6 @@ pub(super) struct Common {
     pub name: String,
     pub backend: Box<dyn Backend>,
     pub origin: Origin,
-    /// The format of most of the weights.
-    pub format: Format,
     pub share: Share,
     pub turns: Arc<Turns>,
 }

@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::common::Common;
-use super::kind::ModelKind;
 use super::network::backbone::Backbone;
 use super::network::classifier::Classifier;
 use super::network::forward::{EncoderInput, ForwardBatch};
@@ -25,16 +24,6 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    /// The Hub id or folder that it came from.
-    pub fn name(&self) -> &str {
-        &self.common.name
-    }
-
-    /// [`ModelKind::Embedder`] or [`ModelKind::Reranker`].
-    pub fn kind(&self) -> ModelKind {
-        self.config.kind
-    }
-
     /// Where it runs. Never [`Device::Auto`].
     pub fn device(&self) -> Device {
         self.common.backend.device()

@@ -21,6 +21,8 @@ use crate::text::Tokenizer;
 pub struct Model {
     pub(super) common: Common,
     pub(super) profile: Profile,
+    /// The bytes that an exact pass reads for each weight.
+    pub(crate) weight_bytes: usize,
     pub(super) tokenizer: Arc<Tokenizer>,
     pub(super) backbone: Backbone,
     pub(super) head: LmHead,
@@ -51,11 +53,6 @@ impl Adapter {
 }
 
 impl Model {
-    /// The Hub id or folder that it came from.
-    pub fn name(&self) -> &str {
-        &self.common.name
-    }
-
     /// Where it runs. Never [`Device::Auto`].
     pub fn device(&self) -> Device {
         self.common.backend.device()
@@ -139,7 +136,7 @@ impl Model {
     }
 
     pub(crate) fn draft_weights(&self) -> DraftWeights<'_> {
-        let (weight_bytes, profile) = (self.weight_bytes(), self.profile());
+        let (weight_bytes, profile) = (self.weight_bytes, self.profile);
         DraftWeights { architecture: &self.backbone.architecture, weight_bytes, profile }
     }
 
@@ -167,11 +164,6 @@ impl Model {
     /// The precision that it runs at.
     pub fn precision(&self) -> Precision {
         self.common.backend.precision()
-    }
-
-    /// The bytes that an exact pass reads for each weight.
-    pub(crate) fn weight_bytes(&self) -> usize {
-        self.common.backend.weight_bytes(self.common.format)
     }
 
     pub(crate) fn profile(&self) -> Profile {

@@ -221,8 +221,8 @@ impl ModelSources {
             (tokenizer.join().unwrap_or_else(|_| Err(Tokenizer::damaged(path, ""))), backbone)
         });
         let (tokenizer, backbone) = (tokenizer?, backbone?);
-        let (name, format, turns) = (self.name.clone(), checkpoint.format(), Arc::clone(turns));
-        let common = Common { name, backend, origin, format, share, turns };
+        let (name, turns) = (self.name.clone(), Arc::clone(turns));
+        let common = Common { name, backend, origin, share, turns };
         Ok(Loaded { common, backbone, tokenizer, checkpoint, config, files, loras })
     }
 
@@ -257,6 +257,7 @@ impl ModelSources {
         }
         Ok(Model {
             profile: common.backend.profile(),
+            weight_bytes: common.backend.weight_bytes(checkpoint.format()),
             common,
             tokenizer: Arc::new(tokenizer),
             backbone,
@@ -279,14 +280,8 @@ impl ModelSources {
         let Loaded { common, backbone, mut tokenizer, checkpoint, config, files, .. } =
             self.load_backbone(description, target, &pooling.paths)?;
         pooling.configure_tokenizer(&mut tokenizer, &files.tokenizer, &config)?;
-        let (file, width) =
-            (Reader::new(&checkpoint, &*common.backend), backbone.architecture.limits.width);
-        let classifier = match backbone.architecture.head {
-            HeadKind::Classifier { dense, out } => {
-                Some(Classifier::load(dense, out, width, &file)?)
-            }
-            _ => None,
-        };
+        let file = Reader::new(&checkpoint, &*common.backend);
+        let classifier = Classifier::load(&backbone.architecture, &file)?;
         let (tokenizer, config) = (Arc::new(tokenizer), Arc::new(pooling));
         Ok(Encoder { common, tokenizer, backbone, classifier, config })
     }

@@ -2,6 +2,7 @@
 
 use super::testing::{TableCall, logits, tiny, tokens};
 use super::*;
+use crate::hub::DEFAULT_MODEL;
 use crate::ops::Weights;
 use crate::ops::testing::{assert_close, bits, fastest, reference, tuned};
 

@@ -23,7 +23,7 @@ fn int8_quality() {
     let path = std::env::var_os("QUALITY_TEXT").map_or(fixture("stories.txt"), Into::into);
     let text = std::fs::read_to_string(path).unwrap();
     let [exact, int8] = [Precision::F32, Precision::Int8].map(|precision| {
-        let model = ModelLoader::default().precision(precision).load().unwrap();
+        let model = ModelLoader::new("gpt2").precision(precision).load().unwrap();
         let engine = Engine::start(model, EngineOptions::default()).unwrap();
         let ids = engine.tokenizer().encode(&text, true).unwrap();
         let windows = ids.chunks_exact(WINDOW).take(WINDOWS);

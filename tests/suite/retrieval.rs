@@ -1,7 +1,7 @@
 //! `/v1/embeddings`, `/v1/rerank` and `--embed`.
 
 use serde_json::{Value, json};
-use vllm_inferencer::Kernels;
+use vllm_inferencer::{EncodeRequest, Kernels};
 
 use crate::common::server::{Server, until};
 use crate::common::{binary, run, run_with_stdin, tiny};
@@ -145,7 +145,8 @@ fn bad_bodies_are_refused_by_field() {
 #[test]
 fn reranking_puts_the_best_first() {
     let (server, documents) = (serve(&[]), ["the cat", "a dog", "rain fell", "the cat"]);
-    let scores = encoder(&tiny("xlm_reranker"), Kernels::Tuned).rerank("who", documents).unwrap();
+    let engine = encoder(&tiny("xlm_reranker"), Kernels::Tuned);
+    let scores = engine.encode(&EncodeRequest::rerank("who", documents)).unwrap().concat();
     let mut expected: Vec<_> = scores.into_iter().enumerate().collect();
     expected.sort_by(|a, b| b.1.total_cmp(&a.1));
     let results =

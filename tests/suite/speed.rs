@@ -87,7 +87,7 @@ fn int8_is_close_to_fp32_and_the_same_under_any_load() {
     let start = |drafts, max_batch| {
         let mut options = EngineOptions::default();
         (options.drafts, options.max_batch) = (drafts, max_batch);
-        Engine::start(ModelLoader::default().precision(Precision::Int8).load().unwrap(), options)
+        Engine::start(ModelLoader::new("gpt2").precision(Precision::Int8).load().unwrap(), options)
             .unwrap()
     };
     let (plain, busy) = (start(Drafts::None, 1), start(Drafts::All, 3));

@@ -3,6 +3,7 @@
 use candle_core::Tensor;
 
 use crate::error::Result;
+use crate::model::architecture::{Architecture, HeadKind};
 use crate::model::weights::reader::{Projection, Reader};
 use crate::ops::{Epilogue, Linear, Pass, Weights};
 
@@ -12,16 +13,14 @@ pub(in crate::model) struct Classifier {
 }
 
 impl Classifier {
-    pub fn load(
-        dense: &'static str,
-        out: &'static str,
-        width: usize,
-        file: &Reader,
-    ) -> Result<Self> {
-        Ok(Self {
+    /// `None` if the `architecture` has another head.
+    pub fn load(architecture: &Architecture, file: &Reader) -> Result<Option<Self>> {
+        let HeadKind::Classifier { dense, out } = architecture.head else { return Ok(None) };
+        let width = architecture.limits.width;
+        Ok(Some(Self {
             dense: file.linear(&Projection::plain(dense, width, width))?,
             out: file.linear(&Projection::plain(out, width, 1))?,
-        })
+        }))
     }
 
     pub fn run(&self, pass: &mut dyn Pass, hidden: &Tensor) -> Result<Tensor> {
