@@ -2,7 +2,8 @@
 
 mod remedy;
 
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
+use std::ops::RangeInclusive;
 
 use self::Remedy::{KvCacheMb, MaxBatch};
 pub use self::remedy::Remedy;
@@ -62,6 +63,26 @@ impl InferenceError {
     pub fn refused(param: Option<&str>, code: &'static str, message: impl Display) -> Self {
         Self::InvalidInput { param: param.map(str::to_owned), code, message: message.to_string() }
     }
+
+    /// An input that does not fit the `context`. Clients such as LiteLLM know this error by OpenAI's words.
+    pub(crate) fn too_long(param: &str, problem: String, context: usize) -> Self {
+        let message = format!("{problem}. This model's maximum context length is {context} tokens");
+        Self::refused(Some(param), "context_length_exceeded", message)
+    }
+}
+
+/// Refuses a `value` of `param` that is outside the `range`.
+pub(crate) fn require_within<T>(param: &str, value: T, range: RangeInclusive<T>) -> Result<()>
+where
+    T: Debug + Display + PartialOrd,
+{
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let ((least, most), value) = (range.into_inner(), format!("{value:?}"));
+    let value = value.trim_end_matches(".0");
+    let message = format!("{param} must be from {least} to {most}, not {value}");
+    Err(InferenceError::invalid(param, message))
 }
 
 /// Candle's message without the backtrace that it embeds when `RUST_BACKTRACE` is set.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::Remedy::KvCacheMb;
-use crate::error::{InferenceError, Result};
+use crate::error::{InferenceError, Result, require_within};
 use crate::model::Model;
 use crate::ops::BLOCK_SIZE;
 use crate::runtime::{Load, Permits};
@@ -113,21 +113,11 @@ impl Default for EngineOptions {
 
 impl EngineOptions {
     pub(super) fn check(&self) -> Result<()> {
-        let counts = [
-            ("max_tokens_limit", self.max_tokens_limit, 1),
-            ("ceiling_limit", self.ceiling_limit.unwrap_or(1), 1),
-            ("max_batch", self.max_batch, 1),
-            ("max_queue", self.max_queue, 0),
-            ("kv_cache_mb", self.kv_cache_mb.unwrap_or(1), 1),
-        ];
-        for (name, value, least) in counts {
-            if !(least..=LARGEST_COUNT).contains(&value) {
-                let message =
-                    format!("{name} must be from {least} to {LARGEST_COUNT}, not {value}");
-                return Err(InferenceError::invalid(name, message));
-            }
-        }
-        Ok(())
+        require_within("max_tokens_limit", self.max_tokens_limit, 1..=LARGEST_COUNT)?;
+        require_within("ceiling_limit", self.ceiling_limit.unwrap_or(1), 1..=LARGEST_COUNT)?;
+        require_within("max_batch", self.max_batch, 1..=LARGEST_COUNT)?;
+        require_within("max_queue", self.max_queue, 0..=LARGEST_COUNT)?;
+        require_within("kv_cache_mb", self.kv_cache_mb.unwrap_or(1), 1..=LARGEST_COUNT)
     }
 
     pub(super) fn load(&self, blocks: usize) -> Arc<Load> {

@@ -1,6 +1,5 @@
 //! What a caller asks for.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::EngineOptions;
@@ -9,7 +8,7 @@ use super::grammar::structured::StructuredOutput;
 use super::output::stop::StopStrings;
 use super::sampling::Sampling;
 use crate::error::Remedy::MaxTokensLimit;
-use crate::error::{InferenceError, Result};
+use crate::error::{InferenceError, Result, require_within};
 use crate::text::Chat;
 
 const DEFAULT_MAX_TOKENS: usize = 50;
@@ -376,14 +375,15 @@ impl SamplingParams {
             return Err(InferenceError::invalid("cache_salt", message));
         }
         let sampling = &self.sampling;
-        within("logprobs", self.scores.unwrap_or(0) as f64, 0.0..=MOST_ALTERNATIVES as f64)?;
-        within("temperature", sampling.temperature, 0.0..=100.0)?;
-        within("top_p", sampling.top_p, 0.0..=1.0)?;
-        within("min_p", sampling.min_p, 0.0..=1.0)?;
-        within("repetition_penalty", sampling.repetition_penalty, 0.01..=100.0)?;
-        within("presence_penalty", sampling.presence_penalty, -2.0..=2.0)?;
-        within("frequency_penalty", sampling.frequency_penalty, -2.0..=2.0)?;
-        sampling.logit_bias.values().try_for_each(|&by| within("logit_bias", by, -100.0..=100.0))
+        require_within("logprobs", self.scores.unwrap_or(0), 0..=MOST_ALTERNATIVES)?;
+        require_within("temperature", sampling.temperature, 0.0..=100.0)?;
+        require_within("top_p", sampling.top_p, 0.0..=1.0)?;
+        require_within("min_p", sampling.min_p, 0.0..=1.0)?;
+        require_within("repetition_penalty", sampling.repetition_penalty, 0.01..=100.0)?;
+        require_within("presence_penalty", sampling.presence_penalty, -2.0..=2.0)?;
+        require_within("frequency_penalty", sampling.frequency_penalty, -2.0..=2.0)?;
+        let mut biases = sampling.logit_bias.values();
+        biases.try_for_each(|&by| require_within("logit_bias", by, -100.0..=100.0))
     }
 
     pub fn token_lists(&self) -> [(&'static str, &[u32]); 2] {
@@ -398,14 +398,4 @@ impl SamplingParams {
     pub fn scores_prompt(&self) -> bool {
         self.echo && self.scores.is_some()
     }
-}
-
-fn within(name: &str, value: f64, range: RangeInclusive<f64>) -> Result<()> {
-    if range.contains(&value) {
-        return Ok(());
-    }
-    let ((least, most), value) = (range.into_inner(), format!("{value:?}"));
-    let value = value.trim_end_matches(".0");
-    let message = format!("{name} must be from {least} to {most}, not {value}");
-    Err(InferenceError::invalid(name, message))
 }

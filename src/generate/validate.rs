@@ -1,5 +1,6 @@
 //! Encoding a request and checking it against the Model, before the engine thread sees it.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use super::grammar::compiler::{Compilation, Compiler};
@@ -198,22 +199,28 @@ impl Validator {
         }
     }
 
+    /// The error for a Prompt whose `length` in Tokens fills the context.
+    fn no_room(&self, length: impl Display) -> InferenceError {
+        let limit = self.describe_context();
+        let problem =
+            format!("prompt has {length} Tokens, which leaves no room in {limit}: shorten it");
+        InferenceError::too_long("prompt", problem, self.context())
+    }
+
     fn max_tokens(&self, length: usize, wanted: Length) -> Result<usize> {
-        let (context, limit) = (self.context(), self.describe_context());
+        let context = self.context();
         let room = context.saturating_sub(length);
         match wanted {
             Length::UpTo(0) if length <= context => Ok(0),
-            _ if room == 0 => Err(self.too_long(
-                "prompt",
-                format!("prompt has {length} Tokens, which leaves no room in {limit}: shorten it"),
-            )),
-            Length::Asked(asked) if asked > room => Err(self.too_long(
-                "max_tokens",
-                format!(
+            _ if room == 0 => Err(self.no_room(length)),
+            Length::Asked(asked) if asked > room => {
+                let problem = format!(
                     "max_tokens is {asked}, but a Prompt of {length} Tokens leaves room for {room} \
-                     in {limit}: lower it or shorten the Prompt"
-                ),
-            )),
+                     in {}: lower it or shorten the Prompt",
+                    self.describe_context()
+                );
+                Err(InferenceError::too_long("max_tokens", problem, context))
+            }
             Length::Asked(asked) => Ok(asked),
             Length::UpTo(most) => Ok(most.min(self.options.max_tokens_limit).min(room)),
             Length::Ceiling(most) => {
@@ -285,22 +292,12 @@ impl Validator {
     fn require_fitting(&self, text: &str) -> Result<()> {
         let (bytes, context) = (text.len(), self.context());
         if bytes > context && bytes > context * self.tokenizer.longest_token() {
-            return Err(self.too_long(
-                "prompt",
-                format!(
-                    "prompt has {bytes} bytes, too many for {}: shorten it",
-                    self.describe_context()
-                ),
-            ));
+            let limit = self.describe_context();
+            let problem = format!("prompt has {bytes} bytes, too many for {limit}: shorten it");
+            return Err(InferenceError::too_long("prompt", problem, context));
         }
         if self.tokenizer.is_far_over(text, context)? {
-            let limit = self.describe_context();
-            return Err(self.too_long(
-                "prompt",
-                format!(
-                    "prompt has over {context} Tokens, which leaves no room in {limit}: shorten it"
-                ),
-            ));
+            return Err(self.no_room(format!("over {context}")));
         }
         Ok(())
     }
@@ -334,12 +331,5 @@ impl Validator {
             ),
         };
         Err(InferenceError::invalid(param, message))
-    }
-
-    /// Clients such as LiteLLM know this error by OpenAI's words.
-    fn too_long(&self, param: &str, message: String) -> InferenceError {
-        let message =
-            format!("{message}. This model's maximum context length is {} tokens", self.context());
-        InferenceError::refused(Some(param), "context_length_exceeded", message)
     }
 }
