@@ -15,9 +15,8 @@ pub use self::options::EncoderOptions;
 pub use self::prepared::PreparedTexts;
 pub use self::request::EncodeRequest;
 use self::scheduler::{ScheduledText, Scheduler, TextGroup};
-use self::validate::Validator;
 use crate::error::{InferenceError, Result};
-use crate::model::{Encoder, ModelKind};
+use crate::model::{Encoder, ModelKind, PoolingConfig};
 use crate::ops::KvStore;
 use crate::runtime::{EngineHandle, Load, ModelFacts, Permits, Seat, Tenant};
 
@@ -39,7 +38,7 @@ use crate::runtime::{EngineHandle, Load, ModelFacts, Permits, Seat, Tenant};
 pub struct EncoderEngine {
     handle: EngineHandle,
     inbox: mpsc::Sender<TextGroup>,
-    validator: Arc<Validator>,
+    config: Arc<PoolingConfig>,
 }
 
 impl Deref for EncoderEngine {
@@ -58,14 +57,13 @@ impl EncoderEngine {
             let message = "max_batch must be at least 1, not 0";
             return Err(InferenceError::invalid("max_batch", message));
         }
-        let (tokenizer, config) = (Arc::clone(encoder.tokenizer()), Arc::clone(&encoder.config));
+        let config = Arc::clone(&encoder.config);
         let facts = ModelFacts {
             device: encoder.device(),
-            tokenizer: Arc::clone(&tokenizer),
+            tokenizer: Arc::clone(&encoder.tokenizer),
             max_sequence_length: config.longest,
             vocabulary_size: encoder.vocabulary(),
         };
-        let validator = Arc::new(Validator { tokenizer, config, vocabulary: encoder.vocabulary() });
         let load = Load::new(Permits::new(max_batch.saturating_add(max_queue), queue_timeout), 0);
         let (scheduler, (sender, inbox)) =
             (Scheduler::new(max_batch, Arc::clone(&load)), mpsc::channel());
@@ -74,7 +72,7 @@ impl EncoderEngine {
             Ok(EncoderCore { encoder, store, inbox, scheduler, seat })
         };
         let handle = EngineHandle::spawn(facts, load, set_up, EncoderCore::run)?;
-        Ok(Self { handle, inbox: sender, validator })
+        Ok(Self { handle, inbox: sender, config })
     }
 
     /// As [`Engine::for_tenant`](crate::Engine::for_tenant).
@@ -84,12 +82,12 @@ impl EncoderEngine {
 
     /// [`ModelKind::Embedder`] or [`ModelKind::Reranker`].
     pub fn kind(&self) -> ModelKind {
-        self.validator.config.kind
+        self.config.kind
     }
 
     /// How many numbers a vector has.
     pub fn dimensions(&self) -> usize {
-        self.validator.config.dimensions
+        self.config.dimensions
     }
 
     /// Checks and encodes `request`. Fails with [`InferenceError::Overloaded`] at once if the queue is
@@ -97,8 +95,8 @@ impl EncoderEngine {
     /// blocking thread.
     pub fn prepare(&self, request: &EncodeRequest) -> Result<PreparedTexts> {
         let permit = self.admit()?;
-        let (group, answer) =
-            TextGroup::new(self.validator.check(request)?, request.dimensions, permit);
+        let inputs = validate::check(request, &self.handle, &self.config)?;
+        let (group, answer) = TextGroup::new(inputs, request.dimensions, permit);
         Ok(PreparedTexts { inbox: self.inbox.clone(), group, answer })
     }
 

@@ -1,11 +1,10 @@
 //! Encoding a request's texts and checking them against the Encoder, before the engine thread sees them.
 
-use std::sync::Arc;
-
 use super::request::{EncodeRequest, Inputs};
 use crate::error::Remedy::Truncate;
-use crate::error::{InferenceError, Result};
+use crate::error::{InferenceError, Result, require_within};
 use crate::model::{EncoderInput, ModelKind, PoolingConfig};
+use crate::runtime::EngineHandle;
 use crate::text::Tokenizer;
 
 const MOST_TEXTS: usize = 2048;
@@ -16,28 +15,23 @@ const BYTES_A_TOKEN: usize = 64;
 const LEAST_READ: usize = 128 << 10;
 
 /// A text's Tokens. Of a very long text only the start is encoded, which is more than the Model can take.
-#[derive(Clone, Copy)]
-struct Encoded<'a> {
-    ids: &'a [u32],
+struct Encoded {
+    ids: Vec<u32>,
     /// About how many Tokens the whole text has, if `ids` are only its start.
     estimate: Option<usize>,
 }
 
-impl Encoded<'_> {
-    fn length(self) -> usize {
+impl Encoded {
+    fn length(&self) -> usize {
         self.estimate.unwrap_or(self.ids.len())
     }
 }
 
-pub(super) struct Validator {
-    pub tokenizer: Arc<Tokenizer>,
-    pub config: Arc<PoolingConfig>,
-    pub vocabulary: usize,
-}
-
 /// What one request's inputs have in common.
 struct Shaping<'a> {
-    validator: &'a Validator,
+    tokenizer: &'a Tokenizer,
+    config: &'a PoolingConfig,
+    vocabulary: usize,
     /// The request's field that holds the inputs.
     field: &'static str,
     truncation: Option<usize>,
@@ -45,50 +39,51 @@ struct Shaping<'a> {
     special: usize,
 }
 
-impl Validator {
-    pub fn check(&self, request: &EncodeRequest) -> Result<Vec<EncoderInput>> {
-        let (field, count, kind) = match &request.inputs {
-            Inputs::Texts(texts) => ("input", texts.len(), ModelKind::Embedder),
-            Inputs::Tokens(lists) => ("input", lists.len(), ModelKind::Embedder),
-            Inputs::Pairs { documents, .. } => ("documents", documents.len(), ModelKind::Reranker),
-        };
-        let PoolingConfig { kind: own, dimensions: most, .. } = *self.config;
-        if kind != own {
-            let message =
-                format!("the Model is {}, not {}", own.with_article(), kind.with_article());
-            return Err(InferenceError::refused(Some("model"), "wrong_model_kind", message));
-        }
-        if count > MOST_TEXTS {
-            let message =
-                format!("{field} has {count} texts, but may have {MOST_TEXTS}: split the request");
-            return Err(InferenceError::invalid(field, message));
-        }
-        if let Some(asked) = request.dimensions.filter(|asked| !(1..=most).contains(asked)) {
-            let message = format!("dimensions must be from 1 to {most}, not {asked}");
-            return Err(InferenceError::invalid("dimensions", message));
-        }
-        let special =
-            self.tokenizer.frame(&[], (kind == ModelKind::Reranker).then_some(&[]))?.0.len();
-        if let Some(asked) = request.truncation.filter(|&asked| asked <= special) {
-            let message = format!(
-                "truncate_prompt_tokens must be over the {special} special Tokens, not {asked}"
-            );
-            return Err(InferenceError::invalid("truncate_prompt_tokens", message));
-        }
-        let shaping = Shaping { validator: self, field, truncation: request.truncation, special };
-        let prompt = self.prompt(request.prompt_name.as_ref())?;
-        match &request.inputs {
-            Inputs::Texts(texts) => shaping.texts(prompt, texts),
-            Inputs::Tokens(_) if request.prompt_name.is_some() => {
-                Err(InferenceError::invalid("prompt_name", "prompt_name needs text, not Token ids"))
-            }
-            Inputs::Tokens(lists) => shaping.tokens(lists),
-            Inputs::Pairs { query, documents } => shaping.pairs(prompt, query, documents),
-        }
+pub(super) fn check(
+    request: &EncodeRequest,
+    engine: &EngineHandle,
+    config: &PoolingConfig,
+) -> Result<Vec<EncoderInput>> {
+    let (field, count, kind) = match &request.inputs {
+        Inputs::Texts(texts) => ("input", texts.len(), ModelKind::Embedder),
+        Inputs::Tokens(lists) => ("input", lists.len(), ModelKind::Embedder),
+        Inputs::Pairs { documents, .. } => ("documents", documents.len(), ModelKind::Reranker),
+    };
+    let own = config.kind;
+    if kind != own {
+        let message = format!("the Model is {}, not {}", own.with_article(), kind.with_article());
+        return Err(InferenceError::refused(Some("model"), "wrong_model_kind", message));
     }
+    if count > MOST_TEXTS {
+        let message =
+            format!("{field} has {count} texts, but may have {MOST_TEXTS}: split the request");
+        return Err(InferenceError::invalid(field, message));
+    }
+    require_within("dimensions", request.dimensions.unwrap_or(1), 1..=config.dimensions)?;
+    let (tokenizer, vocabulary) = (engine.tokenizer(), engine.vocabulary_size());
+    let special = tokenizer.frame(&[], (kind == ModelKind::Reranker).then_some(&[]))?.0.len();
+    if let Some(asked) = request.truncation.filter(|&asked| asked <= special) {
+        let message = format!(
+            "truncate_prompt_tokens must be over the {special} special Tokens, not {asked}"
+        );
+        return Err(InferenceError::invalid("truncate_prompt_tokens", message));
+    }
+    let shaping =
+        Shaping { tokenizer, config, vocabulary, field, truncation: request.truncation, special };
+    let prompt = shaping.prompt(request.prompt_name.as_ref())?;
+    match &request.inputs {
+        Inputs::Texts(texts) => shaping.texts(prompt, texts),
+        Inputs::Tokens(_) if request.prompt_name.is_some() => {
+            Err(InferenceError::invalid("prompt_name", "prompt_name needs text, not Token ids"))
+        }
+        Inputs::Tokens(lists) => shaping.tokens(lists),
+        Inputs::Pairs { query, documents } => shaping.pairs(prompt, query, documents),
+    }
+}
 
+impl Shaping<'_> {
     fn prompt(&self, name: Option<&String>) -> Result<&str> {
-        let PoolingConfig { prompts, default_prompt, .. } = &*self.config;
+        let PoolingConfig { prompts, default_prompt, .. } = self.config;
         let Some(name) = name.or(default_prompt.as_ref()) else { return Ok("") };
         prompts.get(name).map(String::as_str).ok_or_else(|| {
             let known = Vec::from_iter(prompts.keys().map(String::as_str)).join(", ");
@@ -99,11 +94,9 @@ impl Validator {
             InferenceError::invalid("prompt_name", message)
         })
     }
-}
 
-impl Shaping<'_> {
     fn texts(&self, prompt: &str, texts: &[String]) -> Result<Vec<EncoderInput>> {
-        let Validator { tokenizer, config, .. } = self.validator;
+        let Self { tokenizer, config, .. } = self;
         let mut skipped = 0;
         if !prompt.is_empty() && !config.pools_prompt {
             let ids = tokenizer.encode(prompt, true)?;
@@ -111,8 +104,7 @@ impl Shaping<'_> {
                 ids.len() - usize::from(ids.last().is_some_and(|&id| tokenizer.is_special(id)));
         }
         let shape = |(index, text): (usize, &String)| {
-            let (ids, estimate) = self.encode(prompt, text, &self.place(index))?;
-            let input = self.fit(index, Encoded { ids: &ids, estimate }, None)?;
+            let input = self.fit(index, &self.encode(prompt, text, &self.place(index))?, None)?;
             Ok(EncoderInput { skipped: skipped.min(input.ids.len() - 1), ..input })
         };
         texts.iter().enumerate().map(shape).collect()
@@ -120,14 +112,14 @@ impl Shaping<'_> {
 
     /// Another Tokenizer's ids would give a wrong vector. They are recognised by lacking this Tokenizer's special Tokens.
     fn tokens(&self, lists: &[Vec<u32>]) -> Result<Vec<EncoderInput>> {
-        let (frame, _) = self.validator.tokenizer.frame(&[u32::MAX], None)?;
+        let (frame, _) = self.tokenizer.frame(&[u32::MAX], None)?;
         let mut sides = frame.split(|&id| id == u32::MAX);
         let (before, after) = (sides.next().unwrap_or_default(), sides.next().unwrap_or_default());
         let shape = |(index, ids): (usize, &Vec<u32>)| {
-            let vocabulary = self.validator.vocabulary;
+            let vocabulary = self.vocabulary;
             let inner = ids.strip_prefix(before).and_then(|rest| rest.strip_suffix(after));
             match inner.filter(|inner| inner.iter().all(|&id| (id as usize) < vocabulary)) {
-                Some(ids) => self.fit(index, Encoded { ids, estimate: None }, None),
+                Some(ids) => self.fit(index, &Encoded { ids: ids.into(), estimate: None }, None),
                 None => Err(InferenceError::invalid(
                     self.field,
                     format!(
@@ -143,11 +135,9 @@ impl Shaping<'_> {
     }
 
     fn pairs(&self, prompt: &str, query: &str, documents: &[String]) -> Result<Vec<EncoderInput>> {
-        let (ids, estimate) = self.encode(prompt, query, "query")?;
-        let query = Encoded { ids: &ids, estimate };
+        let query = self.encode(prompt, query, "query")?;
         let shape = |(index, document): (usize, &String)| {
-            let (ids, estimate) = self.encode("", document, &self.place(index))?;
-            self.fit(index, query, Some(Encoded { ids: &ids, estimate }))
+            self.fit(index, &query, Some(&self.encode("", document, &self.place(index))?))
         };
         documents.iter().enumerate().map(shape).collect()
     }
@@ -156,11 +146,10 @@ impl Shaping<'_> {
         format!("{}[{index}]", self.field)
     }
 
-    /// The `ids` and the `estimate` of an [`Encoded`].
-    fn encode(&self, prompt: &str, text: &str, place: &str) -> Result<(Vec<u32>, Option<usize>)> {
-        let (text, longest) = ([prompt, text].concat(), self.validator.config.longest);
+    fn encode(&self, prompt: &str, text: &str, place: &str) -> Result<Encoded> {
+        let (text, longest) = ([prompt, text].concat(), self.config.longest);
         let most = LEAST_READ.max(BYTES_A_TOKEN * longest);
-        let (ids, read) = self.validator.tokenizer.encode_start(&text, longest, most)?;
+        let (ids, read) = self.tokenizer.encode_start(&text, longest, most)?;
         if read < text.len() && ids.len() < longest {
             let message = format!(
                 "{place} has hardly a Token in its first {most} bytes: remove its padding, or split it"
@@ -168,29 +157,24 @@ impl Shaping<'_> {
             return Err(InferenceError::invalid(place.split('[').next().unwrap_or(place), message));
         }
         let estimate = (read < text.len()).then(|| ids.len() * text.len() / read);
-        Ok((ids, estimate))
+        Ok(Encoded { ids, estimate })
     }
 
     /// Of a pair, the longer text is cut first, as in transformers.
-    fn fit(&self, index: usize, first: Encoded, second: Option<Encoded>) -> Result<EncoderInput> {
-        let Validator { tokenizer, config, vocabulary } = self.validator;
+    fn fit(&self, index: usize, first: &Encoded, second: Option<&Encoded>) -> Result<EncoderInput> {
+        let Self { tokenizer, config, vocabulary, .. } = self;
         let (a, b, longest) = (first.length(), second.map_or(0, Encoded::length), config.longest);
         let room = self.truncation.unwrap_or(usize::MAX).min(longest) - self.special;
         if a + b > room && self.truncation.is_none() {
             let about =
                 first.estimate.or(second.and_then(|text| text.estimate)).map_or("", |_| "about ");
             let with = if second.is_some() { " with the query" } else { "" };
-            let message = format!(
-                "{} has {about}{} Tokens{with}: split it, or have its end cut off ({Truncate}). This \
-                 model's maximum context length is {longest} tokens",
+            let problem = format!(
+                "{} has {about}{} Tokens{with}: split it, or have its end cut off ({Truncate})",
                 self.place(index),
                 a + b + self.special
             );
-            return Err(InferenceError::refused(
-                Some(self.field),
-                "context_length_exceeded",
-                message,
-            ));
+            return Err(InferenceError::too_long(self.field, problem, longest));
         }
         let shorter = a.min(b).min(room / 2);
         let longer = a.max(b).min(room - shorter);

@@ -17,7 +17,7 @@ use crate::text::Tokenizer;
 /// [`EncoderEngine`](crate::EncoderEngine) runs it.
 pub struct Encoder {
     pub(super) common: Common,
-    pub(super) tokenizer: Arc<Tokenizer>,
+    pub(crate) tokenizer: Arc<Tokenizer>,
     pub(super) backbone: Backbone,
     pub(super) classifier: Option<Classifier>,
     pub(crate) config: Arc<PoolingConfig>,
@@ -47,10 +47,6 @@ impl Encoder {
     /// As [`Model::system_fingerprint`](crate::Model::system_fingerprint). Store it with any index of the vectors.
     pub fn system_fingerprint(&self) -> Result<String> {
         self.common.system_fingerprint(None)
-    }
-
-    pub(crate) fn tokenizer(&self) -> &Arc<Tokenizer> {
-        &self.tokenizer
     }
 
     pub(crate) fn vocabulary(&self) -> usize {
