@@ -71,36 +71,28 @@ impl Download<'_> {
     /// Downloads into `staging`. `None` if the repository has no such file.
     pub fn run(&self, staging: &Path) -> Result<Option<Staged>> {
         let mut uses_xet = self.remote.environment.uses_xet;
-        let received =
-            || entries(staging).filter_map(|path| Some(path.metadata().ok()?.len())).sum();
-        let outcome = self.retrying(|| block_on(self.attempt(staging, &mut uses_xet)), received)?;
-        outcome.map_err(|failure| {
-            if matches!(failure, Failure::Disk(_)) {
-                let _ = fs::remove_dir_all(staging);
-            }
-            self.give_up(failure)
-        })
+        self.retrying(Some(staging), || block_on(self.attempt(staging, &mut uses_xet)))
     }
 
     /// Whether the repository has the file.
     pub fn probe(&self) -> Result<bool> {
-        let outcome = self.retrying(|| block_on(self.describe()), || 0)?;
-        outcome.map(|found| found.is_some()).map_err(|failure| self.give_up(failure))
+        Ok(self.retrying(None, || block_on(self.describe()))?.is_some())
     }
 
-    /// Repeats an `attempt` until it works or fails for good. Progress in bytes `received` resets the count.
+    /// Repeats an `attempt` until it works or fails for good. New bytes in `staging` reset the count.
     fn retrying<T>(
         &self,
+        staging: Option<&Path>,
         mut attempt: impl FnMut() -> Result<Result<T, Failure>>,
-        received: impl Fn() -> u64,
-    ) -> Result<Result<T, Failure>> {
+    ) -> Result<T> {
         let (mut failures, mut waits, mut furthest) = (0, 0, 0);
         loop {
             let failure = match attempt()? {
                 Err(failure) => failure,
-                done => return Ok(done),
+                Ok(done) => return Ok(done),
             };
-            let length = received();
+            let staged = staging.into_iter().flat_map(entries);
+            let length: u64 = staged.filter_map(|path| Some(path.metadata().ok()?.len())).sum();
             if furthest > 0 && length > furthest {
                 (failures, waits) = (0, 0);
             }
@@ -121,7 +113,12 @@ impl Download<'_> {
                     waits += 1;
                     Duration::from_secs(seconds)
                 }
-                failure => return Ok(Err(failure)),
+                failure => {
+                    if let (Failure::Disk(_), Some(staging)) = (&failure, staging) {
+                        let _ = fs::remove_dir_all(staging);
+                    }
+                    return Err(self.give_up(failure));
+                }
             };
             std::thread::sleep(pause);
         }
