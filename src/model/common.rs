@@ -1,10 +1,14 @@
 //! What a loaded Model of any kind has.
 
+use std::env::current_exe;
 use std::fmt;
 use std::sync::Arc;
 
+use sha2::Digest;
+
 use super::fingerprint::Origin;
 use crate::error::Result;
+use crate::hub::checksum::sha256;
 use crate::ops::Backend;
 use crate::runtime::Turns;
 use crate::runtime::ledger::Share;
@@ -23,13 +27,20 @@ impl Common {
         let backend = &self.backend;
         let gpu = backend.gpu_memory().map(|gpu| gpu.kind());
         let kernels = (!backend.has_cpu_bits()).then_some((backend.kernels(), gpu));
-        self.origin.fingerprint(adapters, &format!("{:?}", (kernels, backend.precision())), true)
+        let hasher =
+            self.origin.hasher(adapters, &format!("{:?}", (kernels, backend.precision())))?;
+        // Linux's link still opens when an upgrade has replaced the file.
+        let program =
+            if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { current_exe()? };
+        Ok(hasher.chain_update(sha256(&program)?).finalize().into())
     }
 
     pub fn system_fingerprint(&self, adapter: Option<&Origin>) -> Result<String> {
         let (backend, adapters) = (&self.backend, adapter.as_slice());
         let hash = match backend.has_cpu_bits() {
-            true => self.origin.fingerprint(adapters, &backend.precision().to_string(), false)?,
+            true => {
+                self.origin.hasher(adapters, &backend.precision().to_string())?.finalize().into()
+            }
             false => self.fingerprint(adapters)?,
         };
         Ok(format!("fp_{}", hex::encode(&hash[..8])))

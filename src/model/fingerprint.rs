@@ -70,28 +70,13 @@ impl Origin {
         Self { revision: source.revision(), files, content: OnceLock::new() }
     }
 
-    /// A hash of the files' content, the `adapters`' and the `backend`'s description. `with_program`
-    /// adds the running executable.
-    pub fn fingerprint(
-        &self,
-        adapters: &[&Self],
-        backend: &str,
-        with_program: bool,
-    ) -> Result<[u8; 32]> {
+    /// An unfinished hash of the files' content, the `backend`'s description and the `adapters`' content.
+    pub fn hasher(&self, adapters: &[&Self], backend: &str) -> Result<Sha256> {
         let mut hash = Sha256::new_with_prefix(self.content()?).chain_update(backend);
         for adapter in adapters {
             hash.update(adapter.content()?);
         }
-        if with_program {
-            // Linux's link still opens when an upgrade has replaced the file.
-            let program = if cfg!(target_os = "linux") {
-                "/proc/self/exe".into()
-            } else {
-                std::env::current_exe()?
-            };
-            hash.update(sha256(&program)?);
-        }
-        Ok(hash.finalize().into())
+        Ok(hash)
     }
 
     fn content(&self) -> Result<[u8; 32]> {
