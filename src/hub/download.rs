@@ -8,10 +8,8 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::checksum;
-use super::environment::Environment;
 use super::failure::Failure;
-use super::http;
-use super::http::{Lookup, Metadata, RemoteFile};
+use super::http::{Lookup, Metadata, Remote};
 use super::listing::Listing;
 use super::xet;
 use crate::error::Remedy::ModelOption;
@@ -47,12 +45,10 @@ pub(super) fn is_commit(revision: &str) -> bool {
 }
 
 pub(super) struct Download<'a> {
-    pub environment: &'a Environment,
+    pub remote: Remote<'a>,
     pub report: &'a Option<Report>,
-    pub id: &'a str,
     /// The repository, for messages.
     pub label: String,
-    pub revision: &'a str,
     pub name: &'a str,
     /// What the file must hash to. Without one, it must match the checksum that the server gives.
     pub checksum: Option<&'static str>,
@@ -67,45 +63,36 @@ pub(super) struct Staged {
 }
 
 /// One attempt at a commit's listing. Without a listing, each missing file is asked for by name.
-pub(super) fn try_listing(environment: &Environment, id: &str, commit: &str) -> Option<Listing> {
-    let attempt = async { timeout(LISTING_TIMEOUT, http::list(environment, id, commit)).await };
-    block_on(attempt).ok()?.ok()?.ok()
+pub(super) fn try_listing(remote: &Remote) -> Option<Listing> {
+    block_on(async { timeout(LISTING_TIMEOUT, remote.list()).await }).ok()?.ok()?.ok()
 }
 
 impl Download<'_> {
     /// Downloads into `staging`. `None` if the repository has no such file.
     pub fn run(&self, staging: &Path) -> Result<Option<Staged>> {
-        let mut uses_xet = self.environment.uses_xet;
-        let received =
-            || entries(staging).filter_map(|path| Some(path.metadata().ok()?.len())).sum();
-        let outcome = self.retrying(|| block_on(self.attempt(staging, &mut uses_xet)), received)?;
-        outcome.map_err(|failure| {
-            if matches!(failure, Failure::Disk(_)) {
-                let _ = fs::remove_dir_all(staging);
-            }
-            self.give_up(failure)
-        })
+        let mut uses_xet = self.remote.environment.uses_xet;
+        self.retrying(Some(staging), || block_on(self.attempt(staging, &mut uses_xet)))
     }
 
     /// Whether the repository has the file.
     pub fn probe(&self) -> Result<bool> {
-        let outcome = self.retrying(|| block_on(self.describe()), || 0)?;
-        outcome.map(|found| found.is_some()).map_err(|failure| self.give_up(failure))
+        Ok(self.retrying(None, || block_on(self.describe()))?.is_some())
     }
 
-    /// Repeats an `attempt` until it works or fails for good. Progress in bytes `received` resets the count.
+    /// Repeats an `attempt` until it works or fails for good. New bytes in `staging` reset the count.
     fn retrying<T>(
         &self,
+        staging: Option<&Path>,
         mut attempt: impl FnMut() -> Result<Result<T, Failure>>,
-        received: impl Fn() -> u64,
-    ) -> Result<Result<T, Failure>> {
+    ) -> Result<T> {
         let (mut failures, mut waits, mut furthest) = (0, 0, 0);
         loop {
             let failure = match attempt()? {
                 Err(failure) => failure,
-                done => return Ok(done),
+                Ok(done) => return Ok(done),
             };
-            let length = received();
+            let staged = staging.into_iter().flat_map(entries);
+            let length: u64 = staged.filter_map(|path| Some(path.metadata().ok()?.len())).sum();
             if furthest > 0 && length > furthest {
                 (failures, waits) = (0, 0);
             }
@@ -126,7 +113,12 @@ impl Download<'_> {
                     waits += 1;
                     Duration::from_secs(seconds)
                 }
-                failure => return Ok(Err(failure)),
+                failure => {
+                    if let (Failure::Disk(_), Some(staging)) = (&failure, staging) {
+                        let _ = fs::remove_dir_all(staging);
+                    }
+                    return Err(self.give_up(failure));
+                }
             };
             std::thread::sleep(pause);
         }
@@ -134,12 +126,11 @@ impl Download<'_> {
 
     /// `None` only on evidence that the repository has no such file.
     async fn describe(&self) -> Result<Option<Metadata>, Failure> {
-        let is_absent = match self.remote()?.describe().await? {
+        let is_absent = match self.remote.describe(self.name).await? {
             Lookup::Found(metadata) => return Ok(Some(metadata)),
             _ if self.must_exist => false,
             Lookup::Absent => true,
-            Lookup::Unexplained => match http::list(self.environment, self.id, self.revision).await
-            {
+            Lookup::Unexplained => match self.remote.list().await {
                 Ok(listing) => !listing.has(self.name),
                 Err(Failure::Transient(cause)) => {
                     return Err(Failure::Transient(format!(
@@ -156,10 +147,6 @@ impl Download<'_> {
                 Err(Failure::Transient("the server answered 404 for a file that exists".into()))
             }
         }
-    }
-
-    fn remote(&self) -> Result<RemoteFile<'_>, Failure> {
-        RemoteFile::new(self.environment, self.id, self.revision, self.name)
     }
 
     /// Xet gets one try, since only plain HTTP can be resumed.
@@ -191,11 +178,8 @@ impl Download<'_> {
         };
         let progress = |done| report(done, size.unwrap_or(0));
         match has_xet && !blob.exists() && std::mem::take(uses_xet) {
-            true => {
-                xet::fetch(self.environment, self.id, self.revision, self.name, &blob, progress)
-                    .await?
-            }
-            false => self.remote()?.complete(&blob, size, progress).await?,
+            true => xet::fetch(&self.remote, self.name, &blob, progress).await?,
+            false => self.remote.complete(self.name, &blob, size, progress).await?,
         }
         if !checksum::matches(&blob, checksum)? {
             fs::remove_file(&blob)?;
@@ -218,8 +202,8 @@ impl Download<'_> {
             )),
             Failure::Gated => self.error(format!(
                 "the Model is gated: accept its licence at {}/{}, and set HF_TOKEN to a token of that account",
-                self.environment.endpoint.trim_end_matches('/'),
-                self.id
+                self.remote.environment.endpoint.as_str().trim_end_matches('/'),
+                self.remote.id
             )),
             Failure::Forbidden => self.error(
                 "the Hub refused access: check the id. For a private Model set HF_TOKEN to a token that may \
@@ -228,7 +212,7 @@ impl Download<'_> {
             Failure::NoSuchRevision => {
                 self.error("the Hub has no such Model or revision: check the name and revision")
             }
-            Failure::Disk(error) => self.environment.cache_error(error),
+            Failure::Disk(error) => self.remote.environment.cache_error(error),
         }
     }
 

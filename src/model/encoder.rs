@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::common::Common;
-use super::kind::ModelKind;
 use super::network::backbone::Backbone;
 use super::network::classifier::Classifier;
 use super::network::forward::{EncoderInput, ForwardBatch};
@@ -18,23 +17,13 @@ use crate::text::Tokenizer;
 /// [`EncoderEngine`](crate::EncoderEngine) runs it.
 pub struct Encoder {
     pub(super) common: Common,
-    pub(super) tokenizer: Arc<Tokenizer>,
+    pub(crate) tokenizer: Arc<Tokenizer>,
     pub(super) backbone: Backbone,
     pub(super) classifier: Option<Classifier>,
     pub(crate) config: Arc<PoolingConfig>,
 }
 
 impl Encoder {
-    /// The Hub id or folder that it came from.
-    pub fn name(&self) -> &str {
-        &self.common.name
-    }
-
-    /// [`ModelKind::Embedder`] or [`ModelKind::Reranker`].
-    pub fn kind(&self) -> ModelKind {
-        self.config.kind
-    }
-
     /// Where it runs. Never [`Device::Auto`].
     pub fn device(&self) -> Device {
         self.common.backend.device()
@@ -58,10 +47,6 @@ impl Encoder {
     /// As [`Model::system_fingerprint`](crate::Model::system_fingerprint). Store it with any index of the vectors.
     pub fn system_fingerprint(&self) -> Result<String> {
         self.common.system_fingerprint(None)
-    }
-
-    pub(crate) fn tokenizer(&self) -> &Arc<Tokenizer> {
-        &self.tokenizer
     }
 
     pub(crate) fn vocabulary(&self) -> usize {

@@ -8,9 +8,9 @@ use std::sync::OnceLock;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::chat::Chat;
+use super::chat::{Chat, Message, is_from};
 use super::hermes;
 use super::tojson;
 use super::tojson::LONGEST_OUTPUT;
@@ -56,9 +56,9 @@ impl Template {
     pub fn find(files: &TokenizerFiles, settings: &Config) -> Result<Option<Self>> {
         // Python reads the files in text mode.
         let read = |path: &PathBuf| read_text(path).map(|text| text.replace("\r\n", "\n"));
-        let default = files.named_templates.default.as_ref().or(files.chat_template.as_ref());
+        let default = files.default_template.as_ref().or(files.chat_template.as_ref());
         let mut default = default.map(read).transpose()?;
-        let mut for_tools = files.named_templates.tool_use.as_ref().map(read).transpose()?;
+        let mut for_tools = files.tool_use_template.as_ref().map(read).transpose()?;
         if default.is_none() {
             let found: Value = settings.get(NAME)?.unwrap_or_default();
             // Either the template, or several with their names.
@@ -164,10 +164,8 @@ impl Template {
     pub fn render(&self, chat: &Chat, special: &SpecialTokens) -> Result<String> {
         let (template, mut adapted) = (self.variant(chat), chat.clone());
         let capabilities = || template.capabilities(special);
-        let involves_tools = |message: &Map<String, Value>| {
-            message.contains_key("tool_calls")
-                || message.get("role").is_some_and(|role| role == "tool")
-        };
+        let involves_tools =
+            |message: &Message| is_from(message, "tool") || message.contains_key("tool_calls");
         if chat.messages.iter().any(involves_tools) && !capabilities().writes_calls {
             adapted.messages = hermes::spell_out(&chat.messages);
         }
