@@ -33,7 +33,7 @@ use serde_json::json;
 use vllm_inferencer::{InferenceError, Result, StructuredOutput};
 
 use self::entry::Tally;
-use self::journal::{Journal, Start};
+use self::journal::Journal;
 use self::layout::Layout;
 use self::pass::{RowProcessor, unwritable};
 use self::plan::Plan;
@@ -50,7 +50,7 @@ use crate::cli::interrupt::Interrupts;
 use crate::cli::job_flags::Format;
 use crate::cli::terminal::{self, count};
 
-pub fn run(args: &Args, path: &Path) -> Result<()> {
+pub fn run(args: &'static Args, path: &Path) -> Result<()> {
     let file = input::open(path)?;
     let output = args.job.output.as_deref().filter(|&output| output != "-");
     if args.job.retry_failed && output.is_none() {
@@ -87,7 +87,7 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
 }
 
 fn run_to_stdout(
-    args: &Args,
+    args: &'static Args,
     reading: Reading,
     text: TextFile,
     total: Option<usize>,
@@ -101,21 +101,21 @@ fn run_to_stdout(
     Ok(tally)
 }
 
-fn run_to_file(args: &Args, file: &File, input: &Rereadable, output: &Path) -> Result<Tally> {
-    let start = match &args.job {
-        job if job.overwrite => Start::Overwrite,
-        job if job.retry_failed => Start::RetryFailed,
-        _ => Start::Resume,
-    };
+fn run_to_file(
+    args: &'static Args,
+    file: &File,
+    input: &Rereadable,
+    output: &Path,
+) -> Result<Tally> {
     let version_1_format = journal::peek(output)
-        .filter(|entry| start != Start::Overwrite && entry.version_1_rows.is_some())
+        .filter(|entry| !args.job.overwrite && entry.version_1_rows.is_some())
         .filter(|entry| *entry.setting("input_sha256") == input.sha256)
         .and_then(|entry| Format::deserialize(entry.setting("input_format")).ok());
     let reading = Reading::detect(&input.path, &mut input.text(), &args.job, version_1_format)?;
     let survey = Survey::of(&reading, input.text())?;
     let mut layout = file_layout(args, reading.format, output, &survey, input.has_bom)?;
 
-    let mut journal = Journal::open(output, file, start)?;
+    let mut journal = Journal::open(output, file, &args.job)?;
     let own = json!({"input_sha256": input.sha256, "input_format": reading.format});
     journal.require(json::fields_of(&own)?.into_iter().chain(plan::settings(args)?).collect())?;
     let chosen_limit = usize::deserialize(journal.entry().setting("max_tokens")).ok();
@@ -141,7 +141,7 @@ fn run_to_file(args: &Args, file: &File, input: &Rereadable, output: &Path) -> R
     )?;
 
     let mut processor = RowProcessor { reading, layout, answerer, ahead, tokens: 0 };
-    if start == Start::RetryFailed && journal.tally().failed > 0 {
+    if args.job.retry_failed && journal.tally().failed > 0 {
         terminal::say(format_args!("retrying {}", count(journal.tally().failed, "failed row")));
         let mut draft = journal.draft()?;
         let copied = draft.tally().rows;

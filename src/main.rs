@@ -40,10 +40,11 @@ struct Command {
 }
 
 fn main() -> ExitCode {
-    let Command { args, server } = cli::read_flags();
+    // Leaked, so that a job's reader thread can borrow the flags.
+    let Command { args, server } = &*Box::leak(Box::new(cli::read_flags()));
     Remedy::set_wording(api::flags::flag_for);
-    size_candle_pools(&args);
-    let code = match run(&args, &server) {
+    size_candle_pools(args);
+    let code = match run(args, server) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             cli::say_error(&error);
@@ -55,7 +56,7 @@ fn main() -> ExitCode {
     code
 }
 
-fn run(args: &Args, server: &ServerOptions) -> Result<()> {
+fn run(args: &'static Args, server: &ServerOptions) -> Result<()> {
     let mode = args.mode();
     logging::start_logging(matches!(mode, Mode::Serve), args.log_format)?;
     match &mode {

@@ -42,7 +42,7 @@ impl Truncation {
 }
 
 /// The settings that are both flags and fields of a body.
-#[derive(Clone, clap::Args, Deserialize, Serialize, ToSchema)]
+#[derive(clap::Args, Deserialize, Serialize, ToSchema)]
 #[group(requires = "embed")]
 pub struct VectorSettings {
     /// Keep only the first N numbers of each vector, normalised again if the Model normalises

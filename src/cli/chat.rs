@@ -24,8 +24,8 @@ Ctrl-C     stops a reply, or clears the line
 /// Old turns are dropped until the reply has room for this many Tokens, or a quarter of the context if that is less.
 const ROOM_TO_REPLY: usize = 512;
 
-struct Conversation {
-    printer: Printer,
+struct Conversation<'a> {
+    printer: Printer<'a>,
     request: Request,
     /// What comes before the first turn.
     start: Chat,
@@ -48,7 +48,7 @@ pub fn run(args: &Args) -> Result<()> {
     if stdin().is_terminal() { conversation.at_terminal() } else { conversation.through_pipe() }
 }
 
-impl Conversation {
+impl Conversation<'_> {
     fn through_pipe(mut self) -> Result<()> {
         let mut lines = TextFile::open("-".as_ref())?;
         while let Some(line) = lines.next_line()? {

@@ -48,7 +48,7 @@ fn read_schema(file_or_json: &str) -> Result<StructuredOutput> {
     serde_json::from_str(&text).map(StructuredOutput::JsonSchema).map_err(unreadable)
 }
 
-#[derive(Clone, clap::Args, Serialize)]
+#[derive(clap::Args, Serialize)]
 #[group(requires = "chat")]
 pub struct Setting {
     /// The system message of --chat

@@ -19,28 +19,22 @@ use crate::service::loading::Hashing;
 use crate::service::registry::ModelRegistry;
 
 /// An Engine whose answers are printed.
-pub struct Printer {
+pub struct Printer<'a> {
     pub engine: Engine,
     pub description: String,
-    json: bool,
-    /// Whether stdout must have nothing but the structured output.
-    is_structured: bool,
-    /// The labels whose probabilities are wanted.
-    labels: Option<Vec<String>>,
+    args: &'a Args,
 }
 
-impl Printer {
-    /// Loads the Model, unless a request `like` this can be refused without waiting for a download.
-    pub fn start(args: &Args, like: &Request) -> Result<Self> {
+impl<'a> Printer<'a> {
+    /// Loads the Model. Checks the `sample` request first, so that a refusal need not wait for a download.
+    pub fn start(args: &'a Args, sample: &Request) -> Result<Self> {
         let setup = args.models.one(ModelKind::Generator)?;
-        like.check_without_model(&setup.options)?;
+        sample.check_without_model(&setup.options)?;
         let models = ModelRegistry::load(setup, Hashing::None)?;
         Ok(Self {
             engine: models.find(args.models.default_adapter())?.generator()?.clone(),
             description: models.first().loaded()?.description.clone(),
-            json: args.json || args.logprobs,
-            is_structured: args.form.is_given(),
-            labels: args.labels().map(Vec::from),
+            args,
         })
     }
 
@@ -51,9 +45,12 @@ impl Printer {
         opening: &str,
         mut interrupts: Option<&mut Interrupts>,
     ) -> Result<Reply> {
+        let is_json = self.args.json || self.args.logprobs;
+        // With structured output, stdout must have nothing else.
+        let is_structured = self.args.form.is_given();
         let context = prepared.prompt_ids().next().unwrap_or_default().to_vec();
         let (mut generation, mut text) = (prepared.start()?, String::new());
-        let show = |text: &str| if self.json { Ok(()) } else { print(text) };
+        let show = |text: &str| if is_json { Ok(()) } else { print(text) };
         show(opening)?;
         let response = loop {
             let next = match &mut interrupts {
@@ -64,8 +61,8 @@ impl Printer {
                 return show("\n").map(|()| Reply { text, response: None });
             };
             match next.unwrap_or_else(|| Err(no_answer())).map(|(_, event)| event) {
-                Ok(Event::Part(ReplyPart::Content(piece))) if self.is_structured => show(&piece)?,
-                Ok(Event::Text { text: piece, .. }) if self.is_structured => text += &piece,
+                Ok(Event::Part(ReplyPart::Content(piece))) if is_structured => show(&piece)?,
+                Ok(Event::Text { text: piece, .. }) if is_structured => text += &piece,
                 Ok(Event::Text { text: piece, .. }) => show(&piece).map(|()| text += &piece)?,
                 Ok(Event::Done(response)) => break response,
                 Ok(_) => {}
@@ -75,12 +72,12 @@ impl Printer {
 
         let shares =
             |labels| block_on(labels::probabilities(&self.engine, context, &response, labels));
-        let is_cut = self.is_structured && response.finish_reason == FinishReason::Length;
+        let is_cut = is_structured && response.finish_reason == FinishReason::Length;
         let printed = Printed {
             response: &response,
-            probabilities: self.labels.as_deref().filter(|_| !is_cut).map(shares).transpose()?,
+            probabilities: self.args.labels().filter(|_| !is_cut).map(shares).transpose()?,
         };
-        print(format_args!("{}\n", if self.json { to_json(&printed)? } else { String::new() }))?;
+        print(format_args!("{}\n", if is_json { to_json(&printed)? } else { String::new() }))?;
         if is_cut {
             let message = "the answer was cut before its form was complete: raise --max-tokens, and check any --stop";
             return Err(InferenceError::refused(None, "form_cut", message));

@@ -5,35 +5,33 @@ use vllm_inferencer::{EncodeRequest, InferenceError};
 
 use super::outcome::{Answerer, Outcome, Running, batch_body};
 use super::row::{Row, Task};
-use crate::api::embed::{Embedded, EmbeddingBody, Prompts, VectorSettings};
+use crate::api::embed::{Embedded, EmbeddingBody, Prompts};
 use crate::api::error::ApiError;
 use crate::api::json;
 use crate::api::openai::embeddings::Embeddings;
+use crate::cli::args::Args;
 use crate::service::registry::ModelRegistry;
 
 /// Embeds rows, with the CLI's flags as defaults.
 pub struct Embedding {
     pub models: ModelRegistry,
-    pub defaults: VectorSettings,
-    pub truncates: bool,
+    pub args: &'static Args,
 }
 
 impl Answerer for Embedding {
     fn start(&self, row: &Row) -> Result<Running, ApiError> {
+        let Args { vectors: defaults, truncate, .. } = self.args;
         let body: EmbeddingBody = match row.task.as_ref().map_err(InferenceError::clone)? {
             Task::Line(text) | Task::Made(text) => {
-                return self.run(
-                    &self.defaults.apply(EncodeRequest::embed([text])).truncate(self.truncates),
-                    row,
-                    None,
-                );
+                let request = defaults.apply(EncodeRequest::embed([text])).truncate(*truncate);
+                return self.run(&request, row, None);
             }
             Task::Batch(line) => json::typed(batch_body(line, &["/v1/embeddings"])?.0)?,
             Task::Body(body) => self.with_one_text(json::typed(body.clone())?)?,
         };
         let is_base64 =
             matches!(row.task, Ok(Task::Batch(_))).then(|| body.is_base64()).transpose()?;
-        self.run(&body.into_request(Some(&self.defaults), self.truncates)?, row, is_base64)
+        self.run(&body.into_request(Some(defaults), *truncate)?, row, is_base64)
     }
 }
 

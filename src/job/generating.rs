@@ -15,7 +15,7 @@ use crate::api::generate::{GenerateBody, no_answer};
 use crate::api::json::{self, Rest};
 use crate::api::openai::chat::ChatBody;
 use crate::api::openai::completions::CompletionBody;
-use crate::cli::form::Setting;
+use crate::cli::args::Args;
 use crate::cli::labels;
 use crate::service::registry::ModelRegistry;
 
@@ -34,24 +34,18 @@ static OPENAI_FIELDS: LazyLock<Vec<String>> = LazyLock::new(|| {
 /// Runs rows, with the CLI's flags as defaults.
 pub struct Generating {
     pub models: ModelRegistry,
-    /// For a row that names no Model.
-    pub default_adapter: Option<String>,
+    pub args: &'static Args,
     pub defaults: Defaults,
     /// Whether the job was begun with `--max-tokens`, so that replies of that length are wanted.
     pub has_chosen_limit: bool,
-    pub is_structured: bool,
-    /// With `--chat`.
-    pub setting: Option<Setting>,
-    /// The labels whose probabilities are wanted.
-    pub labels: Option<Vec<String>>,
-    /// Whether to leave out what differs from run to run.
+    /// Whether every run must write the same bytes, and so no timings or cache counts.
     pub is_repeatable: bool,
     pub created: u64,
 }
 
 impl Answerer for Generating {
     fn start(&self, row: &Row) -> Result<Running, ApiError> {
-        let is_chat = self.setting.is_some();
+        let is_chat = self.args.chat;
         let mut fields = match row.task.as_ref().map_err(InferenceError::clone)? {
             Task::Line(text) | Task::Made(text) => {
                 Rest::from_iter([("prompt".into(), text.as_str().into())])
@@ -96,26 +90,26 @@ impl Answerer for Generating {
 
 impl Generating {
     fn with_setting(&self, mut body: Rest) -> Rest {
-        self.setting.iter().for_each(|setting| setting.fill_in(&mut body));
+        self.args.setting.fill_in(&mut body);
         body
     }
 
     fn run<D: Dialect>(&self, fields: Rest, row: &Row, is_chat: bool) -> Result<Running, ApiError> {
         let (is_batch, has_own_form) = (matches!(row.task, Ok(Task::Batch(_))), sets_form(&fields));
-        let is_structured = self.is_structured || has_own_form;
+        let is_structured = self.args.form.is_given() || has_own_form;
         let must_end = is_structured || is_chat && !self.has_chosen_limit && !sets_limit(&fields);
         let mut defaults = self.defaults.clone();
         defaults.max_tokens = defaults.max_tokens.or(is_chat.then_some(CHAT_MAX_TOKENS));
         defaults.openai_sampling.take_if(|_| !is_batch);
 
         let body: D = json::typed(fields)?;
-        let model = self.models.find(body.model().or(self.default_adapter.as_deref()))?;
+        let model = self.models.find(body.model().or(self.args.models.default_adapter()))?;
         let form_field = body.form_field();
         let rename = |error: ApiError| error.renaming("structured_outputs", form_field);
         let (prepared, mut writer) = model
             .prepare(body, &defaults, &Tenant::default(), row.stamp(self.created))
             .map_err(rename)?;
-        let labels = self.labels.clone().filter(|_| !has_own_form);
+        let labels = self.args.labels().filter(|_| !has_own_form);
         let prompt_ids = prepared.prompt_ids().next().unwrap_or_default().to_vec();
         let (engine, is_repeatable) = (model.generator()?.clone(), self.is_repeatable);
         let mut generation = prepared.start().map_err(|error| rename(error.into()))?;
@@ -144,7 +138,7 @@ impl Generating {
                 outcome.fields.retain(|name, _| name != "time_ms" && name != "cached_tokens");
             }
             if let Some(labels) = labels.filter(|_| !first.is_cut()) {
-                let shares = labels::probabilities(&engine, prompt_ids, &first, &labels).await?;
+                let shares = labels::probabilities(&engine, prompt_ids, &first, labels).await?;
                 outcome.fields.insert("probabilities".into(), Value::Object(shares));
             }
             outcome.fields.extend(choices);

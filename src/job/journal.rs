@@ -19,6 +19,7 @@ use vllm_inferencer::{InferenceError, Result};
 use super::entry::{Entry, ModelName, Progress, Tally};
 use super::privacy::Readers;
 use crate::api::json::Rest;
+use crate::cli::job_flags::JobFlags;
 
 /// The settings that `--retry-failed` may change, since a row can fail on them.
 const LIMITS: [&str; 4] = ["max_tokens", "max_tokens_limit", "context_tokens", "truncate"];
@@ -38,13 +39,6 @@ pub struct Journal {
     is_new: bool,
     /// With `--retry-failed`, this run's values of the [`LIMITS`].
     retry_limits: Option<Rest>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Start {
-    Resume,
-    Overwrite,
-    RetryFailed,
 }
 
 fn journal_path(output: &Path) -> PathBuf {
@@ -68,7 +62,7 @@ pub fn peek(output: &Path) -> Option<Entry> {
 
 impl Journal {
     /// Locks the output, creating an empty file if there is none. Writes nothing yet.
-    pub fn open(path: &Path, input: &File, start: Start) -> Result<Self> {
+    pub fn open(path: &Path, input: &File, flags: &JobFlags) -> Result<Self> {
         if let Ok((own, input)) = path.metadata().and_then(|own| Ok((own, input.metadata()?))) {
             if (own.dev(), own.ino()) == (input.dev(), input.ino()) {
                 return Err(refuse(path, "is the input: name another --output"));
@@ -80,13 +74,13 @@ impl Journal {
                 ));
             }
         }
-        if start == Start::RetryFailed && !path.metadata().is_ok_and(|own| own.len() > 0) {
+        if flags.retry_failed && !path.metadata().is_ok_and(|own| own.len() > 0) {
             let problem = "has no rows to retry: name a job's --output, or drop --retry-failed";
             return Err(refuse(path, problem));
         }
         let mut journal = Self::lock(path, Readers::of(input)?)?;
-        journal.retry_limits = (start == Start::RetryFailed).then(Rest::new);
-        if start != Start::Overwrite
+        journal.retry_limits = flags.retry_failed.then(Rest::new);
+        if !flags.overwrite
             && let Some(entry) = journal.read_entry()?
         {
             journal.resume_from(entry)?;

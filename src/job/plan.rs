@@ -70,7 +70,7 @@ impl Plan {
     /// Loads the Model. `created` is there if the output is to be the same in every run. `chosen_limit` is
     /// the `--max-tokens` that the job was begun with, which only a retry may override.
     pub fn new(
-        args: &Args,
+        args: &'static Args,
         format: Format,
         created: Option<u64>,
         chosen_limit: Option<usize>,
@@ -103,8 +103,7 @@ impl Plan {
         };
         if args.embed {
             embed::check_flags(args, base.encoder()?)?;
-            let (defaults, truncates) = (args.vectors.clone(), args.truncate);
-            return plan(Arc::new(Embedding { models, defaults, truncates }), json!({}), false);
+            return plan(Arc::new(Embedding { models, args }), json!({}), false);
         }
 
         let default_adapter = args.models.default_adapter();
@@ -127,12 +126,9 @@ impl Plan {
         let openai_sampling = Some(args.sampling.clone());
         let answerer = Generating {
             models,
-            default_adapter: default_adapter.map(str::to_owned),
+            args,
             defaults: Defaults { request, max_tokens, chat, openai_sampling },
             has_chosen_limit: chosen_limit.is_some(),
-            is_structured: args.form.is_given(),
-            setting: args.chat.then(|| args.setting.clone()),
-            labels: args.labels().map(Vec::from),
             is_repeatable: created.is_some(),
             created: created.unwrap_or_else(crate::api::clock::now),
         };

@@ -15,29 +15,27 @@ pub struct EarlierOutput {
     records: BufReader<File>,
     layout: Layout,
     pub opening: String,
-    /// Whether a flag asks for structured output in every row.
-    has_form: bool,
-    /// Whether `--max-tokens` is given. The input cannot be edited, so the flag overrides a row's own limit.
-    overrides_limit: bool,
+    args: &'static Args,
 }
 
 impl EarlierOutput {
     /// Opens the output, positioned after the first `skipped` rows.
-    pub fn open(args: &Args, path: &Path, layout: &Layout, skipped: usize) -> Result<Self> {
+    pub fn open(args: &'static Args, path: &Path, layout: &Layout, skipped: usize) -> Result<Self> {
         let mut records = BufReader::new(File::open(path)?);
         let opening = layout.read_opening(&mut records)?;
         (0..skipped).try_for_each(|_| layout.read_record(&mut records).map(drop))?;
-        let (has_form, overrides_limit) = (args.form.is_given(), args.max_tokens.is_some());
-        Ok(Self { records, layout: layout.clone(), opening, has_form, overrides_limit })
+        Ok(Self { records, layout: layout.clone(), opening, args })
     }
 
     /// Reads the `row`'s record, and returns it if the row succeeded. Otherwise prepares the row to run again.
     pub fn keep(&mut self, row: &mut Row) -> Result<Option<String>> {
         let record = self.layout.read_record(&mut self.records)?;
-        if !self.layout.is_failure(&record, self.has_form || row.body().is_some_and(sets_form))? {
+        let has_form = self.args.form.is_given() || row.body().is_some_and(sets_form);
+        if !self.layout.is_failure(&record, has_form)? {
             return Ok(Some(record));
         }
-        if self.overrides_limit {
+        // The input cannot be edited, so `--max-tokens` overrides a row's own limit.
+        if self.args.max_tokens.is_some() {
             row.drop_own_limit();
         }
         Ok(None)
