@@ -21,7 +21,6 @@ use self::args::Prompt;
 pub use self::args::{Args, Mode, read_flags};
 use self::printer::Printer;
 use self::terminal::print;
-pub use self::terminal::say_error;
 
 pub fn download(args: &Args) -> Result<()> {
     args.models.all()?.iter().try_for_each(|setup| {

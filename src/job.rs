@@ -97,7 +97,7 @@ fn run_to_stdout(
     let (layout, start) = (json_layout(reading.format), Instant::now());
     let mut processor = RowProcessor { reading, layout, answerer, ahead, tokens: 0 };
     let tally = processor.print(text, total)?;
-    terminal::say_speed(&description, processor.tokens, start.elapsed());
+    terminal::say(terminal::speed(&description, processor.tokens, start.elapsed()));
     Ok(tally)
 }
 

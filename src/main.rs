@@ -47,8 +47,8 @@ fn main() -> ExitCode {
     let code = match run(args, server) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            cli::say_error(&error);
-            hints::if_mistyped(args.models.ids());
+            cli::terminal::say_error(&error);
+            hints::if_mistyped(&args.models.model);
             ExitCode::from(if matches!(error, InferenceError::InvalidInput { .. }) { 2 } else { 1 })
         }
     };
@@ -60,7 +60,7 @@ fn run(args: &'static Args, server: &ServerOptions) -> Result<()> {
     let mode = args.mode();
     logging::start_logging(matches!(mode, Mode::Serve), args.log_format)?;
     match &mode {
-        Mode::Generate(prompt) if !prompt.has_file() => {
+        Mode::Generate(prompt) if prompt.file.is_none() => {
             hints::if_text_is_piped("add --prompt-file - to put it after the Prompt");
         }
         Mode::Serve => hints::if_text_is_piped(
@@ -85,6 +85,6 @@ fn run(args: &'static Args, server: &ServerOptions) -> Result<()> {
 fn size_candle_pools(args: &Args) {
     for variable in ["RAYON_NUM_THREADS", "CANDLE_NUM_THREADS"] {
         // SAFETY: no other thread exists yet, so none is reading the environment.
-        unsafe { std::env::set_var(variable, args.threads().to_string()) };
+        unsafe { std::env::set_var(variable, args.models.threads().to_string()) };
     }
 }

@@ -1,7 +1,6 @@
 //! The flags, and the settings that they stand for.
 
 use std::io::{self, Write};
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::builder::BoolishValueParser;
@@ -34,17 +33,13 @@ pub enum Mode<'a> {
 #[derive(Clone, Copy)]
 pub struct Prompt<'a> {
     text: Option<&'a str>,
-    file: Option<&'a Path>,
+    pub file: Option<&'a Path>,
 }
 
 impl Prompt<'_> {
     pub fn read(self) -> Result<String> {
         let document = self.file.map(|path| TextFile::open(path)?.into_prompt()).transpose()?;
         Ok(Vec::from_iter(self.text.into_iter().chain(document.as_deref())).join("\n\n"))
-    }
-
-    pub fn has_file(self) -> bool {
-        self.file.is_some()
     }
 }
 
@@ -120,7 +115,7 @@ pub struct Args {
     #[command(flatten, next_help_heading = "Embedding")]
     pub vectors: VectorSettings,
 
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Model")]
     pub models: Models,
 }
 
@@ -130,7 +125,7 @@ impl Args {
         match (&self.input, self.completions) {
             (_, Some(shell)) => Mode::Completions(shell),
             (Some(path), _) => Mode::Job(path),
-            _ if prompt.text.is_some() || prompt.has_file() => Mode::Generate(prompt),
+            _ if prompt.text.is_some() || prompt.file.is_some() => Mode::Generate(prompt),
             _ if self.list_models => Mode::List,
             _ if self.chat => Mode::Chat,
             _ if self.download_only => Mode::Download,
@@ -151,10 +146,6 @@ impl Args {
     /// The labels whose probabilities are wanted.
     pub fn labels(&self) -> Option<&[String]> {
         self.form.choice.as_deref().filter(|_| self.logprobs)
-    }
-
-    pub fn threads(&self) -> NonZeroUsize {
-        self.models.threads()
     }
 }
 

@@ -3,10 +3,11 @@
 use std::time::Instant;
 
 use futures::executor::block_on;
+use serde_json::to_string;
 use vllm_inferencer::{EncodeRequest, EncoderEngine, ModelKind, Result};
 
 use super::args::{Args, Prompt};
-use super::terminal::{self, to_json};
+use super::terminal::{print, say, speed};
 use crate::api::embed::Embedded;
 use crate::service::loading::Hashing;
 use crate::service::registry::ModelRegistry;
@@ -25,12 +26,8 @@ pub fn run(args: &Args, prompt: Prompt) -> Result<()> {
         prompt_tokens: prepared.lengths().sum(),
         embedding: block_on(prepared.start())?.concat(),
     };
-    let line = if args.json { to_json(&answer) } else { to_json(&answer.embedding) }?;
-    terminal::print(format_args!("{line}\n"))?;
-    terminal::say_speed(
-        &models.first().loaded()?.description,
-        answer.prompt_tokens,
-        start.elapsed(),
-    );
+    let line = if args.json { to_string(&answer) } else { to_string(&answer.embedding) }?;
+    print(format_args!("{line}\n"))?;
+    say(speed(&models.first().loaded()?.description, answer.prompt_tokens, start.elapsed()));
     Ok(())
 }

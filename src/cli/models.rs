@@ -21,18 +21,9 @@ const MOST_MODELS: usize = 64;
 
 #[derive(clap::Args)]
 pub struct Models {
-    #[command(flatten, next_help_heading = "Model")]
-    model: ModelArgs,
-
-    #[command(flatten, next_help_heading = "Engine")]
-    engine: EngineArgs,
-}
-
-#[derive(clap::Args)]
-struct ModelArgs {
     /// A Hub id or a folder. A server takes several, of which the first is the default
     #[arg(short, long, env = "INFERENCER_MODEL", value_name = "ID_OR_FOLDER", default_value = DEFAULT_MODEL)]
-    model: Vec<String>,
+    pub model: Vec<String>,
 
     /// A YAML file that lists Models, each with its own settings and adapters
     #[arg(long, env = "INFERENCER_MODELS", value_name = "FILE", conflicts_with_all = ["model", "revision"])]
@@ -70,6 +61,9 @@ struct ModelArgs {
     /// CPU threads [default: the cores that this process may use]
     #[arg(long, env = "INFERENCER_THREADS", value_name = "N", value_parser = count(1..=1024))]
     threads: Option<usize>,
+
+    #[command(flatten, next_help_heading = "Engine")]
+    engine: EngineArgs,
 }
 
 #[derive(clap::Args)]
@@ -125,47 +119,35 @@ fn named(text: &str) -> Result<(String, String), &'static str> {
 
 impl Models {
     pub fn threads(&self) -> NonZeroUsize {
-        let chosen = self.model.threads.and_then(NonZeroUsize::new);
+        let chosen = self.threads.and_then(NonZeroUsize::new);
         chosen.or(available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN)
     }
 
     /// At least one setup. All have the same threads and memory plan.
     pub fn all(&self) -> Result<Vec<Setup>> {
-        let ModelArgs { model: ids, models, revision, lora, .. } = &self.model;
-        let is_new = |&(at, id): &(usize, &String)| !ids[..at].contains(id);
-        let mut entries = match models {
-            Some(path) => models_file::read(path)?,
-            None => ids.iter().enumerate().filter(is_new).map(|(_, id)| self.entry(id)).collect(),
-        };
-        let problem = match entries.len() {
-            2.. if revision.is_some() => {
-                "--revision is for one Model: give each its own in --models".into()
-            }
-            count if count > MOST_MODELS => {
-                format!("there are {count} Models, and may be {MOST_MODELS}")
-            }
-            _ => {
-                if !lora.is_empty() {
-                    let base = self.first_of(ModelKind::Generator, &entries)?;
-                    entries[base].adapters.extend_from_slice(lora);
-                }
-                let resources = Resources::default();
-                return Ok(entries.iter().map(|entry| self.setup(entry, &resources)).collect());
-            }
-        };
-        Err(InferenceError::invalid("model", problem))
+        let mut entries = self.entries(&self.model)?;
+        if entries.len() > 1 && self.revision.is_some() {
+            let message = "--revision is for one Model: give each its own in --models";
+            return Err(InferenceError::invalid("model", message));
+        }
+        if entries.len() > MOST_MODELS {
+            let message = format!("there are {} Models, and may be {MOST_MODELS}", entries.len());
+            return Err(InferenceError::invalid("model", message));
+        }
+        if !self.lora.is_empty() {
+            let base = self.first_of(ModelKind::Generator, &entries)?;
+            entries[base].adapters.extend_from_slice(&self.lora);
+        }
+        let resources = Resources::default();
+        Ok(entries.iter().map(|entry| self.setup(entry, &resources)).collect())
     }
 
     /// For a command that runs one Model: the first of this `kind` in the file, or else, as with any flag, the last
     /// `--model`.
     pub fn one(&self, kind: ModelKind) -> Result<Setup> {
-        let ModelArgs { model: ids, models, lora, .. } = &self.model;
-        let mut entries = match models {
-            Some(path) => models_file::read(path)?,
-            None => Vec::from_iter(ids.last().map(|id| self.entry(id))),
-        };
+        let mut entries = self.entries(self.model.last().cloned().as_slice())?;
         let mut entry = entries.swap_remove(self.first_of(kind, &entries)?);
-        entry.adapters.extend_from_slice(lora);
+        entry.adapters.extend_from_slice(&self.lora);
         Ok(Setup { kind: Some(kind), ..self.setup(&entry, &Resources::default()) })
     }
 
@@ -181,29 +163,31 @@ impl Models {
 
     /// Outside a server, `--lora` can only mean that its adapter is to answer.
     pub fn default_adapter(&self) -> Option<&str> {
-        self.model.lora.last().map(|(name, _)| name.as_str())
+        self.lora.last().map(|(name, _)| name.as_str())
     }
 
-    pub fn ids(&self) -> &[String] {
-        &self.model.model
-    }
-
-    fn entry(&self, id: &str) -> Entry {
-        Entry { id: id.into(), revision: self.model.revision.clone(), ..Entry::default() }
+    /// The entries of the `--models` file, or else one for each distinct id.
+    fn entries(&self, ids: &[String]) -> Result<Vec<Entry>> {
+        if let Some(path) = &self.models {
+            return models_file::read(path);
+        }
+        let distinct = ids.iter().enumerate().filter(|&(at, id)| !ids[..at].contains(id));
+        let entry = |id| Entry { id, revision: self.revision.clone(), ..Entry::default() };
+        Ok(distinct.map(|(_, id)| entry(id.clone())).collect())
     }
 
     fn setup(&self, entry: &Entry, resources: &Resources) -> Setup {
-        let (Self { model, engine }, Entry { name, adapters, .. }) = (self, entry);
+        let (engine, Entry { name, adapters, .. }) = (&self.engine, entry);
         let loader = ModelLoader::new(&entry.id)
-            .offline(model.offline)
-            .device(model.device)
-            .precision(entry.precision.unwrap_or(model.precision))
-            .cuda_graphs(!model.no_cuda_graphs)
+            .offline(self.offline)
+            .device(self.device)
+            .precision(entry.precision.unwrap_or(self.precision))
+            .cuda_graphs(!self.no_cuda_graphs)
             .threads(self.threads())
             .resources(resources)
             .on_progress(terminal::download_bar())
             .given(entry.revision.as_ref(), ModelLoader::revision)
-            .given(model.kernels, ModelLoader::kernels);
+            .given(self.kernels, ModelLoader::kernels);
         let loader = adapters.iter().fold(loader, |loader, (name, id)| loader.adapter(name, id));
 
         let mut options = EngineOptions::default();

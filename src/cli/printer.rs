@@ -12,7 +12,7 @@ use vllm_inferencer::{
 use super::args::Args;
 use super::interrupt::Interrupts;
 use super::labels;
-use super::terminal::{self, print, to_json};
+use super::terminal::{print, say, speed};
 use crate::api::generate::no_answer;
 use crate::api::json::Rest;
 use crate::service::loading::Hashing;
@@ -77,16 +77,14 @@ impl<'a> Printer<'a> {
             response: &response,
             probabilities: self.args.labels().filter(|_| !is_cut).map(shares).transpose()?,
         };
-        print(format_args!("{}\n", if is_json { to_json(&printed)? } else { String::new() }))?;
+        let json = if is_json { serde_json::to_string(&printed)? } else { String::new() };
+        print(format_args!("{json}\n"))?;
         if is_cut {
             let message = "the answer was cut before its form was complete: raise --max-tokens, and check any --stop";
             return Err(InferenceError::refused(None, "form_cut", message));
         }
-        terminal::say_speed(
-            &self.description,
-            response.tokens_generated,
-            Duration::from_millis(response.time_ms),
-        );
+        let time = Duration::from_millis(response.time_ms);
+        say(speed(&self.description, response.tokens_generated, time));
         Ok(Reply { text, response: Some(response) })
     }
 }

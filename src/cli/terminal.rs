@@ -27,10 +27,6 @@ pub fn print(text: impl Display) -> Result<()> {
     }
 }
 
-pub fn to_json(value: &impl serde::Serialize) -> Result<String> {
-    serde_json::to_string(value).map_err(|error| InferenceError::IoError(error.to_string()))
-}
-
 /// Writes a line to stderr. Unlike `eprintln!`, it does not panic if stderr is closed.
 pub fn say(line: impl Display) {
     if is_json() {
@@ -55,10 +51,6 @@ pub fn count(number: usize, thing: &str) -> String {
 }
 
 /// The closing line: what ran where, and how fast.
-pub fn say_speed(model: &str, tokens: usize, time: Duration) {
-    say(speed(model, tokens, time));
-}
-
 pub fn speed(model: &str, tokens: usize, time: Duration) -> String {
     let seconds = time.as_secs_f64().max(1e-3);
     let (counted, speed) = (count(tokens, "Token"), tokens as f64 / seconds);
