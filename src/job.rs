@@ -32,7 +32,7 @@ use serde::Deserialize;
 use serde_json::json;
 use vllm_inferencer::{InferenceError, Result, StructuredOutput};
 
-use self::entry::Tally;
+use self::entry::{ModelName, Tally};
 use self::journal::Journal;
 use self::layout::Layout;
 use self::pass::{RowProcessor, unwritable};
@@ -92,12 +92,12 @@ fn run_to_stdout(
     text: TextFile,
     total: Option<usize>,
 ) -> Result<Tally> {
-    let Plan { answerer, description, ahead, .. } =
+    let Plan { answerer, model, ahead, .. } =
         Plan::new(args, reading.format, None, args.max_tokens)?;
     let (layout, start) = (json_layout(reading.format), Instant::now());
     let mut processor = RowProcessor { reading, layout, answerer, ahead, tokens: 0 };
     let tally = processor.print(text, total)?;
-    terminal::say(terminal::speed(&description, processor.tokens, start.elapsed()));
+    terminal::say(terminal::speed(&model.loaded()?.description, processor.tokens, start.elapsed()));
     Ok(tally)
 }
 
@@ -118,11 +118,12 @@ fn run_to_file(
     let mut journal = Journal::open(output, file, &args.job)?;
     let own = json!({"input_sha256": input.sha256, "input_format": reading.format});
     journal.require(json::fields_of(&own)?.into_iter().chain(plan::settings(args)?).collect())?;
-    let chosen_limit = usize::deserialize(journal.entry().setting("max_tokens")).ok();
-    let Plan { answerer, model, description, ahead, settings, recommends_sampling } =
-        Plan::new(args, reading.format, Some(journal.entry().created), chosen_limit)?;
+    let chosen_limit = usize::deserialize(journal.entry.setting("max_tokens")).ok();
+    let Plan { answerer, model, ahead, settings } =
+        Plan::new(args, reading.format, Some(journal.entry.created), chosen_limit)?;
     journal.require(settings)?;
-    journal.name_model(model);
+    let revision = model.loaded()?.provenance.revision.clone();
+    journal.entry.model.get_or_insert(ModelName { id: model.root.clone(), revision });
 
     let (done, total) = (journal.tally().rows, survey.rows);
     let (mut interrupts, began) = (Interrupts::catch()?, Instant::now());
@@ -130,15 +131,7 @@ fn run_to_file(
     if done > 0 {
         terminal::say(format_args!("{done} of {total} rows are done already"));
     }
-    corrections::review(
-        args,
-        journal.entry(),
-        &reading,
-        input.text(),
-        output,
-        &mut layout,
-        recommends_sampling,
-    )?;
+    corrections::review(args, &journal.entry, &model, &reading, input.text(), output, &mut layout)?;
 
     let mut processor = RowProcessor { reading, layout, answerer, ahead, tokens: 0 };
     if args.job.retry_failed && journal.tally().failed > 0 {
@@ -155,7 +148,7 @@ fn run_to_file(
     }
     processor.write(input.text(), &mut journal, total, None, &mut interrupts)?;
 
-    let speed = terminal::speed(&description, processor.tokens, began.elapsed());
+    let speed = terminal::speed(&model.loaded()?.description, processor.tokens, began.elapsed());
     match journal.tally().guarded_cells {
         0 => terminal::say(speed),
         cells => terminal::say(format_args!(

@@ -7,15 +7,9 @@ use crate::cli::input::LARGEST_TEXT;
 
 /// Fails once a row is over [`LARGEST_TEXT`] bytes.
 pub struct Bounded<'a, R> {
-    source: R,
+    pub source: R,
     /// Bytes read for the current row. The caller resets the count after each row.
-    taken: &'a Cell<usize>,
-}
-
-impl<'a, R> Bounded<'a, R> {
-    pub fn new(source: R, taken: &'a Cell<usize>) -> Self {
-        Self { source, taken }
-    }
+    pub taken: &'a Cell<usize>,
 }
 
 impl<R: Read> Read for Bounded<'_, R> {

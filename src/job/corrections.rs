@@ -19,6 +19,7 @@ use crate::cli::args::Args;
 use crate::cli::input::TextFile;
 use crate::cli::job_flags::Format;
 use crate::cli::terminal::count;
+use crate::service::registry::ServedModel;
 
 const HEADER: &str = "a .csv or .tsv file is now a table, whose first line is the header";
 const COLUMNS: &str =
@@ -41,11 +42,11 @@ const URL: &str =
 pub fn review(
     args: &Args,
     entry: &Entry,
+    model: &ServedModel,
     reading: &Reading,
     text: TextFile,
     output: &Path,
     layout: &mut Layout,
-    recommends_sampling: bool,
 ) -> Result<()> {
     let Some(finished) = entry.version_1_rows else { return Ok(()) };
     let mut corrections = BTreeSet::new();
@@ -58,6 +59,7 @@ pub fn review(
     if reading.is_guess && reading.format == Format::Text && has_extension(&reading.path, &TABLES) {
         corrections.insert(HEADER);
     }
+    let recommends_sampling = model.generator().is_ok_and(|engine| engine.recommends_sampling());
     if recommends_sampling && reading.format == Format::Batch && finished > 0 {
         corrections.insert(SAMPLING);
     }

@@ -41,12 +41,6 @@ pub struct ModelName {
     pub revision: Option<String>,
 }
 
-impl ModelName {
-    pub fn new(id: &str, revision: Option<&str>) -> Self {
-        Self { id: id.into(), revision: revision.map(Into::into) }
-    }
-}
-
 #[derive(Deserialize, Serialize)]
 pub struct Entry {
     pub vllm_inferencer_job: u32,

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 use vllm_inferencer::{InferenceError, Result};
 
-use super::entry::{Entry, ModelName, Progress, Tally};
+use super::entry::{Entry, Progress, Tally};
 use super::privacy::Readers;
 use crate::api::json::Rest;
 use crate::cli::job_flags::JobFlags;
@@ -31,7 +31,7 @@ pub struct Journal {
     output: File,
     /// Who may read the input.
     readers: Readers,
-    entry: Entry,
+    pub entry: Entry,
     /// Hash of the whole output, including the pending rows.
     hash: Sha256,
     /// The end of the pending rows, which the output still lacks.
@@ -184,15 +184,6 @@ impl Journal {
                 journal_path(&self.path).display()
             ),
         ))
-    }
-
-    /// Records the Model's name, unless an earlier run has.
-    pub fn name_model(&mut self, model: ModelName) {
-        self.entry.model.get_or_insert(model);
-    }
-
-    pub fn entry(&self) -> &Entry {
-        &self.entry
     }
 
     pub fn tally(&self) -> &Tally {

@@ -1,4 +1,4 @@
-//! What comes of a row.
+//! A row's result, and the trait that starts a row.
 
 use futures::future::BoxFuture;
 use vllm_inferencer::InferenceError;
@@ -23,7 +23,7 @@ pub struct Outcome {
 pub type Running = BoxFuture<'static, Result<Outcome, ApiError>>;
 
 impl Row {
-    /// The same in every run of a job that was `created` at this time.
+    /// Depends only on the row's line and the time that the job was `created`, so every run gives the same stamp.
     pub fn stamp(&self, created: u64) -> Stamp {
         Stamp { request_id: self.line.to_string(), created, call_seed: self.line as u64 }
     }
@@ -56,7 +56,7 @@ pub trait Answerer: Send + Sync {
 
 /// Whether a batch line's `url` names the `route`. Azure's and other providers' have another prefix than
 /// `/v1` or none, and may have a query.
-pub fn names_route(url: &str, route: &str) -> bool {
+fn names_route(url: &str, route: &str) -> bool {
     let path = url.split('?').next().unwrap_or_default().trim_end_matches('/');
     format!("/{path}").ends_with(route.trim_start_matches("/v1"))
 }

@@ -7,17 +7,15 @@ use serde_json::{Value, json};
 use vllm_inferencer::{Chat, Engine, InferenceError, ModelKind, Request, Result, StructuredOutput};
 
 use super::embedding::Embedding;
-use super::entry::ModelName;
 use super::generating::{CHAT_MAX_TOKENS, Generating};
 use super::outcome::Answerer;
 use crate::api::dialect::Defaults;
 use crate::api::json::{self, Rest};
 use crate::api::sampling::Given;
 use crate::cli::args::Args;
-use crate::cli::job_flags::Format;
-use crate::cli::job_flags::Quotes;
+use crate::cli::job_flags::{Format, Quotes};
 use crate::cli::{embed, hints};
-use crate::service::loading::{Hashing, Loaded};
+use crate::service::loading::Hashing;
 use crate::service::registry::{ModelRegistry, ServedModel};
 
 /// Rows read ahead, as a multiple of the batch: enough to keep it full while a long Generation holds up the output.
@@ -25,14 +23,12 @@ const READ_AHEAD: usize = 4;
 
 pub struct Plan {
     pub answerer: Arc<dyn Answerer>,
-    pub model: ModelName,
-    pub description: String,
+    /// The base Model.
+    pub model: Arc<ServedModel>,
     /// How many rows may be under way.
     pub ahead: usize,
     /// As [`settings`], for what only the loaded Model can tell.
     pub settings: Rest,
-    /// Whether the checkpoint has sampling settings of its own for a batch file's lines.
-    pub recommends_sampling: bool,
 }
 
 /// The flags that decide a job's output, under the journal's keys.
@@ -49,25 +45,17 @@ pub fn settings(args: &Args) -> Result<Rest> {
         "literal_quotes": args.job.quotes == Some(Quotes::Literal),
         "chat": args.chat, "logprobs": args.logprobs, "embed": args.embed, "truncate": args.embed && args.truncate,
     });
-    let groups = [
-        json::fields_of(&own),
-        json::fields_of(&args.setting),
-        json::fields_of(&args.sampling),
-        json::fields_of(&args.vectors),
-    ];
-    let false_as_null =
-        |(key, value): (String, Value)| (key, if value == false { Value::Null } else { value });
-    Ok(groups
-        .into_iter()
-        .collect::<Result<Vec<_>>>()?
-        .into_iter()
-        .flatten()
-        .map(false_as_null)
-        .collect())
+    let mut settings = json::fields_of(&own)?;
+    settings.extend(json::fields_of(&args.setting)?);
+    settings.extend(json::fields_of(&args.sampling)?);
+    settings.extend(json::fields_of(&args.vectors)?);
+    // A switch that is off counts as absent.
+    settings.values_mut().filter(|value| **value == false).for_each(|value| *value = Value::Null);
+    Ok(settings)
 }
 
 impl Plan {
-    /// Loads the Model. `created` is there if the output is to be the same in every run. `chosen_limit` is
+    /// Loads the Model. `created` is the journal's start time, if the job has a journal. `chosen_limit` is
     /// the `--max-tokens` that the job was begun with, which only a retry may override.
     pub fn new(
         args: &'static Args,
@@ -91,19 +79,18 @@ impl Plan {
         let is_hashed = created.is_some() || format == Format::Batch;
         let models =
             ModelRegistry::load(setup, if is_hashed { Hashing::System } else { Hashing::None })?;
-        let base = Arc::clone(models.first());
-        let Loaded { provenance, description, .. } = base.loaded()?;
-        let plan = |answerer, settings: Value, recommends_sampling| {
-            let mut settings = json::fields_of(&settings)?;
-            let fingerprint = provenance.system_fingerprint.as_str().into();
-            settings.shift_insert(0, "model_fingerprint".into(), fingerprint);
-            let model = ModelName::new(&base.root, provenance.revision.as_deref());
-            let description = description.clone();
-            Ok(Self { answerer, model, description, ahead, settings, recommends_sampling })
-        };
+        let model = Arc::clone(models.first());
+        let model_fingerprint = model.loaded()?.provenance.system_fingerprint.clone();
         if args.embed {
-            embed::check_flags(args, base.encoder()?)?;
-            return plan(Arc::new(Embedding { models, args }), json!({}), false);
+            embed::check_flags(args, model.encoder()?)?;
+            let settings =
+                Rest::from_iter([("model_fingerprint".into(), model_fingerprint.into())]);
+            return Ok(Self {
+                answerer: Arc::new(Embedding { models, args }),
+                model,
+                ahead,
+                settings,
+            });
         }
 
         let default_adapter = args.models.default_adapter();
@@ -118,6 +105,7 @@ impl Plan {
         };
         let adapters: Vec<_> = models.all().skip(1).map(fingerprint).collect::<Result<_>>()?;
         let settings = json!({
+            "model_fingerprint": model_fingerprint,
             "adapter_fingerprints": Some(adapters).filter(|adapters| !adapters.is_empty()),
             "lora": default_adapter,
             "max_tokens_limit": max_tokens_limit,
@@ -132,7 +120,12 @@ impl Plan {
             is_repeatable: created.is_some(),
             created: created.unwrap_or_else(crate::api::clock::now),
         };
-        plan(Arc::new(answerer), settings, engine.recommends_sampling())
+        Ok(Self {
+            answerer: Arc::new(answerer),
+            model,
+            ahead,
+            settings: json::fields_of(&settings)?,
+        })
     }
 }
 

@@ -98,7 +98,7 @@ fn read_array(reading: &Reading, file: TextFile, visit: Visit) -> Result<()> {
         visited = visit(row.unwrap_or_else(|error| Row::failed(number, error)));
         visited.is_ok()
     };
-    let bytes = BufReader::new(Bounded::new(file.into_utf8(), &taken));
+    let bytes = BufReader::new(Bounded { source: file.into_utf8(), taken: &taken });
     let mut parser = serde_json::Deserializer::from_reader(bytes);
     let parsed = parser.deserialize_seq(Items(&mut each)).and_then(|()| parser.end());
     visited?;

@@ -31,7 +31,7 @@ pub fn read(
     let (path, quotes) = (&reading.path, reading.quotes.unwrap_or(Quotes::Csv));
     let template = reading.template.clone().unwrap_or_else(|| PromptTemplate::column("prompt"));
     let (taken, mut sample) = (std::cell::Cell::new(0), Vec::new());
-    let mut source = Bounded::new(source, &taken);
+    let mut source = Bounded { source, taken: &taken };
     let sampled = source.by_ref().take(SAMPLE_BYTES).read_to_end(&mut sample);
     sampled.map_err(|error| unreadable(path, error))?;
     if sample.contains(&0) {
