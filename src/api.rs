@@ -9,5 +9,6 @@ pub mod flags;
 pub mod generate;
 pub mod json;
 pub mod openai;
+pub mod rerank;
 pub mod sampling;
 pub mod structured;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Number;
 use utoipa::ToSchema;
-use vllm_inferencer::{Chat, EncodeRequest, InferenceError, ModelLoader, Request, Result};
+use vllm_inferencer::{InferenceError, Request, Result};
 
 #[derive(Clone, Default, clap::Args, Deserialize, Serialize, ToSchema)]
 #[group(requires = "generating")]
@@ -101,7 +101,4 @@ pub trait Given: Sized {
     }
 }
 
-impl Given for Request {}
-impl Given for Chat {}
-impl Given for ModelLoader {}
-impl Given for EncodeRequest {}
+impl<Builder> Given for Builder {}

@@ -1,9 +1,9 @@
 //! The routes, and their description.
 
+mod encode;
 mod generate;
 mod health;
 mod openai;
-mod rerank;
 mod tokenize;
 
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use axum::{Json, Router};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
-use self::openai::{embeddings, models};
+use self::openai::models;
 use super::error;
 use super::middleware::track::{Tracker, track};
 use super::middleware::{answers, auth, origin};
@@ -50,8 +50,8 @@ fn operation_of(route: &str) -> Option<&'static str> {
         health::metrics,
         openai::complete,
         openai::chat,
-        embeddings::embed,
-        rerank::rerank,
+        encode::embed,
+        encode::rerank,
         models::list,
         models::one,
         tokenize::tokenize,
@@ -74,10 +74,10 @@ pub fn router(
         .route("/generate", post(generate::generate))
         .route("/v1/completions", post(openai::complete))
         .route("/v1/chat/completions", post(openai::chat))
-        .route("/v1/embeddings", post(embeddings::embed))
-        .route("/v1/rerank", post(rerank::rerank))
-        .route("/v2/rerank", post(rerank::rerank))
-        .route("/rerank", post(rerank::rerank))
+        .route("/v1/embeddings", post(encode::embed))
+        .route("/v1/rerank", post(encode::rerank))
+        .route("/v2/rerank", post(encode::rerank))
+        .route("/rerank", post(encode::rerank))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::one))
         .route("/tokenize", post(tokenize::tokenize))

@@ -1,6 +1,5 @@
 //! The routes under `/v1`, as OpenAI's clients speak them.
 
-pub mod embeddings;
 pub mod models;
 
 use axum::response::Response;

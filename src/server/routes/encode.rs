@@ -1,4 +1,4 @@
-//! `POST /v1/embeddings`.
+//! The routes that run an encoder: `POST /v1/embeddings` and `/v1/rerank`.
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
@@ -7,6 +7,7 @@ use vllm_inferencer::ModelKind;
 use crate::api::embed::EmbeddingBody;
 use crate::api::error::ApiError;
 use crate::api::openai::embeddings::Embeddings;
+use crate::api::rerank::{RerankBody, Reranking};
 use crate::server::blocking::off_thread;
 use crate::server::pipeline::admission::AdmittedRequest;
 use crate::server::pipeline::vectors::Vectors;
@@ -15,7 +16,7 @@ use crate::server::pipeline::vectors::Vectors;
 const FEW_VECTORS: usize = 8;
 
 /// A vector for each text, as OpenAI's API gives them.
-#[utoipa::path(post, path = "/v1/embeddings", request_body = EmbeddingBody, responses(
+#[utoipa::path(post, path = "/v1/embeddings", tag = "embeddings", request_body = EmbeddingBody, responses(
     (status = OK, description = "The vectors, in the order of the texts", body = Embeddings),
     ApiError,
 ))]
@@ -29,4 +30,18 @@ pub async fn embed(mut request: AdmittedRequest) -> Result<Response, ApiError> {
     let is_small = each.len() <= FEW_VECTORS;
     let write = move || Json(Embeddings::new(each, tokens, is_base64, heading)).into_response();
     Ok(if is_small { write() } else { off_thread(write).await? })
+}
+
+/// Order documents by how well they answer a query. `/v2/rerank` and `/rerank` are the same route.
+#[utoipa::path(post, path = "/v1/rerank", tag = "rerank", request_body = RerankBody, responses(
+    (status = OK, description = "The best documents", body = Reranking),
+    ApiError,
+))]
+pub async fn rerank(mut request: AdmittedRequest) -> Result<Json<Reranking>, ApiError> {
+    let body: RerankBody = request.parse().await?;
+    let model = request.choose(body.model.as_deref(), ModelKind::Reranker)?;
+    let longest = model.encoder()?.max_sequence_length();
+    let (asked, writer) = body.into_request(longest, request.state.truncates)?;
+    let Vectors { each, tokens } = Vectors::of(&mut request, &model, asked).await?;
+    Ok(Json(writer.whole(each.concat(), tokens, model.heading(request.stamp())?)))
 }
