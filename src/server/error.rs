@@ -13,7 +13,7 @@ use utoipa::{IntoResponses, ToSchema};
 
 use crate::api::error::ApiError;
 
-pub fn not_found(uri: &Uri) -> ApiError {
+pub async fn not_found(uri: Uri) -> ApiError {
     let is_for_chat = |name| uri.path().trim_start_matches("/v1").starts_with(name);
     let remedy = match ["/responses", "/messages", "/chat", "/api/chat"]
         .into_iter()
@@ -26,7 +26,7 @@ pub fn not_found(uri: &Uri) -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
 }
 
-pub fn wrong_method(method: &Method, uri: &Uri) -> ApiError {
+pub async fn wrong_method(method: Method, uri: Uri) -> ApiError {
     let message = format!("{} does not take {method}: see the Allow header", uri.path());
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
 }

@@ -3,13 +3,13 @@
 mod encode;
 mod generate;
 mod health;
-mod openai;
+mod models;
 mod tokenize;
 
 use std::sync::Arc;
 
+use axum::http::HeaderValue;
 use axum::http::header::CONTENT_SECURITY_POLICY;
-use axum::http::{HeaderValue, Method, Uri};
 use axum::middleware::from_fn_with_state;
 use axum::response::{Html, IntoResponse};
 use axum::routing::{get, post};
@@ -17,7 +17,6 @@ use axum::{Json, Router};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
-use self::openai::models;
 use super::error;
 use super::middleware::track::{Tracker, track};
 use super::middleware::{answers, auth, origin};
@@ -48,8 +47,8 @@ fn operation_of(route: &str) -> Option<&'static str> {
         health::health,
         health::livez,
         health::metrics,
-        openai::complete,
-        openai::chat,
+        generate::complete,
+        generate::chat,
         encode::embed,
         encode::rerank,
         models::list,
@@ -72,8 +71,8 @@ pub fn router(
 ) -> Router {
     let routes = Router::new()
         .route("/generate", post(generate::generate))
-        .route("/v1/completions", post(openai::complete))
-        .route("/v1/chat/completions", post(openai::chat))
+        .route("/v1/completions", post(generate::complete))
+        .route("/v1/chat/completions", post(generate::chat))
         .route("/v1/embeddings", post(encode::embed))
         .route("/v1/rerank", post(encode::rerank))
         .route("/v2/rerank", post(encode::rerank))
@@ -90,10 +89,8 @@ pub fn router(
         .route("/metrics", get(health::metrics))
         .route("/openapi.json", get(description))
         .route("/", get(page))
-        .fallback(async |uri: Uri| error::not_found(&uri))
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            error::wrong_method(&method, &uri)
-        })
+        .fallback(error::not_found)
+        .method_not_allowed_fallback(error::wrong_method)
         .layer(from_fn_with_state(Arc::clone(state), answers::hold))
         .with_state(Arc::clone(state));
     let tracker = Tracker { metrics: Arc::clone(&state.metrics.models[0]), operation_of, traces };
@@ -103,7 +100,7 @@ pub fn router(
 
 async fn description() -> impl IntoResponse {
     let mut description = Description::openapi();
-    // The manifest names none, and an empty one is not valid.
+    // The manifest names no licence, and an empty licence is not valid OpenAPI.
     description.info.license = None;
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     description.components.get_or_insert_default().add_security_scheme("key", bearer);

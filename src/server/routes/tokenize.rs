@@ -42,12 +42,9 @@ pub struct Tokenized {
     (status = OK, description = "The Tokens", body = Tokenized),
     ApiError,
 ))]
-pub async fn tokenize(
-    state: Shared,
-    mut request: AdmittedRequest,
-) -> Result<Json<Tokenized>, ApiError> {
+pub async fn tokenize(mut request: AdmittedRequest) -> Result<Json<Tokenized>, ApiError> {
     let body: TokenizeBody = request.parse().await?;
-    let engine = state.models.find(body.model.as_deref())?.loaded()?.engine.clone();
+    let engine = request.state.models.find(body.model.as_deref())?.loaded()?.engine.clone();
     let encode = request.encode(move || {
         let (tokenizer, add_special) = (engine.tokenizer(), body.add_special_tokens);
         let tokens = match (body.prompt, body.conversation.messages.is_some()) {
@@ -87,12 +84,9 @@ pub struct Detokenized {
     (status = OK, description = "The text", body = Detokenized),
     ApiError,
 ))]
-pub async fn detokenize(
-    state: Shared,
-    mut request: AdmittedRequest,
-) -> Result<Json<Detokenized>, ApiError> {
+pub async fn detokenize(mut request: AdmittedRequest) -> Result<Json<Detokenized>, ApiError> {
     let body: DetokenizeBody = request.parse().await?;
-    let engine = state.models.find(body.model.as_deref())?.loaded()?.engine.clone();
+    let engine = request.state.models.find(body.model.as_deref())?.loaded()?.engine.clone();
     let decode = request.encode(move || {
         let (tokens, tokenizer) = (json::required("tokens", body.tokens)?, engine.tokenizer());
         check_length("tokens", tokens.len(), "ids")?;
