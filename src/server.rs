@@ -21,12 +21,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use vllm_inferencer::{InferenceError, Result};
 
 use self::blocking::BLOCKING_THREADS;
-use self::http::listener::Listener;
+use self::http::connection::Host;
+use self::http::listener::{self, Connections};
 pub use self::options::ServerOptions;
 use self::state::AppState;
 use self::tenants::auth::Auth;
@@ -59,10 +60,17 @@ async fn run(
     options: &ServerOptions,
     traces: Option<Traces>,
 ) -> Result<()> {
-    let mut signals = Signals::listen()?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut next_signal = async || {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    };
     let state = Arc::new(AppState::new(&setups, truncates, options)?);
-    let listener = Listener::bind(&options.host, options.port).await?;
-    let address = listener.address()?;
+    let listener = listener::bind(&options.host, options.port).await?;
+    let address = listener.local_addr()?;
     let (open, loopback) =
         (matches!(state.auth, Auth::Open(_)), address.ip().to_canonical().is_loopback());
     if open && !loopback && !options.no_auth {
@@ -74,7 +82,9 @@ async fn run(
     }
     tracing::info!("listening on http://{address}");
     let routes = routes::router(&state, &options.cors_origin, open && loopback, traces);
-    let mut connections = listener.serve(routes, options.client_timeout, Arc::clone(&state.memory));
+    let (patience, memory) = (options.client_timeout, Arc::clone(&state.memory));
+    let host = Host { routes, patience, memory, cut: 0.into() };
+    let mut connections = Connections::accept(listener, host);
 
     let work = async {
         let loaded = load(setups, state.response_cache.is_some()).await?;
@@ -95,7 +105,7 @@ async fn run(
             let _ = tokio::time::timeout(LAST_WORDS, connections.close()).await;
             return Err(error);
         }
-        () = signals.next() => {}
+        () = next_signal() => {}
     }
 
     tracing::info!("draining: finishing accepted requests; a second signal exits at once");
@@ -111,7 +121,7 @@ async fn run(
             0 => return failure(&state.models).now_or_never().map_or(Ok(()), Err),
             _ => "--client-timeout cut off an answer that was not being read",
         },
-        () = signals.next() => "a second signal arrived",
+        () = next_signal() => "a second signal arrived",
         () = tokio::time::sleep(options.drain_timeout) => "--drain-timeout ran out",
     };
     Err(InferenceError::HttpError(format!(
@@ -133,20 +143,4 @@ async fn load(setups: Vec<Setup>, has_cache: bool) -> Result<Vec<Loaded>> {
     loaded
         .await
         .unwrap_or_else(|_| Err(InferenceError::ModelLoadingError("the loader crashed".into())))
-}
-
-/// Ctrl-C and SIGTERM.
-struct Signals(Signal, Signal);
-
-impl Signals {
-    fn listen() -> Result<Self> {
-        Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?))
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.0.recv() => {}
-            _ = self.1.recv() => {}
-        }
-    }
 }

@@ -1,6 +1,6 @@
 //! HTTP below the routes.
 
 pub mod body;
-mod connection;
+pub mod connection;
 pub mod listener;
 pub mod sse;

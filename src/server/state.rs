@@ -48,9 +48,7 @@ pub struct AppState {
 }
 
 /// Keeps the server from exiting until this guard is dropped.
-pub struct Accepted {
-    _token: watch::Receiver<()>,
-}
+pub type Accepted = watch::Receiver<()>;
 
 impl AppState {
     pub fn new(setups: &[Setup], truncates: bool, options: &ServerOptions) -> Result<Self> {
@@ -82,7 +80,7 @@ impl AppState {
         })
     }
 
-    /// Unless new requests are welcome, the status that `/health` gives.
+    /// Fails with the status for `/health` while the server takes no new requests.
     pub fn readiness(&self) -> Result<(), &'static str> {
         match self.draining.load(SeqCst) {
             true => Err("draining"),
@@ -93,7 +91,7 @@ impl AppState {
 
     pub fn accept(&self) -> Result<Accepted, ApiError> {
         // Counted before the check, so that `drain` cannot miss it.
-        let accepted = Accepted { _token: self.accepted.subscribe() };
+        let accepted = self.accepted.subscribe();
         self.readiness().map(|()| accepted).map_err(error::not_ready)
     }
 

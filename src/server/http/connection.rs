@@ -36,6 +36,7 @@ const LAST_CALL: Duration = Duration::from_secs(2);
 /// State that all connections share.
 pub struct Host {
     pub routes: Router,
+    /// The longest wait for a request's headers, and for a client to read.
     pub patience: Duration,
     pub memory: Arc<MemoryBudget>,
     /// How many responses were cut off because the client stopped reading.

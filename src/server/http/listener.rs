@@ -6,11 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use axum::Router;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use vllm_inferencer::{InferenceError, MemoryBudget, Result};
+use vllm_inferencer::{InferenceError, Result};
 
 use super::connection::Host;
 
@@ -20,8 +19,6 @@ const BACKLOG: u32 = 4096;
 /// How long to wait after `accept` fails, as it does while file descriptors are short.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-pub struct Listener(TcpListener);
-
 /// A handle to the running accept loop.
 pub struct Connections {
     task: JoinHandle<()>,
@@ -30,56 +27,32 @@ pub struct Connections {
     open: watch::Sender<()>,
 }
 
-impl Listener {
-    pub async fn bind(host: &str, port: u16) -> Result<Self> {
-        let name = host.trim_start_matches('[').trim_end_matches(']');
-        listen(name, port).await.map(Self).map_err(|error| {
-            let remedy = match error.kind() {
-                ErrorKind::AddrInUse => "stop the program that uses it, or choose another --port",
-                ErrorKind::PermissionDenied => "choose a --port above 1023",
-                _ => "give --host an address of this machine",
-            };
-            InferenceError::HttpError(format!("cannot listen on {host}:{port} ({error}): {remedy}"))
-        })
-    }
+pub async fn bind(host: &str, port: u16) -> Result<TcpListener> {
+    let name = host.trim_start_matches('[').trim_end_matches(']');
+    listen(name, port).await.map_err(|error| {
+        let remedy = match error.kind() {
+            ErrorKind::AddrInUse => "stop the program that uses it, or choose another --port",
+            ErrorKind::PermissionDenied => "choose a --port above 1023",
+            _ => "give --host an address of this machine",
+        };
+        InferenceError::HttpError(format!("cannot listen on {host}:{port} ({error}): {remedy}"))
+    })
+}
 
-    pub fn address(&self) -> Result<SocketAddr> {
-        Ok(self.0.local_addr()?)
-    }
-
-    /// `patience` bounds the wait for a request's headers, and for a client to read.
-    pub fn serve(
-        self,
-        routes: Router,
-        patience: Duration,
-        memory: Arc<MemoryBudget>,
-    ) -> Connections {
-        let (host, open) =
-            (Arc::new(Host { routes, patience, memory, cut: 0.into() }), watch::Sender::new(()));
-        Connections {
-            task: tokio::spawn(self.accept_all(Arc::clone(&host), open.clone())),
-            host,
-            open,
-        }
-    }
-
-    async fn accept_all(self, host: Arc<Host>, open: watch::Sender<()>) {
-        let mut failing = false;
-        loop {
-            match self.0.accept().await {
-                Ok((socket, _)) => {
-                    failing = false;
-                    tokio::spawn(Arc::clone(&host).serve(socket, open.subscribe()));
+async fn accept_all(listener: TcpListener, host: Arc<Host>, open: watch::Sender<()>) {
+    let mut failing = false;
+    loop {
+        match listener.accept().await {
+            Ok((socket, _)) => {
+                failing = false;
+                tokio::spawn(Arc::clone(&host).serve(socket, open.subscribe()));
+            }
+            Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                if !std::mem::replace(&mut failing, true) {
+                    tracing::warn!("cannot accept connections for now ({error}): check ulimit -n");
                 }
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    if !std::mem::replace(&mut failing, true) {
-                        tracing::warn!(
-                            "cannot accept connections for now ({error}): check ulimit -n"
-                        );
-                    }
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
+                tokio::time::sleep(ACCEPT_PAUSE).await;
             }
         }
     }
@@ -98,6 +71,12 @@ async fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
 }
 
 impl Connections {
+    pub fn accept(listener: TcpListener, host: Host) -> Self {
+        let (host, open) = (Arc::new(host), watch::Sender::new(()));
+        let task = tokio::spawn(accept_all(listener, Arc::clone(&host), open.clone()));
+        Self { task, host, open }
+    }
+
     /// How many answers have been cut off so far, because their clients did not read them.
     pub fn cut_answers(&self) -> usize {
         self.host.cut.load(Relaxed)

@@ -3,6 +3,7 @@
 //! Bodies are read whatever their `Content-Type`, so a browser would send one from any page without
 //! a preflight. CORS headers alone only hide the answer; the request has to be refused.
 
+use std::future;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -10,8 +11,7 @@ use axum::Router;
 use axum::extract::Request;
 use axum::http::header::{HOST, ORIGIN, RETRY_AFTER};
 use axum::http::{HeaderValue, Uri};
-use axum::middleware::{self, Next};
-use axum::response::IntoResponse;
+use axum::middleware::map_request;
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
 use super::track::{CACHE, REQUEST_ID};
@@ -31,14 +31,8 @@ pub fn guard(mut routes: Router, listed: &[HeaderValue], trusts_loopback: bool) 
         routes = routes.layer(cors);
     }
     let listed: Arc<[HeaderValue]> = listed.into();
-    routes.layer(middleware::from_fn(move |request: Request, next: Next| {
-        let refusal = check(&request, &listed, trusts_loopback).err();
-        async move {
-            match refusal {
-                Some(refusal) => refusal.into_response(),
-                None => next.run(request).await,
-            }
-        }
+    routes.layer(map_request(move |request: Request| {
+        future::ready(check(&request, &listed, trusts_loopback).map(|()| request))
     }))
 }
 

@@ -21,7 +21,7 @@ pub const CACHE: HeaderName = HeaderName::from_static("x-cache");
 const UNTRACED: [&str; 3] = ["/health", "/livez", "/metrics"];
 
 pub struct Tracker {
-    /// Where a request to run a Model counts until it has chosen one.
+    /// The first Model's metrics, which count a request that ends before it has chosen a Model.
     pub metrics: Arc<ModelMetrics>,
     /// For a route that runs a Model, OpenTelemetry's name for what the route does.
     pub operation_of: fn(&str) -> Option<&'static str>,
@@ -68,7 +68,7 @@ impl Tracker {
             arrived: Instant::now(),
             id,
             traceparent: header("traceparent", |&byte| byte.is_ascii_hexdigit() || byte == b'-'),
-            trace_id: trace_id(span.as_ref().map_or(&parent, RequestSpan::context)),
+            trace_id: trace_id(span.as_ref().map_or(&parent, |span| &span.context)),
             span,
             method: method.clone(),
             route: route.cloned(),

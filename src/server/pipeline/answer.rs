@@ -60,7 +60,7 @@ async fn next_chunk<W: Writer>(
     let mut logprobs = 0;
     while let Some((index, event)) = events.next_event().await.transpose()? {
         if events.is_over() {
-            events.context().finish(Ok(StatusCode::OK)).await;
+            events.request.context.finish(Ok(StatusCode::OK)).await;
         }
         logprobs += usize::from(matches!(event, Event::Logprob(_)));
         if writer.push(index, event) {

@@ -10,7 +10,6 @@ use super::admission::AdmittedRequest;
 use crate::api::dialect::Usage;
 use crate::api::error::ApiError;
 use crate::server::blocking::off_thread;
-use crate::server::context::RequestContext;
 use crate::server::memory::Cost;
 use crate::server::meter::Meter;
 use crate::server::response_cache::{Key, Transcript};
@@ -24,7 +23,7 @@ pub struct EventStream {
     /// For a request that draws on its tenant's budget as it goes, with the task that keeps it supplied.
     allowance: Option<(Allowance, RemoteHandle<()>)>,
     meter: Arc<Meter>,
-    request: AdmittedRequest,
+    pub request: AdmittedRequest,
 }
 
 enum Events {
@@ -68,10 +67,6 @@ impl EventStream {
             Events::Live(prepared.on_progress(move |progress| meter.observe(progress)).start()?)
         };
         Ok(Self { events, unfinished, recording, allowance, meter, request })
-    }
-
-    pub fn context(&self) -> &RequestContext {
-        &self.request.context
     }
 
     /// Whether every sequence has had its last event.

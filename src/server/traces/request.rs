@@ -28,8 +28,8 @@ const LONGEST_HEADER: usize = 512;
 
 pub struct RequestSpan {
     tracer: SdkTracer,
-    context: Context,
-    /// One moment by both clocks.
+    pub context: Context,
+    /// When the span began, by the monotonic clock and by the wall clock.
     start: (Instant, SystemTime),
     /// `None` unless the route runs a Model.
     operation: Option<&'static str>,
@@ -96,10 +96,6 @@ impl RequestSpan {
             start,
             operation,
         }
-    }
-
-    pub fn context(&self) -> &Context {
-        &self.context
     }
 
     /// Records the body's numeric settings, and no text.
