@@ -36,7 +36,7 @@ pub struct AppState {
     pub auth: Auth,
     /// See [`Auth::for_metrics`].
     pub metrics_auth: Option<Auth>,
-    pub quotas: Quotas,
+    pub quotas: Arc<Quotas>,
     pub response_cache: Option<ResponseCache>,
     pub redis: Option<RedisClient>,
     /// Turns at parsing and encoding.
@@ -71,7 +71,7 @@ impl AppState {
             truncates,
             auth,
             metrics_auth: Auth::for_metrics(options)?,
-            quotas: Quotas::new(redis.clone()),
+            quotas: Arc::new(Quotas::new(redis.clone())),
             response_cache: options.response_cache_ttl.map(cache),
             redis,
             encoding: Turns::new(ENCODING_THREADS),

@@ -1,7 +1,5 @@
 //! A running request's reservation against a limit.
 
-use std::num::NonZeroU64;
-
 use super::scope::Scope;
 use crate::api::clock::now;
 use crate::api::error::ApiError;
@@ -18,19 +16,11 @@ pub struct Claim {
     pub amount: u64,
 }
 
-/// The Unix time at which the current period of length `seconds` ends.
-fn period_end(seconds: u64) -> u64 {
-    (now() / seconds + 1) * seconds
-}
-
 impl Claim {
-    pub fn new(scope: &Scope, limit: NonZeroU64, seconds: Option<u64>, amount: u64) -> Self {
-        Self {
-            scope: scope.clone(),
-            period: seconds.map(|seconds| (seconds, period_end(seconds))),
-            limit: limit.get(),
-            amount,
-        }
+    /// With `seconds`, a claim on the current budget period of that length.
+    pub fn new(scope: Scope, limit: u64, seconds: Option<u64>, amount: u64) -> Self {
+        let period = seconds.map(|seconds| (seconds, (now() / seconds + 1) * seconds));
+        Self { scope, period, limit, amount }
     }
 
     /// The Redis key of the counter that this claim draws on.
@@ -57,10 +47,9 @@ impl Claim {
                 "the request could use {amount} Tokens, more than is left of {who}'s budget of {limit}: lower max_tokens, or try again in {wait} s"
             ),
         };
-        let code = if self.period.is_some() {
-            "token_budget_exceeded"
-        } else {
-            "concurrency_limit_exceeded"
+        let code = match self.period {
+            Some(_) => "token_budget_exceeded",
+            None => "concurrency_limit_exceeded",
         };
         error::over_limit(code, message, wait, amount > limit)
     }

@@ -153,21 +153,16 @@ impl Tenants {
             Some("high") => Priority::High,
             Some(_) => return Err("has a priority that is not high, normal or low".into()),
         };
-        let Entry {
-            user_requests_per_minute,
-            requests_per_minute,
-            concurrent_requests,
-            token_budget,
-            budget_seconds,
-            ..
-        } = entry;
-        let limits =
-            LimitFields { requests_per_minute, concurrent_requests, token_budget, budget_seconds }
-                .read()?;
+        let limits = LimitFields {
+            requests_per_minute: entry.requests_per_minute,
+            concurrent_requests: entry.concurrent_requests,
+            token_budget: entry.token_budget,
+            budget_seconds: entry.budget_seconds,
+        };
         let account = Arc::new(Account {
             tenant: Tenant::new(name, priority as u16),
-            limits,
-            user_requests_per_minute,
+            limits: limits.read()?,
+            user_requests_per_minute: entry.user_requests_per_minute,
             global,
         });
         let hashes = match entry.key_sha256 {

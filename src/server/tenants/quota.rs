@@ -25,33 +25,33 @@ use crate::server::redis::RedisClient;
 const INSTALMENTS: u64 = 16;
 const LARGEST_INSTALMENT: u64 = 256;
 
-#[derive(Clone)]
 pub struct Quotas {
-    local: Arc<Mutex<Ledger>>,
+    local: Mutex<Ledger>,
     rates: Rates,
     redis: Option<RedisClient>,
 }
 
 impl Quotas {
     pub fn new(redis: Option<RedisClient>) -> Self {
-        Self { local: Arc::default(), rates: Rates::new(redis.clone()), redis }
+        Self { local: Mutex::default(), rates: Rates::new(redis.clone()), redis }
     }
 
     fn local(&self) -> MutexGuard<'_, Ledger> {
         self.local.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn take(&self, claim: impl FnOnce() -> Option<Claim>) -> Result<Option<Hold>, ApiError> {
+    async fn take(self: &Arc<Self>, claim: impl FnOnce() -> Claim) -> Result<Hold, ApiError> {
         let claim = {
             // The clock is read under the lock, so that the ledger never goes back a period.
             let mut local = self.local();
-            match claim() {
-                Some(claim) if local.take(&claim) => claim,
-                Some(claim) => return Err(claim.refusal()),
-                None => return Ok(None),
+            let claim = claim();
+            if !local.take(&claim) {
+                return Err(claim.refusal());
             }
+            claim
         };
-        let mut hold = Hold { quotas: self.clone(), claim, used: 0, release: None, shared: None };
+        let mut hold =
+            Hold { quotas: Arc::clone(self), claim, used: 0, release: None, shared: None };
         if let Some(redis) = self.redis.clone() {
             let ((verdict, granted), (release, released)) =
                 (oneshot::channel(), oneshot::channel());
@@ -63,13 +63,13 @@ impl Quotas {
                 return Err(hold.claim.refusal());
             }
         }
-        Ok(Some(hold))
+        Ok(hold)
     }
 }
 
 /// A claim that was granted. Dropping it gives all of it back.
 struct Hold {
-    quotas: Quotas,
+    quotas: Arc<Quotas>,
     claim: Claim,
     used: u64,
     release: Option<oneshot::Sender<u64>>,
@@ -97,7 +97,7 @@ impl Drop for Hold {
 /// What one request holds of the limits, until the guard is settled.
 pub struct QuotaGuard {
     account: Arc<Account>,
-    quotas: Quotas,
+    quotas: Arc<Quotas>,
     held: Mutex<Held>,
 }
 
@@ -105,12 +105,12 @@ pub struct QuotaGuard {
 struct Held {
     concurrent: Vec<Hold>,
     entries: Vec<Entry>,
-    /// Each instalment, in each budget.
+    /// One entry for each reservation of Tokens, with a hold on each budget.
     instalments: Vec<Vec<Hold>>,
 }
 
 impl QuotaGuard {
-    pub fn new(quotas: Quotas, account: Arc<Account>) -> Self {
+    pub fn new(quotas: Arc<Quotas>, account: Arc<Account>) -> Self {
         Self { account, quotas, held: Mutex::default() }
     }
 
@@ -137,11 +137,11 @@ impl QuotaGuard {
     /// Counts the request against the limits on concurrent requests and on requests a minute.
     pub async fn enter(&self) -> Result<(), ApiError> {
         for (scope, limits) in self.levels() {
-            let hold = self
-                .quotas
-                .take(|| Some(Claim::new(&scope, limits.concurrent_requests?, None, 1)))
-                .await?;
-            self.held().concurrent.extend(hold);
+            if let Some(limit) = limits.concurrent_requests {
+                let hold =
+                    self.quotas.take(|| Claim::new(scope.clone(), limit.get(), None, 1)).await?;
+                self.held().concurrent.push(hold);
+            }
             self.count(scope, limits.requests_per_minute).await?;
         }
         Ok(())
@@ -166,13 +166,10 @@ impl QuotaGuard {
     pub async fn reserve(&self, tokens: u64) -> Result<(), ApiError> {
         let mut holds: Vec<Hold> = Vec::new();
         for (scope, limits) in self.levels() {
-            let claim = || {
-                limits.budget.map(|(limit, seconds)| {
-                    Claim::new(&scope, limit, Some(seconds.get().into()), tokens)
-                })
-            };
+            let Some((limit, seconds)) = limits.budget else { continue };
+            let claim = || Claim::new(scope, limit.get(), Some(seconds.get().into()), tokens);
             match self.quotas.take(claim).await {
-                Ok(hold) => holds.extend(hold),
+                Ok(hold) => holds.push(hold),
                 Err(refusal) => {
                     join_all(holds.into_iter().filter_map(|hold| hold.settle(0))).await;
                     return Err(refusal);

@@ -1,7 +1,7 @@
 //! Requests a minute, as a sliding window: a log of the last 60 seconds' requests, in this process and in Redis.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
@@ -39,15 +39,11 @@ struct Logs(HashMap<Option<Scope>, LruCache<Scope, VecDeque<Instant>>>);
 impl Logs {
     /// The requests in the minute before `now`, oldest first.
     fn of(&mut self, scope: &Scope, now: Instant) -> &mut VecDeque<Instant> {
-        let group = if let Scope::User(tenant, _) = scope {
-            Some(Scope::Tenant(tenant.clone()))
-        } else {
-            None
+        let (group, most) = match scope {
+            Scope::User(tenant, _) => (Some(Scope::Tenant(tenant.clone())), MOST_USERS),
+            _ => (None, usize::MAX),
         };
-        let (is_old, most) = (
-            |at: &Instant| now.saturating_duration_since(*at) >= MINUTE,
-            if group.is_some() { MOST_USERS } else { usize::MAX },
-        );
+        let is_old = |at: &Instant| now.saturating_duration_since(*at) >= MINUTE;
         let logs = self.0.entry(group).or_insert_with(LruCache::unbounded);
         while logs.len() > most
             || logs.peek_lru().is_some_and(|(_, log)| log.back().is_none_or(is_old))
@@ -70,9 +66,8 @@ impl Logs {
     }
 }
 
-#[derive(Clone)]
 pub struct Rates {
-    local: Arc<Mutex<Logs>>,
+    local: Mutex<Logs>,
     redis: Option<RedisClient>,
 }
 
@@ -86,7 +81,7 @@ pub struct Entry {
 
 impl Rates {
     pub fn new(redis: Option<RedisClient>) -> Self {
-        Self { local: Arc::default(), redis }
+        Self { local: Mutex::default(), redis }
     }
 
     fn local(&self) -> MutexGuard<'_, Logs> {
