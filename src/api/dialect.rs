@@ -12,14 +12,7 @@ use super::sampling::Sampling;
 pub trait Dialect: DeserializeOwned + ToSchema + Send + 'static {
     type Writer: Writer;
 
-    fn model(&self) -> Option<&str>;
-
-    fn is_streamed(&self) -> bool;
-
-    /// The field that asks for structured output, which a grammar's error names.
-    fn form_field(&self) -> &'static str {
-        "structured_outputs"
-    }
+    fn routing(&self) -> Routing<'_>;
 
     fn prepare(
         self,
@@ -27,6 +20,14 @@ pub trait Dialect: DeserializeOwned + ToSchema + Send + 'static {
         defaults: &Defaults,
         heading: Heading,
     ) -> Result<(Prepared, Self::Writer), ApiError>;
+}
+
+/// What a front end must know of a body before preparing it.
+pub struct Routing<'a> {
+    pub model: Option<&'a str>,
+    pub is_streamed: bool,
+    /// The field that asks for structured output, which a grammar's error names.
+    pub form_field: &'static str,
 }
 
 /// Spells a request's events as one whole answer, or as a stream of chunks.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vllm_inferencer::{Engine, Event, InferenceError, Prepared, Prompt, Request, Response, Result};
 
-use super::dialect::{Defaults, Dialect, Heading, Writer};
+use super::dialect::{Defaults, Dialect, Heading, Routing, Writer};
 use super::error::ApiError;
 use super::json::{self, Rest};
 use super::sampling::{Given, Sampling};
@@ -39,12 +39,9 @@ pub struct GenerateBody {
 impl Dialect for GenerateBody {
     type Writer = GenerateWriter;
 
-    fn model(&self) -> Option<&str> {
-        self.model.as_deref()
-    }
-
-    fn is_streamed(&self) -> bool {
-        self.stream == Some(true)
+    fn routing(&self) -> Routing<'_> {
+        let (model, is_streamed) = (self.model.as_deref(), self.stream == Some(true));
+        Routing { model, is_streamed, form_field: "structured_outputs" }
     }
 
     fn prepare(

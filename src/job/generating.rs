@@ -9,7 +9,7 @@ use vllm_inferencer::{Event, InferenceError, Response, Tenant};
 use super::cells::is_same;
 use super::outcome::{Answerer, Outcome, Running, batch_body};
 use super::row::{Row, Task, sets, sets_form, sets_limit};
-use crate::api::dialect::{Defaults, Dialect, Writer};
+use crate::api::dialect::{Defaults, Dialect, Routing, Writer};
 use crate::api::error::ApiError;
 use crate::api::generate::{GenerateBody, no_answer};
 use crate::api::json::{self, Rest};
@@ -103,8 +103,8 @@ impl Generating {
         defaults.openai_sampling.take_if(|_| !is_batch);
 
         let body: D = json::typed(fields)?;
-        let model = self.models.find(body.model().or(self.args.models.default_adapter()))?;
-        let form_field = body.form_field();
+        let Routing { model, form_field, .. } = body.routing();
+        let model = self.models.find(model.or(self.args.models.default_adapter()))?;
         let rename = |error: ApiError| error.renaming("structured_outputs", form_field);
         let (prepared, mut writer) = model
             .prepare(body, &defaults, &Tenant::default(), row.stamp(self.created))

@@ -8,7 +8,7 @@ use vllm_inferencer::{Engine, InferenceError, Prepared, ReplyPart, Result, Token
 use super::answer::{ChoiceDelta, ChoiceFormat, Ending, Envelope, token_key};
 use super::options::{Options, max_tokens};
 use crate::api::conversation::Conversation;
-use crate::api::dialect::{Defaults, Dialect, Heading};
+use crate::api::dialect::{Defaults, Dialect, Heading, Routing};
 use crate::api::error::ApiError;
 use crate::api::json::Rest;
 
@@ -43,16 +43,8 @@ pub struct ChatBody {
 impl Dialect for ChatBody {
     type Writer = Envelope<ChatFormat>;
 
-    fn model(&self) -> Option<&str> {
-        self.options.model.as_deref()
-    }
-
-    fn is_streamed(&self) -> bool {
-        self.options.is_streamed()
-    }
-
-    fn form_field(&self) -> &'static str {
-        self.options.form_field()
+    fn routing(&self) -> Routing<'_> {
+        self.options.routing()
     }
 
     fn prepare(

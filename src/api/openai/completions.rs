@@ -6,7 +6,7 @@ use vllm_inferencer::{Engine, Prepared, Prompt, Request, Result, TokenLogprob};
 
 use super::answer::{ChoiceDelta, ChoiceFormat, Ending, Envelope, id_key, token_key};
 use super::options::{Options, max_tokens};
-use crate::api::dialect::{Defaults, Dialect, Heading};
+use crate::api::dialect::{Defaults, Dialect, Heading, Routing};
 use crate::api::embed::Prompts;
 use crate::api::error::ApiError;
 use crate::api::json::{self, Rest};
@@ -39,16 +39,8 @@ pub struct CompletionBody {
 impl Dialect for CompletionBody {
     type Writer = Envelope<CompletionFormat>;
 
-    fn model(&self) -> Option<&str> {
-        self.options.model.as_deref()
-    }
-
-    fn is_streamed(&self) -> bool {
-        self.options.is_streamed()
-    }
-
-    fn form_field(&self) -> &'static str {
-        self.options.form_field()
+    fn routing(&self) -> Routing<'_> {
+        self.options.routing()
     }
 
     fn prepare(

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 use vllm_inferencer::{Engine, InferenceError, Request, Result, StructuredOutput};
 
-use crate::api::dialect::Defaults;
+use crate::api::dialect::{Defaults, Routing};
 use crate::api::json::{self, Rest};
 use crate::api::sampling::{Given, Sampling};
 use crate::api::structured::{ResponseFormat, StructuredOutputs};
@@ -16,7 +16,7 @@ const HIGHEST_TEMPERATURE: f64 = 2.0;
 #[derive(Deserialize, ToSchema)]
 pub struct Options {
     /// A Model or an adapter. By default the first Model that generates.
-    pub model: Option<String>,
+    model: Option<String>,
     /// How many continuations of each Prompt.
     #[schema(minimum = 1, maximum = 2048)]
     n: Option<usize>,
@@ -62,10 +62,6 @@ impl Options {
         self.n.unwrap_or(1)
     }
 
-    pub fn is_streamed(&self) -> bool {
-        self.stream == Some(true)
-    }
-
     pub fn streams_usage(&self) -> bool {
         self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
     }
@@ -74,8 +70,13 @@ impl Options {
         self.return_token_ids == Some(true)
     }
 
-    pub fn form_field(&self) -> &'static str {
-        if self.structured_outputs.is_some() { "structured_outputs" } else { "response_format" }
+    pub fn routing(&self) -> Routing<'_> {
+        let form_field = if self.structured_outputs.is_some() {
+            "structured_outputs"
+        } else {
+            "response_format"
+        };
+        Routing { model: self.model.as_deref(), is_streamed: self.stream == Some(true), form_field }
     }
 
     /// The `defaults` with these settings. Fails if the `rest` of the body asks for something that we lack.

@@ -9,7 +9,7 @@ use vllm_inferencer::{Event, ModelKind, Result};
 
 use super::admission::AdmittedRequest;
 use super::events::EventStream;
-use crate::api::dialect::{Defaults, Dialect, Writer};
+use crate::api::dialect::{Defaults, Dialect, Routing, Writer};
 use crate::api::error::ApiError;
 use crate::server::blocking::off_thread;
 use crate::server::http::sse;
@@ -21,8 +21,8 @@ const FEW_LOGPROBS: usize = 16;
 
 pub async fn respond<D: Dialect>(mut request: AdmittedRequest) -> Result<Response, ApiError> {
     let body: D = request.parse().await?;
-    let model = request.choose(body.model(), ModelKind::Generator)?;
-    let (is_streamed, form_field) = (body.is_streamed(), body.form_field());
+    let Routing { model, is_streamed, form_field } = body.routing();
+    let model = request.choose(model, ModelKind::Generator)?;
     let (tenant, stamp, arrived) =
         (request.tenant().clone(), request.stamp(), request.context.arrived);
     let prepare = async {
