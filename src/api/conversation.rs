@@ -98,11 +98,8 @@ impl Message {
             None => return Err("has no content".into()),
         };
         if let Some(calls) = rest.get_mut("tool_calls") {
-            calls
-                .as_array_mut()
-                .ok_or("has tool_calls that are not an array")?
-                .iter_mut()
-                .try_for_each(read_call)?;
+            let calls = calls.as_array_mut().ok_or("has tool_calls that are not an array")?;
+            calls.iter_mut().try_for_each(read_call)?;
         }
         let own = [("role".into(), role.into()), ("content".into(), texts.join("\n").into())];
         Ok(own.into_iter().chain(rest).collect())

@@ -184,20 +184,16 @@ impl Schemas {
             Some("object") => {
                 let field = |(name, schema)| format!("{name}: {}", self.describe(schema));
                 let mut fields: Vec<String> = self.fields(schema).into_iter().map(field).collect();
-                fields.extend(
-                    schema
-                        .get("additionalProperties")
-                        .filter(|each| each.is_object())
-                        .map(|each| field(("each value", each))),
-                );
+                let others = schema.get("additionalProperties").filter(|each| each.is_object());
+                fields.extend(others.map(|each| field(("each value", each))));
                 format!("an object ({})", fields.join("; "))
             }
             _ => String::new(),
         }));
         kinds.retain(|kind| !kind.is_empty());
-        kinds.extend(
-            (schema.get("type").is_none() && schema.get("oneOf").is_none()).then(|| "JSON".into()),
-        );
+        if schema.get("type").is_none() && schema.get("oneOf").is_none() {
+            kinds.push("JSON".into());
+        }
         kinds.join(" or ")
     }
 }

@@ -43,11 +43,8 @@ pub async fn probabilities(
     let spellings: Vec<_> = distinct.iter().map(|(_, ids)| &ids[..]).collect();
     // Six digits are more than the logprobs have.
     let short = |share: f64| Value::from(format!("{share:.5e}").parse().unwrap_or(share));
-    Ok(distinct
-        .iter()
-        .map(|(label, _)| label.to_string())
-        .zip(shares(&spellings, &sums).map(short))
-        .collect())
+    let names = distinct.iter().map(|(label, _)| label.to_string());
+    Ok(names.zip(shares(&spellings, &sums).map(short)).collect())
 }
 
 /// A label that begins a longer label does not get the longer label's probability.

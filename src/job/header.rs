@@ -48,11 +48,9 @@ pub struct Header {
 impl Header {
     /// Counts the filled cells. A sentence with commas counts as one cell.
     fn breadth(&self) -> usize {
-        self.names
-            .iter()
-            .enumerate()
-            .filter(|(at, name)| !name.is_empty() && (*at == 0 || !name.starts_with(' ')))
-            .count()
+        let starts_cell = |at: usize, name: &str| at == 0 || !name.starts_with(' ');
+        let names = self.names.iter().enumerate();
+        names.filter(|(at, name)| !name.is_empty() && starts_cell(*at, name)).count()
     }
 
     fn lacking<'a>(&self, template: &'a PromptTemplate) -> Option<&'a str> {
@@ -67,10 +65,8 @@ impl Header {
         let next = rows[first.index + 1..].iter().find(|row| row.breadth() > 0).filter(fits);
         let header =
             next.filter(|next| first.names.len() == 1 && next.breadth() > 1).unwrap_or(first);
-        rows[..header.index]
-            .iter()
-            .all(|above| above.breadth() < header.names.len().max(2))
-            .then(|| header.clone())
+        let is_title = |row: &Self| row.breadth() < header.names.len().max(2);
+        rows[..header.index].iter().all(is_title).then(|| header.clone())
     }
 }
 
@@ -92,16 +88,12 @@ pub fn find(sample: &[u8], template: &PromptTemplate, quotes: Quotes) -> Result<
     let Some(header) =
         found.min_by_key(|header| (Reverse(header.breadth()), header.index, Reverse(header.width)))
     else {
-        let likeliest = readings
-            .into_iter()
-            .flatten()
-            .min_by_key(|row| (Reverse(row.breadth()), row.index))
-            .unwrap_or_default();
+        let rows = readings.into_iter().flatten();
+        let likeliest =
+            rows.min_by_key(|row| (Reverse(row.breadth()), row.index)).unwrap_or_default();
         let wanted = likeliest.lacking(template).or(template.columns().next()).unwrap_or_default();
-        return Err(no_column(
-            wanted,
-            &Vec::from_iter(likeliest.names.iter().map(|name| name.trim())),
-        ));
+        let known = Vec::from_iter(likeliest.names.iter().map(|name| name.trim()));
+        return Err(no_column(wanted, &known));
     };
     let refuse = |problem: String| Err(InferenceError::invalid("input", problem));
     for wanted in template.columns() {

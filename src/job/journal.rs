@@ -132,9 +132,7 @@ impl Journal {
 
     /// Resumes from the `entry`, if the output matches it.
     fn resume_from(&mut self, mut entry: Entry) -> Result<()> {
-        for progress in
-            [entry.replacement.take(), Some(entry.progress.clone())].into_iter().flatten()
-        {
+        for progress in entry.replacement.take().into_iter().chain([entry.progress.clone()]) {
             (&self.output).rewind()?;
             let (mut hash, mut tail) = (Sha256::new(), Vec::new());
             let hashed = hash_all(&mut hash, (&self.output).take(progress.length))?;

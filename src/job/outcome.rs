@@ -76,9 +76,6 @@ pub fn batch_body(fields: &Rest, routes: &[&str]) -> Result<(Rest, usize), Infer
     let expected =
         || format!("{} for this Model. /v1/embeddings goes with --embed", routes.join(" or "));
     let route = route.ok_or_else(|| refuse("url", &expected()))?;
-    let body = fields
-        .get("body")
-        .and_then(|body| body.as_object())
-        .ok_or_else(|| refuse("body", "an object"))?;
-    Ok((body.clone(), route))
+    let body = fields.get("body").and_then(|body| body.as_object());
+    Ok((body.ok_or_else(|| refuse("body", "an object"))?.clone(), route))
 }

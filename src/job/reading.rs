@@ -122,8 +122,6 @@ pub fn opens_json(text: &str) -> bool {
 fn opens_batch(opening: &str) -> bool {
     let mut objects =
         serde_json::Deserializer::from_str(opening.trim_start_matches('[')).into_iter::<Rest>();
-    objects
-        .next()
-        .and_then(Result::ok)
-        .is_some_and(|first| first.contains_key("custom_id") && first.contains_key("body"))
+    let is_batch_line = |line: Rest| line.contains_key("custom_id") && line.contains_key("body");
+    objects.next().is_some_and(|first| first.is_ok_and(is_batch_line))
 }

@@ -45,12 +45,9 @@ impl Sheet {
             referred.unwrap_or(schema)["properties"].as_object()
         });
         let mut seen = HashSet::new();
+        let input_separator = survey.separator.filter(|&own| own != b'\t');
         Ok(Self {
-            separator: if has_tabs {
-                b'\t'
-            } else {
-                survey.separator.filter(|&own| own != b'\t').unwrap_or(b',')
-            },
+            separator: if has_tabs { b'\t' } else { input_separator.unwrap_or(b',') },
             has_bom,
             inputs: survey.columns.clone(),
             properties: properties.into_iter().flatten().map(|(name, _)| name.clone()).collect(),

@@ -165,10 +165,8 @@ impl Columns {
         (self.names.len()..count).for_each(|_| self.push(""));
         let cell = |(at, name): (usize, &String)| {
             let text = String::from_utf8_lossy(record.get(at).unwrap_or_default());
-            (
-                name.clone(),
-                Cell::Text(if self.is_padded { text.trim().into() } else { text.into() }),
-            )
+            let text = if self.is_padded { text.trim() } else { &text };
+            (name.clone(), Cell::Text(text.into()))
         };
         Cells(self.names[..count].iter().enumerate().map(cell).collect())
     }

@@ -60,11 +60,7 @@ impl Meter {
         let metrics = &self.metrics;
         match progress {
             Progress::Started { waited, choice, prompt_tokens, cached_tokens, .. } => {
-                self.tally()
-                    .phases
-                    .get_or_insert_default()
-                    .started
-                    .get_or_insert_with(Instant::now);
+                self.tally().phases.get_or_insert_default().started.get_or_insert(Instant::now());
                 metrics.queue.observe(waited.as_secs_f64());
                 metrics.prefix_hits.inc_by(cached_tokens as u64);
                 metrics.prefix_misses.inc_by((prompt_tokens - cached_tokens) as u64);

@@ -68,17 +68,14 @@ impl RedisClient {
 
     /// Waits until the first connection attempt has succeeded or failed.
     pub async fn tried(&self) {
-        let _ =
-            self.breaker.subscribe().wait_for(|breaker| !matches!(breaker, Breaker::Untried)).await;
+        let is_tried = |breaker: &Breaker| !matches!(breaker, Breaker::Untried);
+        let _ = self.breaker.subscribe().wait_for(is_tried).await;
     }
 
     /// Waits until the breaker is closed.
     pub async fn recovered(&self) {
-        let _ = self
-            .breaker
-            .subscribe()
-            .wait_for(|breaker| matches!(breaker, Breaker::Closed(_)))
-            .await;
+        let is_closed = |breaker: &Breaker| matches!(breaker, Breaker::Closed(_));
+        let _ = self.breaker.subscribe().wait_for(is_closed).await;
     }
 
     pub async fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, NoAnswer> {
@@ -106,8 +103,8 @@ impl RedisClient {
     fn trip(&self, error: &dyn std::error::Error) {
         self.down.set(1);
         let reason = error.to_string();
-        if !matches!(self.breaker.send_replace(Breaker::Open(reason.clone())), Breaker::Open(known) if known == reason)
-        {
+        let before = self.breaker.send_replace(Breaker::Open(reason.clone()));
+        if !matches!(before, Breaker::Open(known) if known == reason) {
             tracing::warn!(
                 "Redis is down or slow ({reason}): this replica uses local limits and a local cache until Redis is back"
             );

@@ -193,12 +193,9 @@ impl ChatMessage {
                 _ => {}
             }
         }
-        message
-            .tool_calls
-            .iter_mut()
-            .rev()
-            .zip((0..calls).rev())
-            .for_each(|(call, index)| call.index = Some(index));
+        for (call, index) in message.tool_calls.iter_mut().rev().zip((0..calls).rev()) {
+            call.index = Some(index);
+        }
         message
     }
 }

@@ -95,12 +95,10 @@ impl Options {
             return Err(InferenceError::invalid("temperature", message));
         }
         let bias = |(id, &bias): (&String, &f64)| {
-            let message = |_| format!("the keys of logit_bias must be Token ids, not \"{id:.60}\"");
-            Ok((
-                id.parse()
-                    .map_err(|error| InferenceError::invalid("logit_bias", message(error)))?,
-                bias,
-            ))
+            id.parse().map(|id| (id, bias)).map_err(|_| {
+                let message = format!("the keys of logit_bias must be Token ids, not \"{id:.60}\"");
+                InferenceError::invalid("logit_bias", message)
+            })
         };
         let biases: Vec<_> = self.logit_bias.iter().flatten().map(bias).collect::<Result<_>>()?;
         let request = request

@@ -105,9 +105,8 @@ impl Host {
         };
         let cause =
             outcome.as_ref().err().and_then(|error| error.source()?.downcast_ref::<io::Error>());
-        self.cut.fetch_add(
-            cause.is_some_and(|cause| cause.kind() == ErrorKind::TimedOut).into(),
-            Relaxed,
-        );
+        if cause.is_some_and(|cause| cause.kind() == ErrorKind::TimedOut) {
+            self.cut.fetch_add(1, Relaxed);
+        }
     }
 }

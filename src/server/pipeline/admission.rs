@@ -90,11 +90,8 @@ impl AdmittedRequest {
             let mut fields = json::object(&body)?;
             context.span.iter().for_each(|span| span.note_settings(&fields));
             // `safety_identifier` is OpenAI's newer name for `user`.
-            let user = ["user", "safety_identifier"]
-                .map(|name| fields.shift_remove(name))
-                .iter()
-                .flatten()
-                .find_map(User::named);
+            let names = ["user", "safety_identifier"].map(|field| fields.shift_remove(field));
+            let user = names.iter().flatten().find_map(User::named);
             json::typed(fields).map(|parsed| (parsed, user))
         };
         let (outcome, turn) = off_thread(move || (parse(), turn)).await?;

@@ -214,11 +214,7 @@ impl QuotaGuard {
             unpaid -= used;
             holds.into_iter().map(move |hold| hold.settle(used))
         };
-        instalments
-            .into_iter()
-            .flat_map(charge)
-            .chain(concurrent.into_iter().map(|hold| hold.settle(0)))
-            .flatten()
-            .collect()
+        let slots = concurrent.into_iter().map(|hold| hold.settle(0));
+        instalments.into_iter().flat_map(charge).chain(slots).flatten().collect()
     }
 }

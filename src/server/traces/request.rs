@@ -62,6 +62,12 @@ pub fn trace_id(context: &Context) -> Option<String> {
         .map(|span| span.trace_id().to_string())
 }
 
+/// An attribute for each text that is present.
+fn text_attributes<const N: usize>(texts: [(&'static str, Option<&str>); N]) -> Vec<KeyValue> {
+    let attribute = |(name, text): (_, Option<&str>)| Some(KeyValue::new(name, text?.to_owned()));
+    texts.into_iter().filter_map(attribute).collect()
+}
+
 impl RequestSpan {
     pub fn start(
         tracer: &SdkTracer,
@@ -73,23 +79,20 @@ impl RequestSpan {
     ) -> Self {
         let method =
             if [Method::GET, Method::POST].contains(method) { method.as_str() } else { "_OTHER" };
-        let mut texts = vec![
-            ("http.request.method", method),
-            ("http.route", route),
-            ("url.scheme", "http"),
-            ("vllm_inferencer.request_id", id),
-        ];
-        texts.extend(operation.into_iter().flat_map(|name| {
-            [("gen_ai.operation.name", name), ("gen_ai.provider.name", env!("CARGO_PKG_NAME"))]
-        }));
+        let attributes = text_attributes([
+            ("http.request.method", Some(method)),
+            ("http.route", Some(route)),
+            ("url.scheme", Some("http")),
+            ("vllm_inferencer.request_id", Some(id)),
+            ("gen_ai.operation.name", operation),
+            ("gen_ai.provider.name", operation.map(|_| env!("CARGO_PKG_NAME"))),
+        ]);
         let start = (Instant::now(), SystemTime::now());
         let span = tracer
             .span_builder(format!("{method} {route}"))
             .with_kind(SpanKind::Server)
-            .with_start_time(start.1);
-        let span = span.with_attributes(
-            texts.into_iter().map(|(name, text)| KeyValue::new(name, text.to_owned())),
-        );
+            .with_start_time(start.1)
+            .with_attributes(attributes);
         Self {
             context: parent.with_span(span.start_with_context(tracer, parent)),
             tracer: tracer.clone(),
@@ -102,31 +105,20 @@ impl RequestSpan {
     pub fn note_settings(&self, body: &Rest) {
         let count = |(field, name)| Some((name, Value::from(body.get(field)?.as_i64()?)));
         let share = |name| Some((name, Value::from(body.get(name)?.as_f64()?)));
-        let settings: HashMap<_, _> = COUNTS
-            .into_iter()
-            .filter_map(count)
-            .chain(SHARES.into_iter().filter_map(share))
-            .collect();
-        self.context.span().set_attributes(
-            settings
-                .into_iter()
-                .map(|(name, value)| KeyValue::new(format!("gen_ai.request.{name}"), value)),
-        );
+        let counts = COUNTS.into_iter().filter_map(count);
+        let settings: HashMap<_, _> = counts.chain(SHARES.into_iter().filter_map(share)).collect();
+        let attribute = |(name, value)| KeyValue::new(format!("gen_ai.request.{name}"), value);
+        self.context.span().set_attributes(settings.into_iter().map(attribute));
     }
 
     pub fn end(&self, Summary { status, error, tenant, model, tally }: Summary) {
         let (span, end) = (self.context.span(), Instant::now());
-        let texts = [
+        span.set_attributes(text_attributes([
             ("error.type", error),
             ("vllm_inferencer.tenant", tenant),
             ("gen_ai.request.model", model),
             ("gen_ai.response.model", model),
-        ];
-        span.set_attributes(
-            texts
-                .into_iter()
-                .filter_map(|(name, text)| Some(KeyValue::new(name, text?.to_owned()))),
-        );
+        ]));
         span.set_attribute(KeyValue::new("http.response.status_code", i64::from(status.as_u16())));
         if let Some(Tally { usage, .. }) = &tally {
             span.set_attribute(KeyValue::new("gen_ai.usage.input_tokens", usage.input as i64));
