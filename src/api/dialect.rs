@@ -60,7 +60,7 @@ pub trait Writer: Send + 'static {
     }
 }
 
-/// What holds where a body says nothing.
+/// Settings for the fields that a body leaves out.
 #[derive(Clone)]
 pub struct Defaults {
     pub request: Request,
@@ -80,7 +80,7 @@ impl Default for Defaults {
     }
 }
 
-/// What sets one answer apart from another to the same body.
+/// The values that differ between two answers to the same body.
 pub struct Stamp {
     pub request_id: String,
     /// Seconds since 1970.

@@ -143,7 +143,7 @@ impl Conversation<'_> {
                 count(dropped, "turn")
             ));
         }
-        // A second Ctrl-C for the last reply is not meant for this one.
+        // Discard any extra Ctrl-C that was meant for the previous reply.
         interrupts.unless_interrupted(async {});
         let reply = self.printer.answer(prepared, "", Some(interrupts))?;
         match reply.response {

@@ -22,7 +22,7 @@ use crate::service::registry::ModelRegistry;
 /// Max Tokens for a chat that sets none. A reply that loops would otherwise run until the context is full.
 pub const CHAT_MAX_TOKENS: usize = 2048;
 
-/// The fields by which a body is one of `/v1/completions`, and not of `/generate`.
+/// Fields that mark a body as meant for `/v1/completions`, and not for `/generate`.
 static OPENAI_FIELDS: LazyLock<Vec<String>> = LazyLock::new(|| {
     let (mut theirs, ours) =
         (json::field_names::<CompletionBody>(), json::field_names::<GenerateBody>());

@@ -27,12 +27,12 @@ pub struct RequestContext {
     pub span: Option<RequestSpan>,
     pub method: Method,
     pub route: Option<MatchedPath>,
-    /// If the route runs a Model, where the request is counted unless it gets as far as choosing one.
+    /// The metrics that count a request that ends before choosing a Model. `None` if the route runs no Model.
     pub default_metrics: Option<Arc<ModelMetrics>>,
     pub record: Mutex<Record>,
 }
 
-/// What becomes known as the request goes on.
+/// The facts that later steps of the request fill in.
 #[derive(Default)]
 pub struct Record {
     pub caller: Option<Caller>,

@@ -14,7 +14,7 @@ use super::redis::{RedisClient, script};
 /// A longer answer is not kept.
 const LARGEST: usize = 1 << 20;
 
-/// What an entry is taken to need beside its events.
+/// Estimated bytes of an entry beyond its events.
 const OVERHEAD: usize = 256;
 
 /// Redis keys: a hash of the answers, with their total size as `bytes`, and a sorted set of when each expires.
@@ -35,10 +35,10 @@ local function bytes() return tonumber(redis.call('HGET', KEYS[1], 'bytes') or 0
 local size, most = #ARGV[2] + ARGV[5], tonumber(ARGV[4])
 -- If Redis is full, shrink. Only a script's first write finds that out.
 if type(redis.pcall('HINCRBY', KEYS[1], 'bytes', 0)) == 'table' then most = math.min(most, bytes() - size) end
--- Redis may have evicted the one without the other.
+-- Redis may have evicted the set of expiry times and kept the answers.
 if redis.call('EXISTS', KEYS[2]) == 0 then redis.call('UNLINK', KEYS[1]) end
 forget(ARGV[1])
--- Only so many at a time, since Redis does nothing else meanwhile.
+-- Evict a bounded number of answers, since Redis serves nobody else meanwhile.
 for _ = 1, 2048 do
   local oldest = redis.call('ZRANGE', KEYS[2], 0, 0, 'WITHSCORES')
   if not oldest[1] or bytes() + size <= most and tonumber(oldest[2]) > now then break end

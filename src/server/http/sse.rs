@@ -61,7 +61,7 @@ pub async fn respond<T: Serialize + Send + 'static>(
         let closing = closing.map(|words| format!("data: {words}\n\n").into());
         failure.into_iter().chain(closing).for_each(|bytes| _ = sender.unbounded_send(bytes));
     };
-    // A client that leaves drops the handle, and with that its request.
+    // When the client leaves, the body drops the handle, which cancels the task and so the request.
     let (task, handle) = pump.remote_handle();
     tokio::spawn(task);
     let body = unread.map(move |bytes| {

@@ -17,7 +17,7 @@ use crate::server::state::Shared;
 /// An answer of up to this size is part of its connection's cost, so that a refusal can always be sent.
 const FREE_BYTES: u64 = 4 << 10;
 
-/// The answer takes the place of all that its request held.
+/// Replaces the request's charge against the memory bound with the size of the answer.
 pub async fn hold(
     state: Shared,
     Extension(context): Extension<Arc<RequestContext>>,
