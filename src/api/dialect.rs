@@ -12,14 +12,7 @@ use super::sampling::Sampling;
 pub trait Dialect: DeserializeOwned + ToSchema + Send + 'static {
     type Writer: Writer;
 
-    fn model(&self) -> Option<&str>;
-
-    fn is_streamed(&self) -> bool;
-
-    /// The field that asks for structured output, which a grammar's error names.
-    fn form_field(&self) -> &'static str {
-        "structured_outputs"
-    }
+    fn routing(&self) -> Routing<'_>;
 
     fn prepare(
         self,
@@ -27,6 +20,14 @@ pub trait Dialect: DeserializeOwned + ToSchema + Send + 'static {
         defaults: &Defaults,
         heading: Heading,
     ) -> Result<(Prepared, Self::Writer), ApiError>;
+}
+
+/// What a front end must know of a body before preparing it.
+pub struct Routing<'a> {
+    pub model: Option<&'a str>,
+    pub is_streamed: bool,
+    /// The field that asks for structured output, which a grammar's error names.
+    pub form_field: &'static str,
 }
 
 /// Spells a request's events as one whole answer, or as a stream of chunks.
@@ -59,7 +60,7 @@ pub trait Writer: Send + 'static {
     }
 }
 
-/// What holds where a body says nothing.
+/// Settings for the fields that a body leaves out.
 #[derive(Clone)]
 pub struct Defaults {
     pub request: Request,
@@ -79,7 +80,7 @@ impl Default for Defaults {
     }
 }
 
-/// What sets one answer apart from another to the same body.
+/// The values that differ between two answers to the same body.
 pub struct Stamp {
     pub request_id: String,
     /// Seconds since 1970.

@@ -16,9 +16,10 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 use vllm_inferencer::{InferenceError, Result};
 
-use super::entry::{Entry, ModelName, Progress, Tally};
+use super::entry::{Entry, Progress, Tally};
 use super::privacy::Readers;
 use crate::api::json::Rest;
+use crate::cli::job_flags::JobFlags;
 
 /// The settings that `--retry-failed` may change, since a row can fail on them.
 const LIMITS: [&str; 4] = ["max_tokens", "max_tokens_limit", "context_tokens", "truncate"];
@@ -30,7 +31,7 @@ pub struct Journal {
     output: File,
     /// Who may read the input.
     readers: Readers,
-    entry: Entry,
+    pub entry: Entry,
     /// Hash of the whole output, including the pending rows.
     hash: Sha256,
     /// The end of the pending rows, which the output still lacks.
@@ -38,13 +39,6 @@ pub struct Journal {
     is_new: bool,
     /// With `--retry-failed`, this run's values of the [`LIMITS`].
     retry_limits: Option<Rest>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Start {
-    Resume,
-    Overwrite,
-    RetryFailed,
 }
 
 fn journal_path(output: &Path) -> PathBuf {
@@ -68,7 +62,7 @@ pub fn peek(output: &Path) -> Option<Entry> {
 
 impl Journal {
     /// Locks the output, creating an empty file if there is none. Writes nothing yet.
-    pub fn open(path: &Path, input: &File, start: Start) -> Result<Self> {
+    pub fn open(path: &Path, input: &File, flags: &JobFlags) -> Result<Self> {
         if let Ok((own, input)) = path.metadata().and_then(|own| Ok((own, input.metadata()?))) {
             if (own.dev(), own.ino()) == (input.dev(), input.ino()) {
                 return Err(refuse(path, "is the input: name another --output"));
@@ -80,13 +74,13 @@ impl Journal {
                 ));
             }
         }
-        if start == Start::RetryFailed && !path.metadata().is_ok_and(|own| own.len() > 0) {
+        if flags.retry_failed && !path.metadata().is_ok_and(|own| own.len() > 0) {
             let problem = "has no rows to retry: name a job's --output, or drop --retry-failed";
             return Err(refuse(path, problem));
         }
         let mut journal = Self::lock(path, Readers::of(input)?)?;
-        journal.retry_limits = (start == Start::RetryFailed).then(Rest::new);
-        if start != Start::Overwrite
+        journal.retry_limits = flags.retry_failed.then(Rest::new);
+        if !flags.overwrite
             && let Some(entry) = journal.read_entry()?
         {
             journal.resume_from(entry)?;
@@ -138,9 +132,7 @@ impl Journal {
 
     /// Resumes from the `entry`, if the output matches it.
     fn resume_from(&mut self, mut entry: Entry) -> Result<()> {
-        for progress in
-            [entry.replacement.take(), Some(entry.progress.clone())].into_iter().flatten()
-        {
+        for progress in entry.replacement.take().into_iter().chain([entry.progress.clone()]) {
             (&self.output).rewind()?;
             let (mut hash, mut tail) = (Sha256::new(), Vec::new());
             let hashed = hash_all(&mut hash, (&self.output).take(progress.length))?;
@@ -190,15 +182,6 @@ impl Journal {
                 journal_path(&self.path).display()
             ),
         ))
-    }
-
-    /// Records the Model's name, unless an earlier run has.
-    pub fn name_model(&mut self, model: ModelName) {
-        self.entry.model.get_or_insert(model);
-    }
-
-    pub fn entry(&self) -> &Entry {
-        &self.entry
     }
 
     pub fn tally(&self) -> &Tally {

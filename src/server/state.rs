@@ -36,7 +36,7 @@ pub struct AppState {
     pub auth: Auth,
     /// See [`Auth::for_metrics`].
     pub metrics_auth: Option<Auth>,
-    pub quotas: Quotas,
+    pub quotas: Arc<Quotas>,
     pub response_cache: Option<ResponseCache>,
     pub redis: Option<RedisClient>,
     /// Turns at parsing and encoding.
@@ -48,9 +48,7 @@ pub struct AppState {
 }
 
 /// Keeps the server from exiting until this guard is dropped.
-pub struct Accepted {
-    _token: watch::Receiver<()>,
-}
+pub type Accepted = watch::Receiver<()>;
 
 impl AppState {
     pub fn new(setups: &[Setup], truncates: bool, options: &ServerOptions) -> Result<Self> {
@@ -73,7 +71,7 @@ impl AppState {
             truncates,
             auth,
             metrics_auth: Auth::for_metrics(options)?,
-            quotas: Quotas::new(redis.clone()),
+            quotas: Arc::new(Quotas::new(redis.clone())),
             response_cache: options.response_cache_ttl.map(cache),
             redis,
             encoding: Turns::new(ENCODING_THREADS),
@@ -82,7 +80,7 @@ impl AppState {
         })
     }
 
-    /// Unless new requests are welcome, the status that `/health` gives.
+    /// Fails with the status for `/health` while the server takes no new requests.
     pub fn readiness(&self) -> Result<(), &'static str> {
         match self.draining.load(SeqCst) {
             true => Err("draining"),
@@ -93,7 +91,7 @@ impl AppState {
 
     pub fn accept(&self) -> Result<Accepted, ApiError> {
         // Counted before the check, so that `drain` cannot miss it.
-        let accepted = Accepted { _token: self.accepted.subscribe() };
+        let accepted = self.accepted.subscribe();
         self.readiness().map(|()| accepted).map_err(error::not_ready)
     }
 

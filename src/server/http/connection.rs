@@ -36,6 +36,7 @@ const LAST_CALL: Duration = Duration::from_secs(2);
 /// State that all connections share.
 pub struct Host {
     pub routes: Router,
+    /// The longest wait for a request's headers, and for a client to read.
     pub patience: Duration,
     pub memory: Arc<MemoryBudget>,
     /// How many responses were cut off because the client stopped reading.
@@ -104,9 +105,8 @@ impl Host {
         };
         let cause =
             outcome.as_ref().err().and_then(|error| error.source()?.downcast_ref::<io::Error>());
-        self.cut.fetch_add(
-            cause.is_some_and(|cause| cause.kind() == ErrorKind::TimedOut).into(),
-            Relaxed,
-        );
+        if cause.is_some_and(|cause| cause.kind() == ErrorKind::TimedOut) {
+            self.cut.fetch_add(1, Relaxed);
+        }
     }
 }
