@@ -6,15 +6,16 @@ use vllm_inferencer::{Engine, Event, Prompt, Request, Response, Result};
 use crate::api::json::Rest;
 
 /// How likely the Model is to begin its answer with each label, as a share of all the labels. The labels
-/// are scored after the Prompt's Tokens in `context` and any reasoning in the `response`.
+/// are scored after the Prompt's Tokens in `context` and the `response`'s reasoning: all before its `answer`.
 pub async fn probabilities(
     engine: &Engine,
     mut context: Vec<u32>,
     response: &Response,
+    answer: &str,
     labels: &[String],
 ) -> Result<Rest> {
     let (tokenizer, mut reasoning, mut unspelled) =
-        (engine.tokenizer(), &response.token_ids[..], response.reply.content.len());
+        (engine.tokenizer(), &response.token_ids[..], answer.len());
     while let [before @ .., last] = reasoning
         && unspelled > 0
     {

@@ -70,8 +70,15 @@ impl<'a> Printer<'a> {
             }
         };
 
-        let shares =
-            |labels| block_on(labels::probabilities(&self.engine, context, &response, labels));
+        let shares = |labels| {
+            block_on(labels::probabilities(
+                &self.engine,
+                context,
+                &response,
+                &response.reply.content,
+                labels,
+            ))
+        };
         let is_cut = is_structured && response.finish_reason == FinishReason::Length;
         let printed = Printed {
             response: &response,

@@ -138,7 +138,9 @@ impl Generating {
                 outcome.fields.retain(|name, _| name != "time_ms" && name != "cached_tokens");
             }
             if let Some(labels) = labels.filter(|_| !first.is_cut()) {
-                let shares = labels::probabilities(&engine, prompt_ids, &first, labels).await?;
+                let shares =
+                    labels::probabilities(&engine, prompt_ids, &first, &outcome.answer, labels)
+                        .await?;
                 outcome.fields.insert("probabilities".into(), Value::Object(shares));
             }
             outcome.fields.extend(choices);

@@ -6,7 +6,7 @@ use axum::body::Bytes;
 use prometheus::IntGauge;
 use vllm_inferencer::{Event, MemoryBudget, MemoryHold, Prepared, PreparedTexts};
 
-/// Memory that a request holds beyond its body. All the estimates of those sizes are here.
+/// Memory that a request holds beyond its body.
 pub enum Cost<'a> {
     /// Waiting Prompts, and the part of their answer that no event accounts for.
     Prompts { prepared: &'a Prepared, answer_bytes: usize },

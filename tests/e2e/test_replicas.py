@@ -89,6 +89,13 @@ def test_a_minute_slides_across_both_replicas(tmp_path):
         assert statuses(fleet, "acme", [1, 1]) == [200, 429]
 
 
+def test_a_refused_request_does_not_count_on_either_replica(tmp_path):
+    limits = f"requests_per_minute = 3\ntoken_budget = 25\n{FOR_YEARS}"
+    with Fleet(tmp_path, {"acme": limits}, *TINY) as fleet:
+        assert statuses(fleet, "acme", [0, 1, 0, 1]) == [200, 200, 429, 429]
+        assert statuses(fleet, "acme", [0], TEN_TOKENS | {"max_tokens": 1}) == [200]
+
+
 def test_what_a_request_holds_is_shared_and_comes_back_from_a_killed_replica(tmp_path):
     limits = f"concurrent_requests = 1\ntoken_budget = 600\n{FOR_YEARS}"
     with Fleet(tmp_path, {"a": limits}, "--no-kv-cache") as fleet:

@@ -216,15 +216,11 @@ fn chats_without_max_tokens_share_a_small_pool_and_get_their_solo_bits() {
         // No length is named: the stop string ends it.
         json!({"messages": messages, "temperature": 0, "logprobs": true, "stop": "\n\n"})
     };
-    let metric = |name: &str| -> f64 {
-        let text = server.get("/metrics").body;
-        text.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().parse().unwrap()
-    };
     let sockets: Vec<_> =
         (2..26).map(|n| server.begin_at("/v1/chat/completions", "", &chat(n))).collect();
-    until(|| metric("vllm:num_requests_running") >= 12.0);
+    until(|| server.metric("vllm:num_requests_running") >= 12.0);
     let answers: Vec<_> = sockets.into_iter().map(finish).collect();
-    assert!(metric("preemptions_total") > 0.0);
+    assert!(server.metric("preemptions_total") > 0.0);
     for n in [2, 20, 25] {
         assert_eq!(
             server.post("/v1/chat/completions", &chat(n)).ok()["choices"],

@@ -102,7 +102,8 @@ impl Rates {
         let (log, name) = (format!("{}:requests:log", entry.scope.key()), rand::random::<u64>());
         match redis.ask(script(ENTER, &[&log]).arg(name).arg(limit)).await {
             Ok(0) | Err(NoAnswer::Failed) => {
-                entry.refund = Some(redis::cmd("ZREM").arg(log).arg(name).clone())
+                let leave = "redis.call('ZREM', KEYS[1], ARGV[1])";
+                entry.refund = Some(script(leave, &[&log]).arg(name).clone());
             }
             Err(NoAnswer::NotAsked) => {}
             Ok(wait) => {
