@@ -16,7 +16,7 @@ from conftest import ROOT
         ("generate/event.rs", "use super::*;", "a circle"),
         ("generate/event.rs", "use crate::Engine;", "a circle"),
         ("ops/kv.rs", "use crate::model::*;", "not below it"),
-        ("ops/kv.rs", "type Late = crate::generate::Score;", "not below it"),
+        ("ops/kv.rs", "type Late = crate::generate::TokenLogprob;", "not below it"),
         ("cli/chat.rs", "use crate::server::ServerOptions;", "not below it"),
     ],
 )
