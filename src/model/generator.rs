@@ -175,7 +175,7 @@ impl Model {
     }
 
     pub(crate) fn block_bytes(&self) -> usize {
-        self.backbone.architecture.shape.block_bytes()
+        self.backbone.architecture.shape.block_bytes(self.precision().kv_format())
     }
 
     /// Storage for the keys and values of `blocks` blocks.

@@ -4,8 +4,8 @@ use std::fmt;
 
 use candle_core::Tensor;
 
-use super::{Device, GpuMemory, Kernels, KvShape, KvStore, Precision, TokenMask};
-use crate::error::Result;
+use super::{Device, GpuMemory, Kernels, KvShape, KvStore, Precision, Quantization, TokenMask};
+use crate::error::{InferenceError, Result};
 
 /// Which weights a pass runs on.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -82,6 +82,11 @@ pub(crate) trait Backend: fmt::Display + Send {
         None
     }
 
+    /// This backend at [`Precision::Quantized`]. `None` if it can only widen quantised weights to FP32.
+    fn for_blocks(&self) -> Option<Box<dyn Backend>> {
+        None
+    }
+
     fn precision(&self) -> Precision {
         Precision::F32
     }
@@ -106,6 +111,16 @@ pub(crate) trait Stored: Sync {
 
     /// A format that represents all the values exactly.
     fn format(&self) -> Format;
+
+    /// The block type of a matrix's `row`, if that row is quantised. Such a matrix has a row for each output.
+    fn quantization(&self, _row: usize) -> Option<Quantization> {
+        None
+    }
+
+    /// Fills `out` with the stored blocks of whole rows from `first_row` on, which share a block type.
+    fn read_blocks(&self, _first_row: usize, _out: &mut [u8]) -> Result<()> {
+        Err(InferenceError::ModelLoadingError("these weights are not quantised".into()))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -113,6 +128,12 @@ pub(crate) enum Format {
     F32,
     Bf16,
     F16,
+}
+
+impl Format {
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
 }
 
 /// A stored matrix that maps `inputs` values to `outputs` values.

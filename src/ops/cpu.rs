@@ -4,6 +4,7 @@
 //! count, thread count or instruction set. That is what makes the logits the same bits.
 
 mod attention;
+mod blocks;
 mod context;
 mod custom;
 mod integer;
@@ -23,6 +24,7 @@ mod rounding;
 mod screen;
 mod shared;
 mod simd;
+mod stack;
 mod tile;
 mod widen;
 
@@ -31,11 +33,12 @@ use candle_core::Tensor;
 pub(crate) use self::context::{Cpu, Threads};
 use self::custom::apply;
 use self::kv::KvPool;
-use self::layers::{Dense, Vectors};
+use self::layers::{Dense, StackTable, Vectors};
 use self::norm::RowNorm;
 pub(crate) use self::reduce::{argmax, log_sum_exp, softmax_weights};
 use self::rotary::Rotation;
 pub(crate) use self::simd::Isa;
+use self::stack::Stack;
 use super::{
     Backend, Device, Format, HeadNorms, KvShape, KvStore, Linear, Matrix, Norm, Precision, Profile,
     Rotary, Table,
@@ -54,6 +57,12 @@ fn pass_cost(bits: usize, rows: usize) -> f32 {
     }
 }
 
+/// [`pass_cost`] for a quantised file on AVX-512 with VNNI, where about 8 rows cost no more than one.
+fn vnni_pass_cost(bits: usize, rows: usize) -> f32 {
+    let reading = if bits == 4 { 0.15 } else { 0.27 };
+    f32::max(reading + 0.004 * rows as f32, 0.03 + 0.016 * rows as f32)
+}
+
 impl Backend for Cpu {
     fn device(&self) -> Device {
         Device::Cpu
@@ -63,16 +72,16 @@ impl Backend for Cpu {
         true
     }
 
+    fn for_blocks(&self) -> Option<Box<dyn Backend>> {
+        Some(Box::new(self.clone().at(Precision::Quantized)))
+    }
+
     fn precision(&self) -> Precision {
         self.precision
     }
 
     fn weight_bytes(&self, stored: Format) -> usize {
-        match (self.precision, stored) {
-            (Precision::Int8, _) => 1,
-            (_, Format::Bf16 | Format::F16) => 2,
-            (_, Format::F32) => 4,
-        }
+        if self.precision == Precision::Int8 { 1 } else { stored.bytes() }
     }
 
     fn profile(&self) -> Profile {
@@ -82,16 +91,22 @@ impl Backend for Cpu {
             prefill_beside_decoding: 48,
             decoding_beside_others: 32,
             free_head_rows: tile::TILE_ROWS,
-            has_copies: true,
+            has_copies: self.precision != Precision::Quantized,
             // A smaller Model loses more accuracy at 4 bits, and spends less of a pass reading its layers.
             four_bit_drafts_from: self.isa.has_byte_products().then_some(200_000_000),
-            pass_cost: Some(pass_cost),
+            pass_cost: Some(match self.precision {
+                Precision::Quantized if self.isa.has_wide_dot_products() => vnni_pass_cost,
+                _ => pass_cost,
+            }),
             speculates_by_default: true,
         }
     }
 
     fn table(&self, rows: Matrix) -> Result<Box<dyn Table>> {
-        Ok(Box::new(Vectors::load(self, rows)?))
+        Ok(match Stack::load(self, rows)? {
+            Some(stack) => Box::new(StackTable { cpu: self.clone(), stack, width: rows.inputs }),
+            None => Box::new(Vectors::load(self, rows)?),
+        })
     }
 
     fn layer_norm(&self, weight: Vec<f32>, bias: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>> {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use candle_core::Tensor;
 
+use super::Format;
 use crate::error::Result;
 
 /// Positions in one block of the KV Cache.
@@ -132,9 +133,9 @@ impl KvShape {
         self.width() + 2 * self.kv_width()
     }
 
-    /// The most memory that any backend uses for one block.
-    pub fn block_bytes(self) -> usize {
+    /// The most memory that any backend uses for one block of keys and values in this `format`.
+    pub fn block_bytes(self, format: Format) -> usize {
         let padded_head = self.head_size.next_multiple_of(BLOCK_SIZE);
-        2 * self.layers * self.kv_heads * padded_head * BLOCK_SIZE * size_of::<f32>()
+        2 * self.layers * self.kv_heads * padded_head * BLOCK_SIZE * format.bytes()
     }
 }

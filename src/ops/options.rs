@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use super::Format;
 use crate::error::{InferenceError, Result};
 
 /// Which implementation of the operations runs the Model.
@@ -38,6 +39,16 @@ pub enum Precision {
     F32,
     /// 8-bit weights: faster and smaller, but the output differs. For the tuned CPU kernels only.
     Int8,
+    /// A quantised file's own weights, with 8-bit activations and 16-bit keys and values. The tuned CPU
+    /// kernels run every such file at this precision. Asking for it is the same as asking for the default.
+    Quantized,
+}
+
+impl Precision {
+    /// How keys and values are stored.
+    pub(crate) fn kv_format(self) -> Format {
+        if self == Self::Quantized { Format::F16 } else { Format::F32 }
+    }
 }
 
 impl FromStr for Precision {
@@ -57,6 +68,7 @@ impl std::fmt::Display for Precision {
         f.write_str(match self {
             Self::F32 => "f32",
             Self::Int8 => "int8",
+            Self::Quantized => "quantized",
         })
     }
 }

@@ -3,7 +3,7 @@
 use proptest::test_runner::{Config, RngSeed};
 
 use super::reference::Reference;
-use super::{Backend, Format, Precision, Stored, cpu};
+use super::{Backend, Format, Precision, Quantization, Stored, cpu};
 use crate::error::Result;
 
 pub(crate) fn reference() -> Box<dyn Backend> {
@@ -79,6 +79,55 @@ impl Stored for Narrow {
 
     fn format(&self) -> Format {
         self.1
+    }
+}
+
+/// A matrix whose rows are stored as blocks, or as floats where a row has no block type.
+pub(crate) struct BlockRows {
+    pub inputs: usize,
+    pub rows: Vec<(Option<Quantization>, Vec<u8>)>,
+}
+
+impl Quantization {
+    pub const ALL: [Self; 8] = [
+        Self::Q4_0,
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q5_1,
+        Self::Q8_0,
+        Self::Q4_K,
+        Self::Q5_K,
+        Self::Q6_K,
+    ];
+}
+
+impl Stored for BlockRows {
+    fn read(&self, start: usize, out: &mut [f32]) -> Result<()> {
+        for ((kind, bytes), out) in
+            self.rows[start / self.inputs..].iter().zip(out.chunks_mut(self.inputs))
+        {
+            match kind {
+                Some(kind) => out.copy_from_slice(&kind.widen(bytes)?),
+                None => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
+            }
+        }
+        Ok(())
+    }
+
+    fn format(&self) -> Format {
+        Format::F32
+    }
+
+    fn quantization(&self, row: usize) -> Option<Quantization> {
+        self.rows[row].0
+    }
+
+    fn read_blocks(&self, first_row: usize, out: &mut [u8]) -> Result<()> {
+        let rows = &self.rows[first_row..];
+        out.chunks_mut(rows[0].1.len())
+            .zip(rows)
+            .for_each(|(out, (_, bytes))| out.copy_from_slice(bytes));
+        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@
 //! every tile from the CPU cache.
 
 use std::cell::RefCell;
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,8 +14,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Cpu;
 use super::simd::{LANES, Line, Simd, vectorize};
 use super::tile::{Ahead, Rows, TILE_ROWS, accumulate, occurs, tiles, two_panels_fit, with_height};
-use super::widen::F32;
-use crate::ops::BLOCK_SIZE;
+use super::widen::{F16, F32, Widen};
+use crate::ops::{BLOCK_SIZE, Format};
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block of keys is one panel");
 
@@ -35,7 +36,7 @@ const HEEDED_BLOCKS: usize = 40;
 #[derive(Clone, Copy)]
 pub(super) struct Block<'a> {
     pub keys: &'a [Line],
-    pub values: &'a [[Line; BLOCK_SIZE]],
+    pub values: &'a [Line],
     /// The block's share of attention in the last exact pass, as `f32` bits. Only draft passes read it.
     pub heed: &'a AtomicU32,
 }
@@ -48,6 +49,14 @@ pub(super) struct Queries<'a> {
     pub passed: &'a [usize],
     pub scale: f32,
     pub notes_heed: bool,
+}
+
+impl Queries<'_> {
+    /// The panels of a block's values.
+    #[inline(always)]
+    fn panels(&self) -> usize {
+        self.vectors[0].len().div_ceil(LANES)
+    }
 }
 
 /// Drops the blocks that a draft pass skips, and returns how many.
@@ -72,7 +81,7 @@ struct Scratch {
 /// Calls `store` with the attention output, `[query][panel]`: each query's row is padded to whole lines.
 pub(super) fn attend(cpu: &Cpu, queries: &Queries, blocks: &[Block], store: impl FnOnce(&[Line])) {
     thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
-    let (count, panels) = (queries.seen.len(), blocks[0].values.len());
+    let (count, panels) = (queries.seen.len(), queries.panels());
     SCRATCH.with_borrow_mut(|Scratch { tiles: parts, lines }| {
         parts.clear();
         parts.extend(tiles(0..count));
@@ -80,20 +89,30 @@ pub(super) fn attend(cpu: &Cpu, queries: &Queries, blocks: &[Block], store: impl
         let (mixed, rest) = lines.split_at_mut(count * panels);
         let (spare, scores) = rest.split_at_mut(count * (panels + 1));
         mixed.fill([0.0; LANES]);
-        let work = Attention { queries, blocks, tiles: parts };
-        work.run_on(cpu, &mut scores[..count * blocks.len()], spare, mixed);
+        let (tiles, scores) = (&*parts, &mut scores[..count * blocks.len()]);
+        match cpu.precision.kv_format() {
+            Format::F16 => Attention::<F16> { queries, blocks, tiles, format: PhantomData }
+                .run_on(cpu, scores, spare, mixed),
+            _ => Attention::<F32> { queries, blocks, tiles, format: PhantomData }
+                .run_on(cpu, scores, spare, mixed),
+        }
         store(mixed);
     });
 }
 
 /// One attention task. Scores are laid out `[block][query]`, and output sums `[query][panel]`.
-struct Attention<'a> {
+struct Attention<'a, W> {
     queries: &'a Queries<'a>,
     blocks: &'a [Block<'a>],
     tiles: &'a [Range<usize>],
+    /// How the keys and values are stored.
+    format: PhantomData<W>,
 }
 
-impl Attention<'_> {
+impl<W: Widen> Attention<'_, W> {
+    /// Lines in one panel of values.
+    const PANEL: usize = BLOCK_SIZE / W::INPUTS_PER_LINE;
+
     fn run_on(&self, cpu: &Cpu, scores: &mut [Line], spare: &mut [Line], sums: &mut [Line]) {
         vectorize!(cpu.isa, |s| self.run(s, scores, spare, sums));
     }
@@ -124,10 +143,11 @@ impl Attention<'_> {
                     for block in seen[tile.start] / BLOCK_SIZE..seen[query].div_ceil(BLOCK_SIZE) {
                         let slots = BLOCK_SIZE.min(seen[query] - block * BLOCK_SIZE);
                         let weights = &scores[block * seen.len() + query][..slots];
-                        for (&weight, value) in
-                            weights.iter().zip(&self.blocks[block].values[panel])
-                        {
-                            sum = s.fma(s.splat(weight), s.load(value), sum);
+                        let values =
+                            &self.blocks[block].values[panel * Self::PANEL..][..Self::PANEL];
+                        for (slot, &weight) in weights.iter().enumerate() {
+                            let value = W::widen(s, &values[slot / W::INPUTS_PER_LINE], slot);
+                            sum = s.fma(s.splat(weight), value, sum);
                         }
                     }
                     *out = s.line(s.div(sum, s.splat(totals[query])));
@@ -146,7 +166,7 @@ impl Attention<'_> {
         }
     }
 
-    /// The share of tile number `tile` in prefetching the `depth` lines at each address in `from`.
+    /// The share of tile number `tile` in prefetching the `depth` inputs at each address in `from`.
     #[inline(always)]
     fn share<const P: usize>(
         &self,
@@ -154,7 +174,7 @@ impl Attention<'_> {
         tile: usize,
         depth: usize,
     ) -> Ahead<P> {
-        let step = size_of::<Line>().div_ceil(self.tiles.len());
+        let step = (size_of::<Line>() / W::INPUTS_PER_LINE).div_ceil(self.tiles.len());
         for from in &mut from {
             *from = from.wrapping_add(tile * depth * step);
         }
@@ -188,7 +208,7 @@ impl Attention<'_> {
                 with_height!(tile.len(), R => if const { occurs::<S>(R, P) } {
                     let rows = Rows { values: &packed[tile.start * depth..], row_step: 1, depth_step: R };
                     let mut sums = [[s.splat(0.0); P]; R];
-                    accumulate::<S, F32, R, P>(s, &mut sums, rows, keys, depth, ahead);
+                    accumulate::<S, W, R, P>(s, &mut sums, rows, keys, depth, ahead);
                     for p in 0..P {
                         let out = &mut scores[last.min(first + p) * seen.len() + tile.start..][..R];
                         for r in 0..R {
@@ -203,7 +223,7 @@ impl Attention<'_> {
     /// Adds weights × values to `sums`, for the full blocks that all of a tile's queries see.
     #[inline(always)]
     fn mix<S: Simd, const P: usize>(&self, s: S, weights: &[Line], sums: &mut [Line]) {
-        let (seen, last) = (self.queries.seen, self.blocks[0].values.len() - 1);
+        let (seen, last) = (self.queries.seen, self.queries.panels() - 1);
         for stretch in (0..self.blocks.len()).step_by(STRETCH) {
             for (index, tile) in self.tiles.iter().enumerate() {
                 let whole = seen[tile.start] / BLOCK_SIZE;
@@ -226,7 +246,7 @@ impl Attention<'_> {
                             let weights = weights[block * seen.len() + tile.start..].as_flattened();
                             let rows = Rows { values: weights, row_step: LANES, depth_step: 1 };
                             let ahead = self.share(next, index, BLOCK_SIZE);
-                            accumulate::<S, F32, R, P>(s, &mut held, rows, values, BLOCK_SIZE, ahead);
+                            accumulate::<S, W, R, P>(s, &mut held, rows, values, BLOCK_SIZE, ahead);
                         }
                         for (r, held) in held.iter().enumerate() {
                             for p in 0..P {
@@ -249,10 +269,10 @@ impl Attention<'_> {
         let block = &self.blocks[index];
         let (mut values, mut next): ([&[Line]; P], _) = ([&[]; P], [std::ptr::null(); P]);
         for p in 0..P {
-            values[p] = &block.values[panels[p]];
+            values[p] = &block.values[panels[p] * Self::PANEL..][..Self::PANEL];
             next[p] = match self.blocks.get(index + STRETCH) {
                 Some(later) if self.blocks.len() > FEW_BLOCKS => {
-                    later.values[panels[p]].as_ptr().cast()
+                    later.values[panels[p] * Self::PANEL].as_ptr().cast()
                 }
                 // The next head's keys follow these values.
                 _ => values[p].as_ptr().wrapping_add(block.keys.len()).cast(),

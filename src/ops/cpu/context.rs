@@ -46,7 +46,10 @@ impl fmt::Display for Cpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let threads = self.pool.threads();
         let plural = if threads == 1 { "" } else { "s" };
-        let precision = if self.precision == Precision::Int8 { ", int8" } else { "" };
+        let precision = match self.precision {
+            Precision::F32 => String::new(),
+            other => format!(", {other}"),
+        };
         write!(f, "cpu ({}, {threads} thread{plural}{precision})", self.isa.name())
     }
 }

@@ -4,17 +4,22 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 
+use bytemuck::Pod;
 use candle_core::Tensor;
+use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 use super::Cpu;
 use super::attention::{self, Block, MOST_QUERIES, Queries};
 use super::custom::{apply, apply_with};
 use super::memory::Buffer;
 use super::shared::{Shared, Unwritten};
-use super::simd::{LANES, Line, Simd, vectorize};
+use super::simd::{LANES, Line};
 use crate::error::{InferenceError, Result};
 use crate::ops::reference::gather;
-use crate::ops::{Attention, AttentionMask, BLOCK_SIZE, KvShape, KvStore, Pass, SlotMapping};
+use crate::ops::{
+    Attention, AttentionMask, BLOCK_SIZE, Format, KvShape, KvStore, Pass, SlotMapping,
+};
 
 /// Laid out `[block][layer][key head][keys, values]`, so unused blocks are never touched.
 pub(super) struct KvPool {
@@ -27,7 +32,9 @@ pub(super) struct KvPool {
 
 impl KvPool {
     pub fn new(cpu: &Cpu, shape: KvShape, blocks: usize) -> Result<Self> {
-        let lines = Buffer::lazy(blocks * shape.block_bytes() / size_of::<Line>())?;
+        let lines = Buffer::lazy(
+            blocks * shape.block_bytes(cpu.precision.kv_format()) / size_of::<Line>(),
+        )?;
         let heed = (0..blocks * shape.layers * shape.kv_heads).map(|_| AtomicU32::new(0)).collect();
         Ok(Self { cpu: cpu.clone(), shape, lines, heed })
     }
@@ -122,13 +129,13 @@ impl PoolPass<'_> {
         // Keys and values that several tasks share are all written before any is read.
         let alone = tasks.len() == heads.len();
         if !alone {
-            cpu.pool.run(heads.len(), |at| vectorize!(cpu.isa, |s| self.write(s, heads[at], qkv)));
+            cpu.pool.run(heads.len(), |at| self.write(heads[at], qkv));
         }
         let fill = |out: Unwritten| {
             cpu.pool.run(tasks.len(), |task| {
                 let (head, numbers) = tasks[task].clone();
                 if alone {
-                    vectorize!(cpu.isa, |s| self.write(s, head, qkv));
+                    self.write(head, qkv);
                 }
                 let (Head { kv_head, row, mapping, .. }, size) = (head, shape.head_size);
                 let at =
@@ -171,7 +178,8 @@ impl PoolPass<'_> {
     /// Lines that one head's keys take in a block. Its values take as many.
     #[inline(always)]
     fn half(&self) -> usize {
-        self.shape.head_size.next_multiple_of(LANES)
+        self.shape.head_size.next_multiple_of(LANES) * self.cpu.precision.kv_format().bytes()
+            / size_of::<f32>()
     }
 
     /// The index into `[block][layer][key head]` of `head` in its sequence's block number `index`.
@@ -189,27 +197,49 @@ impl PoolPass<'_> {
             // it has finished doing so.
             let (keys, values) =
                 unsafe { self.lines.get(number * 2 * half, 2 * half) }.split_at(half);
-            Block { keys, values: values.as_chunks().0, heed: &self.heed[number] }
+            Block { keys, values, heed: &self.heed[number] }
         };
         indices.map(block).collect()
     }
 
-    #[inline(always)]
-    fn write<S: Simd>(&self, s: S, head: Head, qkv: &[f32]) {
+    fn write(&self, head: Head, qkv: &[f32]) {
+        match self.cpu.precision.kv_format() {
+            Format::F16 => self.write_as(head, qkv, to_halves),
+            _ => self.write_as(head, qkv, |line| line),
+        }
+    }
+
+    /// Stores the head's new keys and values, in the form that `narrow` gives them.
+    fn write_as<T: Pod>(&self, head: Head, qkv: &[f32], narrow: impl Fn(Line) -> [T; LANES]) {
         let (shape, half) = (self.shape, self.half());
+        let narrow = |part: &[f32]| {
+            narrow(part.try_into().unwrap_or_else(|_| {
+                std::array::from_fn(|lane| part.get(lane).copied().unwrap_or(0.0))
+            }))
+        };
         for (row, position) in (head.row..).zip(head.mapping.positions.clone()) {
             let (number, slot) = (self.number(head, position / BLOCK_SIZE), position % BLOCK_SIZE);
             // SAFETY: `begin` checked that no other sequence uses this block.
             let block = unsafe { self.lines.get_mut(number * 2 * half, 2 * half) };
-            let (keys, values) = block.split_at_mut(half);
+            let panels: &mut [[T; LANES]] = bytemuck::cast_slice_mut(block);
+            let (keys, values) = panels.split_at_mut(panels.len() / 2);
             let row = &qkv[row * shape.qkv_width() + head.kv_head * shape.head_size..];
-            for (line, &key) in keys.iter_mut().zip(&row[shape.width()..][..shape.head_size]) {
-                line[slot] = key;
+            let key = &row[shape.width()..][..shape.head_size];
+            for (lines, part) in keys.chunks_exact_mut(LANES).zip(key.chunks(LANES)) {
+                lines.iter_mut().zip(narrow(part)).for_each(|(line, key)| line[slot] = key);
             }
             let value = &row[shape.width() + shape.kv_width()..][..shape.head_size];
-            for (panel, part) in values.chunks_mut(BLOCK_SIZE).zip(value.chunks(LANES)) {
-                panel[slot] = s.line(s.load_or(part, 0.0));
+            for (panel, part) in values.chunks_exact_mut(BLOCK_SIZE).zip(value.chunks(LANES)) {
+                panel[slot] = narrow(part);
             }
         }
     }
+}
+
+/// The nearest F16 values. One beyond F16's range becomes the largest, not infinity.
+fn to_halves(line: Line) -> [u16; LANES] {
+    let (mut halves, largest) = ([0; LANES], f16::MAX.to_f32_const());
+    let line = line.map(|value| value.clamp(-largest, largest));
+    halves.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&line);
+    halves
 }

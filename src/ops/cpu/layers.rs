@@ -5,16 +5,18 @@ use candle_core::Tensor;
 use super::Cpu;
 use super::custom::{apply, apply_with};
 use super::low_rank::Updates;
-use super::matmul::{Activation, Finish};
+use super::matmul::{Activation, Finish, Multiply};
 use super::nibbles::Nibbles;
 use super::panels::Panels;
 use super::quantized::Quantized;
 use super::rounding::Rounding;
 use super::screen::Screen;
+use super::stack::Stack;
 use crate::error::Result;
 use crate::ops::{Epilogue, Linear, LowRank, Matrix, Precision, Table, TokenMask, Weights, argmax};
 
-/// A matrix's exact and quantised forms. At least one is present; [`Precision::Int8`] drops the exact one.
+/// A matrix's exact and quantised forms. At least one is present: [`Precision::Int8`] drops the exact one,
+/// and a quantised file has none.
 struct Forms<C> {
     cpu: Cpu,
     /// Inputs and outputs.
@@ -53,7 +55,7 @@ impl<C> Forms<C> {
 }
 
 pub(super) struct Dense {
-    weight: Forms<Box<dyn Rounding>>,
+    weight: Forms<Box<dyn Multiply>>,
     bias: Option<Vec<f32>>,
     updates: Updates,
 }
@@ -61,7 +63,14 @@ pub(super) struct Dense {
 impl Dense {
     pub fn load(cpu: &Cpu, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Self> {
         let updates = Updates::new(weight.inputs, weight.outputs);
-        let mut dense = Self { weight: Forms::load(cpu, weight)?, bias, updates };
+        let widths = [weight.inputs, weight.outputs];
+        let weight = match Stack::load(cpu, weight)? {
+            Some(stack) => {
+                Forms { cpu: cpu.clone(), widths, exact: None, copy: Some(Box::new(stack) as _) }
+            }
+            None => Forms::load(cpu, weight)?,
+        };
+        let mut dense = Self { weight, bias, updates };
         if cpu.precision == Precision::Int8 {
             // Quantise now, so that the exact layers are never all in memory together.
             dense.build_copy(8)?;
@@ -143,6 +152,58 @@ fn to_host(x: &Tensor) -> Result<Vec<f32>> {
     Ok(x.flatten_all()?.to_vec1()?)
 }
 
+/// `rows` of this `width`, added to `onto` if there is one.
+fn embedded(rows: Vec<f32>, width: usize, onto: Option<&Tensor>) -> Result<Tensor> {
+    let shape = (rows.len() / width, width);
+    match onto {
+        Some(onto) => apply("embed", onto, [width; 2], |onto| {
+            onto.iter().zip(&rows).map(|(a, b)| a + b).collect()
+        }),
+        None => Ok(Tensor::from_vec(rows, shape, &candle_core::Device::Cpu)?),
+    }
+}
+
+/// Each row's argmax among the Tokens that its mask allows.
+fn winners(mut logits: Vec<f32>, rows: usize, masks: &[Option<&TokenMask>]) -> Vec<Option<u32>> {
+    let width = logits.len() / rows;
+    for (logits, mask) in logits.chunks_mut(width).zip(masks) {
+        mask.inspect(|mask| mask.apply(logits));
+    }
+    logits.chunks(width).map(argmax).collect()
+}
+
+/// A quantised file's embeddings or head.
+pub(super) struct StackTable {
+    pub cpu: Cpu,
+    pub stack: Stack,
+    pub width: usize,
+}
+
+impl Table for StackTable {
+    fn embed(&self, ids: &[u32], onto: Option<&Tensor>) -> Result<Tensor> {
+        let mut rows = Vec::with_capacity(ids.len() * self.width);
+        ids.iter().for_each(|&id| self.stack.extend_with_output(&self.cpu, id as usize, &mut rows));
+        embedded(rows, self.width, onto)
+    }
+
+    fn logits(&self, x: &Tensor, _: Weights) -> Result<Vec<f32>> {
+        Ok(self.stack.multiply(&self.cpu, &to_host(x)?, Finish::default()))
+    }
+
+    fn argmax(&self, x: &Tensor, weights: Weights) -> Result<Vec<Option<u32>>> {
+        self.argmax_among(x, weights, &[])
+    }
+
+    fn argmax_among(
+        &self,
+        x: &Tensor,
+        weights: Weights,
+        masks: &[Option<&TokenMask>],
+    ) -> Result<Vec<Option<u32>>> {
+        Ok(winners(self.logits(x, weights)?, x.dim(0)?, masks))
+    }
+}
+
 impl Table for Vectors {
     fn embed(&self, ids: &[u32], onto: Option<&Tensor>) -> Result<Tensor> {
         let [width, _] = self.forms.widths;
@@ -153,12 +214,7 @@ impl Table for Vectors {
                 Form::Copy(screen) => rows.extend(screen.output(id as usize)),
             }
         }
-        match onto {
-            Some(onto) => apply("embed", onto, [width; 2], |onto| {
-                onto.iter().zip(&rows).map(|(a, b)| a + b).collect()
-            }),
-            None => Ok(Tensor::from_vec(rows, (ids.len(), width), &candle_core::Device::Cpu)?),
-        }
+        embedded(rows, width, onto)
     }
 
     fn logits(&self, x: &Tensor, weights: Weights) -> Result<Vec<f32>> {
@@ -184,11 +240,7 @@ impl Table for Vectors {
         {
             return Ok(winners.into_iter().map(Some).collect());
         }
-        let mut logits = self.scores(&x, Weights::Exact);
-        for (logits, mask) in logits.chunks_mut(widths[1]).zip(masks) {
-            mask.inspect(|mask| mask.apply(logits));
-        }
-        Ok(logits.chunks(widths[1]).map(argmax).collect())
+        Ok(winners(self.scores(&x, Weights::Exact), x.len() / widths[0], masks))
     }
 
     fn build_copy(&mut self, samples: &Tensor) -> Result<()> {

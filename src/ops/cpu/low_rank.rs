@@ -41,12 +41,15 @@ impl Strips {
         for operand in operands {
             let (mut exact, at) = (Step::default(), self.exact.len() / 2);
             self.rough.resize(at + 1, Step::default());
-            let lanes = exact.0.as_flattened_mut().iter_mut();
-            for (place, (exact, rough)) in
-                lanes.zip(self.rough[at].0.as_flattened_mut()).enumerate()
+            for (line, (exact, rough)) in exact.0.iter_mut().zip(&mut self.rough[at].0).enumerate()
             {
-                *exact = weight(operand, place);
-                pack(Format::Bf16, rough, operand, bf16::from_f32(*exact).to_f32());
+                *exact = std::array::from_fn(|lane| weight(operand, line * LANES + lane));
+                pack(
+                    Format::Bf16,
+                    rough,
+                    operand,
+                    &exact.map(|value| bf16::from_f32(value).to_f32()),
+                );
             }
             self.exact.push(exact);
         }

@@ -22,9 +22,6 @@ pub(super) trait Operand: Sync {
     /// The activations that one step along a panel consumes from each row.
     type Input: Copy + Send + Sync;
 
-    /// Bytes of weights in one step.
-    const STEP_BYTES: usize;
-
     /// Whether `tile` accepts two full tiles of rows in one call.
     const TAKES_TWO_TILES: bool = false;
 
@@ -32,6 +29,9 @@ pub(super) trait Operand: Sync {
 
     /// The steps in a panel.
     fn depth(&self) -> usize;
+
+    /// Bytes of weights in one step.
+    fn step_bytes(&self) -> usize;
 
     fn address(&self, panel: usize) -> *const u8;
 
@@ -65,6 +65,12 @@ pub(super) struct Finish<'a> {
     pub residual: Option<&'a [f32]>,
 }
 
+/// A matrix in any form.
+pub(super) trait Multiply: Send + Sync {
+    /// `x · self`, for `x` of `[rows, inputs]`.
+    fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32>;
+}
+
 /// `x · weights`, for `x` of `[rows, depth]`.
 pub(super) fn matmul<W: Operand>(
     cpu: &Cpu,
@@ -72,6 +78,13 @@ pub(super) fn matmul<W: Operand>(
     weights: &W,
     finish: Finish,
 ) -> Vec<f32> {
+    let fill = |out: Output| matmul_into(cpu, x, weights, &out);
+    // SAFETY: the product has every row and every column.
+    unsafe { Output::fill(x.len() / weights.depth(), weights.outputs(), finish, fill) }
+}
+
+/// Stores `x · weights` in `out`, which has a column for each output.
+pub(super) fn matmul_into<W: Operand>(cpu: &Cpu, x: &[W::Input], weights: &W, out: &Output) {
     let rows = x.len() / weights.depth();
     let tallest = (BAND_BYTES / (weights.depth() * size_of::<W::Input>())).max(8 * TILE_ROWS);
     let band = rows.div_ceil(rows.div_ceil(tallest)).next_multiple_of(TILE_ROWS);
@@ -79,16 +92,11 @@ pub(super) fn matmul<W: Operand>(
     let bands: Vec<_> =
         (0..rows).step_by(band).map(|first| first..rows.min(first + band)).collect();
     let x = &interleave(cpu, x, weights.depth(), &bands);
-    let fill = |values: Unwritten| {
-        let out = Output { values, width: weights.outputs(), finish };
-        cpu.pool.run(bands.len() * groups, |task| {
-            let rows = bands[task / groups].clone();
-            let product = Product { x, weights, out: &out, rows, group: task % groups };
-            vectorize!(cpu.isa, |s| product.run(s));
-        });
-    };
-    // SAFETY: the bands cover every row and the groups every column.
-    unsafe { Unwritten::fill(rows * weights.outputs(), fill) }
+    cpu.pool.run(bands.len() * groups, |task| {
+        let rows = bands[task / groups].clone();
+        let product = Product { x, weights, out, rows, group: task % groups };
+        vectorize!(cpu.isa, |s| product.run(s));
+    });
 }
 
 /// Packs each tile as `[depth, rows]`. Read in place, six rows a multiple of 4 KiB apart would conflict
@@ -118,19 +126,39 @@ fn interleave<T: Copy + Send + Sync>(
     packed
 }
 
-struct Output<'a> {
-    values: Unwritten<'a>,
+/// Some `columns` of a result with `width` columns.
+pub(super) struct Output<'a> {
+    values: &'a Unwritten<'a>,
     width: usize,
+    columns: Range<usize>,
     finish: Finish<'a>,
 }
 
 impl Output<'_> {
+    /// # Safety
+    /// `fill` must store every row and every column, or panic.
+    pub unsafe fn fill(
+        rows: usize,
+        width: usize,
+        finish: Finish,
+        fill: impl FnOnce(Output),
+    ) -> Vec<f32> {
+        let fill =
+            |values: Unwritten| fill(Output { values: &values, width, columns: 0..width, finish });
+        // SAFETY: the caller's promise.
+        unsafe { Unwritten::fill(rows * width, fill) }
+    }
+
+    pub fn part(&self, columns: &Range<usize>) -> Self {
+        Self { columns: columns.clone(), ..*self }
+    }
+
     /// Prefetches what [`Self::store`] will touch, since each row is a separate cache miss.
     #[inline(always)]
     fn prefetch(&self, rows: Range<usize>, panel: usize) {
         for row in rows {
             // Prefetch the panel's last value, since a row need not start on a cache line.
-            let at = row * self.width + (panel + 1) * LANES - 1;
+            let at = row * self.width + self.columns.start + (panel + 1) * LANES - 1;
             self.values.prefetch(at);
             if let Some(second) = self.finish.residual.or(self.finish.gate) {
                 prefetch(second.as_ptr().wrapping_add(at).cast());
@@ -144,11 +172,11 @@ impl Output<'_> {
     /// No other thread may store the same rows of the same panel.
     #[inline(always)]
     unsafe fn store<S: Simd>(&self, s: S, sums: &[Line], first_row: usize, panel: usize) {
-        let column = panel * LANES;
-        if column >= self.width {
+        let column = self.columns.start + panel * LANES;
+        if column >= self.columns.end {
             return;
         }
-        let count = LANES.min(self.width - column);
+        let count = LANES.min(self.columns.end - column);
         let Finish { row_scales, bias, update, activation, gate, residual } = self.finish;
         for (row, sum) in (first_row..).zip(sums) {
             let at = row * self.width + column;
@@ -202,15 +230,16 @@ impl<W: Operand> Product<'_, W> {
     #[inline(always)]
     fn sweep<S: Simd, const P: usize>(&self, s: S) {
         let (depth, mut sums) = (self.weights.depth(), [[[0.0; LANES]; 2 * TILE_ROWS]; P]);
+        let step_bytes = self.weights.step_bytes();
         for first in (self.group * GROUP..).step_by(P).take(GROUP / P) {
             let tiles = tiles(self.rows.clone());
             // A single tile with short steps prefetches just ahead of itself. Otherwise the tiles divide up
             // the prefetch of the next panels, which keeps memory busy while they compute from the cache.
-            let step = W::STEP_BYTES.div_ceil(tiles.len());
-            let lead = if tiles.len() == 1 && W::STEP_BYTES < LEAD_PER_ROW {
+            let step = step_bytes.div_ceil(tiles.len());
+            let lead = if tiles.len() == 1 && step_bytes <= size_of::<Line>() {
                 LEAD_PER_ROW * self.rows.len()
             } else {
-                P * depth * W::STEP_BYTES
+                P * depth * step_bytes
             };
             let mut tiles = tiles.enumerate().peekable();
             while let Some((index, mut rows)) = tiles.next() {

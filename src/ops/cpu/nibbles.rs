@@ -5,7 +5,7 @@
 
 use super::Cpu;
 use super::integer::{Integers, Quad};
-use super::matmul::{Finish, GROUP, Operand, matmul};
+use super::matmul::{Finish, GROUP, Multiply, Operand, matmul};
 use super::memory::Buffer;
 use super::panels::Panels;
 use super::rounding::{ROUND, Rounding, SMALLEST_RANGE, Squares, range_of};
@@ -64,7 +64,9 @@ impl Rounding for Nibbles {
         });
         Ok((Self { runs, inputs, outputs }, squares))
     }
+}
 
+impl Multiply for Nibbles {
     fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32> {
         let mut rounded = Vec::with_capacity(x.len() / self.inputs * self.depth());
         vectorize!(cpu.isa, |_s| for row in x.chunks(self.inputs) {
@@ -86,8 +88,6 @@ impl Nibbles {
 impl Operand for Nibbles {
     type Input = Rounded;
 
-    const STEP_BYTES: usize = size_of::<Run>();
-
     fn outputs(&self) -> usize {
         self.outputs
     }
@@ -95,6 +95,11 @@ impl Operand for Nibbles {
     #[inline(always)]
     fn depth(&self) -> usize {
         self.inputs.div_ceil(RUN)
+    }
+
+    #[inline(always)]
+    fn step_bytes(&self) -> usize {
+        size_of::<Run>()
     }
 
     #[inline(always)]

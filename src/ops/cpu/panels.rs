@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::marker::PhantomData;
 
 use super::Cpu;
-use super::matmul::{Finish, GROUP, Operand, matmul};
+use super::matmul::{Finish, GROUP, Operand, Output, matmul, matmul_into};
 use super::memory::Buffer;
 use super::pool::Pool;
 use super::shared::Shared;
@@ -84,12 +84,17 @@ impl Panels {
         with_format!(self.format, W => matmul(cpu, x, &Known::<W>(self, PhantomData), finish))
     }
 
+    /// [`multiply`](Self::multiply) for some columns of a wider result.
+    pub fn multiply_into(&self, cpu: &Cpu, x: &[f32], out: &Output) {
+        with_format!(self.format, W => matmul_into(cpu, x, &Known::<W>(self, PhantomData), out));
+    }
+
     /// What [`multiply`](Self::multiply) gives for one row and one panel.
     #[inline(always)]
     pub fn multiply_panel<S: Simd>(&self, s: S, x: &[f32], panel: usize) -> Line {
         with_format!(self.format, W => {
             let known = Known::<W>(self, PhantomData);
-            let ahead = Ahead { from: [known.address(panel).wrapping_add(1024)], step: Known::<W>::STEP_BYTES };
+            let ahead = Ahead { from: [known.address(panel).wrapping_add(1024)], step: known.step_bytes() };
             s.line(known.tile::<S, 1, 1>(s, x, panel, ahead)[0][0])
         })
     }
@@ -100,7 +105,9 @@ impl Panels {
         let mut lines = Buffer::<Line>::lazy(self.lines.len() / self.length * length)?;
         pool.for_chunks(&mut lines, length, |panel, lines| {
             for (line, &input) in lines.iter_mut().zip(inputs) {
-                *line = self.line(panel, input).map(|lane| unpack(self.format, lane, input));
+                *line = std::array::from_fn(|lane| {
+                    unpack(self.format, self.line(panel, input), lane, input)
+                });
             }
         });
         Ok(Self { lines, format: Format::F32, length, inputs: length, outputs: self.outputs })
@@ -122,7 +129,7 @@ impl Panels {
     /// The weights of one output, in input order.
     pub fn output(&self, index: usize) -> impl Iterator<Item = f32> {
         let weight =
-            move |input| unpack(self.format, self.line(index / LANES, input)[index % LANES], input);
+            move |input| unpack(self.format, self.line(index / LANES, input), index % LANES, input);
         (0..self.inputs).map(weight)
     }
 
@@ -141,9 +148,7 @@ impl Panels {
 #[inline(always)]
 fn fill(format: Format, lines: &mut [Line], inputs: usize, weights: impl Fn(usize) -> Line) {
     with_format!(format, W => for input in 0..inputs {
-        for (lane, value) in lines[input / W::INPUTS_PER_LINE].iter_mut().zip(weights(input)) {
-            pack(format, lane, input, value);
-        }
+        pack(format, &mut lines[input / W::INPUTS_PER_LINE], input, &weights(input));
     })
 }
 
@@ -153,7 +158,6 @@ struct Known<'a, W>(&'a Panels, PhantomData<W>);
 impl<W: Widen> Operand for Known<'_, W> {
     type Input = f32;
 
-    const STEP_BYTES: usize = size_of::<Line>() / W::INPUTS_PER_LINE;
     const TAKES_TWO_TILES: bool = true;
 
     fn outputs(&self) -> usize {
@@ -163,6 +167,11 @@ impl<W: Widen> Operand for Known<'_, W> {
     #[inline(always)]
     fn depth(&self) -> usize {
         self.0.inputs
+    }
+
+    #[inline(always)]
+    fn step_bytes(&self) -> usize {
+        size_of::<Line>() / W::INPUTS_PER_LINE
     }
 
     #[inline(always)]

@@ -98,13 +98,7 @@ impl Pool {
 
     /// [`Self::run`] for tasks that can fail. Returns one of the errors.
     pub fn try_run(&self, tasks: usize, body: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
-        let failure = OnceLock::new();
-        self.run(tasks, |task| {
-            if let Err(error) = body(task) {
-                failure.get_or_init(|| error);
-            }
-        });
-        failure.into_inner().map_or(Ok(()), Err)
+        self.try_for_chunks(&mut vec![(); tasks], 1, |task, _| body(task))
     }
 
     /// Calls `body` with the index and contents of each `size`-element chunk of `items`.
@@ -120,6 +114,22 @@ impl Pool {
             // SAFETY: each task runs once, and the chunks do not overlap.
             body(chunk, unsafe { items.get_mut(chunk * size, size.min(length - chunk * size)) });
         });
+    }
+
+    /// [`Self::for_chunks`] for tasks that can fail. Returns one of the errors.
+    pub fn try_for_chunks<T: Send + Sync>(
+        &self,
+        items: &mut [T],
+        size: usize,
+        body: impl Fn(usize, &mut [T]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let failure = OnceLock::new();
+        self.for_chunks(items, size, |index, chunk| {
+            if let Err(error) = body(index, chunk) {
+                failure.get_or_init(|| error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     fn wake(&self) {

@@ -5,7 +5,7 @@
 
 use super::Cpu;
 use super::integer::{Integers, Pair, WeightPairs};
-use super::matmul::{Finish, GROUP, Operand, matmul};
+use super::matmul::{Finish, GROUP, Multiply, Operand, matmul};
 use super::memory::Buffer;
 use super::panels::Panels;
 use super::rounding::{ROUND, Rounding, SMALLEST_RANGE, Squares, range_of};
@@ -53,7 +53,9 @@ impl Rounding for Quantized {
         });
         Ok((Self { pairs, scales, inputs, outputs }, squares))
     }
+}
 
+impl Multiply for Quantized {
     fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32> {
         let mut pairs = vec![[0; 2]; x.len() / self.inputs * self.depth()];
         let rows = x.chunks(self.inputs).zip(pairs.chunks_mut(self.depth()));
@@ -88,8 +90,6 @@ impl Quantized {
 impl Operand for Quantized {
     type Input = Pair;
 
-    const STEP_BYTES: usize = size_of::<WeightPairs>();
-
     fn outputs(&self) -> usize {
         self.outputs
     }
@@ -97,6 +97,11 @@ impl Operand for Quantized {
     #[inline(always)]
     fn depth(&self) -> usize {
         depth_of(self.inputs)
+    }
+
+    #[inline(always)]
+    fn step_bytes(&self) -> usize {
+        size_of::<WeightPairs>()
     }
 
     #[inline(always)]

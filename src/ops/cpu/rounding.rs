@@ -1,7 +1,7 @@
 //! What the 4-bit and 8-bit weight formats have in common.
 
 use super::Cpu;
-use super::matmul::Finish;
+use super::matmul::Multiply;
 use super::panels::Panels;
 use super::simd::Line;
 use crate::error::Result;
@@ -21,14 +21,11 @@ pub(super) struct Squares {
     pub errors: Line,
 }
 
-pub(super) trait Rounding: Send + Sync {
+pub(super) trait Rounding: Multiply {
     /// Quantises `source`, with zeros for the inputs in `left_out`. Also returns each panel's norms.
     fn new(cpu: &Cpu, source: &Panels, left_out: &[usize]) -> Result<(Self, Vec<Squares>)>
     where
         Self: Sized;
-
-    /// `x · self`, for `x` of `[rows, inputs]`.
-    fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32>;
 }
 
 /// The largest magnitude in `x`, and at least [`SMALLEST_RANGE`]. Not finite if any value is not.

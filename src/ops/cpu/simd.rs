@@ -70,6 +70,15 @@ impl Isa {
         }
     }
 
+    /// Whether one instruction does 64 products of bytes and adds them up.
+    pub(super) fn has_wide_dot_products(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => is_x86_feature_detected!("avx512vnni"),
+            _ => false,
+        }
+    }
+
     /// Whether each fused multiply-add is a library call.
     pub(super) fn emulates_fma(self) -> bool {
         cfg!(target_arch = "x86_64") && matches!(self, Self::Portable)
@@ -119,15 +128,12 @@ pub(super) trait Simd: Copy {
     fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     /// `if a < b { yes } else { no }`. Hardware `min` and `max` disagree about NaN; this does not.
     fn if_less(self, a: Self::F, b: Self::F, yes: Self::F, no: Self::F) -> Self::F;
-    /// Only for values that are not NaN, and not both zero.
-    fn smaller(self, a: Self::F, b: Self::F) -> Self::F;
     /// Only where the result does not matter for a NaN operand, or for zeros of opposite sign.
     fn larger(self, a: Self::F, b: Self::F) -> Self::F;
 
     // These work on the bits of each lane.
     fn and(self, x: Self::F, mask: u32) -> Self::F;
     fn or(self, a: Self::F, b: Self::F) -> Self::F;
-    fn add_bits(self, x: Self::F, number: u32) -> Self::F;
     fn shift_left(self, x: Self::F, places: u32) -> Self::F;
     fn shift_right(self, x: Self::F, places: u32) -> Self::F;
 
@@ -302,7 +308,7 @@ where
         self.0.vectorize(kernel)
     }
 
-    binary!(add: add_f32s, sub: sub_f32s, mul: mul_f32s, div: div_f32s, smaller: min_f32s, larger: max_f32s);
+    binary!(add: add_f32s, sub: sub_f32s, mul: mul_f32s, div: div_f32s, larger: max_f32s);
 
     #[inline(always)]
     fn integers(self) -> S {
@@ -341,11 +347,6 @@ where
     #[inline(always)]
     fn and(self, x: Self::F, mask: u32) -> Self::F {
         each!(x => cast(self.0.and_u32s(cast(x), self.0.splat_u32s(mask))))
-    }
-
-    #[inline(always)]
-    fn add_bits(self, x: Self::F, number: u32) -> Self::F {
-        each!(x => cast(self.0.add_u32s(cast(x), self.0.splat_u32s(number))))
     }
 
     #[inline(always)]

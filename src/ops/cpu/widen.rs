@@ -1,11 +1,14 @@
 //! Widening stored weights to FP32, which is always exact.
 //!
-//! A line of 16-bit weights holds two inputs: each lane has the even one in its low half and the odd
-//! one in its high half. So widening moves no value between lanes.
+//! A line of 16-bit weights holds two inputs. With BF16, each lane has the even input in its low half and
+//! the odd input in its high half, so widening is a shift or a mask. With F16, the line has the even
+//! input's 16 values and then the odd input's, as the CPU's conversion instruction reads them.
 
 use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
-use super::simd::{Line, Simd};
+use super::integer::Integers;
+use super::simd::{LANES, Line, Simd};
 use crate::ops::Format;
 
 pub(super) trait Widen: Sync {
@@ -17,7 +20,6 @@ pub(super) trait Widen: Sync {
 
 pub(super) struct F32;
 pub(super) struct Bf16;
-/// Only for finite values.
 pub(super) struct F16;
 
 impl Widen for F32 {
@@ -46,16 +48,19 @@ impl Widen for F16 {
 
     #[inline(always)]
     fn widen<S: Simd>(s: S, line: &Line, input: usize) -> S::F {
-        const LEAST_NORMAL: f32 = 1.0 / 16_384.0;
-        let high =
-            if input.is_multiple_of(2) { s.shift_left(s.load(line), 16) } else { s.load(line) };
-        let fields = s.and(s.shift_right(high, 3), 0x0fff_e000);
-        let normal = s.add_bits(fields, (127 - 15) << 23);
-        // An F16 subnormal has no implicit leading 1. Removing it gives the smaller value only for
-        // subnormals, and unlike scaling by 2¹¹² it needs no FP32 denormal, which is slow on some CPUs.
-        let subnormal = s.fma(normal, s.splat(2.0), s.splat(-LEAST_NORMAL));
-        s.or(s.smaller(normal, subnormal), s.and(high, 1 << 31))
+        s.load(&s.integers().halves_to_floats(&halves(line)[input % 2]))
     }
+}
+
+/// The bits of a line's F16 values, for each of its two inputs.
+#[inline(always)]
+fn halves(line: &Line) -> &[[u16; LANES]; 2] {
+    bytemuck::cast_ref(line)
+}
+
+#[inline(always)]
+pub(super) fn halves_mut(line: &mut Line) -> &mut [[u16; LANES]; 2] {
+    bytemuck::cast_mut(line)
 }
 
 /// Evaluates `$body` with `$W` as the [`Widen`] for `$format`.
@@ -74,31 +79,36 @@ macro_rules! with_format {
 }
 pub(super) use with_format;
 
-/// Stores `value`, which must be exact in `format`, in the still-zero bits of `lane` that belong to `input`.
+/// Stores `values`, which must be exact in `format`, in the still-zero bits of `line` that belong to `input`.
 #[inline(always)]
-pub(super) fn pack(format: Format, lane: &mut f32, input: usize, value: f32) {
-    let half = match format {
-        Format::F32 => return *lane = value,
-        Format::Bf16 => value.to_bits() >> 16,
-        Format::F16 => f16::from_f32(value).to_bits().into(),
-    };
-    *lane = f32::from_bits(lane.to_bits() | half << (16 * (input % 2)));
+pub(super) fn pack(format: Format, line: &mut Line, input: usize, values: &Line) {
+    match format {
+        Format::F32 => *line = *values,
+        Format::F16 => {
+            halves_mut(line)[input % 2].reinterpret_cast_mut::<f16>().convert_from_f32_slice(values)
+        }
+        Format::Bf16 => {
+            for (lane, value) in line.iter_mut().zip(values) {
+                *lane =
+                    f32::from_bits(lane.to_bits() | value.to_bits() >> 16 << (16 * (input % 2)));
+            }
+        }
+    }
 }
 
-/// The value that [`pack`] put in.
-pub(super) fn unpack(format: Format, lane: f32, input: usize) -> f32 {
-    let half = (lane.to_bits() >> (16 * (input % 2))) as u16;
+/// One `lane` of the values that [`pack`] put in.
+pub(super) fn unpack(format: Format, line: &Line, lane: usize, input: usize) -> f32 {
     match format {
-        Format::F32 => lane,
-        Format::Bf16 => f32::from_bits(u32::from(half) << 16),
-        Format::F16 => f16::from_bits(half).to_f32(),
+        Format::F32 => line[lane],
+        Format::Bf16 => f32::from_bits(line[lane].to_bits() >> (16 * (input % 2)) << 16),
+        Format::F16 => f16::from_bits(halves(line)[input % 2][lane]).to_f32(),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ops::cpu::simd::{Isa, LANES, vectorize};
+    use crate::ops::cpu::simd::{Isa, vectorize};
 
     #[test]
     fn every_finite_16_bit_value_widens_exactly_beside_any_other() {
@@ -106,12 +116,13 @@ mod tests {
             Isa::available().flat_map(|isa| [(isa, Format::Bf16), (isa, Format::F16)])
         {
             for (bits, input) in (0..=u16::MAX).flat_map(|bits| [(bits, 0), (bits, 1)]) {
-                let lane = f32::from_bits(u32::from(bits) << 16 | u32::from(!bits));
-                let expected = unpack(format, lane, input);
+                let mut line = [f32::from_bits(u32::from(bits) << 16 | u32::from(!bits)); LANES];
+                line[LANES / 2..].fill(f32::from_bits(u32::from(!bits) << 16 | u32::from(bits)));
+                let expected = unpack(format, &line, 3, input);
                 if expected.is_finite() {
                     let widened = vectorize!(
                         isa,
-                        |s| with_format!(format, W => s.line(W::widen(s, &[lane; LANES], input)))
+                        |s| with_format!(format, W => s.line(W::widen(s, &line, input)))
                     );
                     assert_eq!(widened[3].to_bits(), expected.to_bits());
                 }

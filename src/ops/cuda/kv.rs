@@ -24,7 +24,8 @@ pub(super) struct KvPool {
 impl KvPool {
     pub fn new(gpu: &Gpu, shape: KvShape, blocks: usize) -> Result<Self> {
         require(shape.head_size <= LARGEST_HEAD, "a head's size")?;
-        let size = blocks * shape.block_bytes() / shape.layers / size_of::<f32>();
+        let size =
+            blocks * shape.block_bytes(crate::ops::Format::F32) / shape.layers / size_of::<f32>();
         let layer = |_| gpu.fixed(Tensor::zeros(size, DType::F32, &gpu.plain.device)?);
         let layers = (0..shape.layers).map(layer).collect::<Result<_>>()?;
         Ok(Self { gpu: gpu.clone(), serial: gpu.pass().new_serial(), shape, blocks, layers })

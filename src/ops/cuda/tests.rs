@@ -222,7 +222,8 @@ fn the_kv_pool_and_the_weights_are_held_to_the_gpus_free_memory() {
         let crate::Occupancy { blocks, .. } =
             Engine::start(model, EngineOptions::default()).unwrap().occupancy();
         blocks as u64
-            * KvShape { layers: 2, heads: 4, kv_heads: 2, head_size: 20 }.block_bytes() as u64
+            * KvShape { layers: 2, heads: 4, kv_heads: 2, head_size: 20 }
+                .block_bytes(crate::ops::Format::F32) as u64
             / MIB
     };
     assert_eq!([553, 2513].map(|free| pool_mib(load(free).unwrap())), [20, 1000]);

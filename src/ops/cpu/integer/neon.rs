@@ -46,11 +46,6 @@ impl Integers for Neon {
     }
 
     #[inline(always)]
-    fn no_sums(self) -> Self::Sums {
-        cast([0_i32; LANES])
-    }
-
-    #[inline(always)]
     fn widen(self, weights: &WeightPairs) -> Self::Pairs {
         let [low, high]: [int16x8_t; 2] = cast(*weights);
         unsafe {
@@ -123,8 +118,31 @@ impl Integers for Neon {
     }
 
     #[inline(always)]
-    fn fold(self, _: Option<DotProducts>, sums: Self::Sums) -> Self::Sums {
-        sums
+    fn add_byte_dots(
+        self,
+        fused: Option<DotProducts>,
+        sums: Self::Sums,
+        mut levels: Self::Sums,
+        quad: Quad,
+    ) -> Self::Sums {
+        // NEON's products are of signed bytes.
+        for part in &mut levels {
+            *part = unsafe { veorq_s32(*part, cast([128_u8; 16])) };
+        }
+        self.add_quad_dots(fused, sums, levels, quad)
+    }
+
+    #[inline(always)]
+    fn halves_to_floats(self, halves: &[u16; LANES]) -> [f32; LANES] {
+        let halves: [uint16x4_t; 4] = cast(*halves);
+        let mut floats: [float32x4_t; 4] = cast([0.0_f32; LANES]);
+        for part in 0..4 {
+            // SAFETY: it only computes on these registers.
+            unsafe {
+                asm!("fcvtl {0:v}.4s, {1:v}.4h", lateout(vreg) floats[part], in(vreg) halves[part], options(pure, nomem, nostack, preserves_flags));
+            }
+        }
+        cast(floats)
     }
 
     #[inline(always)]
