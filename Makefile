@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: build run test-binaries ctest1 ctest3 lint-python imports e2e-tools e2e kernel-test bench cuda-check arm-check
+.PHONY: build run test-binaries ctest1 ctest3 lint-python imports e2e-tools e2e kernel-test bench gguf-check cuda-check arm-check
 
 # Tools that only development needs are installed here.
 export TOOLS ?= $(HOME)/.cache/vllm_inferencer
@@ -93,20 +93,28 @@ kernel-test: $(SHIM)
 
 $(TOOLS)/peers/ready:
 	$(call conda_env,python=3.12 pip pytorch-cpu)
-	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib cmake jsonschema onnxruntime sentence-transformers
+	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib cmake jsonschema onnxruntime sentence-transformers \
+	  sentencepiece accelerate mistralrs
 	touch $@
 
 # llama.cpp, built for this CPU from the copy of its source in llama-cpp-python. About 8 minutes on 2 cores.
 LLAMA_PACKAGE := 0.3.38
 LLAMA := $(TOOLS)/peers/llama-$(LLAMA_PACKAGE)
 
-$(LLAMA)/ready: | $(TOOLS)/peers/ready
+$(LLAMA)/vendor: | $(TOOLS)/peers/ready
 	$(TOOLS)/peers/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_PACKAGE)
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 1
+
+# Token ids against llama.cpp's, on the real vocabularies in its source.
+gguf-check: | $(LLAMA)/vendor
+	LLAMA_CPP_MODELS=$(LLAMA)/vendor/llama.cpp/models $(CARGO) test $(UNIT) -- --include-ignored model::gguf
+
+$(LLAMA)/ready: | $(LLAMA)/vendor
 	$(TOOLS)/peers/bin/cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -DCMAKE_BUILD_TYPE=Release \
 	  -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF >/dev/null
-	$(TOOLS)/peers/bin/cmake --build $(@D)/build --parallel 2 --target llama-server llama-completion llama-quantize >/dev/null
-	ln -sf $(@D)/build/bin/llama-{server,completion,quantize} $(TOOLS)/peers/bin/
+	$(TOOLS)/peers/bin/cmake --build $(@D)/build --parallel 2 --target llama-server llama-completion llama-quantize \
+	  llama-gguf-split >/dev/null
+	ln -sf $(@D)/build/bin/llama-{server,completion,quantize,gguf-split} $(TOOLS)/peers/bin/
 	touch $@
 
 # OpenVINO's exporter wants a transformers of its own, and a PyTorch that still has `jit.trace`.

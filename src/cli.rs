@@ -29,14 +29,18 @@ pub fn download(args: &Args) -> Result<()> {
 }
 
 pub fn list_models() -> Result<()> {
-    let with_kind = |id: String| Some((ModelLoader::new(&id).offline(true).kind().ok()?, id));
-    let models: Vec<_> = ModelLoader::cached()?.into_iter().filter_map(with_kind).collect();
+    let with_summary = |id: String| Some((ModelLoader::new(&id).summary().ok()?, id));
+    let models: Vec<_> = ModelLoader::cached()?.into_iter().filter_map(with_summary).collect();
     if models.is_empty() {
         terminal::say(
             "No Model is cached yet. --download-only fetches GPT-2, or the one that --model names.",
         );
     }
-    models.iter().try_for_each(|(kind, id)| print(format_args!("{id}\t{kind}\n")))
+    models.iter().try_for_each(|(model, id)| {
+        let (size, revision) =
+            (indicatif::DecimalBytes(model.bytes), model.revision.as_deref().unwrap_or_default());
+        print(format_args!("{id}\t{}\t{size}\t{revision}\n", model.kind))
+    })
 }
 
 pub fn completions(shell: Shell, mut command: clap::Command) -> Result<()> {

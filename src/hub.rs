@@ -6,6 +6,8 @@ mod download;
 mod environment;
 mod failure;
 pub(crate) mod files;
+pub(crate) mod gguf;
+mod gguf_names;
 mod http;
 mod listing;
 mod repository;

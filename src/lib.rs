@@ -31,7 +31,7 @@ pub use generate::{
     Prompt, Reply, Request, Response, StructuredOutput, TokenLogprob,
 };
 pub use hub::{DEFAULT_MODEL, DownloadProgress};
-pub use model::{Adapter, Encoder, Model, ModelKind, ModelLoader};
+pub use model::{Adapter, Encoder, Model, ModelKind, ModelLoader, ModelSummary};
 pub use ops::{Device, Kernels, Precision};
 pub use runtime::{
     EngineHandle, MemoryBudget, MemoryHold, Occupancy, Resources, Tenant, Turn, Turns,

@@ -2,11 +2,13 @@
 
 mod architecture;
 mod common;
+mod contents;
 mod encoder;
 mod families;
 mod fingerprint;
 mod generation_config;
 mod generator;
+mod gguf;
 mod kind;
 mod load;
 mod network;
@@ -26,7 +28,7 @@ pub(crate) use self::architecture::Limits;
 pub use self::encoder::Encoder;
 pub(crate) use self::generation_config::RecommendedSampling;
 pub use self::generator::{Adapter, Model};
-pub use self::kind::ModelKind;
+pub use self::kind::{ModelKind, ModelSummary};
 use self::load::{ModelSources, NamedAdapter, Target};
 pub(crate) use self::network::forward::{EncoderInput, OutputKind, SequenceInput};
 pub(crate) use self::network::lm_head::Output;
@@ -53,8 +55,8 @@ pub struct ModelLoader {
 }
 
 impl ModelLoader {
-    /// A loader for a folder or a Hub id. `gpt2` means [`DEFAULT_MODEL`](crate::DEFAULT_MODEL), and a LoRA
-    /// adapter brings its base.
+    /// A loader for a folder, a Hub id, a GGUF file or `owner/name:Q4_K_M`. `gpt2` means
+    /// [`DEFAULT_MODEL`](crate::DEFAULT_MODEL), and a LoRA adapter brings its base.
     pub fn new(id_or_folder: impl Into<String>) -> Self {
         Self {
             model: source::resolve_alias(id_or_folder.into()),
@@ -69,7 +71,7 @@ impl ModelLoader {
         }
     }
 
-    /// The Hub ids with files in Hugging Face's cache, whichever tool fetched them.
+    /// The Hub ids with files in Hugging Face's cache, whichever tool fetched them. A GGUF file has its tag.
     pub fn cached() -> Result<Vec<String>> {
         hub::cached_ids()
     }
@@ -109,7 +111,7 @@ impl ModelLoader {
 
     /// The precision that the Model runs at. By default FP32, which is exact.
     pub fn precision(mut self, precision: Precision) -> Self {
-        self.precision = precision;
+        self.precision = if precision == Precision::Quantized { Precision::F32 } else { precision };
         self
     }
 
@@ -148,7 +150,7 @@ impl ModelLoader {
     }
 
     /// Brings the cached Model up to date with its branch, verifies its files and fetches damaged
-    /// ones again. Returns the folder that holds them.
+    /// ones again. Returns the folder that holds them, or the GGUF file.
     pub fn download(&self) -> Result<PathBuf> {
         let options = hub::Options { refresh: true, ..self.hub.clone() };
         ModelSources::open(&self.model, &self.adapters, &options)?.download()
@@ -158,6 +160,12 @@ impl ModelLoader {
     pub fn kind(&self) -> Result<ModelKind> {
         let sources = ModelSources::open(&self.model, &self.adapters, &self.hub)?;
         sources.with_repair(|| sources.kind())
+    }
+
+    /// The kind, size and revision of a Model that is on this machine. Nothing is fetched.
+    pub fn summary(&self) -> Result<ModelSummary> {
+        let options = hub::Options { offline: true, ..self.hub.clone() };
+        ModelSources::open(&self.model, &self.adapters, &options)?.summary()
     }
 
     /// Loads the Model, downloading it first if it is not cached.

@@ -11,6 +11,7 @@ mod device;
 mod kv;
 mod mask;
 mod options;
+mod quantization;
 mod reference;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -29,6 +30,7 @@ pub(crate) use self::kv::{
 };
 pub(crate) use self::mask::TokenMask;
 pub use self::options::{Kernels, Precision};
+pub(crate) use self::quantization::Quantization;
 use crate::error::Remedy::{DeviceOption, KernelsOption};
 use crate::error::{InferenceError, Result};
 
@@ -42,7 +44,7 @@ pub(crate) fn select(
     graphs: bool,
 ) -> Result<Box<dyn Backend>> {
     let device = match (precision, kernels, device) {
-        (Precision::F32, ..) => device,
+        (Precision::F32 | Precision::Quantized, ..) => device,
         (_, Some(Kernels::Reference), _) | (_, _, Device::Cuda(_)) => {
             return Err(InferenceError::invalid(
                 "precision",

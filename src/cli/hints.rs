@@ -39,11 +39,12 @@ pub fn if_text_is_piped(remedy: &'static str) {
 
 /// After a failure, suggests a similar cached id for each of the `ids` that is neither a folder nor cached.
 pub fn if_mistyped(ids: &[String]) {
-    let cached = ModelLoader::cached().unwrap_or_default();
+    let untagged = |id: &String| id.split(':').next().unwrap_or_default().to_owned();
+    let cached = Vec::from_iter(ModelLoader::cached().unwrap_or_default().iter().map(untagged));
     let is_known = |id: &String| {
         cached.contains(id) || Path::new(id).exists() || id == "gpt2" || id == DEFAULT_MODEL
     };
-    for id in ids.iter().filter(|id| !is_known(id)) {
+    for id in ids.iter().map(untagged).filter(|id| !is_known(id)) {
         let distance = |known: &String| {
             let (typed, known) = (id.to_lowercase(), known.to_lowercase());
             let name = known.rsplit('/').next().unwrap_or_default();

@@ -21,7 +21,7 @@ const MOST_MODELS: usize = 64;
 
 #[derive(clap::Args)]
 pub struct Models {
-    /// A Hub id or a folder. A server takes several, of which the first is the default
+    /// A Hub id, a folder, a GGUF file or owner/name:Q4_K_M. A server takes several, of which the first is the default
     #[arg(short, long, env = "INFERENCER_MODEL", value_name = "ID_OR_FOLDER", default_value = DEFAULT_MODEL)]
     pub model: Vec<String>,
 
@@ -54,7 +54,8 @@ pub struct Models {
     #[arg(long, env = "INFERENCER_NO_CUDA_GRAPHS", value_parser = BoolishValueParser::new())]
     no_cuda_graphs: bool,
 
-    /// f32, which is exact, or int8, which is faster and smaller but changes the output
+    /// f32, which is exact, or int8, which is faster and smaller but changes the output. A quantised GGUF file
+    /// keeps its own precision
     #[arg(long, env = "INFERENCER_PRECISION", default_value = "f32")]
     precision: Precision,
 

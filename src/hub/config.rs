@@ -27,6 +27,10 @@ pub(crate) struct Config {
 }
 
 impl Config {
+    pub fn new(path: &Path, values: Map<String, Value>) -> Self {
+        Self { path: path.to_owned(), values }
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         let text = read_text(path)?;
         let values = serde_json::from_str(&text)
@@ -34,7 +38,7 @@ impl Config {
         let values = values.map_err(|error| {
             file_error(path, format!("not a JSON object ({error}): correct it or copy it again"))
         })?;
-        Ok(Self { path: path.to_owned(), values })
+        Ok(Self::new(path, values))
     }
 
     pub fn error(&self, problem: impl Display) -> InferenceError {
@@ -162,7 +166,7 @@ impl Config {
             return Ok(index);
         }
         let problem = match value {
-            Some(value) => format!("{key} \"{value}\" is not supported"),
+            Some(value) => format!("{key} {:?} is not supported", format!("{value:.100}")),
             None => format!("{key} is missing"),
         };
         Err(self.error(format!("{problem}: use a Model with {}", known.join(" or "))))

@@ -79,6 +79,16 @@ impl Download<'_> {
         Ok(self.retrying(None, || block_on(self.describe()))?.is_some())
     }
 
+    /// The first `count` bytes of the file.
+    pub fn start(&self, count: usize) -> Result<Vec<u8>> {
+        self.retrying(None, || block_on(self.remote.start_of(self.name, count)))
+    }
+
+    /// The repository's listing, for a caller that cannot do without it.
+    pub fn listing(&self) -> Result<Listing> {
+        self.retrying(None, || block_on(self.remote.list()))
+    }
+
     /// Repeats an `attempt` until it works or fails for good. New bytes in `staging` reset the count.
     fn retrying<T>(
         &self,

@@ -35,7 +35,17 @@ impl Files {
 }
 
 pub(crate) fn is_weights(name: &str) -> bool {
-    name.ends_with(".safetensors")
+    name.ends_with(".safetensors") || is_gguf(name)
+}
+
+pub(crate) fn is_gguf(name: &str) -> bool {
+    name.to_lowercase().ends_with(".gguf")
+}
+
+/// The names in a `folder`. Empty if it cannot be read.
+pub(crate) fn names_in(folder: &Path) -> Vec<String> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
 /// Whether joining `name` to a folder stays inside that folder.

@@ -168,6 +168,26 @@ impl Remote<'_> {
         Ok(())
     }
 
+    /// The first `count` bytes of the file `name`, or all if it has fewer.
+    pub async fn start_of(&self, name: &str, count: usize) -> Result<Vec<u8>, Failure> {
+        let mut response = self.send(Method::GET, self.file_url(name), 0).await?;
+        check_status(&response)?;
+        let mut body = self.body(&mut response, count).await?;
+        body.truncate(count);
+        Ok(body)
+    }
+
+    /// Reads the body until it ends or has more than `most` bytes.
+    async fn body(&self, response: &mut Response, most: usize) -> Result<Vec<u8>, Failure> {
+        let mut body = Vec::new();
+        while body.len() <= most
+            && let Some(piece) = self.in_time(response.chunk()).await?
+        {
+            body.extend_from_slice(&piece);
+        }
+        Ok(body)
+    }
+
     /// All the files of this revision.
     pub async fn list(&self) -> Result<Listing, Failure> {
         let repository = ["api", "models"].into_iter().chain(self.id.split('/'));
@@ -177,12 +197,7 @@ impl Remote<'_> {
         for _ in 0..MOST_PAGES {
             let mut response = self.send(Method::GET, page.clone(), 0).await?;
             check_status(&response)?;
-            let mut body = Vec::new();
-            while body.len() <= LARGEST_PAGE
-                && let Some(piece) = self.in_time(response.chunk()).await?
-            {
-                body.extend_from_slice(&piece);
-            }
+            let body = self.body(&mut response, LARGEST_PAGE).await?;
             entries.extend(serde_json::from_slice::<Vec<TreeEntry>>(&body).map_err(broken)?);
             let mut links = header(&response, "link").unwrap_or_default().split('<');
             let Some((next, _)) = links.find_map(|link| {

@@ -64,6 +64,10 @@ impl Listing {
         self.files.contains_key(name)
     }
 
+    pub fn names(&self) -> Vec<String> {
+        self.files.keys().cloned().collect()
+    }
+
     pub fn checksum(&self, name: &str) -> Option<&str> {
         self.files.get(name).map(|file| file.lfs_sha256.as_deref().unwrap_or(&file.blob_id))
     }

@@ -145,7 +145,7 @@ impl Repository {
         }
     }
 
-    fn listing(&self) -> Option<&Listing> {
+    pub(super) fn listing(&self) -> Option<&Listing> {
         let commit = self.commit()?;
         let find = || {
             let stored = self.store.listing(commit).filter(|_| !self.refresh);
@@ -158,6 +158,27 @@ impl Repository {
             Some(listing)
         };
         self.listing.get_or_init(find).as_ref()
+    }
+
+    /// The names of the revision's files. Without a listing at hand, those of the cached files if they `suffice`.
+    pub fn names(&self, suffice: impl Fn(&[String]) -> bool) -> Result<Vec<String>> {
+        const WHAT: &str = "the list of files";
+        let cached =
+            || self.commit().map(|commit| self.store.names(commit)).filter(|names| suffice(names));
+        match self.listing().map(Listing::names).or_else(cached) {
+            Some(names) => Ok(names),
+            None if self.environment.offline => Err(self.not_cached(WHAT)),
+            None => Ok(self.download(WHAT).listing()?.names()),
+        }
+    }
+
+    pub fn would_download(&self, name: &str) -> bool {
+        !self.environment.offline && self.cached(name).is_none()
+    }
+
+    /// The first `count` bytes of a file on the Hub. They are neither verified nor kept.
+    pub fn fetch_start(&self, name: &str, count: usize) -> Result<Vec<u8>> {
+        self.download(name).start(count)
     }
 
     /// The cached file, downloaded first if it is missing or damaged. `None` if the commit has no such file.

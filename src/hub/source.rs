@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::config::Config;
-use super::files::{Files, TokenizerFiles, stays_inside, unreadable};
+use super::files::{Files, TokenizerFiles, names_in, stays_inside, unreadable};
 use super::repository::{DEFAULT_MODEL, Repository};
 use crate::error::Remedy::{MainRevision, RevisionOption};
 use crate::error::{InferenceError, Result};
@@ -56,7 +56,9 @@ impl ModelSource {
                 "{model} is a folder, which has no revisions: drop {RevisionOption}"
             )),
             Ok(found) if found.is_dir() => Ok(Self::Folder(model.into())),
-            Ok(_) => invalid(format!("{model} is a file: name the folder that holds config.json")),
+            Ok(_) => invalid(format!(
+                "{model} is a file: name a GGUF file, or the folder that holds config.json"
+            )),
             Err(_) if is_hub_id(model) => {
                 let repository = Repository::open(model, options)?;
                 let owner = Path::new(model).with_file_name("");
@@ -129,6 +131,21 @@ impl ModelSource {
         Ok(self.exists(ADAPTER_CONFIG)? && !self.exists(WEIGHTS)? && !self.exists(SHARD_INDEX)?)
     }
 
+    /// The names of the files at the top of a folder, or as [`Repository::names`] gives them.
+    pub(super) fn names(&self, suffice: impl Fn(&[String]) -> bool) -> Result<Vec<String>> {
+        match self {
+            Self::Folder(folder) => Ok(names_in(folder)),
+            Self::Hub(repository) => repository.names(suffice),
+        }
+    }
+
+    /// False only if there is no `config.json`, or it is known that there are no such weights.
+    pub(super) fn may_have_safetensors(&self) -> bool {
+        let is_absent = |name| self.has(name) == Some(false);
+        self.has_local_weights()
+            || self.local_file(CONFIG).is_some() && !(is_absent(WEIGHTS) && is_absent(SHARD_INDEX))
+    }
+
     fn has_local_weights(&self) -> bool {
         self.local_file(WEIGHTS).or(self.local_file(SHARD_INDEX)).is_some()
     }
@@ -169,7 +186,7 @@ impl ModelSource {
         if is_generator { self.file(name) } else { self.file_if_known(name) }
     }
 
-    fn settle(&self) -> Result<()> {
+    pub(super) fn settle(&self) -> Result<()> {
         if let Self::Hub(repository) = self { repository.settle() } else { Ok(()) }
     }
 
@@ -245,7 +262,7 @@ impl ModelSource {
         }
     }
 
-    fn required(&self, name: &str, remedy: &str) -> Result<PathBuf> {
+    pub(super) fn required(&self, name: &str, remedy: &str) -> Result<PathBuf> {
         self.file(name)?.ok_or_else(|| self.lacks(name, remedy))
     }
 
@@ -287,6 +304,7 @@ impl ModelSource {
 impl fmt::Display for ModelSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Folder(folder) if folder.as_os_str().is_empty() => f.write_str("this folder"),
             Self::Folder(folder) => folder.display().fmt(f),
             Self::Hub(repository) => repository.fmt(f),
         }

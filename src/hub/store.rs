@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use super::checksum;
 use super::download::{Staged, is_commit};
 use super::environment::Environment;
-use super::files::file_error;
+use super::files::{file_error, names_in};
+use super::gguf_names::tags;
 use super::listing::Listing;
 
 /// Holds what only this program writes. Our listings stay out of `trees/`, because huggingface_hub
@@ -21,7 +22,7 @@ pub(super) struct Store {
     locks: PathBuf,
 }
 
-/// The sorted ids of the repositories that have a snapshot in the cache.
+/// The sorted ids of the repositories that have a snapshot in the cache. GGUF files are listed as `id:TAG`.
 pub(crate) fn cached_ids() -> crate::Result<Vec<String>> {
     let cache = &Environment::read()?.cache;
     let folders = match cache.read_dir() {
@@ -32,7 +33,15 @@ pub(crate) fn cached_ids() -> crate::Result<Vec<String>> {
         folder.path().join("snapshots").is_dir().then_some(())?;
         Some(folder.file_name().to_str()?.strip_prefix("models--")?.replacen("--", "/", 1))
     };
-    let mut ids: Vec<String> = folders.flatten().filter_map(id).collect();
+    let with_tags = |id: String| {
+        let store = Store::new(cache, &id);
+        let names = store.commit_of("main").map_or(Vec::new(), |commit| store.names(&commit));
+        let mut ids = Vec::from_iter(tags(&names).iter().map(|tag| format!("{id}:{tag}")));
+        let has_others = ids.is_empty() || names.iter().any(|name| name.ends_with(".safetensors"));
+        ids.extend(has_others.then_some(id));
+        ids
+    };
+    let mut ids: Vec<String> = folders.flatten().filter_map(id).flat_map(with_tags).collect();
     ids.sort();
     Ok(ids)
 }
@@ -60,6 +69,16 @@ impl Store {
     /// Where a file is or would be. The path is usually a link to a blob that is named by its checksum.
     pub fn path(&self, commit: &str, name: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit).join(name)
+    }
+
+    /// The cached files of a commit, at its top and one folder down.
+    pub fn names(&self, commit: &str) -> Vec<String> {
+        let inside = |folder: &str| names_in(&self.path(commit, folder));
+        let with_inner = |name: String| {
+            let inner = Vec::from_iter(inside(&name).iter().map(|inner| format!("{name}/{inner}")));
+            inner.into_iter().chain([name])
+        };
+        inside("").into_iter().flat_map(with_inner).collect()
     }
 
     /// The empty file that records that a commit has no file `name`.

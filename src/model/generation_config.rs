@@ -31,6 +31,26 @@ pub(crate) struct RecommendedSampling {
     pub repetition_penalty: Option<f64>,
 }
 
+impl RecommendedSampling {
+    /// `keys` are in the order of the fields.
+    fn read(file: &Config, keys: [String; 5]) -> Result<Self> {
+        let [temperature, top_k, top_p, min_p, penalty] = &keys;
+        Ok(Self {
+            temperature: file.within(temperature, 0.0..=100.0)?,
+            // Both 0 and -1 mean no limit.
+            top_k: file.get::<f64>(top_k)?.map(|count| count as usize),
+            top_p: file.within(top_p, 0.0..=1.0)?,
+            min_p: file.within(min_p, 0.0..=1.0)?,
+            repetition_penalty: file.within(penalty, 0.01..=100.0)?,
+        })
+    }
+
+    pub(super) fn of_gguf(metadata: &Config) -> Result<Self> {
+        let keys = ["temp", "top_k", "top_p", "min_p", "penalty_repeat"];
+        Self::read(metadata, keys.map(|key| format!("general.sampling.{key}")))
+    }
+}
+
 /// The Tokens that end a Generation, from `generation_config.json` or else the Model's `config`, and the
 /// recommended sampling.
 pub(super) fn read(config: &Config, files: &Files) -> Result<(Vec<u32>, RecommendedSampling)> {
@@ -46,14 +66,8 @@ pub(super) fn read(config: &Config, files: &Files) -> Result<(Vec<u32>, Recommen
     if !active.is_empty() {
         tracing::warn!("not applied from {}: {}", path.display(), active.join(", "));
     }
-    let sampling = RecommendedSampling {
-        temperature: generation.within("temperature", 0.0..=100.0)?,
-        // Both 0 and -1 mean no limit.
-        top_k: generation.get::<f64>("top_k")?.map(|count| count as usize),
-        top_p: generation.within("top_p", 0.0..=1.0)?,
-        min_p: generation.within("min_p", 0.0..=1.0)?,
-        repetition_penalty: generation.within("repetition_penalty", 0.01..=100.0)?,
-    };
+    let keys = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+    let sampling = RecommendedSampling::read(&generation, keys.map(String::from))?;
     let ends =
         end_tokens(&generation)?.map_or_else(|| end_tokens(config), |ends| Ok(Some(ends)))?;
     Ok((ends.unwrap_or_default(), sampling))

@@ -21,8 +21,8 @@ use crate::text::Tokenizer;
 pub struct Model {
     pub(super) common: Common,
     pub(super) profile: Profile,
-    /// The bytes that an exact pass reads for each weight.
-    pub(crate) weight_bytes: usize,
+    /// About how many bits an exact pass reads for each weight.
+    pub(crate) weight_bits: usize,
     pub(super) tokenizer: Arc<Tokenizer>,
     pub(super) backbone: Backbone,
     pub(super) head: LmHead,
@@ -136,7 +136,7 @@ impl Model {
     }
 
     pub(crate) fn draft_weights(&self) -> DraftWeights<'_> {
-        let (weight_bytes, profile) = (self.weight_bytes, self.profile);
+        let (weight_bytes, profile) = (self.weight_bits / 8, self.profile);
         DraftWeights { architecture: &self.backbone.architecture, weight_bytes, profile }
     }
 

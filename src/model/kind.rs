@@ -14,6 +14,18 @@ pub enum ModelKind {
     Reranker,
 }
 
+/// What is known of a Model without loading it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ModelSummary {
+    /// What the Model is for.
+    pub kind: ModelKind,
+    /// The size of its weights' files, or 0 if those are missing.
+    pub bytes: u64,
+    /// The commit on the Hub. `None` for a folder.
+    pub revision: Option<String>,
+}
+
 impl ModelKind {
     /// For a message: `a generator`, `an embedder` or `a reranker`.
     pub fn with_article(self) -> String {

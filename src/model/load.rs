@@ -8,12 +8,13 @@ use std::thread;
 
 use super::architecture::{Architecture, HeadKind};
 use super::common::Common;
+use super::contents::Contents;
 use super::encoder::Encoder;
 use super::families;
 use super::fingerprint::Origin;
-use super::generation_config;
 use super::generator::{Adapter, Model};
-use super::kind::ModelKind;
+use super::gguf;
+use super::kind::{ModelKind, ModelSummary};
 use super::network::backbone::Backbone;
 use super::network::classifier::Classifier;
 use super::network::lm_head::LmHead;
@@ -27,6 +28,7 @@ use crate::error::{InferenceError, Result};
 use crate::hub;
 use crate::hub::config::Config;
 use crate::hub::files::Files;
+use crate::hub::gguf::{Gguf, Header};
 use crate::hub::source::{ModelSource, is_hub_id};
 use crate::ops::{Backend, Format, Needs, Precision};
 use crate::runtime::Resources;
@@ -45,6 +47,8 @@ pub(super) struct NamedAdapter<L = String> {
 pub(super) struct ModelSources {
     name: String,
     base: ModelSource,
+    /// The files of `base` that hold the Model, if those are GGUF.
+    gguf: Option<Gguf>,
     adapters: Vec<NamedAdapter<ModelSource>>,
     /// Whether `name` is itself an adapter, which then comes first in `adapters`.
     is_adapter: bool,
@@ -54,6 +58,8 @@ pub(super) struct ModelSources {
 struct Description {
     config: Config,
     architecture: Architecture,
+    /// `None` if only the weights will tell.
+    is_quantized: Option<bool>,
 }
 
 /// A Model of any kind, before its head is loaded and its Tokenizer configured.
@@ -63,7 +69,7 @@ struct Loaded {
     tokenizer: Tokenizer,
     checkpoint: Checkpoint,
     config: Config,
-    files: Files,
+    contents: Contents,
     loras: Vec<Lora>,
 }
 
@@ -78,9 +84,13 @@ pub(super) struct Target<'a> {
 impl ModelSources {
     pub fn open(name: &str, adapters: &[NamedAdapter], options: &hub::Options) -> Result<Self> {
         let at = |revision| hub::Options { revision, ..options.clone() };
-        let base = ModelSource::open(name, options)?;
-        let mut this = Self { name: name.into(), base, adapters: Vec::new(), is_adapter: false };
-        if this.base.is_adapter()? {
+        let (base, gguf) = match Gguf::named(name, options)? {
+            Some((base, gguf)) => (base, Some(gguf)),
+            None => (ModelSource::open(name, options)?, None),
+        };
+        let mut this =
+            Self { name: name.into(), base, gguf, adapters: Vec::new(), is_adapter: false };
+        if this.gguf.is_none() && this.base.is_adapter()? {
             let remedy = format!("name the base as the Model, and add this with {AdapterOption}");
             let lost = |cause| {
                 let message = format!("{name} is an adapter whose base {cause}. Or {remedy}");
@@ -94,6 +104,8 @@ impl ModelSources {
             let location = std::mem::replace(&mut this.base, base);
             this.adapters.push(NamedAdapter { name: name.into(), location });
             this.is_adapter = true;
+        } else if this.gguf.is_none() {
+            this.gguf = Gguf::inside(&this.base)?;
         }
         if adapters.len() > MOST_ADAPTERS {
             let message =
@@ -135,6 +147,11 @@ impl ModelSources {
     }
 
     fn describe(&self) -> Result<Description> {
+        if let Some(files) = &self.gguf {
+            let header = files.header(&self.base)?;
+            let (config, architecture) = gguf::describe(&header)?;
+            return Ok(Description { config, architecture, is_quantized: header.is_quantized() });
+        }
         let config = self.base.config()?;
         if self.is_adapter && config.require_unset("quantization_config").is_err() {
             let message = format!(
@@ -153,15 +170,46 @@ impl ModelSources {
             );
             return Err(InferenceError::invalid("adapters", message));
         }
-        Ok(Description { config, architecture })
+        Ok(Description { config, architecture, is_quantized: Some(false) })
     }
 
     pub fn kind(&self) -> Result<ModelKind> {
-        Ok(self.describe()?.architecture.kind())
+        // Every GGUF file that loads holds a generator.
+        if self.gguf.is_some() {
+            Ok(ModelKind::Generator)
+        } else {
+            Ok(self.describe()?.architecture.kind())
+        }
+    }
+
+    pub fn summary(&self) -> Result<ModelSummary> {
+        let kind = self.describe()?.architecture.kind();
+        let own =
+            self.adapters.first().filter(|_| self.is_adapter).map(|adapter| &adapter.location);
+        let weights = match (own, &self.gguf) {
+            (Some(adapter), _) => adapter.adapter_weights().map(|path| vec![path]),
+            (None, Some(files)) => files.paths(&self.base),
+            (None, None) => self.base.weights(),
+        };
+        let sizes =
+            weights.into_iter().flatten().filter_map(|path| Some(path.metadata().ok()?.len()));
+        Ok(ModelSummary {
+            kind,
+            bytes: sizes.sum(),
+            revision: own.unwrap_or(&self.base).revision(),
+        })
+    }
+
+    /// The name by which an adapter may know the Model.
+    fn base_name(&self) -> String {
+        match (&self.base, &self.gguf) {
+            (ModelSource::Folder(_), Some(files)) => files.name().into(),
+            _ => self.base.name(),
+        }
     }
 
     /// The adapters are fetched first, so that a wrong base is not downloaded.
-    fn fetch(&self, kind: ModelKind) -> Result<(Vec<Lora>, Files)> {
+    fn fetch(&self, kind: ModelKind) -> Result<(Vec<Lora>, Contents)> {
         let (mut loras, mut tokenizer) = (Vec::new(), None);
         for (at, NamedAdapter { location: source, .. }) in self.adapters.iter().enumerate() {
             let config = LoraConfig::read(source)?;
@@ -172,24 +220,36 @@ impl ModelSources {
             }
             loras.push(Lora::open(source, config)?);
         }
+        if let Some(files) = &self.gguf {
+            let paths = files.paths(&self.base)?;
+            let header = Header::read(&paths[0])?;
+            return Ok((loras, Contents::Gguf(paths, header)));
+        }
         let files = self.base.files(kind == ModelKind::Generator)?;
-        Ok((loras, Files { tokenizer: tokenizer.unwrap_or(files.tokenizer), ..files }))
+        let tokenizer = tokenizer.unwrap_or(files.tokenizer);
+        Ok((loras, Contents::Transformers(Files { tokenizer, ..files })))
     }
 
-    /// Fetches and verifies every file, and returns the folder of the Model or adapter that was named.
+    /// Fetches and verifies every file, and returns the GGUF file, or the folder, of the Model or adapter that was named.
     pub fn download(&self) -> Result<PathBuf> {
         let fetch = || {
-            let Description { config, architecture } = self.describe()?;
+            let Description { config, mut architecture, .. } = self.describe()?;
             if architecture.kind() != ModelKind::Generator {
                 PoolingConfig::read(&self.base, &config, &architecture)?;
             }
-            let (_, files) = self.fetch(architecture.kind())?;
+            let (_, contents) = self.fetch(architecture.kind())?;
             self.repair()?;
-            Checkpoint::open(&files.weights)?;
-            Tokenizer::read(&files.tokenizer.definition)?;
-            if self.is_adapter { self.adapters[0].location.adapter_config() } else { Ok(config) }
+            contents.checkpoint(&mut architecture)?;
+            contents.tokenizer()?;
+            Ok(match contents {
+                Contents::Gguf(paths, _) => paths[0].clone(),
+                _ if self.is_adapter => {
+                    self.adapters[0].location.adapter_config()?.path.with_file_name("")
+                }
+                _ => config.path.with_file_name(""),
+            })
         };
-        Ok(self.with_repair(fetch)?.path.with_file_name(""))
+        self.with_repair(fetch)
     }
 
     /// The path that every Model takes. `head_files` count towards its fingerprint.
@@ -199,43 +259,65 @@ impl ModelSources {
         target: Target,
         head_files: &[Option<PathBuf>],
     ) -> Result<Loaded> {
-        let Description { config, architecture } = description;
+        let Description { config, mut architecture, is_quantized } = description;
         let (kind, Resources { ledger, turns, .. }) = (architecture.kind(), target.resources);
         let backend = target.backend_for(architecture.needs(!self.adapters.is_empty()))?;
-        let least = architecture.parameters() * backend.weight_bytes(Format::Bf16) as f64;
-        ledger.require_room(&*backend, least)?;
+        let backend = if is_quantized == Some(true) { self.for_blocks(backend)? } else { backend };
+        // The least that a weight may take, in bytes.
+        let least = match backend.for_blocks().filter(|_| is_quantized != Some(false)) {
+            Some(_) => 0.5,
+            None => backend.weight_bytes(Format::Bf16) as f64,
+        };
+        ledger.require_room(&*backend, least * architecture.parameters())?;
 
-        let (loras, files) = self.fetch(kind)?;
-        let paths = files.all(&config.path).chain(head_files.iter().map(Option::as_ref));
+        let (loras, contents) = self.fetch(kind)?;
+        let paths =
+            contents.paths(&config).into_iter().chain(head_files.iter().map(Option::as_ref));
         let origin = Origin::note(paths, &self.base);
-        let checkpoint = Checkpoint::open(&files.weights)?;
+        let checkpoint = contents.checkpoint(&mut architecture)?;
+        let backend = if checkpoint.is_quantized() { self.for_blocks(backend)? } else { backend };
         let adapter_bytes: f64 = loras.iter().map(Lora::loaded_bytes).sum();
         let bytes = checkpoint.loaded_bytes(&*backend) + adapter_bytes;
         ledger.require_room(&*backend, bytes)?;
         let share = ledger.enter(&*backend, bytes as u64, kind == ModelKind::Generator);
 
         let (tokenizer, backbone) = thread::scope(|scope| {
-            let path = &files.tokenizer.definition;
-            let tokenizer = scope.spawn(|| Tokenizer::read(path));
+            let path = contents.tokenizer_path();
+            let tokenizer = scope.spawn(|| contents.tokenizer());
             let backbone = Backbone::load(architecture, &Reader::new(&checkpoint, &*backend));
             (tokenizer.join().unwrap_or_else(|_| Err(Tokenizer::damaged(path, ""))), backbone)
         });
         let (tokenizer, backbone) = (tokenizer?, backbone?);
         let (name, turns) = (self.name.clone(), Arc::clone(turns));
         let common = Common { name, backend, origin, share, turns };
-        Ok(Loaded { common, backbone, tokenizer, checkpoint, config, files, loras })
+        Ok(Loaded { common, backbone, tokenizer, checkpoint, config, contents, loras })
+    }
+
+    /// The `backend` as it runs a quantised file.
+    fn for_blocks(&self, backend: Box<dyn Backend>) -> Result<Box<dyn Backend>> {
+        if backend.precision() == Precision::Int8 {
+            let message = format!(
+                "{} is quantised already, so int8 would only lose accuracy: use the default precision",
+                self.name
+            );
+            return Err(InferenceError::invalid("precision", message));
+        }
+        Ok(backend.for_blocks().unwrap_or(backend))
     }
 
     pub fn generator(&self, target: Target) -> Result<Model> {
         let description = self.describe()?;
-        let HeadKind::LanguageModel { names, tied } = description.architecture.head else {
-            let remedy = format!("which generates no text: {RunAsEncoder}");
-            return Err(self.wrong_kind(description.architecture.kind(), &remedy));
-        };
-        let Loaded { common, mut backbone, mut tokenizer, checkpoint, config, files, loras } =
+        let kind = description.architecture.kind();
+        if kind != ModelKind::Generator {
+            return Err(self.wrong_kind(kind, &format!("which generates no text: {RunAsEncoder}")));
+        }
+        let Loaded { common, mut backbone, mut tokenizer, checkpoint, config, contents, loras } =
             self.load_backbone(description, target, &[])?;
-        let (end_tokens, recommended_sampling) = generation_config::read(&config, &files)?;
-        tokenizer.configure(&files.tokenizer, &config, &end_tokens)?;
+        let (end_tokens, recommended_sampling) =
+            contents.configure_generator(&mut tokenizer, &config)?;
+        let HeadKind::LanguageModel { names, tied } = backbone.architecture.head else {
+            unreachable!("a generator has a language-model head")
+        };
         let file = Reader::new(&checkpoint, &*common.backend);
         let mut head = LmHead::load(names, tied, &backbone.architecture, &file)?;
 
@@ -245,7 +327,7 @@ impl ModelSources {
         {
             let updates = lora.updates(&backbone.architecture)?;
             if at > 0 || !self.is_adapter {
-                lora.config.check_base_weights(&self.base, &files.weights)?;
+                lora.config.check_base_weights(&self.base_name(), &checkpoint)?;
             }
             let mut layers = backbone.linears_mut().into_iter().zip(updates);
             layers.try_for_each(|(linear, update)| linear.add_adapter(update))?;
@@ -257,7 +339,7 @@ impl ModelSources {
         }
         Ok(Model {
             profile: common.backend.profile(),
-            weight_bytes: common.backend.weight_bytes(checkpoint.format()),
+            weight_bits: checkpoint.weight_bits(&*common.backend),
             common,
             tokenizer: Arc::new(tokenizer),
             backbone,
@@ -271,15 +353,17 @@ impl ModelSources {
 
     pub fn encoder(&self, target: Target) -> Result<Encoder> {
         let description = self.describe()?;
-        let Description { config, architecture } = &description;
+        let Description { config, architecture, .. } = &description;
         if architecture.kind() == ModelKind::Generator {
             let remedy = "not an encoder: name one, such as sentence-transformers/all-MiniLM-L6-v2";
             return Err(self.wrong_kind(ModelKind::Generator, remedy));
         }
         let mut pooling = PoolingConfig::read(&self.base, config, architecture)?;
-        let Loaded { common, backbone, mut tokenizer, checkpoint, config, files, .. } =
+        let Loaded { common, backbone, mut tokenizer, checkpoint, config, contents, .. } =
             self.load_backbone(description, target, &pooling.paths)?;
-        pooling.configure_tokenizer(&mut tokenizer, &files.tokenizer, &config)?;
+        if let Contents::Transformers(files) = &contents {
+            pooling.configure_tokenizer(&mut tokenizer, &files.tokenizer, &config)?;
+        }
         let file = Reader::new(&checkpoint, &*common.backend);
         let classifier = Classifier::load(&backbone.architecture, &file)?;
         let (tokenizer, config) = (Arc::new(tokenizer), Arc::new(pooling));

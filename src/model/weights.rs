@@ -2,5 +2,7 @@
 
 pub(super) mod checkpoint;
 pub(super) mod draft;
+pub(super) mod gguf;
 pub(super) mod lora;
 pub(super) mod reader;
+pub(super) mod safetensors;

@@ -146,7 +146,7 @@ fn start_generator(model: Model, setup: &Setup, hashing: Hashing) -> Result<Vec<
     if setup.drafts_chosen && asked != in_force {
         tracing::warn!(
             "--drafts {asked} runs as --drafts {in_force} here. All drafts need the tuned kernels \
-             and a KV Cache. With int8, a GPU or little memory, use --drafts ngram"
+             and a KV Cache. With int8, a quantised file, a GPU or little memory, use --drafts ngram"
         );
     }
     let loaded = |(adapter, provenance): (Option<String>, _)| {

@@ -69,8 +69,13 @@ impl Template {
             default = found.as_str().or(named("default")).map(str::to_owned);
             for_tools = for_tools.or(named("tool_use").map(str::to_owned));
         }
+        Ok(Self::of(default, for_tools))
+    }
+
+    /// From the source of the `default` template, and of the one `for_tools`.
+    pub fn of(default: Option<String>, for_tools: Option<String>) -> Option<Self> {
         let for_tools = for_tools.map(Self::new).map(Box::new);
-        Ok(default.map(|source| Self { for_tools, ..Self::new(source) }))
+        default.map(|source| Self { for_tools, ..Self::new(source) })
     }
 
     /// Sets Jinja up as transformers does.

@@ -1,5 +1,6 @@
-//! The Tokenizer, as `tokenizer.json` defines it.
+//! The Tokenizer, as `tokenizer.json` or a GGUF file defines it.
 
+mod gguf;
 mod pieces;
 
 use std::collections::BTreeMap;
@@ -55,15 +56,19 @@ impl Tokenizer {
             inner.encode_fast("", true)?;
             Ok(inner)
         });
-        Ok(Self {
-            inner: inner.map_err(|error| Self::damaged(path, error))?,
+        inner.map(Self::new).map_err(|error| Self::damaged(path, error))
+    }
+
+    fn new(inner: tokenizers::Tokenizer) -> Self {
+        Self {
+            inner,
             longest_token: OnceLock::new(),
             bytes: OnceLock::new(),
             special: SpecialTokens::new(),
             template: None,
             listed_controls: None,
             controls: OnceLock::new(),
-        })
+        }
     }
 
     pub(crate) fn damaged(path: &Path, cause: impl Display) -> InferenceError {
@@ -332,5 +337,5 @@ fn spelled_bytes(token: &str) -> Option<Vec<u8>> {
 /// The tokenizers crate panics on some inconsistent files. That must fail one request, not a thread.
 fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
     catch_unwind(AssertUnwindSafe(call))
-        .unwrap_or_else(|_| Err("tokenizer.json is inconsistent".into()))
+        .unwrap_or_else(|_| Err("the Tokenizer is inconsistent".into()))
 }

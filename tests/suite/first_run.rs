@@ -42,7 +42,8 @@ fn cached_models_are_listed_and_offered_for_a_typo() {
     let hub = Hub::start("plain", &[]);
     assert_eq!(run(&mut hub.client(&["--list-models"])).ok(), "");
     run(&mut hub.client(&["--download-only"])).ok();
-    assert_eq!(run(&mut hub.client(&["--list-models"])).ok(), "test/tiny\tgenerator\n");
+    let listed = format!("test/tiny\tgenerator\t103.56 kB\t{}\n", crate::common::hub::COMMIT);
+    assert_eq!(run(&mut hub.client(&["--list-models"])).ok(), listed);
     let offline = |id| run(&mut hub.client(&["--offline", "-p", "a", "-m", id]));
     offline("test/tniy").fails(1, &["did you mean test/tiny?"]);
     assert!(!offline("other/model").stderr.contains("did you mean"));

@@ -13,6 +13,7 @@ mod encoders;
 mod fields;
 mod first_run;
 mod flags;
+mod gguf;
 mod hub;
 mod input;
 mod job_data;

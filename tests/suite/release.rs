@@ -71,6 +71,11 @@ fn smollm2_gives_the_bits_of_the_first_release() {
     gives_the_recorded_answers(SMOLLM2);
 }
 
+#[test]
+fn a_file_with_every_block_type_gives_the_bits_of_the_first_release_that_read_it() {
+    gives_the_recorded_answers("tests/fixtures/tiny/gguf/quantized.gguf");
+}
+
 /// Asserts that `answer` has all that was `recorded`. A later release may add fields.
 #[track_caller]
 fn assert_contains(answer: &Value, recorded: &Value, place: &str) {

@@ -26,7 +26,7 @@ pub(crate) struct SpeculationPolicy {
 impl SpeculationPolicy {
     /// `None` if the Model's kernels do not speculate.
     pub fn of(model: &Model) -> Option<Self> {
-        let (bits, draft_bits) = (8 * model.weight_bytes, model.draft_weights().draft_bits());
+        let (bits, draft_bits) = (model.weight_bits, model.draft_weights().draft_bits());
         Some(Self { cost: model.profile().pass_cost?, bits, draft_bits })
     }
 

@@ -70,12 +70,27 @@ impl Frequencies {
         if high <= low {
             return Err(rope.error("high_freq_factor must be above low_freq_factor"));
         }
+        self.blend(factor, low, high, trained);
+        Ok(())
+    }
+
+    fn blend(&mut self, factor: f32, low: f32, high: f32, trained: f32) {
         for frequency in &mut self.0 {
             let turns = trained / (TAU / *frequency);
             let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
             *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
         }
-        Ok(())
+    }
+
+    /// Divides each frequency by its factor, which is how a GGUF file states Llama 3's scaling. Factors that
+    /// are Llama 3's own give the same bits as its `config.json`, although they were rounded on the way.
+    pub fn divide(&mut self, factors: &[f32]) {
+        let mut llama3 = Self(self.0.clone());
+        llama3.blend(factors.iter().copied().fold(1.0, f32::max), 1.0, 4.0, 8192.0);
+        self.0.iter_mut().zip(factors).for_each(|(frequency, factor)| *frequency /= factor);
+        if self.0.iter().zip(&llama3.0).all(|(a, b)| (a - b).abs() <= 1e-5 * a) {
+            *self = llama3;
+        }
     }
 
     /// For each of the `positions`, its cosines and then its sines.

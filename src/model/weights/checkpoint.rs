@@ -1,4 +1,4 @@
-//! Tensors in safetensors files, read in pieces.
+//! A Model's stored tensors, read in pieces.
 //!
 //! Mapping a file would double the peak memory, since every backend makes its own copy, and would
 //! turn a file that shrinks under us into a crash.
@@ -7,92 +7,147 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use half::slice::HalfFloatSliceExt;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
-use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::reader::StoredRow;
 use crate::error::{InferenceError, Result};
 use crate::hub::files::{file_error, unreadable};
-use crate::ops::{Backend, Format, Matrix, Order, Precision, Stored};
-
-/// The format's own limit on a header.
-const LARGEST_HEADER: u64 = 100_000_000;
-
-const MISMATCH: &str = "use the config.json that was saved with these weights";
+use crate::hub::gguf::Encoding;
+use crate::ops::{Backend, Format, Matrix, Order, Precision, Quantization, Stored};
 
 pub(in crate::model) struct Checkpoint {
-    shards: Vec<Shard>,
+    /// Never empty.
+    pub(super) shards: Vec<Shard>,
+    /// By the names that transformers gives them.
+    pub(super) tensors: BTreeMap<String, TensorInfo>,
+    pub(super) container: Container,
 }
 
-struct Shard {
-    path: PathBuf,
-    file: File,
-    header: Metadata,
-    data_start: u64,
+#[derive(Clone, Copy)]
+pub(super) enum Container {
+    Safetensors,
+    /// `gain_shift` is what the converter added to each norm's weights.
+    Gguf {
+        gain_shift: f32,
+    },
+}
+
+pub(super) struct Shard {
+    pub path: PathBuf,
+    pub file: File,
+}
+
+pub(super) struct TensorInfo {
+    /// The name in the file.
+    pub name: String,
+    pub shard: usize,
+    /// The offset in that file.
+    pub start: u64,
+    pub shape: Vec<usize>,
+    /// The error is the name of a type that cannot be read.
+    pub encoding: Result<Encoding, String>,
+    /// Maps transformers' row to the file's, if the orders differ.
+    pub stored_row: Option<StoredRow>,
+}
+
+impl TensorInfo {
+    fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    fn format(&self) -> Format {
+        if let Ok(Encoding::Floats(format)) = self.encoding { format } else { Format::F32 }
+    }
+
+    fn quantization(&self) -> Option<Quantization> {
+        if let Ok(Encoding::Blocks(kind)) = self.encoding { Some(kind) } else { None }
+    }
+
+    /// The bytes that it takes on the `backend`.
+    fn loaded_bytes(&self, backend: &dyn Backend) -> f64 {
+        match self.quantization().filter(|_| backend.precision() == Precision::Quantized) {
+            Some(kind) => kind.bytes(self.count()) as f64,
+            None => self.count() as f64 * backend.weight_bytes(self.format()) as f64,
+        }
+    }
 }
 
 impl Checkpoint {
-    /// `paths` must not be empty.
-    pub fn open(paths: &[PathBuf]) -> Result<Self> {
-        Ok(Self { shards: paths.iter().map(|path| Shard::open(path)).collect::<Result<_>>()? })
-    }
-
-    /// Each tensor's element count and format.
-    fn sizes(&self) -> impl Iterator<Item = (usize, Format)> {
-        let tensors = self.shards.iter().flat_map(|shard| shard.header.tensors().into_values());
+    fn weights(&self) -> impl Iterator<Item = &TensorInfo> {
         // Attention masks have four dimensions, and are never read.
-        let weights = tensors.filter(|info| info.shape.len() <= 2);
-        weights.map(|info| (info.shape.iter().product(), format_of(info)))
+        self.tensors.values().filter(|info| info.shape.len() <= 2)
     }
 
-    fn largest(&self) -> (usize, Format) {
-        self.sizes().max_by_key(|(count, _)| *count).unwrap_or((0, Format::F32))
+    fn largest(&self) -> Option<&TensorInfo> {
+        self.weights().max_by_key(|info| info.count())
     }
 
-    /// The format of its largest tensor.
-    pub fn format(&self) -> Format {
-        self.largest().1
+    pub fn is_quantized(&self) -> bool {
+        self.weights().any(|info| info.quantization().is_some())
+    }
+
+    /// About how many bits a pass on the `backend` reads for each weight: 4, 8, 16 or 32.
+    pub fn weight_bits(&self, backend: &dyn Backend) -> usize {
+        if backend.precision() != Precision::Quantized {
+            return 8 * backend
+                .weight_bytes(self.largest().map_or(Format::F32, TensorInfo::format));
+        }
+        let count: usize = self.weights().map(TensorInfo::count).sum();
+        if 8.0 * self.loaded_bytes(backend) < 6.5 * count as f64 { 4 } else { 8 }
     }
 
     /// The bytes that `backend` needs to load these tensors.
     pub fn loaded_bytes(&self, backend: &dyn Backend) -> f64 {
-        let bytes = |(count, format)| count as f64 * backend.weight_bytes(format) as f64;
         // Int8 holds one tensor unquantised while it quantises that tensor.
-        let is_int8 = backend.precision() == Precision::Int8;
-        let held = if is_int8 { self.largest().0 * size_of::<f32>() } else { 0 };
-        self.sizes().map(bytes).sum::<f64>() + held as f64
+        let held = self.largest().filter(|_| backend.precision() == Precision::Int8);
+        let held = held.map_or(0, |info| info.count() * size_of::<f32>());
+        self.weights().map(|info| info.loaded_bytes(backend)).sum::<f64>() + held as f64
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.shards.iter().any(|shard| shard.header.info(name).is_some())
+        self.tensors.contains_key(name)
     }
 
     /// Each tensor's name and shape.
     pub fn shapes(&self) -> BTreeMap<String, Vec<usize>> {
-        let tensors = self.shards.iter().flat_map(|shard| shard.header.tensors());
-        tensors.map(|(name, info)| (name, info.shape.clone())).collect()
+        self.tensors.iter().map(|(name, info)| (name.clone(), info.shape.clone())).collect()
+    }
+
+    fn remedy(&self) -> &'static str {
+        match self.container {
+            Container::Safetensors => "use the config.json that was saved with these weights",
+            Container::Gguf { .. } => "download or convert the Model again",
+        }
     }
 
     /// The error for weights that do not fit their configuration.
     pub fn mismatch(&self, problem: impl Display) -> InferenceError {
-        file_error(&self.shards[0].path, format!("{problem}: {MISMATCH}"))
+        file_error(&self.shards[0].path, format!("{problem}: {}", self.remedy()))
     }
 
     /// Whether `other` holds the same weights, perhaps rounded to another format. The start of each
-    /// tensor is compared. `None` if the two have no readable tensor in common.
+    /// tensor is compared, but of a GGUF file only the vectors, which are never quantised. `None` if the
+    /// two have no readable tensor in common.
     pub fn resembles(&self, other: &Self) -> Result<Option<bool>> {
         const SAMPLE: usize = 4096;
+        let (most_dimensions, shift) = match other.container {
+            Container::Safetensors => (2, 0.0),
+            Container::Gguf { gain_shift } => (1, gain_shift),
+        };
         // Twice the rounding error of BF16, and of F16 near zero.
-        let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= a.abs() / 128.0 + 1e-7 || a == b;
+        let is_close =
+            |(a, b): (&f32, &f32)| (a + shift - b).abs() <= a.abs() / 128.0 + 1e-7 || a == b;
         let mut verdict = None;
-        for (name, shape) in self.shapes().into_iter().filter(|(_, shape)| shape.len() <= 2) {
-            let (Ok(ours), Ok(theirs)) = (self.tensor(&name, &shape), other.tensor(&name, &shape))
-            else {
-                continue;
-            };
+        for (name, shape) in
+            self.shapes().into_iter().filter(|(_, shape)| shape.len() <= most_dimensions)
+        {
+            // A GGUF file, and a Model saved without its head, lack the prefix of the backbone's names.
+            let bare = name.split_once('.').map_or("", |(_, bare)| bare);
+            let theirs = other.tensor(&name, &shape).or_else(|_| other.tensor(bare, &shape));
+            let (Ok(ours), Ok(theirs)) = (self.tensor(&name, &shape), theirs) else { continue };
             let [mut our_values, mut their_values] =
                 [(); 2].map(|()| vec![0.0; SAMPLE.min(ours.count())]);
             ours.read(0, &mut our_values)?;
@@ -107,74 +162,30 @@ impl Checkpoint {
 
     /// The tensor `name`, which must have `shape`.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>> {
-        let shard = self.shards.iter().rfind(|shard| shard.header.info(name).is_some());
-        let shard = shard.unwrap_or(&self.shards[0]);
-        let problem = match shard.header.info(name) {
-            None => format!("there is no tensor {name}: {MISMATCH}"),
-            Some(info) if info.shape != shape => {
-                format!("{name} has shape {:?}, not {shape:?}: {MISMATCH}", info.shape)
+        let Some(info) = self.tensors.get(name) else {
+            return Err(self.mismatch(format!("there is no tensor {name}")));
+        };
+        let (shard, name) = (&self.shards[info.shard], &info.name);
+        let problem = match &info.encoding {
+            _ if info.shape != shape => {
+                format!("{name} has shape {:?}, not {shape:?}: {}", info.shape, self.remedy())
             }
-            Some(info) if !matches!(info.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) => {
-                format!("{name} is {}: save the Model as F32, F16 or BF16", info.dtype)
-            }
-            Some(info) => return Ok(StoredTensor { shard, info }),
+            Err(kind) => format!("{name} is {kind}: save the Model as F32, F16 or BF16"),
+            &Ok(encoding) => return Ok(StoredTensor { shard, info, encoding }),
         };
         Err(file_error(&shard.path, problem))
-    }
-}
-
-fn format_of(info: &TensorInfo) -> Format {
-    match info.dtype {
-        Dtype::BF16 => Format::Bf16,
-        Dtype::F16 => Format::F16,
-        _ => Format::F32,
-    }
-}
-
-impl Shard {
-    fn open(path: &Path) -> Result<Self> {
-        let damaged = |problem: &dyn Display| {
-            file_error(path, format!("{problem}: delete it and copy or download the Model again"))
-        };
-        let file = File::open(path).map_err(|error| unreadable(path, error))?;
-        let size = file.metadata().map_err(|error| unreadable(path, error))?.len();
-        let read = |start: u64, length: u64| {
-            let mut bytes = vec![0; length as usize];
-            file.read_exact_at(&mut bytes, start).map_err(|error| unreadable(path, error))?;
-            Ok::<_, InferenceError>(bytes)
-        };
-
-        let opening = read(0, size.min(8))?;
-        if opening == b"version " {
-            return Err(file_error(path, "a Git LFS pointer, not weights: run `git lfs pull`"));
-        }
-        let header_length = opening.try_into().map_or(u64::MAX, u64::from_le_bytes);
-        if header_length > LARGEST_HEADER {
-            return Err(damaged(&"not a safetensors file"));
-        }
-        let data_start = 8 + header_length;
-        if data_start > size {
-            return Err(damaged(&format_args!("truncated at {size} bytes, inside its header")));
-        }
-        let header: Metadata = serde_json::from_slice(&read(8, header_length)?)
-            .map_err(|error| damaged(&format_args!("corrupt header ({error})")))?;
-        let expected = data_start.saturating_add(header.data_len() as u64);
-        if size != expected {
-            let state = if size < expected { "truncated" } else { "corrupt" };
-            return Err(damaged(&format_args!("{state}, {size} bytes instead of {expected}")));
-        }
-        Ok(Self { path: path.to_owned(), file, header, data_start })
     }
 }
 
 pub(in crate::model) struct StoredTensor<'a> {
     shard: &'a Shard,
     info: &'a TensorInfo,
+    encoding: Encoding,
 }
 
 impl StoredTensor<'_> {
     pub fn count(&self) -> usize {
-        self.info.shape.iter().product()
+        self.info.count()
     }
 
     /// Whether `other`, which has the same shape, has the same values.
@@ -207,33 +218,75 @@ impl StoredTensor<'_> {
         Matrix { values: self, inputs, outputs, order: Order::OutputsByInputs }
     }
 
-    fn read_raw<T: bytemuck::Pod>(&self, start: usize, out: &mut [T]) -> Result<()> {
-        const { assert!(cfg!(target_endian = "little"), "safetensors files are little-endian") };
-        let Shard { path, file, data_start, .. } = self.shard;
-        let offset = data_start + (self.info.data_offsets.0 + start * size_of::<T>()) as u64;
-        file.read_exact_at(bytemuck::cast_slice_mut(out), offset)
-            .map_err(|error| unreadable(path, error))
+    /// The values in a row. A vector has a row for each value.
+    fn row_length(&self) -> usize {
+        self.info.shape.iter().skip(1).product()
+    }
+
+    /// Fills `out` with the bytes of the values from `start` on, which must be whole units.
+    fn read_bytes(&self, mut start: usize, mut out: &mut [u8]) -> Result<()> {
+        const { assert!(cfg!(target_endian = "little"), "the files are little-endian") };
+        let Shard { path, file } = self.shard;
+        let read = |start, out: &mut [u8]| {
+            let offset = self.info.start + self.encoding.bytes(start) as u64;
+            file.read_exact_at(out, offset).map_err(|error| unreadable(path, error))
+        };
+        let Some(stored_row) = &self.info.stored_row else { return read(start, out) };
+        let length = self.row_length();
+        if !length.is_multiple_of(self.encoding.unit()) {
+            return Err(file_error(
+                path,
+                format!("the vector {} must not be quantised", self.info.name),
+            ));
+        }
+        while !out.is_empty() {
+            let (row, column) = (start / length, start % length);
+            let (piece, rest) =
+                out.split_at_mut(out.len().min(self.encoding.bytes(length - column)));
+            read(stored_row(row) * length + column, piece)?;
+            (start, out) = ((row + 1) * length, rest);
+        }
+        Ok(())
     }
 }
 
 impl Stored for StoredTensor<'_> {
     fn read(&self, start: usize, out: &mut [f32]) -> Result<()> {
-        use half::slice::HalfBitsSliceExt;
-
-        if self.info.dtype == Dtype::F32 {
-            return self.read_raw(start, out);
-        }
-        let mut halves = vec![0_u16; out.len()];
-        self.read_raw(start, &mut halves)?;
-        if self.info.dtype == Dtype::F16 {
-            halves.reinterpret_cast::<f16>().convert_to_f32_slice(out);
-        } else {
-            halves.reinterpret_cast::<bf16>().convert_to_f32_slice(out);
+        match self.encoding {
+            Encoding::Floats(Format::F32) => {
+                self.read_bytes(start, bytemuck::cast_slice_mut(out))?
+            }
+            Encoding::Floats(format) => {
+                let mut halves = vec![0_u16; out.len()];
+                self.read_bytes(start, bytemuck::cast_slice_mut(&mut halves))?;
+                match format {
+                    Format::F16 => halves.reinterpret_cast::<f16>().convert_to_f32_slice(out),
+                    _ => halves.reinterpret_cast::<bf16>().convert_to_f32_slice(out),
+                }
+            }
+            Encoding::Blocks(kind) => {
+                const PIECE: usize = 1 << 16;
+                for (start, out) in (start..).step_by(PIECE).zip(out.chunks_mut(PIECE)) {
+                    let skipped = start % kind.unit();
+                    let mut blocks =
+                        vec![0; kind.bytes((skipped + out.len()).next_multiple_of(kind.unit()))];
+                    self.read_bytes(start - skipped, &mut blocks)?;
+                    out.copy_from_slice(&kind.widen(&blocks)?[skipped..][..out.len()]);
+                }
+            }
         }
         Ok(())
     }
 
     fn format(&self) -> Format {
-        format_of(self.info)
+        self.info.format()
+    }
+
+    fn quantization(&self, _row: usize) -> Option<Quantization> {
+        self.info.quantization()
+    }
+
+    fn read_blocks(&self, first_row: usize, out: &mut [u8]) -> Result<()> {
+        self.read_bytes(first_row * self.row_length(), out)
     }
 }

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::checkpoint::Checkpoint;
 use super::reader::Projection;
+use super::safetensors;
 use crate::error::{InferenceError, Result};
 use crate::hub;
 use crate::hub::config::Config;
@@ -94,29 +95,33 @@ impl LoraConfig {
         Ok(id.map(|id| BaseModel { id: resolve_alias(id), revision }))
     }
 
-    /// The base that the adapter names, if `model` has another name.
-    fn other_base(&self, model: &ModelSource) -> Result<Option<BaseModel>> {
-        Ok(self.base()?.filter(|base| original_name(&base.id) != original_name(&model.name())))
+    /// The base that the adapter names, if the `model` has another name.
+    fn other_base(&self, model: &str) -> Result<Option<BaseModel>> {
+        let model = original_name(model);
+        // Some who publish GGUF files put the first owner's name before the Model's.
+        let is_same = |base: &BaseModel| {
+            [base.id.clone(), base.id.replace('/', "_")].iter().any(|id| original_name(id) == model)
+        };
+        Ok(self.base()?.filter(|base| !is_same(base)))
     }
 
     /// Two ids on the Hub with different names are different Models.
     pub fn check_base_name(&self, model: &ModelSource) -> Result<()> {
-        match self.other_base(model)? {
+        match self.other_base(&model.name())? {
             Some(base) if is_hub_id(&base.id) && matches!(model, ModelSource::Hub(_)) => {
-                Err(self.wrong_base(&base.id, model, ""))
+                Err(self.wrong_base(&base.id, &model.name(), ""))
             }
             _ => Ok(()),
         }
     }
 
-    /// A folder's name proves nothing, so the `weights` are compared with those of the named base, if
-    /// that base is on this machine.
-    pub fn check_base_weights(&self, model: &ModelSource, weights: &[PathBuf]) -> Result<()> {
+    /// The name of a folder or file proves nothing, so the `model`'s `weights` are compared with those of
+    /// the named base, if that base is on this machine.
+    pub fn check_base_weights(&self, model: &str, weights: &Checkpoint) -> Result<()> {
         let Some(BaseModel { id: base, revision }) = self.other_base(model)? else { return Ok(()) };
         let compare = || {
             let options = hub::Options { revision, offline: true, ..hub::Options::default() };
-            let named = Checkpoint::open(&ModelSource::open(&base, &options)?.weights()?)?;
-            named.resembles(&Checkpoint::open(weights)?)
+            safetensors::open(&ModelSource::open(&base, &options)?.weights()?)?.resembles(weights)
         };
         match compare() {
             Ok(Some(true)) => {}
@@ -130,11 +135,10 @@ impl LoraConfig {
         Ok(())
     }
 
-    fn wrong_base(&self, base: &str, model: &ModelSource, evidence: &str) -> InferenceError {
+    fn wrong_base(&self, base: &str, model: &str, evidence: &str) -> InferenceError {
         self.file.error(format!(
-            "the adapter was made for {base}, not for {}{evidence}: use that base, or correct \
-             base_model_name_or_path",
-            model.name()
+            "the adapter was made for {base}, not for {model}{evidence}: use that base, or correct \
+             base_model_name_or_path"
         ))
     }
 
@@ -152,7 +156,11 @@ fn original_name(id_or_path: &str) -> String {
     // A snapshot in the Hub cache is at `models--owner--name/snapshots/commit`.
     let cached = parts.clone().find_map(|part| part.strip_prefix("models--")?.split_once("--"));
     let name = cached.map(|(_, name)| name).or(parts.clone().next()).unwrap_or_default();
-    let name = name.to_lowercase();
+    let gguf = r"([-._](i1|i?q\d\w*|b?f16|f32))*(-\d{5}-of-\d{5})?[-._]gguf$";
+    let name = Regex::new(gguf)
+        .expect("the regex is valid")
+        .replace(&name.to_lowercase(), "")
+        .into_owned();
     // Meta has published the same weights with and without this prefix.
     let mut name = name.strip_prefix("meta-").unwrap_or(&name);
     while let Some((rest, suffix)) = name.rsplit_once(['-', '_'])
@@ -189,7 +197,7 @@ impl Lora {
     pub fn open(source: &ModelSource, config: LoraConfig) -> Result<Self> {
         let weights = source.adapter_weights()?;
         let origin = Origin::note([&config.file.path, &weights].map(Some), source);
-        let checkpoint = Checkpoint::open(std::slice::from_ref(&weights))?;
+        let checkpoint = safetensors::open(std::slice::from_ref(&weights))?;
         Ok(Self { config, weights, checkpoint, origin })
     }
 

@@ -2,7 +2,7 @@
 
 use super::checkpoint::{Checkpoint, StoredTensor};
 use crate::error::Result;
-use crate::ops::{Backend, Format, Linear, Matrix, Order, Stored, Table};
+use crate::ops::{Backend, Format, Linear, Matrix, Order, Quantization, Stored, Table};
 
 pub(in crate::model) type StoredRow = Box<dyn Fn(usize) -> usize + Send + Sync>;
 
@@ -100,6 +100,18 @@ struct Fused<'a> {
 }
 
 impl Fused<'_> {
+    /// The part that has our `row`, and the row's index there.
+    fn locate(&self, row: usize) -> (&StoredTensor<'_>, usize) {
+        let mut row = self.projection.stored_row.map_or(row, |stored_row| stored_row(row));
+        for (part, (_, outputs)) in self.parts.iter().zip(&self.projection.parts) {
+            if row < *outputs {
+                return (part, row);
+            }
+            row -= outputs;
+        }
+        unreachable!("the parts have every row")
+    }
+
     fn read_stored(&self, mut start: usize, mut out: &mut [f32]) -> Result<()> {
         for part in &self.parts {
             let skipped = start.min(part.count());
@@ -123,5 +135,24 @@ impl Stored for Fused<'_> {
     fn format(&self) -> Format {
         let first = self.parts[0].format();
         if self.parts.iter().all(|part| part.format() == first) { first } else { Format::F32 }
+    }
+
+    fn quantization(&self, row: usize) -> Option<Quantization> {
+        let (part, row) = self.locate(row);
+        part.quantization(row)
+    }
+
+    fn read_blocks(&self, mut first_row: usize, mut out: &mut [u8]) -> Result<()> {
+        let inputs = self.projection.inputs;
+        let row_bytes = self.quantization(first_row).map_or(out.len(), |kind| kind.bytes(inputs));
+        while !out.is_empty() {
+            let (part, row) = self.locate(first_row);
+            let rows =
+                if self.projection.stored_row.is_some() { 1 } else { part.count() / inputs - row };
+            let (piece, rest) = out.split_at_mut(out.len().min(rows * row_bytes));
+            part.read_blocks(row, piece)?;
+            (first_row, out) = (first_row + rows, rest);
+        }
+        Ok(())
     }
 }
