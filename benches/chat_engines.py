@@ -2,11 +2,13 @@
 
 import asyncio
 import multiprocessing
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import engines
@@ -39,8 +41,8 @@ def clients(ask: Callable[[str, int, bool], Answer]) -> Ask:
 
 
 @contextmanager
-def ours(*flags: str) -> Iterator[Ask]:
-    command = [BINARY, "--device", "cpu", "--no-prefix-cache", "--model", SMOLLM2_360M, *flags]
+def ours(*flags: str, model: str = SMOLLM2_360M) -> Iterator[Ask]:
+    command = [BINARY, "--device", "cpu", "--no-prefix-cache", "--model", model, *flags]
     with engines.serve(*command) as server:
 
         def ask(prompt: str, tokens: int, sampled: bool) -> Answer:
@@ -53,9 +55,9 @@ def ours(*flags: str) -> Iterator[Ask]:
 
 
 @contextmanager
-def llama_cpp(precision: str) -> Iterator[Ask]:
+def llama_cpp(precision: str, model: str = SMOLLM2_360M) -> Iterator[Ask]:
     flags = ["--parallel", "16", "--kv-unified", "--ctx-size", "8192"]
-    with engines.llama_server(SMOLLM2_360M, precision, *flags) as server:
+    with engines.llama_server(model, precision, *flags) as server:
 
         def ask(prompt: str, tokens: int, sampled: bool) -> Answer:
             body = {"prompt": prompt, "n_predict": tokens, "cache_prompt": False, "seed": 1}
@@ -99,3 +101,34 @@ def openvino_ask(prompts: list[str], tokens: int, sampled: bool) -> list[Answer]
 def openvino() -> Iterator[Ask]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         yield lambda *request: worker.submit(openvino_ask, *request).result()
+
+
+@cache
+def mistral_rs_runner(path: Path) -> Any:
+    from mistralrs import Runner, Which
+
+    which = Which.GGUF(quantized_model_id=str(path.parent), quantized_filename=path.name)
+    return Runner(which, max_seqs=16, prefix_cache_n=0)
+
+
+def mistral_rs_ask(path: Path, prompts: list[str], tokens: int, _sampled: bool) -> list[Answer]:
+    from mistralrs import CompletionRequest
+
+    runner = mistral_rs_runner(path)
+
+    def ask(prompt: str) -> Answer:
+        start = time.perf_counter()
+        request = CompletionRequest(prompt=prompt, model="default", max_tokens=tokens, top_k=1)
+        usage = runner.send_completion_request(request).usage
+        prefill = usage.total_prompt_time_sec
+        # It gives only the count of the Tokens.
+        return Answer([0] * usage.completion_tokens, prefill, time.perf_counter() - start - prefill)
+
+    return list(map(ask, prompts))
+
+
+@contextmanager
+def mistral_rs(path: Path) -> Iterator[Ask]:
+    """Always greedy, and one Prompt after another."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        yield lambda *request: worker.submit(mistral_rs_ask, path, *request).result()

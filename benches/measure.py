@@ -6,7 +6,9 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from engines import Engines, Generate, tokenizer
 
@@ -59,11 +61,18 @@ def take_turns(
     return samples
 
 
-def ceilings() -> tuple[float, float]:
-    """This machine's GB/s from memory, and its GFLOP/s."""
+class Ceilings(NamedTuple):
+    """This machine's GB/s from memory, and its G operations a second in FP32 and on bytes."""
+
+    bandwidth: float
+    flops: float
+    integer_ops: float
+
+
+@cache
+def ceilings() -> Ceilings:
     said = subprocess.check_output(["cargo", "bench", "--quiet", "--bench", "bandwidth"])
-    bandwidth, flops = map(float, said.split())
-    return bandwidth, flops
+    return Ceilings(*map(float, said.split()))
 
 
 def peak_mib(command: list[str]) -> float:

@@ -34,13 +34,13 @@ def chat(message: str) -> str:
     return f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"
 
 
-def long_chat() -> str:
-    """A request of LONG Tokens, about model-written stories and the project's own manual."""
+def long_chat(length: int = LONG) -> str:
+    """A request of so many Tokens, about model-written stories and the project's own manual."""
     files = ["../tests/fixtures/stories.txt", "../docs/architecture.md", "../docs/http.md"]
     text = "\n\n".join((FOLDER / name).read_text() for name in files)
     question = "\n\nRetell the story of the lighthouse keeper in your own words, at length."
     encoder = tokenizer(SMOLLM2_360M)
-    room = LONG - len(encoder.encode(chat(question)).ids)
+    room = length - len(encoder.encode(chat(question)).ids)
     return chat(encoder.decode(encoder.encode(text).ids[:room]) + question)
 
 
@@ -93,7 +93,7 @@ def real_size() -> None:
         "llama.cpp Q8_0": chat_engines.llama_cpp("q8_0"),
         Q4: chat_engines.llama_cpp("q4_0"),
     }
-    bandwidth, flops = ceilings()
+    bandwidth, flops, _ = ceilings()
     with ExitStack() as stack:
         speeds = race({name: stack.enter_context(engine) for name, engine in every.items()})
     most = limits(bandwidth * 1e9, flops * 1e9)

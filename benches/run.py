@@ -11,6 +11,7 @@ import adapters
 import baseline
 import embedding
 import fairness
+import gguf_race
 import jobs
 import models
 import real_size
@@ -25,6 +26,10 @@ from engines import THREADS
 
 PARTS: dict[str, Callable[[], None]] = {
     "real-size": real_size.real_size,
+    "gguf": gguf_race.gguf,
+    "gguf-long": gguf_race.gguf_long,
+    "gguf-start": gguf_race.gguf_start,
+    "gguf-quality": gguf_race.gguf_quality,
     "extraction": structured.extraction,
     "schemas": schemas.coverage,
     "tool-loop": tool_loop.tool_loop,
@@ -58,6 +63,7 @@ def describe_setup() -> None:
         f"{name} {version(name)}"
         for name in (
             "openvino-genai",
+            "mistralrs",
             "ctranslate2",
             "transformers",
             "torch",
