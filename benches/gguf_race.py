@@ -165,16 +165,18 @@ def gguf_quality() -> None:
     """Mean KL from each file's own weights in FP32, over 256 positions of model-written stories,
     for SmolLM2-360M-Instruct. Each engine gives its 20 likeliest Tokens."""
     stories = (FOLDER / "../tests/fixtures/stories.txt").read_text()
-    ids = tokenizer(SMOLLM2_360M).encode(stories).ids[:256]
+    codec = tokenizer(SMOLLM2_360M)
+    ids = codec.encode(stories).ids[:256]
+    id_of = {codec.decode([token], False): token for token in range(codec.get_vocab_size())}
     starts = [ids[:length] for length in range(1, len(ids) + 1)]
     for form in FORMS:
         path = gguf_file(SMOLLM2_360M, form)
         exact = widened_logprobs(path, ids)
         with engines.serve(BINARY, "--device", "cpu", "--model", str(path)) as server:
             body = {"prompt": starts, "max_tokens": 1, "temperature": 0, "logprobs": 20}
-            choices = server.post("/v1/completions", body | {"return_tokens_as_token_ids": True})
+            choices = server.post("/v1/completions", body)
             tops = [choice["logprobs"]["top_logprobs"][0] for choice in choices["choices"]]
-            ours = [{int(key.split(":")[1]): x for key, x in top.items()} for top in tops]
+            ours = [{id_of[text]: x for text, x in top.items() if text in id_of} for top in tops]
         with engines.llama_server(SMOLLM2_360M, form, "--parallel", "1") as server:
             body = {"n_predict": 1, "n_probs": 20, "temperature": 0}
             replies = [server.post("/completion", body | {"prompt": start}) for start in starts]

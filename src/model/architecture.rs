@@ -2,7 +2,8 @@
 
 use super::kind::ModelKind;
 use super::network::rope::Frequencies;
-use super::weights::reader::{Projection, Reader, StoredRow};
+use super::weights::checkpoint::StoredRow;
+use super::weights::reader::{Projection, Reader};
 use crate::ops::{Attention, AttentionMask, KvShape, Needs, Order};
 
 #[derive(Clone, Copy, Debug)]

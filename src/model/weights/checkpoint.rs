@@ -12,11 +12,13 @@ use std::path::PathBuf;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 
-use super::reader::StoredRow;
 use crate::error::{InferenceError, Result};
 use crate::hub::files::{file_error, unreadable};
 use crate::hub::gguf::Encoding;
 use crate::ops::{Backend, Format, Matrix, Order, Precision, Quantization, Stored};
+
+/// Maps the index of a row to where that row is stored.
+pub(in crate::model) type StoredRow = Box<dyn Fn(usize) -> usize + Send + Sync>;
 
 pub(in crate::model) struct Checkpoint {
     /// Never empty.

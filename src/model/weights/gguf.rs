@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 
-use super::checkpoint::{Checkpoint, Container, Shard, TensorInfo};
-use super::reader::StoredRow;
+use super::checkpoint::{Checkpoint, Container, Shard, StoredRow, TensorInfo};
 use crate::error::Result;
 use crate::hub::files::{file_error, unreadable};
 use crate::hub::gguf::Header;

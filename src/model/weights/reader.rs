@@ -1,10 +1,8 @@
 //! Building a backend's layers from a checkpoint's tensors.
 
-use super::checkpoint::{Checkpoint, StoredTensor};
+use super::checkpoint::{Checkpoint, StoredRow, StoredTensor};
 use crate::error::Result;
 use crate::ops::{Backend, Format, Linear, Matrix, Order, Quantization, Stored, Table};
-
-pub(in crate::model) type StoredRow = Box<dyn Fn(usize) -> usize + Send + Sync>;
 
 /// Stored linear layers with the same input, which run as one.
 pub(in crate::model) struct Projection<'a> {
