@@ -8,10 +8,10 @@ mod cpu;
 #[cfg(any(feature = "cuda", test))]
 mod cuda;
 mod device;
+mod format;
 mod kv;
 mod mask;
 mod options;
-mod quantization;
 mod reference;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -19,18 +19,18 @@ pub(crate) mod testing;
 mod tests;
 
 pub(crate) use self::backend::{
-    Backend, Epilogue, Format, HeadNorms, Linear, LowRank, Matrix, Needs, Norm, Order, PassCost,
-    Profile, Rotary, Stored, Table, Weights,
+    Backend, Epilogue, HeadNorms, Linear, LowRank, Matrix, Needs, Norm, Order, PassCost, Profile,
+    Rotary, Stored, Table, Weights,
 };
 pub(crate) use self::cpu::{Threads, argmax, log_sum_exp, softmax_weights};
 pub use self::device::Device;
 pub(crate) use self::device::GpuMemory;
+pub(crate) use self::format::{Format, Quantization};
 pub(crate) use self::kv::{
     Attention, AttentionMask, BLOCK_SIZE, HostInput, KvShape, KvStore, Pass, SlotMapping,
 };
 pub(crate) use self::mask::TokenMask;
 pub use self::options::{Kernels, Precision};
-pub(crate) use self::quantization::Quantization;
 use crate::error::Remedy::{DeviceOption, KernelsOption};
 use crate::error::{InferenceError, Result};
 

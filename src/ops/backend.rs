@@ -4,7 +4,9 @@ use std::fmt;
 
 use candle_core::Tensor;
 
-use super::{Device, GpuMemory, Kernels, KvShape, KvStore, Precision, Quantization, TokenMask};
+use super::{
+    Device, Format, GpuMemory, Kernels, KvShape, KvStore, Precision, Quantization, TokenMask,
+};
 use crate::error::{InferenceError, Result};
 
 /// Which weights a pass runs on.
@@ -120,19 +122,6 @@ pub(crate) trait Stored: Sync {
     /// Fills `out` with the stored blocks of whole rows from `first_row` on, which share a block type.
     fn read_blocks(&self, _first_row: usize, _out: &mut [u8]) -> Result<()> {
         Err(InferenceError::ModelLoadingError("these weights are not quantised".into()))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Format {
-    F32,
-    Bf16,
-    F16,
-}
-
-impl Format {
-    pub fn bytes(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
     }
 }
 

@@ -1,9 +1,22 @@
-//! The block types of GGUF files that can be run.
+//! How weights are stored: as floats, or as the blocks of a GGUF file.
 
 use candle_core::quantized::GgmlDType;
 use candle_core::quantized::ggml_file::qtensor_from_ggml;
 
 use crate::error::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Format {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl Format {
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
 
 /// How a row of weights is cut into blocks of small integers with scales. The names are llama.cpp's.
 #[derive(Clone, Copy, Debug, PartialEq)]
