@@ -24,6 +24,8 @@ from real_size import FOLDER, LONG, chat, long_chat
 
 FORMS = os.environ.get("FORMS", "q4_k_m q4_0 q8_0").split()
 PROMPT = 512
+# An answer that copies its Prompt would flatter n-gram drafts.
+OTHER_TOPIC = "Never mind that text. Explain at length how vaccines train the immune system."
 
 # Each column, with its targets over the better peer for 4 and for 8 bits.
 COLUMNS = {
@@ -55,7 +57,7 @@ def long_prompt(running: dict[str, Ask], length: int, rounds: int) -> list[dict[
     for _ in range(rounds):
         for name, ask in running.items():
             time.sleep(SETTLE_SECONDS)
-            answers[name] += ask([long_chat(length)], TOKENS + 1, False)
+            answers[name] += ask([long_chat(length, OTHER_TOPIC)], TOKENS + 1, False)
 
     def each(speed: Callable[[Answer], float]) -> dict[str, float]:
         return {name: max(map(speed, found)) for name, found in answers.items()}

@@ -12,6 +12,7 @@ from models import SMOLLM2_360M
 
 FOLDER = Path(__file__).parent
 LONG = 4096
+RETELL = "Retell the story of the lighthouse keeper in your own words, at length."
 PLAIN = f"{OURS} --no-speculation"
 Q4 = "llama.cpp Q4_0"
 FULL_PRECISION = ["llama.cpp F16", "OpenVINO GenAI"]
@@ -34,11 +35,11 @@ def chat(message: str) -> str:
     return f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"
 
 
-def long_chat(length: int = LONG) -> str:
+def long_chat(length: int = LONG, request: str = RETELL) -> str:
     """A request of so many Tokens, about model-written stories and the project's own manual."""
     files = ["../tests/fixtures/stories.txt", "../docs/architecture.md", "../docs/http.md"]
     text = "\n\n".join((FOLDER / name).read_text() for name in files)
-    question = "\n\nRetell the story of the lighthouse keeper in your own words, at length."
+    question = f"\n\n{request}"
     encoder = tokenizer(SMOLLM2_360M)
     room = length - len(encoder.encode(chat(question)).ids)
     return chat(encoder.decode(encoder.encode(text).ids[:room]) + question)

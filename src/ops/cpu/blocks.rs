@@ -202,8 +202,11 @@ fn product<S: Simd, const BITS: usize, const R: usize, const P: usize>(
             let mut stored = [&blocks[0][block]; P];
             for p in 0..P {
                 stored[p] = &blocks[p][block];
-                for line in 0..=BITS {
-                    prefetch(ahead.from[p].wrapping_add(line * stride));
+                prefetch(ahead.from[p]);
+                if ahead.step > size_of::<Line>() {
+                    for line in 1..=BITS {
+                        prefetch(ahead.from[p].wrapping_add(line * stride));
+                    }
                 }
                 ahead.from[p] = ahead.from[p].wrapping_add(ahead.step);
             }

@@ -253,8 +253,8 @@ impl<W: Operand> Product<'_, W> {
                 }
                 for (panel, from) in (first..).zip(&mut ahead.from) {
                     *from = self.weights.address(panel).wrapping_add(lead + index * depth * step);
+                    self.out.prefetch(rows.clone(), panel);
                 }
-                self.out.prefetch(rows.clone(), first);
                 let x = &self.x[rows.start * depth..];
                 if const { W::TAKES_TWO_TILES && two_tiles_fit::<S>(P) } && rows.len() > TILE_ROWS {
                     keep(
