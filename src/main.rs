@@ -24,8 +24,9 @@ const EXAMPLES: &str = r#"Examples:
       -p "Summarise:" --prompt-file notes.txt
   vllm_inferencer -m HuggingFaceTB/SmolLM2-360M-Instruct --chat \
       --input tickets.csv --output answers.csv --choice Payment --choice Delivery \
-      --prompt-template "Is this ticket about Payment or Delivery? Answer in one word. Ticket: {text}"
-  vllm_inferencer --port 8080"#;
+      --prompt-template \
+      "Is this ticket about Payment or Delivery? Answer in one word. Ticket: {text}"
+  vllm_inferencer -m HuggingFaceTB/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M --port 8080"#;
 
 /// Runs a language model. With a Prompt it prints the continuation; without one it serves
 /// POST /generate, GET /health, the OpenAI routes and a page to try it.

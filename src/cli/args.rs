@@ -75,7 +75,7 @@ pub struct Args {
     #[arg(long, requires = "generating")]
     pub logprobs: bool,
 
-    /// Fetch and verify the Models, print their folders and exit
+    /// Fetch and verify the Models, print their folders or GGUF files, and exit
     #[arg(long, conflicts_with = "generating")]
     download_only: bool,
 

@@ -37,9 +37,13 @@ impl Gguf {
                 let gguf = choose(&source.names(|names| choose(names).is_ok())?)?;
                 Ok(Some((source, gguf)))
             }
+            Some((file, _)) if Path::new(file).is_file() && !path.exists() => {
+                Err(InferenceError::invalid("model", format!("{file} is one file: drop the tag")))
+            }
             _ if is_gguf(model) && !path.exists() => {
                 let message = format!(
-                    "there is no file \"{model}\": check the path. A file on the Hub is named as owner/name:Q4_K_M"
+                    "there is no file \"{model}\": check the path. A file beside a models file starts with ./, \
+                     and one on the Hub is named as owner/name:Q4_K_M"
                 );
                 Err(InferenceError::invalid("model", message))
             }

@@ -79,9 +79,11 @@ pub(super) fn choose(place: &str, names: &[String], tag: Option<&str>) -> Result
         ([stem], _) => return Ok(parts(models[*stem])),
         _ if stems.is_empty() => "no GGUF file of a language Model".into(),
         ([], Some(tag)) => format!("no GGUF file with the tag \"{tag:.80}\""),
-        _ => "several GGUF files".into(),
+        (_, Some(tag)) => format!("several GGUF files with the tag \"{tag:.80}\""),
+        (_, None) => "several GGUF files".into(),
     };
-    let tags = tags(names);
+    let fitting = Vec::from_iter(found.iter().map(|&stem| stem.clone()));
+    let tags = if tag.is_some() && !found.is_empty() { fitting } else { tags(names) };
     let remedy = match tags.iter().find(|tag| tag.eq_ignore_ascii_case("Q4_K_M")).or(tags.first()) {
         Some(example) => format!("choose one as in {place}:{example}. It has {}", tags.join(", ")),
         None => "check the name".into(),
@@ -122,7 +124,8 @@ mod tests {
             assert_eq!(choose(Some(tag)).unwrap(), [&*names[at]], "{tag}");
         }
         assert_eq!(choose(Some("Q8_0")).unwrap(), [&*names[10], &names[9]]);
-        for tag in [None, Some("Q4_K"), Some("Q4"), Some("")] {
+        assert!(choose(Some("Q4_K")).unwrap_err().ends_with("It has m-1.7B-Q4_K, m-1.7B-UD-Q4_K"));
+        for tag in [None, Some("Q4"), Some("")] {
             assert!(choose(tag).unwrap_err().contains("as in o/m:Q4_K_M"), "{tag:?}");
         }
         assert_eq!(tags(&names).iter().filter(|tag| choose(Some(tag)).is_ok()).count(), 8);

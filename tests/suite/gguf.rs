@@ -103,6 +103,9 @@ fn a_file_is_named_by_its_path_its_folder_or_any_of_its_parts() {
     run(&mut binary(&["--model", "models/absent.gguf", "--prompt", "a"]))
         .fails(2, &["there is no file"]);
 
+    run(&mut binary(&["--model", &(file("qwen2") + ":BF16"), "--prompt", "a"]))
+        .fails(2, &["drop the tag"]);
+
     copy_folder(tiny("gguf/split").as_ref(), folder.path());
     let third = folder.path().join("tiny-BF16-00003-of-00004.gguf");
     fs::remove_file(third).unwrap();
