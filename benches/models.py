@@ -36,6 +36,13 @@ def write_gguf(model: str, forms: list[str]) -> None:
     from huggingface_hub import snapshot_download
 
     folder = snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
+    if model == GPT2:
+        # The converter refuses the attention masks in GPT-2's file, which transformers drops.
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        original, folder = folder, str(FOLDER / "gpt2-without-masks")
+        AutoModelForCausalLM.from_pretrained(original).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(original).save_pretrained(folder)
     whole = gguf_file(model, forms[0])
     convert = [sys.executable, LLAMA_CPP / "convert_hf_to_gguf.py", folder, "--outfile", whole]
     commands = [[*convert, "--outtype", forms[0]]]
