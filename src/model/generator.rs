@@ -141,7 +141,7 @@ impl Model {
     }
 
     pub(crate) fn quantize(&mut self, step: QuantizeStep) -> Result<()> {
-        step.run(&mut self.backbone, &mut self.head, &*self.common.backend)
+        step.run(&mut self.backbone, &mut self.head, &self.tokenizer, &*self.common.backend)
     }
 
     pub(crate) fn tokenizer(&self) -> &Arc<Tokenizer> {

@@ -335,7 +335,7 @@ impl ModelSources {
         }
         if common.backend.precision() == Precision::Int8 {
             // The layers were quantised as they loaded. The head needs hidden states from all of them.
-            QuantizeStep::Screen.run(&mut backbone, &mut head, &*common.backend)?;
+            QuantizeStep::Screen.run(&mut backbone, &mut head, &tokenizer, &*common.backend)?;
         }
         Ok(Model {
             profile: common.backend.profile(),

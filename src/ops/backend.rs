@@ -210,6 +210,11 @@ pub(crate) trait Linear: Send {
     /// Registers the next adapter, numbered from 0. `update` is `None` if it leaves this layer alone.
     fn add_adapter(&mut self, update: Option<LowRank>) -> Result<()>;
 
+    /// Notes typical inputs, so that 4-bit draft weights can be finest where inputs are large.
+    fn calibrate(&self, _x: &Tensor) -> Result<()> {
+        Ok(())
+    }
+
     /// Builds the draft weights, with 4 or 8 `bits` per weight.
     fn build_copy(&mut self, _bits: usize) -> Result<()> {
         Ok(())

@@ -13,7 +13,6 @@ mod layers;
 mod low_rank;
 mod matmul;
 mod memory;
-mod nibbles;
 mod norm;
 mod panels;
 mod pool;
@@ -57,10 +56,15 @@ fn pass_cost(bits: usize, rows: usize) -> f32 {
     }
 }
 
-/// [`pass_cost`] for a quantised file on AVX-512 with VNNI, where about 8 rows cost no more than one.
-fn vnni_pass_cost(bits: usize, rows: usize) -> f32 {
-    let reading = if bits == 4 { 0.15 } else { 0.27 };
-    f32::max(reading + 0.004 * rows as f32, 0.03 + 0.016 * rows as f32)
+/// [`pass_cost`] on AVX-512 with VNNI, whose arithmetic is about three times as fast.
+fn wide_pass_cost(bits: usize, rows: usize) -> f32 {
+    let rows = rows as f32;
+    match bits {
+        4 => f32::max(0.155 + 0.009 * rows, 0.03 + 0.024 * rows),
+        8 => f32::max(0.27 + 0.008 * rows, 0.03 + 0.035 * rows),
+        16 => f32::max(0.5 + 0.005 * rows, 0.1 + 0.04 * rows),
+        _ => f32::max(0.99 + 0.01 * rows, 0.1 + 0.045 * rows),
+    }
 }
 
 impl Backend for Cpu {
@@ -94,9 +98,10 @@ impl Backend for Cpu {
             has_copies: self.precision != Precision::Quantized,
             // A smaller Model loses more accuracy at 4 bits, and spends less of a pass reading its layers.
             four_bit_drafts_from: self.isa.has_byte_products().then_some(200_000_000),
-            pass_cost: Some(match self.precision {
-                Precision::Quantized if self.isa.has_wide_dot_products() => vnni_pass_cost,
-                _ => pass_cost,
+            pass_cost: Some(if self.isa.has_wide_dot_products() {
+                wide_pass_cost
+            } else {
+                pass_cost
             }),
             speculates_by_default: true,
         }

@@ -360,3 +360,24 @@ fn a_long_context_has_fixed_bits_and_a_rough_pass_keeps_only_what_was_heeded() {
         assert_eq!(bits(&last_rows(&*backend, 1090)[1]), bits(&exact), "{backend}");
     }
 }
+
+#[test]
+fn calibration_makes_four_bit_drafts_closer_where_some_inputs_are_large() {
+    let (inputs, outputs) = (256, 48);
+    let large = |(at, x): (usize, f32)| if at % 64 == 7 { 30.0 * x } else { x };
+    let x =
+        tensor(&Vec::from_iter(noise(1, 20 * inputs).into_iter().enumerate().map(large)), inputs);
+    let weight = noise(2, inputs * outputs);
+    let matrix = Matrix { values: &weight, inputs, outputs, order: Order::OutputsByInputs };
+    let [plain, calibrated] = [false, true].map(|calibrates| {
+        let mut linear = fastest().linear(matrix, None).unwrap();
+        if calibrates {
+            linear.calibrate(&x).unwrap();
+        }
+        linear.build_copy(4).unwrap();
+        let [rough, exact] = [Weights::Draft, Weights::Exact]
+            .map(|weights| values(linear.forward(&x, Epilogue::Keep, weights)));
+        rough.iter().zip(exact).map(|(a, b)| (a - b).powi(2)).sum::<f32>()
+    });
+    assert!(calibrated < 0.7 * plain, "{calibrated} against {plain}");
+}

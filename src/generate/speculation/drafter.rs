@@ -11,11 +11,16 @@ use crate::generate::grammar::guide::Guide;
 use crate::generate::options::Drafts;
 use crate::generate::scheduler::blocks::KvCache;
 use crate::generate::validate::ValidatedRequest;
-use crate::model::{Model, SequenceInput};
+use crate::model::{Model, OutputKind, SequenceInput};
 use crate::ops::{KvStore, TokenMask, Weights};
 
 /// The total time that one pass may wait for the grammar masks of its drafts.
 const GRAMMAR_PATIENCE: Duration = Duration::from_millis(20);
+
+/// How often 4-bit draft weights are right about a Token that still wins with so much taken from its logit,
+/// and then about any other Token. Counted on SmolLM2's chats.
+const CHANCES: [(f32, f32); 3] = [(1.6, 0.998), (0.8, 0.95), (0.4, 0.87)];
+const LEAST_CHANCE: f32 = 0.67;
 
 /// A sequence that is past its prefill.
 #[derive(Clone, Copy)]
@@ -45,6 +50,8 @@ struct Growing<'a> {
     by_model: usize,
     /// How many of the `tokens` have keys and values in the KV Cache.
     stored: usize,
+    /// How likely it is that all the drafts are right.
+    chance: f32,
     patience: &'a Cell<Duration>,
 }
 
@@ -83,6 +90,16 @@ impl Growing<'_> {
         !allowed.is_empty()
     }
 
+    /// How likely it is that the exact weights agree with a `token` that was picked from these draft `logits`.
+    fn chance_of(&self, token: u32, logits: &[f32], mask: Option<&TokenMask>) -> f32 {
+        let (request, mut lowered) = (self.sequence.request, logits.to_vec());
+        let wins = |&(handicap, _): &(f32, f32)| {
+            lowered[token as usize] = logits[token as usize] - handicap;
+            request.params.sampling.pick(&lowered, mask, request.draw(&self.tokens)) == Some(token)
+        };
+        CHANCES.into_iter().find(wins).map_or(LEAST_CHANCE, |(_, chance)| chance)
+    }
+
     /// Appends the Tokens that the grammar forces. They are certain, so they may exceed `goal`.
     fn push_forced(&mut self) {
         let Decoding { request, cache, .. } = self.sequence;
@@ -104,9 +121,14 @@ impl Drafter<'_> {
     ) -> Vec<Draft> {
         let (sources, policy) = (self.sources, self.policy);
         let length = |sequence: Decoding, source| {
-            let best = policy.best_length(source, sequence.stats, sequences.len());
+            let mut best = policy.best_length(source, sequence.stats, sequences.len());
+            if source == DraftSource::Model && policy.heeds_doubt() {
+                // Doubt ends most drafts earlier.
+                best = LONGEST_DRAFT.min(best * 5 / 2);
+            }
             let (known, room) = (sequence.tokens.len(), sequence.cache.capacity());
-            fit(best, sequence.request.positions() - known).min(room.saturating_sub(known))
+            let best = fit(best, sequence.request.positions() - known);
+            best.min(LONGEST_DRAFT).min(room.saturating_sub(known))
         };
         let (patience, mut growing) = (&Cell::new(GRAMMAR_PATIENCE), Vec::new());
         for &sequence in sequences {
@@ -118,6 +140,7 @@ impl Drafter<'_> {
                 tokens,
                 by_model: 0,
                 stored: known - 1,
+                chance: 1.0,
                 patience,
             };
             one.push_forced();
@@ -141,8 +164,9 @@ impl Drafter<'_> {
     /// Runs one pass on the draft weights for the sequences short of their goal, with n-gram guesses as extra
     /// rows. It writes only beyond committed positions. Returns false if no sequence needed the pass.
     fn extend(&mut self, all: &mut [Growing]) -> Result<bool> {
+        let (policy, streams) = (self.policy, all.len());
         let wanting = all.iter().filter(|one| one.missing() > 0).count();
-        let rows_each = self.policy.free_draft_rows() / wanting.max(1);
+        let rows_each = policy.free_draft_rows() / wanting.max(1);
         let (mut open, mut inputs) = (Vec::new(), Vec::new());
         for one in all.iter_mut().filter(|one| one.missing() > 0) {
             let guess = self.sources.by_ngram().then(|| ngram::guess(&one.tokens, one.missing()));
@@ -161,7 +185,11 @@ impl Drafter<'_> {
             }
             let masks: Vec<_> =
                 (0..=guess.len()).map(|count| one.mask_after(&guess[..count])).collect();
-            let outputs = masks.iter().map(|mask| request.picks_from(mask.clone())).collect();
+            let kind = |mask: &Option<Arc<TokenMask>>| match policy.heeds_doubt() {
+                true => OutputKind::Logits,
+                false => request.picks_from(mask.clone()),
+            };
+            let outputs = masks.iter().map(kind).collect();
             let tokens = [&one.tokens[one.stored..], &guess].concat();
             inputs.push(SequenceInput {
                 tokens,
@@ -181,11 +209,20 @@ impl Drafter<'_> {
             for (row, (output, mask)) in outputs.iter().zip(masks).enumerate() {
                 one.stored = one.tokens.len();
                 let token = one.sequence.request.pick(output, mask.as_deref(), &one.tokens);
+                if let Some((token, logits)) =
+                    token.zip(output.logits()).filter(|_| policy.heeds_doubt())
+                {
+                    one.chance *= one.chance_of(token, logits, mask.as_deref());
+                }
                 if !one.push(token) || token.as_ref() != guess.get(row) {
                     break;
                 }
             }
             one.push_forced();
+            let (drafts, stats) = (one.drafts().len(), one.sequence.stats);
+            if policy.heeds_doubt() && !policy.repays_another(drafts, one.chance, stats, streams) {
+                one.goal = 0;
+            }
         }
         Ok(true)
     }

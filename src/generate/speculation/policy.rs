@@ -46,27 +46,54 @@ impl SpeculationPolicy {
         (right + usually_right * weight) / (right + wrong + weight)
     }
 
-    /// The draft length that maximises Tokens per unit of time, if all `streams` sequences draft as
-    /// many from `source`.
+    /// The time to make `drafts` drafts from `source` for each of `streams` sequences, and to verify them.
+    fn time(self, source: DraftSource, drafts: usize, streams: usize) -> f32 {
+        let passes = if source == DraftSource::Model { drafts as f32 } else { 0.0 };
+        passes * (self.cost)(self.draft_bits, streams)
+            + (self.cost)(self.bits, streams * (drafts + 1))
+    }
+
+    /// The draft length that maximises Tokens per unit of time, and that speed.
+    fn best(self, source: DraftSource, stats: &AcceptanceStats, streams: usize) -> (usize, f32) {
+        let rate = self.rate(source, stats);
+        let (mut best, mut tokens) = ((0, LEAST_GAIN / self.time(source, 0, streams)), 1.0);
+        for drafts in 1..=MOST_DRAFTS {
+            tokens += rate.powi(drafts as i32);
+            let speed = tokens / self.time(source, drafts, streams);
+            if speed > best.1 {
+                best = (drafts, speed);
+            }
+        }
+        best
+    }
+
+    /// The fastest draft length, if all `streams` sequences draft as many from `source`.
     pub(super) fn best_length(
         self,
         source: DraftSource,
         stats: &AcceptanceStats,
         streams: usize,
     ) -> usize {
-        let (cost, rate) = (self.cost, self.rate(source, stats));
-        let drafting =
-            if source == DraftSource::Model { cost(self.draft_bits, streams) } else { 0.0 };
-        let (mut best, mut fastest) = (0, LEAST_GAIN / cost(self.bits, streams));
-        let mut tokens = 1.0;
-        for drafts in 1..=MOST_DRAFTS {
-            tokens += rate.powi(drafts as i32);
-            let time = drafts as f32 * drafting + cost(self.bits, streams * (drafts + 1));
-            if tokens / time > fastest {
-                (best, fastest) = (drafts, tokens / time);
-            }
-        }
-        best
+        self.best(source, stats, streams).0
+    }
+
+    /// Whether the draft weights miss so often that a draft should end where they are in doubt.
+    pub(super) fn heeds_doubt(self) -> bool {
+        self.draft_bits == 4
+    }
+
+    /// Whether one more draft from the draft weights repays its time, after `drafts` drafts that are all
+    /// right with this `chance`.
+    pub(super) fn repays_another(
+        self,
+        drafts: usize,
+        chance: f32,
+        stats: &AcceptanceStats,
+        streams: usize,
+    ) -> bool {
+        let source = DraftSource::Model;
+        let time = self.time(source, drafts + 1, streams) - self.time(source, drafts, streams);
+        chance * self.rate(source, stats) > time * self.best(source, stats, streams).1
     }
 }
 
@@ -127,11 +154,20 @@ mod tests {
     }
 
     #[test]
-    fn four_bit_drafts_fill_one_tile() {
+    fn four_bit_drafts_are_short() {
         let cost = crate::ops::testing::fastest().profile().pass_cost.unwrap();
         let policy = SpeculationPolicy { cost, bits: 16, draft_bits: 4 };
         let best = |streams| policy.best_length(DraftSource::Model, &Default::default(), streams);
-        assert!((3..=5).contains(&best(1)) && best(16) == 0, "{}", best(1));
+        assert!((3..=7).contains(&best(1)) && best(16) == 0, "{}", best(1));
+    }
+
+    #[test]
+    fn a_sure_draft_goes_on_and_a_doubtful_one_ends() {
+        let cost = crate::ops::testing::fastest().profile().pass_cost.unwrap();
+        let policy = SpeculationPolicy { cost, bits: 16, draft_bits: 4 };
+        let goes_on =
+            |drafts, chance| policy.repays_another(drafts, chance, &Default::default(), 1);
+        assert!(goes_on(2, 1.0) && goes_on(7, 1.0) && !goes_on(2, 0.45));
     }
 
     #[test]

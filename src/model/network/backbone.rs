@@ -44,10 +44,14 @@ struct Sublayer {
 struct Rows {
     weights: Weights,
     adapters: Vec<Option<usize>>,
+    calibrates: bool,
 }
 
 impl Rows {
     fn project(&self, linear: &dyn Linear, x: &Tensor, then: Epilogue) -> Result<Tensor> {
+        if self.calibrates {
+            linear.calibrate(x)?;
+        }
         linear.forward_adapted(x, then, self.weights, &self.adapters)
     }
 }
@@ -163,7 +167,11 @@ impl Backbone {
     ) -> Result<Option<Tensor>> {
         let Architecture { layers: kinds, activation, residual, .. } = &self.architecture;
         let wanted = &batch.wanted;
-        let mut rows = Rows { weights: batch.weights, adapters: batch.adapters.clone() };
+        let mut rows = Rows {
+            weights: batch.weights,
+            adapters: batch.adapters.clone(),
+            calibrates: batch.calibrates,
+        };
         let mut x = self.embed(pass, batch)?;
         for (index, (layer, kind)) in self.layers.iter().zip(kinds).enumerate() {
             before_layer();

@@ -52,6 +52,8 @@ pub(in crate::model) struct ForwardBatch {
     pub weights: Weights,
     /// Whether each layer overwrites the keys and values of the one before, since no later pass reads them.
     pub discards_kv: bool,
+    /// Whether each linear layer is to [`calibrate`](crate::ops::Linear::calibrate) on its input.
+    pub calibrates: bool,
 }
 
 impl ForwardBatch {

@@ -2,22 +2,31 @@
 //!
 //! They are built a step at a time, so that a request need not wait for all of them.
 
+use candle_core::Tensor;
+
 use crate::error::Remedy::KvCacheMb;
 use crate::error::Result;
 use crate::model::architecture::{Architecture, Limits};
 use crate::model::network::backbone::Backbone;
 use crate::model::network::forward::ForwardBatch;
 use crate::model::network::lm_head::LmHead;
-use crate::ops::{Backend, Profile, SlotMapping};
+use crate::ops::{BLOCK_SIZE, Backend, Profile, SlotMapping};
+use crate::text::Tokenizer;
 
 /// Hidden states sampled to find the outlier dimensions, which the screen keeps in FP32. One matmul tile.
 const SAMPLES: usize = 6;
+
+/// Ordinary text. Arbitrary Tokens would make the draft weights worse than no calibration does.
+const SAMPLE_TEXT: &str = "Why did the old bridge close? It was built in 1924, and floods have weakened its \
+    pillars.\n\nFirst, the town will ask engineers for a plan. Then you can take the ferry, which leaves every hour.";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum QuantizeStep {
     /// The head in int8, which screens candidates for an exact argmax. The other steps serve only drafts.
     Screen,
     DraftHead,
+    /// A pass over [`SAMPLE_TEXT`], which shows each layer its typical inputs.
+    Calibrate,
     DraftLinear {
         index: usize,
         bits: usize,
@@ -92,7 +101,8 @@ impl DraftWeights<'_> {
         let layers =
             (0..linears.unwrap_or(0)).map(|index| QuantizeStep::DraftLinear { index, bits });
         let head = linears.map(|_| QuantizeStep::DraftHead);
-        [QuantizeStep::Screen].into_iter().chain(head).chain(layers).collect()
+        let calibration = linears.filter(|_| bits == 4).map(|_| QuantizeStep::Calibrate);
+        [QuantizeStep::Screen].into_iter().chain(head).chain(calibration).chain(layers).collect()
     }
 }
 
@@ -101,27 +111,51 @@ impl QuantizeStep {
         self,
         backbone: &mut Backbone,
         head: &mut LmHead,
+        tokenizer: &Tokenizer,
         backend: &dyn Backend,
     ) -> Result<()> {
         match self {
             Self::Screen => build_screen(backbone, head, backend),
             Self::DraftHead => head.table_mut(backbone).build_draft_copy(),
+            Self::Calibrate => {
+                let Limits { vocabulary, context, .. } = backbone.architecture.limits;
+                let mut tokens = tokenizer.encode(SAMPLE_TEXT, true)?;
+                tokens.retain(|&id| (id as usize) < vocabulary);
+                tokens.truncate(context);
+                sample_pass(backbone, backend, tokens, true).map(drop)
+            }
             Self::DraftLinear { index, bits } => backbone.linears_mut()[index].build_copy(bits),
         }
     }
 }
 
 fn build_screen(backbone: &mut Backbone, head: &mut LmHead, backend: &dyn Backend) -> Result<()> {
-    let Architecture { limits, shape, .. } = backbone.architecture;
-    let count = SAMPLES.min(limits.context);
-    let positions: Vec<u32> = (0..count as u32).collect();
+    let Limits { vocabulary, context, .. } = backbone.architecture.limits;
     // Low ids are the frequent Tokens.
-    let tokens = (0..count).rev().map(|at| ((limits.vocabulary - 1) >> (2 * at)) as u32).collect();
-    let batch = ForwardBatch { tokens, wanted: positions.clone(), positions, ..Default::default() };
-    let mut store = backend.kv_store(shape, 1)?;
-    let mut pass = store.begin(vec![SlotMapping { positions: 0..count, blocks: vec![0] }])?;
-    let samples = backbone.forward(&mut *pass, &batch, || {})?;
+    let tokens = (0..SAMPLES.min(context)).rev().map(|at| ((vocabulary - 1) >> (2 * at)) as u32);
+    let samples = sample_pass(backbone, backend, tokens.collect(), false)?;
     samples.map_or(Ok(()), |samples| head.table_mut(backbone).build_copy(&samples))
+}
+
+/// The final hidden states of `tokens`, from a pass with a KV Cache of its own.
+fn sample_pass(
+    backbone: &Backbone,
+    backend: &dyn Backend,
+    tokens: Vec<u32>,
+    calibrates: bool,
+) -> Result<Option<Tensor>> {
+    let (count, blocks) = (tokens.len(), tokens.len().div_ceil(BLOCK_SIZE));
+    let positions = Vec::from_iter(0..count as u32);
+    let batch = ForwardBatch {
+        tokens,
+        wanted: positions.clone(),
+        positions,
+        calibrates,
+        ..Default::default()
+    };
+    let mut store = backend.kv_store(backbone.architecture.shape, blocks)?;
+    let mapping = SlotMapping { positions: 0..count, blocks: (0..blocks as u32).collect() };
+    backbone.forward(&mut *store.begin(vec![mapping])?, &batch, || {})
 }
 
 #[cfg(test)]
@@ -142,11 +176,10 @@ mod tests {
                 .plan(Some(1), spare as u64)
         };
         let all = |bits| {
-            [
-                QuantizeStep::Screen,
-                QuantizeStep::DraftHead,
-                QuantizeStep::DraftLinear { index: 0, bits },
-            ]
+            let mut steps = vec![QuantizeStep::Screen, QuantizeStep::DraftHead];
+            steps.extend((bits == 4).then_some(QuantizeStep::Calibrate));
+            steps.push(QuantizeStep::DraftLinear { index: 0, bits });
+            steps
         };
         let (large, small, narrow) = ([1024, 70_000], [1024, 7000], [64, 100]);
         assert_eq!(plan(large, 2, 0.6), all(4));

@@ -1,4 +1,4 @@
-//! Products with a quantised file's weights, computed on their blocks.
+//! Products with a quantised file's weights or with 4-bit draft weights, computed on their blocks.
 //!
 //! A block is 32 inputs. A weight is `scale × (level − zero) + offset`, where the level is an integer of 4
 //! to 8 bits. Activations are rounded to 8 bits for each block of a row. So a block's sum of products
@@ -6,6 +6,7 @@
 
 mod activations;
 mod layout;
+mod quantize;
 mod repack;
 #[cfg(test)]
 mod tests;
@@ -14,9 +15,10 @@ use std::ops::Range;
 
 use self::activations::Rounded;
 use self::layout::{BLOCK, GROUP_BLOCKS, Layout, Levels, QUADS, Scales};
+pub(super) use self::quantize::{Balanced, input_scales};
 use super::Cpu;
 use super::integer::Integers;
-use super::matmul::{GROUP, Operand, Output, matmul_into};
+use super::matmul::{Finish, GROUP, Multiply, Operand, Output, matmul_into};
 use super::memory::Buffer;
 use super::simd::{LANES, Line, Simd, prefetch, vectorize};
 use super::tile::Ahead;
@@ -27,7 +29,8 @@ use crate::ops::{Matrix, Quantization};
 pub(super) struct Blocks {
     lines: Buffer<Line>,
     layout: Layout,
-    /// Blocks in a row.
+    inputs: usize,
+    /// Blocks in a row. Only draft weights can have a last block that is padded with zeros.
     depth: usize,
     outputs: usize,
 }
@@ -49,13 +52,19 @@ macro_rules! with_bits {
 }
 
 impl Blocks {
+    fn zeroed(cpu: &Cpu, layout: Layout, inputs: usize, outputs: usize) -> Result<Self> {
+        let (depth, panels) = (inputs.div_ceil(BLOCK), outputs.div_ceil(GROUP * LANES) * GROUP);
+        let lines = Buffer::resident(&cpu.pool, panels * layout.panel_lines(depth))?;
+        Ok(Self { lines, layout, inputs, depth, outputs })
+    }
+
     /// Reads these `rows` of the `matrix`, which are all of the type `kind`. No weight changes.
     pub fn load(cpu: &Cpu, matrix: Matrix, rows: Range<usize>, kind: Quantization) -> Result<Self> {
-        let (layout, depth, outputs) = (Layout::of(kind), matrix.inputs / BLOCK, rows.len());
-        let (length, row_bytes) = (layout.panel_lines(depth), kind.bytes(matrix.inputs));
-        let mut lines =
-            Buffer::resident(&cpu.pool, outputs.div_ceil(GROUP * LANES) * GROUP * length)?;
-        let panels = &mut lines[..outputs.div_ceil(LANES) * length];
+        let outputs = rows.len();
+        let mut blocks = Self::zeroed(cpu, Layout::of(kind), matrix.inputs, outputs)?;
+        let (length, row_bytes) =
+            (blocks.layout.panel_lines(blocks.depth), kind.bytes(matrix.inputs));
+        let panels = &mut blocks.lines[..outputs.div_ceil(LANES) * length];
         cpu.pool.try_for_chunks(panels, length, |panel, lines| {
             let count = LANES.min(outputs - panel * LANES);
             let mut stored = vec![0; LANES * row_bytes];
@@ -65,12 +74,18 @@ impl Blocks {
             vectorize!(cpu.isa, |s| repack::panel(s, kind, &stored, lines));
             Ok(())
         })?;
-        Ok(Self { lines, layout, depth, outputs })
+        Ok(blocks)
     }
 
     /// Stores `x · self` in `out`, for `x` of `[rows, inputs]`.
     pub fn multiply_into(&self, cpu: &Cpu, x: &[f32], out: &Output) {
-        let x = activations::round(cpu, x, self.layout);
+        let x = match self.depth * BLOCK - self.inputs {
+            0 => activations::round(cpu, x, self.layout),
+            padding => {
+                let rows = x.chunks(self.inputs).flat_map(|row| [row, &[0.0; BLOCK][..padding]]);
+                activations::round(cpu, &Vec::from_iter(rows).concat(), self.layout)
+            }
+        };
         with_bits!(self.layout.bits, BITS => matmul_into(cpu, &x, &Known::<BITS>(self), out));
     }
 
@@ -102,6 +117,14 @@ impl Blocks {
     fn panel(&self, panel: usize) -> &[Line] {
         let length = self.layout.panel_lines(self.depth);
         &self.lines[panel * length..][..length]
+    }
+}
+
+impl Multiply for Blocks {
+    fn multiply(&self, cpu: &Cpu, x: &[f32], finish: Finish) -> Vec<f32> {
+        let fill = |out: Output| self.multiply_into(cpu, x, &out);
+        // SAFETY: the product has every row and every column.
+        unsafe { Output::fill(x.len() / self.inputs, self.outputs, finish, fill) }
     }
 }
 

@@ -14,9 +14,6 @@ pub(super) type WeightPairs = [[i8; 2]; LANES];
 /// Two consecutive activations.
 pub(super) type Pair = [i16; 2];
 
-/// Four bytes of weights for each of 16 outputs.
-pub(super) type WeightQuads = [[u8; 4]; LANES];
-
 /// Four consecutive activations.
 pub(super) type Quad = [i8; 4];
 
@@ -79,8 +76,6 @@ pub(super) trait Integers: Copy {
         a: Self::Pairs,
         b: Self::Pairs,
     ) -> Self::Sums;
-    /// The low and the high four bits of each byte.
-    fn nibbles(self, bytes: &WeightQuads) -> [Self::Sums; 2];
     /// Adds the dot product of each lane's four `levels`, each below 128, with `quad`.
     fn add_quad_dots(
         self,
@@ -121,20 +116,15 @@ impl Integers for pulp::Scalar128b {
     }
 
     #[inline(never)]
-    fn nibbles(self, bytes: &WeightQuads) -> [Self::Sums; 2] {
-        [0, 4].map(|shift| bytes.map(|quad| i32::from_le_bytes(quad) >> shift & 0x0f0f_0f0f))
-    }
-
-    #[inline(never)]
     fn add_quad_dots(
         self,
         _: Option<()>,
         mut sums: Self::Sums,
-        nibbles: Self::Sums,
+        levels: Self::Sums,
         quad: Quad,
     ) -> Self::Sums {
         for lane in 0..LANES {
-            for (level, x) in nibbles[lane].to_le_bytes().into_iter().zip(quad) {
+            for (level, x) in levels[lane].to_le_bytes().into_iter().zip(quad) {
                 sums[lane] += i32::from(level) * i32::from(x);
             }
         }

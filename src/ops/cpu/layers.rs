@@ -1,12 +1,14 @@
 //! Linear layers and embedding tables, with exact weights, quantised weights, or both.
 
+use std::sync::OnceLock;
+
 use candle_core::Tensor;
 
 use super::Cpu;
+use super::blocks::{Balanced, Blocks, input_scales};
 use super::custom::{apply, apply_with};
 use super::low_rank::Updates;
 use super::matmul::{Activation, Finish, Multiply};
-use super::nibbles::Nibbles;
 use super::panels::Panels;
 use super::quantized::Quantized;
 use super::rounding::Rounding;
@@ -58,6 +60,8 @@ pub(super) struct Dense {
     weight: Forms<Box<dyn Multiply>>,
     bias: Option<Vec<f32>>,
     updates: Updates,
+    /// From [`Linear::calibrate`].
+    input_scales: OnceLock<Vec<f32>>,
 }
 
 impl Dense {
@@ -70,7 +74,7 @@ impl Dense {
             }
             None => Forms::load(cpu, weight)?,
         };
-        let mut dense = Self { weight, bias, updates };
+        let mut dense = Self { weight, bias, updates, input_scales: OnceLock::new() };
         if cpu.precision == Precision::Int8 {
             // Quantise now, so that the exact layers are never all in memory together.
             dense.build_copy(8)?;
@@ -118,9 +122,15 @@ impl Linear for Dense {
         Ok(())
     }
 
+    fn calibrate(&self, x: &Tensor) -> Result<()> {
+        let _ = self.input_scales.set(input_scales(&to_host(x)?, self.weight.widths[0]));
+        Ok(())
+    }
+
     fn build_copy(&mut self, bits: usize) -> Result<()> {
+        let scales = self.input_scales.take().unwrap_or_else(|| vec![1.0; self.weight.widths[0]]);
         self.weight.build_copy(|cpu, exact| match bits {
-            4 => Ok(Box::new(Nibbles::new(cpu, exact, &[])?.0)),
+            4 => Ok(Box::new(Balanced::new(cpu, exact, &scales)?)),
             _ => Ok(Box::new(Quantized::new(cpu, exact, &[])?.0)),
         })
     }
@@ -129,7 +139,7 @@ impl Linear for Dense {
 pub(super) struct Vectors {
     forms: Forms<Screen>,
     /// The head's 4-bit draft weights.
-    coarse: Option<Screen<Nibbles>>,
+    coarse: Option<Screen<Blocks>>,
 }
 
 impl Vectors {

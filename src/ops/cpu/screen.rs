@@ -17,8 +17,8 @@
 //! Drafts need no guarantee, so they use 4-bit weights and rescore only the Tokens that are likely to win.
 
 use super::Cpu;
+use super::blocks::Blocks;
 use super::matmul::Finish;
-use super::nibbles::Nibbles;
 use super::panels::Panels;
 use super::quantized::{Quantized, row_error};
 use super::rounding::Rounding;
@@ -65,7 +65,7 @@ impl Screen {
     }
 
     /// The 4-bit screen with the same exact dimensions.
-    pub fn coarser(&self, cpu: &Cpu, head: &Panels) -> Result<Screen<Nibbles>> {
+    pub fn coarser(&self, cpu: &Cpu, head: &Panels) -> Result<Screen<Blocks>> {
         Screen::keeping(cpu, head, self.exact_inputs.clone())
     }
 
@@ -90,7 +90,7 @@ impl Screen {
     }
 }
 
-impl Screen<Nibbles> {
+impl Screen<Blocks> {
     /// Estimated logits for each row of `x`, with exact logits for its likeliest few Tokens.
     pub fn draft_logits(&self, cpu: &Cpu, x: &[f32], head: &Panels) -> Vec<f32> {
         let mut logits = self.estimates(cpu, x);

@@ -2,8 +2,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rand::{RngCore, SeedableRng};
 
+use super::Blocks;
 use crate::ops::cpu::integer::WITHOUT_VNNI;
 use crate::ops::cpu::matmul::{Finish, Multiply};
+use crate::ops::cpu::panels::Panels;
+use crate::ops::cpu::rounding::Rounding;
 use crate::ops::cpu::stack::Stack;
 use crate::ops::cpu::{Cpu, Isa};
 use crate::ops::testing::{BlockRows, bits, noise};
@@ -149,5 +152,32 @@ fn an_activation_that_is_not_finite_spoils_only_its_own_row() {
             y[..OUTPUTS].iter().all(|y| !y.is_finite())
                 && y[OUTPUTS..].iter().all(|y| y.is_finite())
         );
+    }
+}
+
+#[test]
+fn draft_weights_are_within_half_a_step_and_know_their_errors() {
+    // Neither a whole number of groups, nor of blocks.
+    let (inputs, weights) = (300, noise(6, 300 * OUTPUTS));
+    for (isa, scale) in Isa::available().flat_map(|isa| [(isa, 1.0), (isa, 0.01)]) {
+        let (cpu, weights) =
+            (Cpu::new(isa, 2).unwrap(), Vec::from_iter(weights.iter().map(|w| w * scale)));
+        let rows = weights.chunks(inputs).map(|row| (None, bytemuck::cast_slice(row).to_vec()));
+        let values = &BlockRows { inputs, rows: rows.collect() };
+        let matrix = Matrix { values, inputs, outputs: OUTPUTS, order: Order::OutputsByInputs };
+        let (blocks, squares) =
+            Blocks::new(&cpu, &Panels::load(&cpu.pool, matrix).unwrap(), &[]).unwrap();
+        let x = activations(1, inputs);
+        let products = blocks.multiply(&cpu, &x, Finish::default());
+        for (output, exact) in weights.chunks(inputs).enumerate() {
+            let mut rounded = Vec::new();
+            blocks.extend_with_output(&cpu, output, &mut rounded);
+            let errors = rounded.iter().zip(exact).map(|(a, b)| (a - b).abs());
+            assert!(errors.clone().all(|error| error < 0.075 * scale));
+            let known = squares[output / 16].errors[output % 16];
+            assert!((errors.map(|error| error * error).sum::<f32>() / known - 1.0).abs() < 0.05);
+            let product: f32 = rounded.iter().zip(&x).map(|(w, x)| w * x).sum();
+            assert!((products[output] - product).abs() < 0.01 * scale);
+        }
     }
 }

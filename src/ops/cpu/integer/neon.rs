@@ -8,7 +8,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use pulp::aarch64::Neon;
 use pulp::cast;
 
-use super::{Integers, LANES, Pair, Quad, WeightPairs, WeightQuads};
+use super::{Integers, LANES, Pair, Quad, WeightPairs};
 
 /// Proof that the CPU has `sdot`.
 #[derive(Clone, Copy)]
@@ -83,28 +83,16 @@ impl Integers for Neon {
     }
 
     #[inline(always)]
-    fn nibbles(self, bytes: &WeightQuads) -> [Self::Sums; 2] {
-        let mut nibbles: [[uint8x16_t; 4]; 2] = [cast(*bytes); 2];
-        for (part, bytes) in nibbles[0].into_iter().enumerate() {
-            unsafe {
-                (nibbles[0][part], nibbles[1][part]) =
-                    (vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8::<4>(bytes))
-            };
-        }
-        cast(nibbles)
-    }
-
-    #[inline(always)]
     fn add_quad_dots(
         self,
         fused: Option<DotProducts>,
         mut sums: Self::Sums,
-        nibbles: Self::Sums,
+        levels: Self::Sums,
         quad: Quad,
     ) -> Self::Sums {
         let quads: int8x16_t = cast([quad; 4]);
         for part in 0..4 {
-            let levels: int8x16_t = cast(nibbles[part]);
+            let levels: int8x16_t = cast(levels[part]);
             sums[part] = match fused {
                 // SAFETY: `fused` proves that the CPU has it.
                 Some(_) => unsafe { sdot(sums[part], levels, quads) },

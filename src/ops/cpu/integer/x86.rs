@@ -9,7 +9,7 @@ use std::arch::x86_64::{
 use pulp::cast;
 use pulp::x86::{V3, V4};
 
-use super::{Integers, LANES, Pair, Quad, WeightPairs, WeightQuads};
+use super::{Integers, LANES, Pair, Quad, WeightPairs};
 
 pulp::simd_type! {
     pub struct Vnni {
@@ -81,17 +81,6 @@ impl Integers for V3 {
     fn widen(self, weights: &WeightPairs) -> Self::Pairs {
         let [low, high]: [__m128i; 2] = cast(*weights);
         [self.avx2._mm256_cvtepi8_epi16(low), self.avx2._mm256_cvtepi8_epi16(high)]
-    }
-
-    #[inline(always)]
-    fn nibbles(self, bytes: &WeightQuads) -> [Self::Sums; 2] {
-        let (avx2, mask) = (self.avx2, self.avx._mm256_set1_epi8(15));
-        let mut nibbles: [Self::Sums; 2] = [cast(*bytes); 2];
-        for (half, bytes) in nibbles[0].into_iter().enumerate() {
-            nibbles[0][half] = avx2._mm256_and_si256(bytes, mask);
-            nibbles[1][half] = avx2._mm256_and_si256(avx2._mm256_srli_epi16::<4>(bytes), mask);
-        }
-        nibbles
     }
 
     #[inline(always)]
@@ -249,25 +238,18 @@ impl Integers for V4 {
     }
 
     #[inline(always)]
-    fn nibbles(self, bytes: &WeightQuads) -> [Self::Sums; 2] {
-        let (f, bytes) = (self.avx512f, cast(*bytes));
-        let (mask, high) = (f._mm512_set1_epi8(15), self.avx512bw._mm512_srli_epi16::<4>(bytes));
-        [f._mm512_and_si512(bytes, mask), f._mm512_and_si512(high, mask)]
-    }
-
-    #[inline(always)]
     fn add_quad_dots(
         self,
         fused: Option<Vnni>,
         sums: Self::Sums,
-        nibbles: Self::Sums,
+        levels: Self::Sums,
         quad: Quad,
     ) -> Self::Sums {
         let (bw, quad) = (self.avx512bw, self.avx512f._mm512_set1_epi32(cast(quad)));
         match fused {
             // SAFETY: `fused` proves that the CPU has it.
-            Some(_) => unsafe { _mm512_dpbusd_epi32(sums, nibbles, quad) },
-            None => bw._mm512_add_epi16(sums, bw._mm512_maddubs_epi16(nibbles, quad)),
+            Some(_) => unsafe { _mm512_dpbusd_epi32(sums, levels, quad) },
+            None => bw._mm512_add_epi16(sums, bw._mm512_maddubs_epi16(levels, quad)),
         }
     }
 
