@@ -5,14 +5,14 @@ from statistics import median
 
 import engines
 from measure import PROMPTS, TOKENS, long_prompt, table, take_turns, target
-from models import GPT2, SMOLLM2
+from models import GPT2, SMOLLM2, SMOLLM2_360M
 
 ALONE = [[prompt] for prompt in PROMPTS]
 
 
 def compare_builds() -> None:
     """This build and the binary that $BASELINE names, taking turns. A ratio is the median of the
-    turns' ratios."""
+    turns' ratios. This is the target for exact weights: no figure may fall."""
     binary = os.environ.get("BASELINE")
     if not binary:
         print("\nSKIPPED: BASELINE is not set.")
@@ -26,7 +26,7 @@ def compare_builds() -> None:
         ("prefill", [], False, long, 1),
     ]
     ratios = {}
-    for model in (GPT2, SMOLLM2):
+    for model in (GPT2, SMOLLM2, SMOLLM2_360M):
         for name, flags, logprobs, batches, tokens in workloads:
             flags = ["--model", model, "--no-prefix-cache", *flags]
             pair = {

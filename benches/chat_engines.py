@@ -41,8 +41,8 @@ def clients(ask: Callable[[str, int, bool], Answer]) -> Ask:
 
 
 @contextmanager
-def ours(*flags: str, model: str = SMOLLM2_360M) -> Iterator[Ask]:
-    command = [BINARY, "--device", "cpu", "--no-prefix-cache", "--model", model, *flags]
+def ours(*flags: str, model: str = SMOLLM2_360M, binary: str = BINARY) -> Iterator[Ask]:
+    command = [binary, "--device", "cpu", "--no-prefix-cache", "--model", model, *flags]
     with engines.serve(*command) as server:
 
         def ask(prompt: str, tokens: int, sampled: bool) -> Answer:

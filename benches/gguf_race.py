@@ -18,7 +18,7 @@ import models
 from chat_engines import Answer, Ask
 from clients import call
 from engines import BINARY, OURS, THREADS, tokenizer
-from measure import SETTLE_SECONDS, TOKENS, ceilings, table, target
+from measure import SETTLE_SECONDS, TOKENS, Ceilings, ceilings, table, target
 from models import SMOLLM2_1_7B, SMOLLM2_360M, gguf_file
 from real_size import FOLDER, LONG, chat, long_chat
 
@@ -75,7 +75,10 @@ def race(model: str, form: str, has_targets: bool) -> None:
     with ExitStack() as stack:
         running = {name: stack.enter_context(engine) for name, engine in every.items()}
         turns(running, [[chat("Write about a walk.")]], 8)
+        # Other users of a machine change its bandwidth, so that is measured around these turns too.
+        measured = [ceilings()]
         columns = [turns(running, [[prompt] for prompt in prompts[0::2]], TOKENS)]
+        measured.append(ceilings())
         # mistral.rs's Python package takes one request at a time.
         servers = {name: ask for name, ask in running.items() if name != "mistral.rs"}
         columns += [turns(servers, [prompts], 32), *long_prompt(running, PROMPT, 2)]
@@ -84,7 +87,7 @@ def race(model: str, form: str, has_targets: bool) -> None:
             columns += long_prompt(running, LONG, 1)
             headings += ["Prefill of 4,096", "Decoding after it"]
 
-    limits = ceilings()
+    limits = Ceilings(*map(max, *measured, ceilings()))
     layers, head = WEIGHTS[model]
     alone, rate = limits.bandwidth * 1e9 / path.stat().st_size, limits.integer_ops * 1e9
     # A Prompt of about 32 Tokens comes with each answer.

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,7 +68,6 @@ class Ceilings(NamedTuple):
     integer_ops: float
 
 
-@cache
 def ceilings() -> Ceilings:
     said = subprocess.check_output(["cargo", "bench", "--quiet", "--bench", "bandwidth"])
     return Ceilings(*map(float, said.split()))

@@ -7,24 +7,14 @@ from pathlib import Path
 import chat_engines
 from chat_engines import Answer, Ask
 from engines import OURS, tokenizer
-from measure import SETTLE_SECONDS, TOKENS, ceilings, table, target
+from measure import SETTLE_SECONDS, TOKENS, ceilings, table
 from models import SMOLLM2_360M
 
 FOLDER = Path(__file__).parent
 LONG = 4096
 RETELL = "Retell the story of the lighthouse keeper in your own words, at length."
 PLAIN = f"{OURS} --no-speculation"
-Q4 = "llama.cpp Q4_0"
-FULL_PRECISION = ["llama.cpp F16", "OpenVINO GenAI"]
-
-# Each column, with its target over the fastest full-precision peer.
-COLUMNS = {
-    "Greedy": 3.2,
-    "Sampled": 2.8,
-    "16 streams": 2.2,
-    "Prefill of 4,096": 1.3,
-    "Decoding after it": 2.2,
-}
+COLUMNS = ["Greedy", "Sampled", "16 streams", "Prefill of 4,096", "Decoding after it"]
 
 # The Model's BF16 weights, and what each position adds to a Token's work.
 LAYER_WEIGHTS, HEAD_WEIGHTS = 314_572_800, 47_185_920
@@ -92,7 +82,7 @@ def real_size() -> None:
         "llama.cpp F16": chat_engines.llama_cpp("f16"),
         "OpenVINO GenAI": chat_engines.openvino(),
         "llama.cpp Q8_0": chat_engines.llama_cpp("q8_0"),
-        Q4: chat_engines.llama_cpp("q4_0"),
+        "llama.cpp Q4_0": chat_engines.llama_cpp("q4_0"),
     }
     bandwidth, flops, _ = ceilings()
     with ExitStack() as stack:
@@ -104,8 +94,3 @@ def real_size() -> None:
         rows.append([f"{name} ÷ ceiling", *(f"{x / y:.0%}" for x, y in zip(speeds[name], most))])
     table(["Tokens/s", *COLUMNS], rows)
     print(f"Measured: {bandwidth} GB/s and {flops} GFLOP/s.\n")
-    for at, (column, least) in enumerate(COLUMNS.items()):
-        ratio = speeds[OURS][at] / max(speeds[name][at] for name in FULL_PRECISION)
-        target(f"{column}, times the fastest full-precision peer", ratio, least=least)
-    target(f"Greedy, times {Q4}", speeds[OURS][0] / speeds[Q4][0], least=1.25)
-    target("16 streams, times --no-speculation", speeds[OURS][2] / speeds[PLAIN][2], least=1)

@@ -19,6 +19,7 @@ import schemas
 import serving
 import settings
 import single
+import speculation
 import structured
 import throughput
 import tool_loop
@@ -26,6 +27,7 @@ from engines import THREADS
 
 PARTS: dict[str, Callable[[], None]] = {
     "real-size": real_size.real_size,
+    "speculation": speculation.speculation,
     "gguf": gguf_race.gguf,
     "gguf-long": gguf_race.gguf_long,
     "gguf-start": gguf_race.gguf_start,

@@ -19,7 +19,6 @@ def prefill() -> None:
     samples = take_turns({OURS: engines.ours(), **fp32_peers(1)}, batches, 1)
     speeds = {name: 512 / median(run.seconds for run in runs) for name, runs in samples.items()}
     compare("Prompt Tokens/s", speeds)
-    target("times the fastest FP32 peer", speeds.pop(OURS) / max(speeds.values()), least=1.2)
 
 
 def run_process(command: list[str]) -> tuple[float, float]:

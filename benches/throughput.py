@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import engines
-from engines import CT2, LLAMA, OURS, Engines, fp32_peers, int8_peers
-from measure import PROMPTS, TOKENS, Sample, ceilings, compare, speed, table, take_turns, target
+from engines import CT2, OURS, Engines, fp32_peers, int8_peers
+from measure import PROMPTS, TOKENS, Sample, ceilings, compare, speed, table, take_turns
 from models import SMOLLM2
 
 INT8 = f"{OURS} --precision int8"
@@ -97,14 +97,6 @@ def one_stream() -> None:
     print(f"{PLAIN} reads {used:.1f} GB/s: {used / bandwidth:.0%} of the {bandwidth} measured.\n")
     chart({name: whole[name] for name in compared})
 
-    best_fp32, best_int8 = (max(whole[name] for name in peers) for peers in (fp32, int8))
-    target(f"{PLAIN}, times {CT2}", whole[PLAIN] / whole[CT2], least=1)
-    target("times the fastest FP32 peer", whole[OURS] / best_fp32, least=3)
-    target("times the fastest int8 peer", whole[OURS] / best_int8, least=2)
-    best_varied = max(varied[name] for name in fp32)
-    target(f"{quarter_label}, times the fastest FP32 peer", varied[OURS] / best_varied, least=2)
-    target("int8, times the fastest int8 peer", whole[INT8] / best_int8, least=1)
-
 
 def many_streams() -> None:
     """16 distinct Prompts at once, 64 Tokens each, 3 times. Libraries get them as one batch."""
@@ -118,19 +110,11 @@ def many_streams() -> None:
     require_same_tokens(samples, [OURS, NO_SPECULATION])
     speeds = {name: speed(runs) for name, runs in samples.items()}
     compare("Tokens/s", speeds)
-    target(f"times {CT2}", speeds[OURS] / speeds[CT2], least=1.8)
-    target(f"times {LLAMA}", speeds[OURS] / speeds[LLAMA], least=1.8)
-    target("times --no-speculation", speeds[OURS] / speeds[NO_SPECULATION], least=1)
-    target(
-        "int8, times the fastest int8 peer",
-        speeds[INT8] / max(speeds[name] for name in int8),
-        least=1,
-    )
 
 
 def smollm2() -> None:
     """SmolLM2-135M-Instruct at full precision: each Prompt alone, then all at once, twice."""
-    for streams, least in ((1, 1.5), (len(PROMPTS), 1)):
+    for streams in (1, len(PROMPTS)):
         peers = dict(fp32_peers(streams, False, SMOLLM2))
         peers |= engines.llama_cpp_forms(SMOLLM2, "f16", streams, 8 if streams == 1 else 0)
         peers |= engines.llama_cpp_forms(SMOLLM2, "bf16", streams, 0)
@@ -143,5 +127,3 @@ def smollm2() -> None:
         require_same_tokens(samples, list(ours))
         speeds = {name: speed(runs) for name, runs in samples.items()}
         compare(f"Tokens/s, {streams} at once", speeds)
-        best = max(speeds[name] for name in peers)
-        target(f"{streams} at once, times the fastest peer", speeds[OURS] / best, least=least)

@@ -230,3 +230,51 @@ fn an_adapter_gives_the_same_bits_on_a_file_as_on_its_safetensors() {
     run(binary(&["--model", &file("llama"), "--prompt", "a"]).args(flags))
         .fails(1, &["whose weights differ"]);
 }
+
+#[test]
+fn lying_sizes_are_refused_under_a_memory_cap() {
+    let whole = fs::read(file("quantized")).unwrap();
+    let copy = tempfile::NamedTempFile::with_suffix(".gguf").unwrap();
+    // What could be a count, a length or a dimension: a small number of 4 or 8 bytes.
+    let is_size = |&at: &usize| whole[at] != 0 && whole[at + 2..at + 4] == [0, 0];
+    let tensors = whole.windows(10).position(|window| window == b"token_embd").unwrap();
+    let sizes = (8..1500).chain(tensors - 300..tensors + 300).filter(is_size);
+    let mut refused = 0;
+    for (at, byte) in sizes.step_by(2).zip([3, 2, 4].into_iter().cycle()) {
+        let mut bytes = whole.clone();
+        bytes[at + byte] = 0x7f;
+        fs::write(&copy, bytes).unwrap();
+        let mut capped = std::process::Command::new("sh");
+        capped.args([
+            "-c",
+            r#"ulimit -d 400000 && exec "$@""#,
+            "sh",
+            env!("CARGO_BIN_EXE_vllm_inferencer"),
+        ]);
+        capped.args(["--prompt", "a", "--max-tokens", "1", "--kv-cache-mb", "1", "--threads", "2"]);
+        let output = capped.args(["--device", "cpu", "--model"]).arg(copy.path()).output().unwrap();
+        let (code, said) = (output.status.code(), String::from_utf8_lossy(&output.stderr));
+        assert!(matches!(code, Some(0..=2)) && !said.contains("memory allocation"), "{at}: {said}");
+        refused += usize::from(code != Some(0));
+    }
+    assert!(refused > 40, "{refused}");
+}
+
+#[test]
+fn schemas_and_tools_shape_a_quantized_files_answers() {
+    let server = Server::spawn(&mut binary(&["--model", &file("quantized")])).ready();
+    let schema =
+        json!({"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]});
+    let reply = |key: &str, value: Value, tools: Value| {
+        let body =
+            json!({"messages": [{"role": "user", "content": "Hi"}], key: value, "tools": tools});
+        server.post("/v1/chat/completions", &body).ok()["choices"][0]["message"].take()
+    };
+    let is_valid =
+        |text: &Value| text.as_str().unwrap().parse::<Value>().unwrap()["ok"].is_boolean();
+    let format = json!({"type": "json_schema", "json_schema": {"name": "a", "schema": schema}});
+    assert!(is_valid(&reply("response_format", format, Value::Null)["content"]));
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": schema}}]);
+    let call = reply("tool_choice", json!({"type": "function", "function": {"name": "f"}}), tools);
+    assert!(is_valid(&call["tool_calls"][0]["function"]["arguments"]), "{call}");
+}
