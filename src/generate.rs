@@ -40,7 +40,7 @@ use self::wakeup::Wakeup;
 use crate::error::Remedy::AdapterOption;
 use crate::error::{InferenceError, Result};
 use crate::model::{Model, Output};
-use crate::ops::{BLOCK_SIZE, GpuMemory, KvStore, Weights};
+use crate::ops::{GpuMemory, KvStore, Weights};
 use crate::runtime::{EngineHandle, ModelFacts, Seat, Tenant};
 
 /// How long a new Engine waits for a request before it starts to build the draft weights.
@@ -78,25 +78,26 @@ impl Engine {
     /// Moves `model` to a new thread and returns once that thread is ready.
     pub fn start(mut model: Model, options: EngineOptions) -> Result<Self> {
         options.check()?;
-        let pool = options.kv_pool(&model)?;
-        let validator = Arc::new(Validator::new(&model, &options, pool.blocks * BLOCK_SIZE));
+        let layout = model.cache_layout(!options.kv_cache);
+        let pool = options.kv_pool(&model, &layout)?;
+        let validator = Arc::new(Validator::new(&model, &options, pool.tokens));
         let facts = ModelFacts {
             device: model.device(),
             tokenizer: Arc::clone(model.tokenizer()),
             max_sequence_length: validator.context(),
             vocabulary_size: model.limits().vocabulary,
         };
-        let kv_bytes = pool.blocks * model.block_bytes();
+        let kv_bytes = pool.blocks * layout.block_bytes();
         let quantizing = QuantizeQueue::plan(&mut model, &options, kv_bytes);
         let (drafts, gpu_memory) = (quantizing.planned, model.gpu_memory());
         let (adapter, adapters) = model.adapter_numbers();
         let ((inbox, arrivals), load) = (Inbox::new(), options.load(pool.blocks));
         let (wakeup, own_load) = (inbox.wakeup.clone(), Arc::clone(&load));
         let set_up = move || {
-            let blocks = BlockPool::new(pool.blocks);
+            let blocks = BlockPool::new(pool.blocks, layout.demand);
             let scheduler =
                 Scheduler::new(blocks, pool.reserve, &options, model.profile(), own_load);
-            let (store, seat) = (model.kv_store(pool.blocks)?, model.seat());
+            let (store, seat) = (model.kv_store(&layout, pool.blocks)?, model.seat());
             Ok(EngineCore { model, store, arrivals, scheduler, quantizing, seat, wakeup })
         };
         let handle = EngineHandle::spawn(facts, load, set_up, EngineCore::run)?;
@@ -211,13 +212,26 @@ impl EngineCore {
 
     /// Draft, schedule, forward, commit.
     fn step(&mut self) {
+        self.copy_blocks();
         self.draft();
         let scheduled = self.scheduler.plan();
-        if !scheduled.is_empty() {
+        self.copy_blocks();
+        if !scheduled.is_empty() && !self.scheduler.running.is_empty() {
             self.execute(&scheduled);
         } else if self.scheduler.running.iter().any(|sequence| sequence.is_paused) {
             self.seat.rest();
             self.wakeup.wait(PAUSE);
+        }
+    }
+
+    /// Makes the copies that the scheduler's snapshots need.
+    fn copy_blocks(&mut self) {
+        let copies = std::mem::take(&mut self.scheduler.copies);
+        if let Err(error) =
+            copies.into_iter().try_for_each(|[from, to]| self.store.copy(from.id(), to.id()))
+        {
+            self.scheduler.running.drain(..).for_each(|mut sequence| sequence.fail(error.clone()));
+            self.scheduler.evict_all();
         }
     }
 
@@ -238,8 +252,13 @@ impl EngineCore {
         };
         let drafts = Drafter { sources, policy, model, store }.propose(&all, &mut interrupted);
         interrupted();
+        let has_states = self.scheduler.has_states();
         let drafted = self.scheduler.running.iter_mut().filter(|one| one.decoding().is_some());
-        drafted.zip(drafts).for_each(|(one, draft)| one.draft = draft);
+        match drafts {
+            Ok(drafts) => drafted.zip(drafts).for_each(|(one, draft)| one.draft = draft),
+            // A failed draft pass only loses drafts, unless it may have left a state half moved.
+            Err(error) => drafted.filter(|_| has_states).for_each(|one| one.fail(error.clone())),
+        }
         arrived.into_iter().for_each(|group| self.scheduler.enqueue(group));
     }
 
@@ -250,7 +269,12 @@ impl EngineCore {
             (Ok(outputs), _) => {
                 scheduled.iter().zip(outputs).for_each(|(one, outputs)| self.commit(one, outputs));
             }
-            (Err(error), [one]) => self.scheduler.running[one.index].fail(error),
+            // A failed pass may have left the recurrent states half moved.
+            (Err(error), _) if scheduled.len() == 1 || self.scheduler.has_states() => {
+                scheduled
+                    .iter()
+                    .for_each(|one| self.scheduler.running[one.index].fail(error.clone()));
+            }
             // Nothing was committed, so each sequence is tried alone, and only those at fault fail.
             (Err(_), _) => scheduled.chunks(1).for_each(|one| self.execute(one)),
         }
@@ -258,11 +282,11 @@ impl EngineCore {
 
     fn commit(&mut self, scheduled: &ScheduledSequence, outputs: Vec<Output>) {
         let sequence = &mut self.scheduler.running[scheduled.index];
-        let probed = sequence.probe().len();
+        let (probed, settled) = (sequence.probe().len(), sequence.settles_at(scheduled.tokens));
         match sequence.accept(outputs, &self.model) {
             Ok(accepted) => {
                 let length = sequence.cache.len() + scheduled.tokens - probed + accepted;
-                self.scheduler.commit(scheduled.index, length, probed);
+                self.scheduler.commit(scheduled.index, length, probed, settled);
             }
             Err(error) => sequence.fail(error),
         }

@@ -13,6 +13,7 @@ mod kind;
 mod load;
 mod network;
 mod pooling_config;
+mod projections;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]

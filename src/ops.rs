@@ -1,9 +1,10 @@
 //! The coarse operations that a Model is written against, and the choice of backend.
 //!
-//! Activations are contiguous `[tokens, width]` FP32 tensors. Only attention knows which rows
+//! Activations are contiguous `[tokens, width]` FP32 tensors. Only a pass knows which rows
 //! belong to which sequence.
 
 mod backend;
+mod cache_layout;
 mod cpu;
 #[cfg(any(feature = "cuda", test))]
 mod cuda;
@@ -12,6 +13,7 @@ mod format;
 mod kv;
 mod mask;
 mod options;
+mod recurrence;
 mod reference;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -22,15 +24,20 @@ pub(crate) use self::backend::{
     Backend, Epilogue, HeadNorms, Linear, LowRank, Matrix, Needs, Norm, Order, PassCost, Profile,
     Rotary, Stored, Table, Weights,
 };
-pub(crate) use self::cpu::{Threads, argmax, log_sum_exp, softmax_weights};
+pub(crate) use self::cache_layout::{BlockDemand, CacheLayout};
+pub(crate) use self::cpu::{Threads, argmax, log_sum_exp, soft_cap, softmax_weights};
 pub use self::device::Device;
 pub(crate) use self::device::GpuMemory;
 pub(crate) use self::format::{Format, Quantization};
 pub(crate) use self::kv::{
-    Attention, AttentionMask, BLOCK_SIZE, HostInput, KvShape, KvStore, Pass, SlotMapping,
+    Attention, AttentionMask, BLOCK_SIZE, GateFunction, HostInput, KvShape, KvStore, Pass,
+    RELEASED, SlotMapping, StateSlot,
 };
 pub(crate) use self::mask::TokenMask;
 pub use self::options::{Kernels, Precision};
+pub(crate) use self::recurrence::{
+    DeltaShape, LARGEST_DELTA_HEAD, MOST_UNSETTLED, Recurrence, RecurrentKind, RecurrentShape,
+};
 use crate::error::Remedy::{DeviceOption, KernelsOption};
 use crate::error::{InferenceError, Result};
 

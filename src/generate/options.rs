@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::error::Remedy::KvCacheMb;
 use crate::error::{InferenceError, Result, require_within};
 use crate::model::Model;
-use crate::ops::BLOCK_SIZE;
+use crate::ops::CacheLayout;
 use crate::runtime::{Load, Permits};
 
 /// The default KV pool, unless the context needs more. With GPT-2's weights and a CUDA context, the total is under 2 GB.
@@ -125,16 +125,26 @@ impl EngineOptions {
     }
 
     /// The KV pool for `model`.
-    pub(super) fn kv_pool(&self, model: &Model) -> Result<PoolSize> {
-        let (context, block_bytes) = (model.limits().context, model.block_bytes() as u64);
-        let whole_mb = (context.div_ceil(BLOCK_SIZE) as u64 * block_bytes).div_ceil(1 << 20);
+    pub(super) fn kv_pool(&self, model: &Model, layout: &CacheLayout) -> Result<PoolSize> {
+        let (context, block_bytes) = (model.limits().context, layout.block_bytes() as u64);
+        let (demand, reach) = (layout.demand, model.profile().prefill_alone);
+        let megabytes =
+            |length| (demand.blocks_for(length, reach) as u64 * block_bytes).div_ceil(1 << 20);
+        let whole_mb = megabytes(context);
         let spare = model.spare_memory();
         // A longer context must not cost the draft weights their room.
         let affordable =
             spare.map_or(0, |spare| spare.saturating_sub(model.draft_weights().bytes()) / 2) >> 20;
         let blocks = pool_blocks(self.kv_cache_mb, whole_mb.min(affordable), spare, block_bytes)?;
-        let (mb, tokens) = ((blocks as u64 * block_bytes).div_ceil(1 << 20), blocks * BLOCK_SIZE);
-        if tokens < context {
+        let (mb, tokens) =
+            ((blocks as u64 * block_bytes).div_ceil(1 << 20), demand.longest(blocks, reach));
+        if tokens == 0 {
+            let message = format!(
+                "the KV Cache holds no sequence: raise {KvCacheMb} to at least {}",
+                megabytes(1)
+            );
+            return Err(InferenceError::invalid("kv_cache_mb", message));
+        } else if tokens < context {
             let fits = spare.is_none_or(|spare| whole_mb <= spare >> 20);
             let more = if fits { "" } else { "give the process more memory and " };
             tracing::warn!(
@@ -149,13 +159,15 @@ impl EngineOptions {
         let usual =
             self.kv_cache_mb.map_or(((USUAL_KV_CACHE_MB << 20) / block_bytes) as usize, |_| blocks);
         let reserve = if model.has_lazy_memory() { blocks.saturating_sub(usual) } else { 0 };
-        Ok(PoolSize { blocks, reserve })
+        Ok(PoolSize { blocks, tokens, reserve })
     }
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct PoolSize {
     pub blocks: usize,
+    /// The longest sequence that the blocks hold.
+    pub tokens: usize,
     /// Blocks whose memory is first touched only for a running sequence, and never just to keep old prefixes.
     pub reserve: usize,
 }

@@ -4,22 +4,29 @@ pub(crate) mod blocks;
 pub(super) mod group;
 mod policy;
 mod prefix_cache;
+mod snapshots;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use self::blocks::{BlockPool, KvCache};
+use self::blocks::{Block, BlockPool, Extent, KvCache};
 use self::group::SequenceGroup;
 pub(super) use self::policy::ScheduledSequence;
 use self::policy::{Policy, Room};
 use self::prefix_cache::PrefixCache;
+use self::snapshots::{Hit, common_length};
 use super::options::EngineOptions;
 use super::sequence::Sequence;
 use super::speculation::policy::LONGEST_DRAFT;
 use super::speculation::warmup::Demand;
 use crate::error::InferenceError;
+use crate::error::Remedy::KvCacheMb;
 use crate::ops::{BLOCK_SIZE, Profile};
 use crate::runtime::{FairShares, Load, Permit, Tenant};
+
+/// A Prompt's snapshot serves any of its last so many positions. In its next turn, a chat's template may write the
+/// last few Tokens of this turn's Prompt differently.
+const PROMPT_TAIL: usize = 12;
 
 pub(super) struct Scheduler {
     /// Requests with sequences that have not entered the queue yet.
@@ -34,6 +41,8 @@ pub(super) struct Scheduler {
     /// See [`PoolSize::reserve`](super::options::PoolSize::reserve).
     reserve: usize,
     prefixes: Option<PrefixCache>,
+    /// Blocks that must be copied, in this order, before the next pass: each source and its target.
+    pub copies: Vec<[Block; 2]>,
     keep_caches: bool,
     max_batch: usize,
     profile: Profile,
@@ -54,9 +63,11 @@ impl Scheduler {
             running: Vec::new(),
             full: false,
             shares: FairShares::of_tokens(),
+            prefixes: (options.prefix_cache && options.kv_cache)
+                .then(|| PrefixCache::new(pool.demand())),
+            copies: Vec::new(),
             pool,
             reserve,
-            prefixes: (options.prefix_cache && options.kv_cache).then(PrefixCache::new),
             keep_caches: options.kv_cache,
             max_batch: options.max_batch,
             profile,
@@ -70,11 +81,14 @@ impl Scheduler {
     }
 
     fn draw_from_groups(&mut self) {
-        let Self { groups, waiting, running, load, max_batch, .. } = self;
+        let Self { groups, waiting, running, load, max_batch, pool, .. } = self;
         groups.retain_mut(|group| {
-            while let Some(next) =
-                group.next_sequence(waiting.iter().chain(&*running), load, *max_batch)
-            {
+            while let Some(next) = group.next_sequence(
+                waiting.iter().chain(&*running),
+                load,
+                *max_batch,
+                pool.demand(),
+            ) {
                 waiting.push_back(next);
             }
             !group.is_spent()
@@ -140,15 +154,39 @@ impl Scheduler {
     }
 
     /// Declares the first `length` positions of a running sequence cached. The pass also computed
-    /// `probed` more positions, which are not kept.
-    pub fn commit(&mut self, index: usize, length: usize, probed: usize) {
+    /// `probed` more positions, which are not kept, and moved the state to the position `settled`.
+    pub fn commit(&mut self, index: usize, length: usize, probed: usize, settled: usize) {
         let sequence = &mut self.running[index];
-        let full = sequence.cache.full_blocks().len();
+        let full = sequence.cache.full_spans().len();
         self.shares.charge(sequence.tenant(), length - sequence.cache.len() + probed);
         sequence.cache.commit(if self.keep_caches || !sequence.is_decoding() { length } else { 0 });
-        if sequence.cache.full_blocks().len() > full {
+        sequence.cache.settle(settled);
+        if sequence.cache.full_spans().len() > full {
             publish(&mut self.prefixes, sequence);
         }
+        if sequence.marks.first().is_some_and(|&mark| mark <= length) {
+            sequence.marks.retain(|&mark| mark > length);
+            self.take_snapshot(index);
+        }
+        self.running[index].cache.leave_windows();
+    }
+
+    /// Copies a running sequence's state into the prefix cache, if the pool has room.
+    fn take_snapshot(&mut self, index: usize) {
+        let count = self.pool.demand().state_blocks;
+        let state = self.make_room(count).then(|| self.pool.take(count)).flatten();
+        if let (Some(prefixes), Some(state)) = (&mut self.prefixes, state) {
+            let Sequence { tokens, cache, .. } = &self.running[index];
+            self.copies.extend(
+                cache.state.iter().zip(&state).map(|(from, to)| [from.clone(), to.clone()]),
+            );
+            prefixes.keep_snapshot(self.running[index].scope(), tokens, cache, state);
+        }
+    }
+
+    /// Whether the Model has recurrent layers.
+    pub fn has_states(&self) -> bool {
+        self.pool.demand().state_blocks > 0
     }
 
     #[cfg(test)]
@@ -157,8 +195,8 @@ impl Scheduler {
     }
 
     /// Empties the prefix cache of the blocks that no sequence holds.
-    #[cfg(test)]
     pub fn evict_all(&mut self) {
+        self.copies.clear();
         self.prefixes.iter_mut().for_each(|prefixes| prefixes.evict(0, usize::MAX));
     }
 
@@ -168,7 +206,7 @@ impl Scheduler {
         self.fail_waiting(Permit::lost);
         for mut sequence in self.running.extract_if(.., |sequence| sequence.is_finished()) {
             self.full = false;
-            publish(&mut self.prefixes, &mut sequence);
+            bequeath(&mut self.prefixes, &mut sequence);
         }
         self.draw_from_groups();
     }
@@ -188,6 +226,11 @@ impl Scheduler {
             {
                 guessing.draft = Default::default();
                 guessing.cache.shrink(guessing.tokens.len());
+            } else if self.running.len() == 1 && self.copies.is_empty() {
+                // Only a label that is longer than a pass of a Prompt can need more than the pool has.
+                let message =
+                    format!("the KV Cache is too small for this request: raise {KvCacheMb}");
+                self.running.remove(0).fail(InferenceError::GenerationError(message));
             } else {
                 let victim = self.policy().victim_of_growth();
                 self.preempt(victim);
@@ -203,15 +246,23 @@ impl Scheduler {
     /// Sends a running sequence back to the front of the queue.
     fn preempt(&mut self, index: usize) {
         let mut victim = self.running.remove(index);
-        publish(&mut self.prefixes, &mut victim);
+        bequeath(&mut self.prefixes, &mut victim);
         self.waiting.push_front(victim.preempted());
     }
 
     /// Gives a running sequence room for its Tokens and `more` positions. False if the pool is too full.
     fn grow(&mut self, index: usize, more: usize) -> bool {
-        let positions = self.running[index].positions() + more;
-        self.make_room(self.running[index].cache.missing(positions))
-            && self.pool.grow(&mut self.running[index].cache, positions)
+        let sequence = &self.running[index];
+        let room = match sequence.is_decoding() {
+            true => Extent::from(sequence.positions() + more),
+            false => self.prefill_room(&sequence.cache, sequence.positions()),
+        };
+        self.make_room(self.pool.missing(&sequence.cache, room))
+            && self.pool.grow(&mut self.running[index].cache, room)
+    }
+
+    fn prefill_room(&self, cache: &KvCache, positions: usize) -> Extent {
+        Extent { positions, reach: positions.min(cache.len() + self.profile.prefill_alone) }
     }
 
     /// Evicts idle prefixes until `blocks` are free. False if that is not enough.
@@ -235,19 +286,30 @@ impl Scheduler {
         if self.full {
             return false;
         }
-        let (next, mut cache) = (&mut self.waiting[at], KvCache::default());
-        if let Some(prefixes) = &self.prefixes {
+        let (has_states, next, mut hit) =
+            (self.has_states(), &mut self.waiting[at], Hit::default());
+        if let Some(prefixes) = &mut self.prefixes {
             if let Some(alternatives) = next.wants_scores().filter(|_| next.shares_scores()) {
                 let known = prefixes.scores(next.scope(), &next.tokens, alternatives);
                 next.scores.extend(known.into_iter().skip(next.scores.len()));
             }
-            cache = prefixes.lookup(next.scope(), next.shareable());
-            if self.running.iter().any(|other| is_about_to_supply(other, next, cache.len())) {
+            hit = prefixes.lookup(next.scope(), next.shareable());
+            if self
+                .running
+                .iter_mut()
+                .any(|other| will_supply(other, next, hit.cache.len(), has_states))
+            {
                 return false;
             }
         }
-        let length = next.tokens.len();
-        while let Some(lacking) = self.lack(&mut cache, length) {
+        let (length, prompt_end) =
+            (next.tokens.len(), next.prompt_length().saturating_sub(PROMPT_TAIL));
+        while let Some(lacking) = self.lack(&mut hit.cache, length) {
+            if self.running.is_empty() && !hit.to_copy.is_empty() {
+                // The pool cannot hold both the snapshot and its copy.
+                hit = Hit::default();
+                continue;
+            }
             let Some(victim) = self.victim_for(tenant, lacking) else {
                 self.full = true;
                 return false;
@@ -255,7 +317,16 @@ impl Scheduler {
             self.preempt(victim);
             at += 1;
         }
-        self.running.extend(self.waiting.remove(at).map(|sequence| sequence.started(cache)));
+        let Hit { cache, to_copy, known } = hit;
+        self.copies.extend(
+            to_copy.into_iter().zip(cache.resumed_blocks()).map(|(from, to)| [from, to.clone()]),
+        );
+        // A snapshot is due where this Prompt parts from an earlier one, and where it ends.
+        let is_due = |mark: &usize| {
+            has_states && self.prefixes.is_some() && *mark >= cache.len() + BLOCK_SIZE
+        };
+        let marks = [known, prompt_end].into_iter().filter(is_due).collect();
+        self.running.extend(self.waiting.remove(at).map(|sequence| sequence.started(cache, marks)));
         true
     }
 
@@ -265,8 +336,10 @@ impl Scheduler {
             return Some(Room::Place);
         }
         // With a block to spare for each running sequence, or the newcomer would soon be preempted.
-        let fits = self.make_room(cache.missing(length) + self.running.len())
-            && self.pool.grow(cache, length);
+        let spare = self.running.len() * (1 + self.pool.demand().windowed_tables);
+        let room = self.prefill_room(cache, length);
+        let fits =
+            self.make_room(self.pool.missing(cache, room) + spare) && self.pool.grow(cache, room);
         (!fits).then_some(Room::Positions(length))
     }
 
@@ -275,15 +348,31 @@ impl Scheduler {
     }
 }
 
-/// Whether waiting for the `other`'s prefill will spare `next` two blocks beyond its `cached` positions.
-fn is_about_to_supply(other: &Sequence, next: &Sequence, cached: usize) -> bool {
-    let end = cached + 2 * BLOCK_SIZE;
-    !other.is_decoding()
-        && other.cache.len() < end
-        && other.scope() == next.scope()
-        && other.wants_scores() >= next.wants_scores()
-        && next.tokens.len() > end
-        && other.tokens.starts_with(&next.tokens[..end])
+/// Whether waiting for the `other`'s prefill will spare `next` two blocks beyond its `cached` positions. If the
+/// Model `has_states`, the `other` is then asked for a snapshot where the two part.
+fn will_supply(other: &mut Sequence, next: &Sequence, cached: usize, has_states: bool) -> bool {
+    if other.is_decoding()
+        || other.scope() != next.scope()
+        || other.wants_scores() < next.wants_scores()
+    {
+        return false;
+    }
+    let least = cached + 2 * BLOCK_SIZE;
+    let common = common_length(&other.tokens, &next.tokens[..next.tokens.len() - 1]);
+    let supplies = common >= least && other.cache.len() < if has_states { common } else { least };
+    if supplies && has_states {
+        other.marks.insert(common);
+    }
+    supplies
+}
+
+/// Publishes a sequence that stops running, and leaves its state to the prefix cache.
+fn bequeath(prefixes: &mut Option<PrefixCache>, sequence: &mut Sequence) {
+    publish(prefixes, sequence);
+    let state = std::mem::take(&mut sequence.cache.state);
+    if let Some(prefixes) = prefixes.as_mut().filter(|_| !state.is_empty()) {
+        prefixes.keep_snapshot(sequence.scope(), &sequence.tokens, &sequence.cache, state);
+    }
 }
 
 fn publish(prefixes: &mut Option<PrefixCache>, sequence: &mut Sequence) {

@@ -4,7 +4,7 @@ mod choice;
 mod decode;
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -21,6 +21,7 @@ use super::validate::{Scope, ValidatedRequest};
 use super::wakeup::Wakeup;
 use crate::error::InferenceError;
 use crate::model::Output;
+use crate::ops::MOST_UNSETTLED;
 use crate::runtime::{Permit, Tenant};
 
 /// What the sequences of one request share.
@@ -77,6 +78,8 @@ pub(super) struct Sequence {
     /// The Prompt, then what has been generated.
     pub tokens: Vec<u32>,
     pub cache: KvCache,
+    /// Positions beyond the cache at which the prefill is to leave a snapshot of the recurrent state.
+    pub marks: BTreeSet<usize>,
     /// Guessed Tokens for the next pass to verify.
     pub draft: Draft,
     /// The logprobs of the Prompt's Tokens so far, if the Prompt is to be scored.
@@ -138,6 +141,7 @@ impl Sequence {
             scores: request.prompt.ids.iter().take(unscored).map(blank).collect(),
             tokens: request.prompt.ids.clone(),
             cache: KvCache::default(),
+            marks: BTreeSet::new(),
             cached_tokens: 0,
             reached: 0,
             protected_until: 0,
@@ -163,7 +167,7 @@ impl Sequence {
     }
 
     /// Leaves the queue, with the cache to run in.
-    pub fn started(mut self, cache: KvCache) -> Self {
+    pub fn started(mut self, cache: KvCache, marks: BTreeSet<usize>) -> Self {
         if self.status == Status::Waiting {
             let (waited, choice) = (self.membership.arrived.elapsed(), self.request.choice);
             let (prompt_tokens, cached_tokens) = (self.prompt_length(), cache.len());
@@ -172,7 +176,7 @@ impl Sequence {
         }
         self.permit.iter().for_each(|permit| permit.keep());
         self.protected_until = self.reached + self.reached.saturating_sub(cache.len());
-        (self.status, self.cache) = (Status::Prefilling, cache);
+        (self.status, self.cache, self.marks) = (Status::Prefilling, cache, marks);
         self.poll();
         self
     }
@@ -240,6 +244,7 @@ impl Sequence {
 
     pub fn fail(&mut self, error: InferenceError) {
         self.end();
+        self.cache.drop_state();
         self.output.fail(error);
     }
 
@@ -318,6 +323,18 @@ impl Sequence {
 
     pub fn uncached(&self) -> usize {
         self.positions() - self.cache.len()
+    }
+
+    /// The most Tokens that the next pass of the prefill may have, so that a snapshot can serve the next mark.
+    pub fn next_chunk(&self) -> usize {
+        let allowed = self.marks.first().map(|mark| mark + MOST_UNSETTLED - self.cache.len());
+        self.uncached().min(allowed.unwrap_or(usize::MAX))
+    }
+
+    /// Where a pass of `count` uncached Tokens leaves the state: after all that cannot be taken back, or at a mark.
+    pub fn settles_at(&self, count: usize) -> usize {
+        let certain = self.cache.len() + count - self.probe().len();
+        self.marks.first().map_or(certain, |&mark| mark.min(certain))
     }
 
     /// Whether the first Token has been generated.

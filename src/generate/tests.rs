@@ -4,6 +4,7 @@ mod determinism;
 mod engine;
 mod fairness;
 mod groups;
+mod hybrids;
 mod scheduling;
 mod speculation;
 
@@ -14,6 +15,7 @@ use futures::executor::block_on;
 
 use super::*;
 use crate::model::testing::{self, TableCall, tokens};
+use crate::ops::BLOCK_SIZE;
 use crate::ops::testing::fastest;
 use crate::runtime::{Load, stopped};
 
@@ -37,11 +39,15 @@ impl Rig {
         model.end_tokens.clear();
         let mut options = EngineOptions { drafts: Drafts::None, ..Default::default() };
         set(&mut options);
-        let (pool, load) = (BlockPool::new(blocks), options.load(blocks));
-        let validator = Validator::new(&model, &options, blocks * BLOCK_SIZE);
-        let ((inbox, arrivals), kv_bytes) = (Inbox::new(), blocks * model.block_bytes());
+        // `blocks` is the longest sequence, in blocks of table 0.
+        let layout = model.cache_layout(!options.kv_cache);
+        let longest = blocks * BLOCK_SIZE;
+        let blocks = layout.demand.blocks_for(longest, model.profile().prefill_alone);
+        let (pool, load) = (BlockPool::new(blocks, layout.demand), options.load(blocks));
+        let validator = Validator::new(&model, &options, longest);
+        let ((inbox, arrivals), kv_bytes) = (Inbox::new(), blocks * layout.block_bytes());
         let core = EngineCore {
-            store: model.kv_store(blocks).unwrap(),
+            store: model.kv_store(&layout, blocks).unwrap(),
             arrivals,
             scheduler: Scheduler::new(pool.clone(), 0, &options, model.profile(), load.clone()),
             quantizing: QuantizeQueue::plan(&mut model, &options, kv_bytes),
@@ -94,6 +100,7 @@ impl Rig {
     /// Runs a step, and returns the Tokens that each running sequence had in it.
     fn step(&mut self) -> Vec<usize> {
         let scheduled = self.core.scheduler.plan();
+        self.core.copy_blocks();
         self.core.execute(&scheduled);
         scheduled.iter().map(|one| one.tokens).collect()
     }

@@ -29,14 +29,17 @@ impl Contents {
 
     /// Opens the weights. A GGUF file's `architecture` is completed from its tensors.
     pub fn checkpoint(&self, architecture: &mut Architecture) -> Result<Checkpoint> {
-        match self {
+        let mut checkpoint = match self {
             Self::Transformers(files) => weights::safetensors::open(&files.weights),
             Self::Gguf(paths, header) => {
                 // The branch may have moved between the reading of the header and the download.
                 (_, *architecture) = gguf::describe(header)?;
                 weights::gguf::open(paths, header, architecture)
             }
-        }
+        }?;
+        checkpoint.on_demand =
+            architecture.per_layer.map(|inputs| format!("{}.weight", inputs.table));
+        Ok(checkpoint)
     }
 
     pub fn tokenizer_path(&self) -> &PathBuf {

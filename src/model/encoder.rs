@@ -9,7 +9,7 @@ use super::network::classifier::Classifier;
 use super::network::forward::{EncoderInput, ForwardBatch};
 use super::pooling_config::PoolingConfig;
 use crate::error::Result;
-use crate::ops::{BLOCK_SIZE, Device, KvShape, KvStore, Precision};
+use crate::ops::{BLOCK_SIZE, CacheLayout, Device, KvShape, KvStore, Precision};
 use crate::runtime::Seat;
 use crate::text::Tokenizer;
 
@@ -67,7 +67,9 @@ impl Encoder {
     pub(crate) fn kv_store(&self) -> Result<Box<dyn KvStore>> {
         let shape = KvShape { layers: 1, ..self.backbone.architecture.shape };
         let blocks = self.pass_rows().max(self.config.longest.div_ceil(BLOCK_SIZE));
-        self.common.backend.kv_store(shape, blocks)
+        self.common
+            .backend
+            .kv_store(&CacheLayout::uniform(shape, self.precision().kv_format()), blocks)
     }
 
     /// One pass. Returns each input's pooled vector or logit, for [`PoolingConfig::finish`].

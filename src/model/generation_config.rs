@@ -75,6 +75,7 @@ pub(super) fn read(config: &Config, files: &Files) -> Result<(Vec<u32>, Recommen
 
 fn end_tokens(file: &Config) -> Result<Option<Vec<u32>>> {
     match file.get("eos_token_id")? {
+        None if file.mentions("text_config") => end_tokens(&file.part(&["text_config"])?),
         Some(Value::Array(_)) => file.get("eos_token_id"),
         _ => Ok(file.get("eos_token_id")?.map(|id| vec![id])),
     }

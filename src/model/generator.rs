@@ -13,7 +13,7 @@ use super::network::lm_head::{LmHead, Output};
 use super::weights::draft::{DraftWeights, QuantizeStep};
 use crate::error::Remedy::KvCacheMb;
 use crate::error::{InferenceError, Result};
-use crate::ops::{Device, GpuMemory, KvStore, Precision, Profile, Weights};
+use crate::ops::{CacheLayout, Device, GpuMemory, KvStore, Precision, Profile, Weights};
 use crate::runtime::Seat;
 use crate::text::Tokenizer;
 
@@ -174,13 +174,14 @@ impl Model {
         self.backbone.architecture.limits
     }
 
-    pub(crate) fn block_bytes(&self) -> usize {
-        self.backbone.architecture.shape.block_bytes(self.precision().kv_format())
+    /// If `keeps_all`, positions that have left a window keep their blocks.
+    pub(crate) fn cache_layout(&self, keeps_all: bool) -> CacheLayout {
+        self.backbone.cached.layout(self.precision().kv_format(), keeps_all)
     }
 
-    /// Storage for the keys and values of `blocks` blocks.
-    pub(crate) fn kv_store(&self, blocks: usize) -> Result<Box<dyn KvStore>> {
-        self.common.backend.kv_store(self.backbone.architecture.shape, blocks).map_err(|error| {
+    /// Storage for `blocks` blocks.
+    pub(crate) fn kv_store(&self, layout: &CacheLayout, blocks: usize) -> Result<Box<dyn KvStore>> {
+        self.common.backend.kv_store(layout, blocks).map_err(|error| {
             let cause = match error {
                 InferenceError::InvalidInput { message, .. } => {
                     return InferenceError::ModelLoadingError(message);

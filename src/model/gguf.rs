@@ -1,10 +1,13 @@
 //! A GGUF file's metadata as the `config.json` that it was converted from, so that one reader serves each family.
 
+mod hybrids;
+mod keys;
 #[cfg(test)]
 mod tests;
 
 use serde_json::{Map, Value, json};
 
+use self::keys::Keys;
 use super::architecture::Architecture;
 use super::families;
 use crate::error::Result;
@@ -13,11 +16,15 @@ use crate::hub::gguf::Header;
 use crate::text::Tokenizer;
 
 /// Each `general.architecture`, with its `model_type`. Mistral's files call themselves `llama`.
-const ARCHITECTURES: [(&str, &str); 8] = [
+const ARCHITECTURES: [(&str, &str); 12] = [
     ("llama", "llama"),
     ("qwen2", "qwen2"),
     ("qwen3", "qwen3"),
+    ("qwen35", "qwen3_5_text"),
     ("gemma3", "gemma3_text"),
+    ("gemma4", "gemma4_text"),
+    ("lfm2", "lfm2"),
+    ("lfm3", "lfm3"),
     ("granite", "granite"),
     ("smollm3", "smollm3"),
     ("gpt2", "gpt2"),
@@ -39,39 +46,6 @@ const SAME: [(&str, &str); 11] = [
     ("final_logit_softcapping", "final_logit_softcapping"),
 ];
 
-/// The metadata under the architecture's name.
-struct Keys<'a> {
-    metadata: &'a Config,
-    prefix: &'a str,
-}
-
-impl Keys<'_> {
-    fn full(&self, key: &str) -> String {
-        format!("{}.{key}", self.prefix)
-    }
-
-    fn get<T: serde::de::DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.metadata.get(&self.full(key))
-    }
-
-    fn size(&self, key: &str, default: Option<usize>) -> Result<usize> {
-        match self.metadata.size(&[&self.full(key)], default.unwrap_or(0))? {
-            0 => Err(self.metadata.error(format!("{} is missing", self.full(key)))),
-            size => Ok(size),
-        }
-    }
-
-    /// Refuses any value under `key` but the `neutral` one.
-    fn require(&self, key: &str, neutral: impl Into<Value>) -> Result<()> {
-        match self.get::<Value>(key)? {
-            Some(value) if value != neutral.into() => {
-                Err(self.metadata.unsupported(&self.full(key)))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
 /// The network that the metadata describes, and its configuration. The tensors have more to say: see
 /// [`weights::gguf`](super::weights::gguf).
 pub(super) fn describe(header: &Header) -> Result<(Config, Architecture)> {
@@ -81,6 +55,15 @@ pub(super) fn describe(header: &Header) -> Result<(Config, Architecture)> {
             metadata.error("adapters in GGUF are not supported: use the adapter as PEFT saved it")
         );
     }
+    let refused = match metadata.get::<String>(key)?.unwrap_or_default() {
+        name if name.ends_with("moe") => Some(format!("{name:.100} has experts")),
+        name if name == "granitehybrid" => Some(format!("{name} has Mamba layers")),
+        _ => None,
+    };
+    if let Some(cause) = refused {
+        return Err(metadata
+            .error(format!("{cause}, which are not supported: use a dense Model without them")));
+    }
     let known = ARCHITECTURES.map(|(name, _)| name);
     let (prefix, family) =
         ARCHITECTURES[metadata.require_one_of(key, metadata.get(key)?, &known)?];
@@ -88,8 +71,9 @@ pub(super) fn describe(header: &Header) -> Result<(Config, Architecture)> {
     let (width, heads) =
         (keys.size("embedding_length", None)?, keys.size("attention.head_count", None)?);
     let head_size = keys.size("attention.key_length", Some(width / heads))?;
-    let (inner, layers) =
-        (keys.size("feed_forward_length", None)?, keys.size("block_count", None)?);
+    let (inner, blocks) =
+        (keys.first_size("feed_forward_length", None)?, keys.size("block_count", None)?);
+    let layers = blocks.saturating_sub(keys.get("nextn_predict_layers")?.unwrap_or(0));
     keys.require("attention.value_length", head_size)?;
     keys.require("expert_count", 0)?;
     keys.require("pooling_type", 0)?;
@@ -108,7 +92,7 @@ pub(super) fn describe(header: &Header) -> Result<(Config, Architecture)> {
         "n_inner": inner,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.size("attention.head_count_kv", Some(heads))?,
+        "num_key_value_heads": keys.first_size("attention.head_count_kv", Some(heads))?,
         "head_dim": head_size,
         "attention_multiplier": 1.0 / (head_size as f32).sqrt(),
         "rope_scaling": rope(&keys)?,
@@ -117,10 +101,11 @@ pub(super) fn describe(header: &Header) -> Result<(Config, Architecture)> {
         keys.get(stored)?.into_iter().for_each(|value| config[ours] = value);
     }
     match prefix {
-        "gptneox" => {
+        "gptneox" | "qwen35" => {
             // The family truncates `head_size × rotary_pct`, so half a dimension more guards against rounding.
             let rotated = keys.size("rope.dimension_count", Some(head_size))? as f64 + 0.5;
-            config["rotary_pct"] = (rotated / head_size as f64).min(1.0).into();
+            config["rope_scaling"]["partial_rotary_factor"] =
+                (rotated / head_size as f64).min(1.0).into();
         }
         _ => keys.require("rope.dimension_count", head_size)?,
     }
@@ -130,21 +115,15 @@ pub(super) fn describe(header: &Header) -> Result<(Config, Architecture)> {
             config["query_pre_attn_scalar"] =
                 if layers == 62 { width / heads } else { head_size }.into();
             config["sliding_window"] = keys.get("attention.sliding_window")?.unwrap_or_default();
-            match keys.get("attention.sliding_window_pattern")?.unwrap_or_default() {
+            let pattern = "attention.sliding_window_pattern";
+            match keys.list(pattern)? {
                 _ if config["sliding_window"].is_null() => {
                     config["sliding_window_pattern"] = 1.into()
                 }
-                Value::Array(slides) => {
-                    let kind = |slides: &Value| {
-                        if slides == true || slides == 1 {
-                            "sliding_attention"
-                        } else {
-                            "full_attention"
-                        }
-                    };
-                    config["layer_types"] = slides.iter().map(kind).collect();
+                Some(slides) => {
+                    config["layer_types"] = hybrids::layer_types(&slides, hybrids::SLIDING)
                 }
-                period => config["sliding_window_pattern"] = period,
+                None => config["sliding_window_pattern"] = keys.get(pattern)?.unwrap_or_default(),
             }
         }
         "smollm3" => {
@@ -154,6 +133,9 @@ pub(super) fn describe(header: &Header) -> Result<(Config, Architecture)> {
         }
         // Granite's files say with this key whether they have rotary positions.
         "granite" => keys.require("rope.scaling.finetuned", true)?,
+        "qwen35" => hybrids::qwen3_5(&keys, &mut config)?,
+        "gemma4" => hybrids::gemma4(&keys, &mut config)?,
+        "lfm2" | "lfm3" => hybrids::lfm(&keys, header, &mut config)?,
         _ => {}
     }
     let config = Config::new(&metadata.path, serde_json::from_value::<Map<_, _>>(config)?);

@@ -16,6 +16,8 @@ use crate::text::Tokenizer;
 
 pub(crate) const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/tiny");
 
+pub(crate) const HYBRIDS: [&str; 5] = ["qwen3_5", "gemma4", "lfm2", "lfm3", "granite4"];
+
 pub(crate) fn tokenizer(variant: &str) -> Tokenizer {
     Tokenizer::read(format!("{TINY}/{variant}/tokenizer.json").as_ref()).unwrap()
 }
@@ -109,7 +111,10 @@ pub(crate) fn adapted_logits(
     adapters: &[Option<usize>],
     chunk: usize,
 ) -> Vec<Vec<f32>> {
-    let (pool, mut store) = (BlockPool::new(32), model.kv_store(32).unwrap());
+    let layout = model.cache_layout(false);
+    let blocks = sequences.iter().map(|tokens| layout.demand.blocks_for(tokens.len(), chunk)).sum();
+    let (pool, mut store) =
+        (BlockPool::new(blocks, layout.demand), model.kv_store(&layout, blocks).unwrap());
     let mut caches: Vec<KvCache> = sequences.iter().map(|_| KvCache::default()).collect();
     let mut all = vec![Vec::new(); sequences.len()];
     let longest = sequences.iter().map(|tokens| tokens.len()).max().unwrap();
@@ -118,13 +123,15 @@ pub(crate) fn adapted_logits(
             (0..sequences.len()).filter(|&i| sequences[i].len() > start).collect();
         let end = |i: usize| sequences[i].len().min(start + chunk);
         live.iter().for_each(|&i| assert!(pool.grow(&mut caches[i], end(i))));
+        let settled =
+            |cache: &KvCache, i: usize| end(i).saturating_sub(chunk * 7 % 17).max(cache.settled());
         let input = |&i: &usize| {
             let tokens = sequences[i][start..end(i)].to_vec();
             let outputs = vec![OutputKind::Logits; tokens.len()];
             SequenceInput {
                 tokens,
-                blocks: caches[i].block_table(),
-                start,
+                // The state lags by a few positions, as it does after drafts.
+                slots: caches[i].slots(start..end(i), settled(&caches[i], i)),
                 outputs,
                 adapter: adapters[i],
             }
@@ -132,6 +139,10 @@ pub(crate) fn adapted_logits(
         let inputs: Vec<_> = live.iter().map(input).collect();
         let outputs = model.run(&mut *store, &inputs, Weights::Exact).unwrap();
         for (i, outputs) in live.iter().zip(outputs) {
+            let settled = settled(&caches[*i], *i);
+            caches[*i].commit(end(*i));
+            caches[*i].settle(settled);
+            caches[*i].leave_windows();
             for output in outputs {
                 all[*i].extend(output.logits().unwrap());
             }

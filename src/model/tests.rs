@@ -1,6 +1,6 @@
 //! The promise, on whole Models: the same bits however a pass is arranged.
 
-use super::testing::{TableCall, logits, tiny, tokens};
+use super::testing::{HYBRIDS, TableCall, logits, tiny, tokens};
 use super::*;
 use crate::hub::DEFAULT_MODEL;
 use crate::ops::Weights;
@@ -10,6 +10,7 @@ use crate::ops::testing::{assert_close, bits, fastest, reference, tuned};
 fn logits_are_the_same_bits_for_any_batch_chunking_threads_and_instruction_set() {
     ["plain", "llama", "llama_biases", "qwen3", "gemma3_text", "gpt_neox", "granite", "mistral"]
         .into_iter()
+        .chain(HYBRIDS)
         .for_each(check_arrangements);
 }
 
@@ -52,7 +53,9 @@ fn each_configuration_gives_the_logits_of_transformers_and_peft() {
     }
     let families = "llama llama_biases qwen2 qwen3 gemma3_text gpt_neox granite mistral smollm3";
     let adapters = "lora/llama lora/patterns lora/gpt2 lora/gpt_neox lora/gemma3_text";
-    for variant in families.split(' ').chain(adapters.split(' ')) {
+    let hybrids = HYBRIDS.into_iter().flat_map(|name| [name.into(), format!("lora/{name}")]);
+    let older = families.split(' ').chain(adapters.split(' ')).chain(["gemma3"]);
+    for variant in &Vec::from_iter(older.map(String::from).chain(hybrids)) {
         let file = std::fs::read(format!("{}/{variant}_logits.json", testing::TINY)).unwrap();
         let Expected { ids, last_logits } = serde_json::from_slice(&file).unwrap();
         for backend in [fastest(), reference()] {
@@ -88,11 +91,16 @@ fn the_head_gives_each_row_what_it_wants_and_computes_logits_for_no_others() {
     let all = logits(&model, &[&tokens], 20).remove(0);
     let rows: Vec<&[f32]> = all.chunks(model.limits().vocabulary).collect();
 
-    let mut store = model.kv_store(2).unwrap();
+    let mut store = model.kv_store(&model.cache_layout(false), 2).unwrap();
     let mut run = |outputs: &[OutputKind]| {
         calls.try_iter().count();
         let (tokens, outputs) = (tokens.clone(), outputs.into());
-        let input = SequenceInput { tokens, blocks: vec![0, 1], start: 0, outputs, adapter: None };
+        let input = SequenceInput {
+            tokens,
+            slots: ops::SlotMapping::new(0..20, vec![0, 1]),
+            outputs,
+            adapter: None,
+        };
         let outputs = model.run(&mut *store, &[input], Weights::Exact).unwrap().remove(0);
         (outputs, calls.try_iter().skip(1).collect::<Vec<_>>())
     };

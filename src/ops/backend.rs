@@ -5,7 +5,8 @@ use std::fmt;
 use candle_core::Tensor;
 
 use super::{
-    Device, Format, GpuMemory, Kernels, KvShape, KvStore, Precision, Quantization, TokenMask,
+    CacheLayout, Device, Format, GpuMemory, Kernels, KvShape, KvStore, Precision, Quantization,
+    TokenMask,
 };
 use crate::error::{InferenceError, Result};
 
@@ -48,8 +49,8 @@ pub(crate) struct Profile {
 #[cfg_attr(not(any(feature = "cuda", test)), expect(dead_code, reason = "the CPU meets them all"))]
 pub(crate) struct Needs {
     pub head_size: usize,
-    /// True if the Model has only causal attention and GPT-2's or Llama's activation, and uses neither
-    /// adapters nor `add_scaled`.
+    /// True if the Model has only causal attention and GPT-2's or Llama's activation, and uses no
+    /// adapters, gates, norm of values or `add_scaled`.
     pub is_basic: bool,
 }
 
@@ -103,7 +104,7 @@ pub(crate) trait Backend: fmt::Display + Send {
     fn rms_norm(&self, weight: Vec<f32>, epsilon: f32) -> Result<Box<dyn Norm>>;
     fn linear(&self, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Box<dyn Linear>>;
     fn rotary(&self, shape: KvShape, norms: Option<HeadNorms>) -> Result<Box<dyn Rotary>>;
-    fn kv_store(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn KvStore>>;
+    fn kv_store(&self, layout: &CacheLayout, blocks: usize) -> Result<Box<dyn KvStore>>;
 }
 
 /// Values in a checkpoint, read in pieces so that no second copy of the Model is ever resident.
@@ -188,6 +189,7 @@ pub(crate) trait Rotary: Send {
 pub(crate) struct HeadNorms {
     pub queries: Vec<f32>,
     pub keys: Vec<f32>,
+    pub values: Option<Vec<f32>>,
     pub epsilon: f32,
 }
 

@@ -7,6 +7,7 @@ mod attention;
 mod blocks;
 mod context;
 mod custom;
+mod gate;
 mod integer;
 mod kv;
 mod layers;
@@ -17,6 +18,7 @@ mod norm;
 mod panels;
 mod pool;
 mod quantized;
+mod recurrence;
 mod reduce;
 mod rotary;
 mod rounding;
@@ -34,13 +36,13 @@ use self::custom::apply;
 use self::kv::KvPool;
 use self::layers::{Dense, StackTable, Vectors};
 use self::norm::RowNorm;
-pub(crate) use self::reduce::{argmax, log_sum_exp, softmax_weights};
+pub(crate) use self::reduce::{argmax, log_sum_exp, soft_cap, softmax_weights};
 use self::rotary::Rotation;
 pub(crate) use self::simd::Isa;
 use self::stack::Stack;
 use super::{
-    Backend, Device, Format, HeadNorms, KvShape, KvStore, Linear, Matrix, Norm, Precision, Profile,
-    Rotary, Table,
+    Backend, CacheLayout, Device, Format, HeadNorms, KvShape, KvStore, Linear, Matrix, Norm,
+    Precision, Profile, Rotary, Table,
 };
 use crate::error::Result;
 
@@ -123,18 +125,19 @@ impl Backend for Cpu {
     }
 
     fn rotary(&self, shape: KvShape, norms: Option<HeadNorms>) -> Result<Box<dyn Rotary>> {
-        let norms = norms.map(|HeadNorms { queries, keys, epsilon }| {
-            [queries, keys].map(|weight| RowNorm { weight, bias: None, epsilon })
+        let norms = norms.map(|HeadNorms { queries, keys, values, epsilon }| {
+            let all = [queries, keys].into_iter().chain(values);
+            all.map(|weight| RowNorm { weight, bias: None, epsilon }).collect()
         });
-        Ok(Box::new(On(self.clone(), Rotation { shape, norms })))
+        Ok(Box::new(On(self.clone(), Rotation { shape, norms: norms.unwrap_or_default() })))
     }
 
     fn linear(&self, weight: Matrix, bias: Option<Vec<f32>>) -> Result<Box<dyn Linear>> {
         Ok(Box::new(Dense::load(self, weight, bias)?))
     }
 
-    fn kv_store(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn KvStore>> {
-        Ok(Box::new(KvPool::new(self, shape, blocks)?))
+    fn kv_store(&self, layout: &CacheLayout, blocks: usize) -> Result<Box<dyn KvStore>> {
+        Ok(Box::new(KvPool::new(self, layout, blocks)?))
     }
 }
 

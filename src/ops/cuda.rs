@@ -27,11 +27,11 @@ use std::fmt;
 pub(super) use self::driver::open;
 use self::gpu::Gpu;
 use self::kv::KvPool;
-use self::launch::{FEW_ROWS, LARGEST_HEAD};
-use self::layers::{Dense, Rotation, RowNorm, Vectors};
+use self::launch::FEW_ROWS;
+use self::layers::{Dense, Rotation, RowNorm, Vectors, require_exact};
 use super::{
-    Backend, Device, Format, GpuMemory, HeadNorms, Kernels, KvShape, KvStore, Linear, Matrix,
-    Needs, Norm, Profile, Rotary, Table,
+    Backend, CacheLayout, Device, Format, GpuMemory, HeadNorms, Kernels, KvShape, KvStore, Linear,
+    Matrix, Needs, Norm, Profile, Rotary, Table,
 };
 use crate::error::Result;
 
@@ -97,7 +97,7 @@ impl Backend for Gpu {
     }
 
     fn fallback(&self, needs: Needs) -> Option<Box<dyn Backend>> {
-        (needs.head_size > LARGEST_HEAD || !needs.is_basic && !self.is_exact)
+        (needs.head_size > self.largest_head() || !needs.is_basic && !self.is_exact)
             .then(|| Box::new(self.plain.clone()) as _)
     }
 
@@ -119,15 +119,20 @@ impl Backend for Gpu {
 
     fn rotary(&self, shape: KvShape, norms: Option<HeadNorms>) -> Result<Box<dyn Rotary>> {
         let (gains, epsilon) = match norms {
-            Some(HeadNorms { queries, keys, epsilon }) => {
-                ([Some(self.vector(queries)?), Some(self.vector(keys)?)], epsilon)
+            Some(HeadNorms { queries, keys, values, epsilon }) => {
+                let values =
+                    values.map(|gains| require_exact(self).and_then(|()| self.vector(gains)));
+                (
+                    [Some(self.vector(queries)?), Some(self.vector(keys)?), values.transpose()?],
+                    epsilon,
+                )
             }
-            None => ([None, None], 0.0),
+            None => ([None, None, None], 0.0),
         };
         Ok(Box::new(Rotation { gpu: self.clone(), shape, gains, epsilon }))
     }
 
-    fn kv_store(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn KvStore>> {
-        Ok(Box::new(KvPool::new(self, shape, blocks)?))
+    fn kv_store(&self, layout: &CacheLayout, blocks: usize) -> Result<Box<dyn KvStore>> {
+        Ok(Box::new(KvPool::new(self, layout, blocks)?))
     }
 }

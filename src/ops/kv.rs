@@ -10,10 +10,16 @@ use crate::error::Result;
 /// Positions in one block of the KV Cache.
 pub(crate) const BLOCK_SIZE: usize = 16;
 
-/// The keys and values of every block in the pool.
+/// In a windowed table, a block that has been given back.
+pub(crate) const RELEASED: u32 = u32::MAX;
+
+/// The contents of every block in the pool.
 pub(crate) trait KvStore {
     /// Starts a pass whose rows are the `sequences`' new positions, one sequence after another.
     fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>>;
+
+    /// Overwrites the block `to` with the block `from`, between passes.
+    fn copy(&mut self, from: u32, to: u32) -> Result<()>;
 }
 
 /// One forward pass, which knows which rows belong to which sequence.
@@ -42,8 +48,21 @@ pub(crate) trait Pass {
         Ok(Tensor::from_vec(values, like.shape(), like.device())?)
     }
 
-    /// Stores the keys and values in `qkv` (`[tokens, qkv_width]`) and attends with its queries.
+    /// Stores the keys and values in `qkv` (`[tokens, qkv_width]`) and attends with its queries. If `qkv` has
+    /// only queries, they attend to what this pass has stored for the `layer` already.
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: Attention) -> Result<Tensor>;
+
+    /// Runs the recurrent layer with this number, and moves each sequence's state as its [`StateSlot`] says.
+    fn recur(&mut self, layer: usize, x: &Tensor) -> Result<Tensor>;
+
+    /// `x × function(gates)`. If `gates` is narrower than `x`, each gate serves consecutive columns.
+    fn gate(&mut self, x: &Tensor, gates: &Tensor, function: GateFunction) -> Result<Tensor>;
+
+    /// Drops all rows but these, which must be the last of their sequences, for layers that store nothing.
+    /// Returns false, changing nothing, if the backend cannot.
+    fn keep_rows(&mut self, _rows: &[u32]) -> bool {
+        false
+    }
 
     /// `x × scale`, added to `onto` if there is one.
     fn add_scaled(&mut self, x: &Tensor, scale: f32, onto: Option<&Tensor>) -> Result<Tensor>;
@@ -58,6 +77,13 @@ pub(crate) trait Pass {
     fn finish(self: Box<Self>) -> Result<()> {
         Ok(())
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum GateFunction {
+    Sigmoid,
+    /// GELU in its tanh form.
+    Gelu,
 }
 
 /// Host input: `rows` equal rows of `u32`, holding ids or the bits of floats.
@@ -101,12 +127,38 @@ impl AttentionMask {
 }
 
 /// Where one sequence's part of a pass lies in the pool.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct SlotMapping {
     /// The positions that this pass writes. All earlier ones are only read.
     pub positions: Range<usize>,
     /// The block table: position `p` is slot `p % BLOCK_SIZE` of `blocks[p / BLOCK_SIZE]`.
     pub blocks: Vec<u32>,
+    /// The tables of the layers with a window, in which blocks that no new position sees may be [`RELEASED`].
+    pub windowed: Vec<Vec<u32>>,
+    pub state: StateSlot,
+}
+
+impl SlotMapping {
+    /// A sequence of a Model that has only table 0.
+    pub fn new(positions: Range<usize>, blocks: Vec<u32>) -> Self {
+        Self { positions, blocks, ..Self::default() }
+    }
+
+    /// The part of a table that this pass uses. See [`KvRegion::table`](super::cache_layout::KvRegion).
+    pub fn table(&self, index: usize) -> &[u32] {
+        let table = index.checked_sub(1).map_or(&self.blocks, |index| &self.windowed[index]);
+        &table[..self.positions.end.div_ceil(BLOCK_SIZE)]
+    }
+}
+
+/// A sequence's recurrent state, and what a pass does with it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct StateSlot {
+    pub blocks: Vec<u32>,
+    /// The settled position before the pass. At 0 the blocks are not read.
+    pub from: usize,
+    /// The settled position after the pass, from `from` up to the end of the new positions.
+    pub to: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -133,9 +185,9 @@ impl KvShape {
         self.width() + 2 * self.kv_width()
     }
 
-    /// The most memory that any backend uses for one block of keys and values in this `format`.
-    pub fn block_bytes(self, format: Format) -> usize {
+    /// The most memory that any backend uses for one layer's keys and values of a block, in this `format`.
+    pub fn layer_bytes(self, format: Format) -> usize {
         let padded_head = self.head_size.next_multiple_of(BLOCK_SIZE);
-        2 * self.layers * self.kv_heads * padded_head * BLOCK_SIZE * format.bytes()
+        2 * self.kv_heads * padded_head * BLOCK_SIZE * format.bytes()
     }
 }

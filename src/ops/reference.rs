@@ -3,15 +3,17 @@
 //! Candle's CPU backend accepts inputs that its CUDA backend refuses or silently misreads. [`matmul`]
 //! and [`index`] enforce the stricter rules everywhere, so CPU tests catch a violation.
 
+mod kv;
+mod recurrence;
+
 use std::fmt;
 
-use candle_core::{DType, DeviceLocation, Tensor};
-use candle_transformers::utils::build_causal_mask;
+use candle_core::{DeviceLocation, Tensor};
 
+use self::kv::KvPool;
 use super::{
-    Attention, AttentionMask, BLOCK_SIZE, Backend, Device, Epilogue, GpuMemory, HeadNorms, Kernels,
-    KvShape, KvStore, Linear, LowRank, Matrix, Norm, Order, Pass, Profile, Rotary, SlotMapping,
-    Table, Weights, argmax,
+    Backend, CacheLayout, Device, Epilogue, GpuMemory, HeadNorms, Kernels, KvShape, KvStore,
+    Linear, LowRank, Matrix, Norm, Order, Profile, Rotary, Table, Weights, argmax,
 };
 use crate::error::{InferenceError, Result};
 
@@ -97,24 +99,17 @@ impl Backend for Reference {
     }
 
     fn rotary(&self, shape: KvShape, norms: Option<HeadNorms>) -> Result<Box<dyn Rotary>> {
-        let norms = match norms {
-            Some(HeadNorms { queries, keys, epsilon }) => {
-                Some([self.rms_norm(queries, epsilon)?, self.rms_norm(keys, epsilon)?])
+        let mut all = Vec::new();
+        if let Some(HeadNorms { queries, keys, values, epsilon }) = norms {
+            for gains in [queries, keys].into_iter().chain(values) {
+                all.push(self.rms_norm(gains, epsilon)?);
             }
-            None => None,
-        };
-        Ok(Box::new(Rotation { shape, norms }))
+        }
+        Ok(Box::new(Rotation { shape, norms: all }))
     }
 
-    fn kv_store(&self, shape: KvShape, blocks: usize) -> Result<Box<dyn KvStore>> {
-        let slots = blocks * BLOCK_SIZE;
-        let layers = (0..shape.layers)
-            .map(|_| {
-                check_size(slots * 2 * shape.kv_width())?;
-                Ok(Tensor::zeros((slots, 2 * shape.kv_width()), DType::F32, &self.device)?)
-            })
-            .collect::<Result<_>>()?;
-        Ok(Box::new(KvPool { shape, layers }))
+    fn kv_store(&self, layout: &CacheLayout, blocks: usize) -> Result<Box<dyn KvStore>> {
+        Ok(Box::new(KvPool::new(&self.device, layout, blocks)?))
     }
 }
 
@@ -165,8 +160,8 @@ impl Norm for RmsNorm {
 
 struct Rotation {
     shape: KvShape,
-    /// For the queries and for the keys.
-    norms: Option<[Box<dyn Norm>; 2]>,
+    /// For the queries, the keys and the values, as far as they have one.
+    norms: Vec<Box<dyn Norm>>,
 }
 
 impl Rotary for Rotation {
@@ -175,18 +170,22 @@ impl Rotary for Rotation {
         let angles = Tensor::from_slice(angles, (rows, shape.head_size), qkv.device())?;
         let (cosines, sines) =
             (angles.narrow(1, 0, half)?.contiguous()?, angles.narrow(1, half, half)?.contiguous()?);
-        let turn = |part: usize, start: usize, width: usize| -> Result<Tensor> {
+        let (mut parts, mut start) = (Vec::new(), 0);
+        let widths = [shape.width(), shape.kv_width(), shape.kv_width()];
+        for (part, width) in widths.into_iter().enumerate().filter(|&(_, width)| width > 0) {
             let mut x =
                 qkv.narrow(1, start, width)?.contiguous()?.reshape(((), shape.head_size))?;
-            if let Some(norms) = &self.norms {
-                x = norms[part].forward(&x)?;
+            if let Some(norm) = self.norms.get(part) {
+                x = norm.forward(&x)?;
             }
-            let x = x.reshape((1, rows, (), shape.head_size))?;
-            Ok(candle_nn::rotary_emb::rope_thd(&x, &cosines, &sines)?.reshape((rows, width))?)
-        };
-        let (width, kv_width) = (shape.width(), shape.kv_width());
-        let values = qkv.narrow(1, width + kv_width, kv_width)?.contiguous()?;
-        Ok(Tensor::cat(&[turn(0, 0, width)?, turn(1, width, kv_width)?, values], 1)?)
+            if part < 2 {
+                let heads = x.reshape((1, rows, (), shape.head_size))?;
+                x = candle_nn::rotary_emb::rope_thd(&heads, &cosines, &sines)?;
+            }
+            parts.push(x.reshape((rows, width))?);
+            start += width;
+        }
+        Ok(Tensor::cat(&parts, 1)?)
     }
 }
 
@@ -244,109 +243,6 @@ impl Linear for Dense {
     }
 }
 
-struct KvPool {
-    shape: KvShape,
-    /// `[slots, 2 × kv_width]` for each layer: a position's keys, then its values.
-    layers: Vec<Tensor>,
-}
-
-struct PoolPass<'a>(&'a KvPool, Vec<Sequence>);
-
-struct Sequence {
-    mapping: SlotMapping,
-    /// The pool slot of every position up to the last new one.
-    slots: Tensor,
-    /// `[new positions, all positions]`: 1 where a query would see a later position.
-    causal: Tensor,
-}
-
-impl Sequence {
-    /// `[new positions, all positions]`: 1 where `mask` hides a position from a query.
-    fn hidden(&self, mask: AttentionMask) -> Result<Tensor> {
-        if mask == AttentionMask::Causal {
-            return Ok(self.causal.clone());
-        }
-        let new = self.mapping.positions.clone();
-        let visible = new.clone().map(|position| mask.visible(position, new.end));
-        let hidden =
-            visible.flat_map(|seen| (0..new.end).map(move |at| u8::from(!seen.contains(&at))));
-        Ok(Tensor::from_vec(hidden.collect(), self.causal.shape(), self.causal.device())?)
-    }
-}
-
-impl KvStore for KvPool {
-    fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>> {
-        let pool = &self.layers[0];
-        let sequence = |mapping: SlotMapping| {
-            let new = &mapping.positions;
-            let slots: Vec<u32> = (0..new.end).map(|at| slot(&mapping, at) as u32).collect();
-            let causal = build_causal_mask(new.len(), new.start, pool.device())?;
-            Ok(Sequence { slots: index(pool, &slots)?, mapping, causal })
-        };
-        Ok(Box::new(PoolPass(self, sequences.into_iter().map(sequence).collect::<Result<_>>()?)))
-    }
-}
-
-impl Pass for PoolPass<'_> {
-    fn select_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
-        gather(x, rows)
-    }
-
-    fn add_scaled(&mut self, x: &Tensor, scale: f32, onto: Option<&Tensor>) -> Result<Tensor> {
-        let scaled = (x * f64::from(scale))?;
-        Ok(onto.map_or(Ok(scaled.clone()), |onto| onto + &scaled)?)
-    }
-
-    fn attend(&mut self, layer: usize, qkv: &Tensor, attention: Attention) -> Result<Tensor> {
-        let Attention { scale, mask } = attention;
-        let Self(KvPool { shape, layers }, sequences) = self;
-        let KvShape { heads, kv_heads, head_size, .. } = *shape;
-        let (width, kv_width) = (shape.width(), shape.kv_width());
-        let pool = &layers[layer];
-        // `width` columns of [tokens, _] to [heads, tokens, head_size].
-        let split_heads = |x: &Tensor, start: usize, width: usize| {
-            let x = x.narrow(1, start, width)?;
-            x.reshape(((), width / head_size, head_size))?.transpose(0, 1)?.contiguous()
-        };
-        // The query heads that share a key head become more rows of one product.
-        let regroup = |x: Tensor, groups: usize| x.reshape((groups, (), x.dim(2)?));
-        let hidden = Tensor::new(f32::NEG_INFINITY, qkv.device())?;
-
-        let mut outputs = Vec::new();
-        let mut row = 0;
-        for sequence @ Sequence { mapping, slots, .. } in &*sequences {
-            let (new, mask) = (&mapping.positions, sequence.hidden(mask)?);
-            let own = qkv.narrow(0, row, new.len())?;
-            row += new.len();
-
-            let fresh = own.narrow(1, width, 2 * kv_width)?.contiguous()?;
-            let mut at = new.start;
-            while at < new.end {
-                let run = (BLOCK_SIZE - at % BLOCK_SIZE).min(new.end - at);
-                pool.slice_set(&fresh.narrow(0, at - new.start, run)?, 0, slot(mapping, at))?;
-                at += run;
-            }
-
-            let known = pool.index_select(slots, 0)?;
-            let (keys, values) =
-                (split_heads(&known, 0, kv_width)?, split_heads(&known, kv_width, kv_width)?);
-            let queries = regroup(split_heads(&own, 0, width)?, kv_heads)?;
-            let scores = regroup((matmul(&queries, &keys.t()?)? * f64::from(scale))?, heads)?;
-            let shape = scores.shape();
-            let scores =
-                mask.broadcast_as(shape)?.where_cond(&hidden.broadcast_as(shape)?, &scores)?;
-            let shares = regroup(candle_nn::ops::softmax_last_dim(&scores)?, kv_heads)?;
-            let mixed = regroup(matmul(&shares, &values)?, heads)?;
-            outputs.push(mixed.transpose(0, 1)?.reshape((new.len(), width))?);
-        }
-        Ok(Tensor::cat(&outputs, 0)?)
-    }
-}
-
-fn slot(mapping: &SlotMapping, position: usize) -> usize {
-    mapping.blocks[position / BLOCK_SIZE] as usize * BLOCK_SIZE + position % BLOCK_SIZE
-}
-
 pub(super) fn gather(x: &Tensor, rows: &[u32]) -> Result<Tensor> {
     Ok(x.index_select(&index(x, rows)?, 0)?)
 }
@@ -392,7 +288,7 @@ mod tests {
 
     #[test]
     fn what_cuda_would_refuse_is_refused_on_the_cpu() {
-        let x = Tensor::zeros((4, 6), DType::F32, &candle_core::Device::Cpu).unwrap();
+        let x = Tensor::zeros((4, 6), candle_core::DType::F32, &candle_core::Device::Cpu).unwrap();
         assert!(matmul(&x, &x.t().unwrap()).is_ok());
         let narrowed = x.narrow(1, 0, 4).unwrap();
         assert!(matmul(&narrowed, &x).unwrap_err().to_string().contains("strides"));

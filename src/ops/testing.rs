@@ -135,3 +135,7 @@ impl Stored for BlockRows {
 pub(crate) fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
+
+pub(crate) fn uniform(shape: super::KvShape) -> super::CacheLayout {
+    super::CacheLayout::uniform(shape, super::Format::F32)
+}

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use candle_core::Tensor;
 
-use super::testing::{Narrow, assert_close, bits, fastest, noise, reference, tuned, tuned_at};
+use super::testing::{
+    Narrow, assert_close, bits, fastest, noise, reference, tuned, tuned_at, uniform,
+};
 use super::*;
 
 fn tensor(values: &[f32], width: usize) -> Tensor {
@@ -114,7 +116,8 @@ fn rotary_positions_with_and_without_head_norms() {
         let (qkv, angles) = (noise(1, 20 * shape.qkv_width()), noise(2, 20 * head_size));
         check(20, |backend, rows| {
             let (queries, keys) = (noise(3, head_size), noise(4, head_size));
-            let norms = HeadNorms { queries, keys, epsilon: 1e-3 };
+            let norms =
+                HeadNorms { queries, keys, values: Some(noise(5, head_size)), epsilon: 1e-3 };
             let rotary = backend.rotary(shape, normed.then_some(norms)).unwrap();
             let angles = &angles[rows.start * head_size..rows.end * head_size];
             values(rotary.forward(&cut(&qkv, shape.qkv_width(), &rows), angles))
@@ -235,9 +238,9 @@ fn attend_under(
     rows: Range<usize>,
 ) -> Vec<f32> {
     let width = shape.qkv_width();
-    let mut pool = backend.kv_store(shape, 5).unwrap();
+    let mut pool = backend.kv_store(&uniform(shape), 5).unwrap();
     let mut pass = |positions: Range<usize>, blocks: &[u32], qkv: Tensor| {
-        let mapping = SlotMapping { positions, blocks: blocks.to_vec() };
+        let mapping = SlotMapping::new(positions, blocks.to_vec());
         values(pool.begin(vec![mapping]).unwrap().attend(1, &qkv, Attention { scale: 0.4, mask }))
     };
     pass(0..80, &[0, 1, 2, 3, 4], tensor(&vec![f32::NAN; 80 * width], width));
@@ -320,8 +323,8 @@ fn a_later_nan_does_not_reach_earlier_rows() {
 #[test]
 fn two_sequences_may_not_write_one_block() {
     let shape = KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 16 };
-    let mut pool = tuned()[0].kv_store(shape, 3).unwrap();
-    let place = |positions, blocks: [u32; 2]| SlotMapping { positions, blocks: blocks.to_vec() };
+    let mut pool = tuned()[0].kv_store(&uniform(shape), 3).unwrap();
+    let place = |positions, blocks: [u32; 2]| SlotMapping::new(positions, blocks.to_vec());
     assert!(pool.begin(vec![place(16..17, [0, 1]), place(16..17, [0, 2])]).is_ok());
     assert!(pool.begin(vec![place(16..17, [0, 1]), place(16..17, [0, 1])]).is_err());
     assert!(pool.begin(vec![place(16..17, [0, 1]), place(15..17, [0, 2])]).is_err());
@@ -336,12 +339,11 @@ fn a_long_context_has_fixed_bits_and_a_rough_pass_keeps_only_what_was_heeded() {
     qkv.chunks_mut(width).for_each(|row| row[..48].iter_mut().for_each(|x| *x += 1.0));
     qkv[300 * width + 48..][..16].fill(2.0);
     let last_rows = |backend: &dyn Backend, split: usize| {
-        let mut pool = backend.kv_store(shape, 70).unwrap();
+        let mut pool = backend.kv_store(&uniform(shape), 70).unwrap();
         let mut pass = |positions: Range<usize>, rough: bool| {
             let x = cut(&qkv, width, &positions);
-            let mut pass = pool
-                .begin(vec![SlotMapping { positions, blocks: (0..70).rev().collect() }])
-                .unwrap();
+            let mut pass =
+                pool.begin(vec![SlotMapping::new(positions, (0..70).rev().collect())]).unwrap();
             if rough {
                 pass.allow_rough();
             }

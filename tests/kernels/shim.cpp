@@ -184,5 +184,6 @@ extern "C" bool launch(const char* name, unsigned blocks, unsigned threads, cons
     TRY(gather) TRY(normalise) TRY(few_rows) TRY(finish) TRY(rotate) TRY(attend) TRY(argmax)
     TRY(embed) TRY(product_8x8) TRY(product_32x32) TRY(product_128x64) TRY(adapt)
     TRY(exact_normalise) TRY(exact_rotate) TRY(add_scaled) TRY(score) TRY(mix)
+    TRY(apply_gates) TRY(convolve) TRY(delta_rule)
     return false;
 }

@@ -85,6 +85,31 @@ fn a_bf16_file_of_each_family_gives_the_bits_of_its_safetensors() {
 }
 
 #[test]
+fn a_file_of_each_hybrid_gives_the_answers_of_its_safetensors_also_with_an_adapter() {
+    for family in ["qwen3_5", "gemma4", "lfm2", "lfm3", "granite4"] {
+        let adapter = format!("tuned={}", tiny(&format!("lora/{family}")));
+        // The file has Granite's gate and widening as two tensors, which the adapter updates as one.
+        for flags in [&[][..], &["--lora", &adapter]].into_iter().take(if family == "granite4" {
+            1
+        } else {
+            2
+        }) {
+            let [mut ours, mut expected] =
+                [file(family), tiny(family)].map(|model| answers(&model, flags));
+            // The converter reorders Qwen's value heads, and so one sum.
+            for (ours, expected) in
+                ours.iter_mut().zip(&mut expected).filter(|_| family == "qwen3_5")
+            {
+                let [a, b] = [ours, expected]
+                    .map(|answer| serde_json::from_value::<Vec<f64>>(answer[2].take()).unwrap());
+                assert!(a.iter().zip(b).all(|(a, b)| (a - b).abs() < 1e-4));
+            }
+            assert_eq!(ours, expected, "{family}");
+        }
+    }
+}
+
+#[test]
 fn a_file_is_named_by_its_path_its_folder_or_any_of_its_parts() {
     let (expected, folder) = (answers(&file("qwen2"), &[]), tempfile::tempdir().unwrap());
     let blob = folder.path().join("sha256-0123");

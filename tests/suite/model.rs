@@ -25,7 +25,8 @@ fn generate(folder: &Path) -> Run {
 fn folders_saved_by_transformers_match_it() {
     let gpt2 = ["plain", "f16", "bf16_sharded", "options"];
     let rotary = "llama llama_biases qwen2 qwen3 gemma3_text gpt_neox granite mistral smollm3";
-    for variant in gpt2.into_iter().chain(rotary.split(' ')) {
+    let mixed = ["qwen3_5", "gemma3", "gemma4", "lfm2", "lfm3", "granite4"];
+    for variant in gpt2.into_iter().chain(rotary.split(' ')).chain(mixed) {
         gives_output_of(tiny(variant).as_ref(), variant);
     }
 }
@@ -71,6 +72,12 @@ fn keys_of_the_other_families_are_honoured_or_refused() {
         ("gpt_neox", "rope_parameters", json!({"partial_rotary_factor": 0.4}), "no whole pairs"),
         ("granite", "is_causal", json!(false), "is_causal"),
         ("granite", "logits_scaling", json!(0), "logits_scaling is 0"),
+        ("granite4", "layer_types", json!(["mamba", "attention"]), "Mamba layers"),
+        ("granite4", "num_local_experts", json!(8), "experts"),
+        ("qwen3_5", "model_type", json!("qwen3_5_moe"), "has experts"),
+        ("gemma4", "text_config", json!({"enable_moe_block": true}), "experts"),
+        ("gemma4", "text_config", json!({"num_kv_shared_layers": 28}), "no full_attention layer"),
+        ("lfm2", "conv_L_cache", json!(0), "conv_L_cache is 0"),
         ("mistral", "sliding_window", json!(0), "sliding_window is 0"),
         ("smollm3", "use_sliding_window", json!(true), "use_sliding_window"),
         ("smollm3", "auto_map", json!({"AutoModelForCausalLM": "own.Model"}), "auto_map"),

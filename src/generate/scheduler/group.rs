@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::generate::grammar::compiled::Grammar;
 use crate::generate::sequence::{Caller, Membership, Sequence};
 use crate::generate::validate::ValidatedRequest;
-use crate::ops::BLOCK_SIZE;
+use crate::ops::{BLOCK_SIZE, BlockDemand};
 use crate::runtime::{Load, Permit};
 
 /// A group's sequences that may wait or run at once. More would gain little speed.
@@ -58,6 +58,7 @@ impl SequenceGroup {
         others: impl Iterator<Item = &'a Sequence> + Clone,
         load: &Load,
         max_batch: usize,
+        demand: BlockDemand,
     ) -> Option<Sequence> {
         let (request, grammar) =
             self.prompts.get(self.next / self.choices).filter(|_| !self.is_spent())?;
@@ -65,12 +66,16 @@ impl SequenceGroup {
         let may_widen = || {
             let prefilling =
                 others.clone().filter(|one| one.is_for(&self.caller) && !one.is_decoding());
-            let expected = others.map(Sequence::expected_positions);
+            let expected =
+                others.map(Sequence::expected_positions).chain([request.expected_positions()]);
+            // States and windowed blocks count as the positions that would fill them.
+            let with_rest = |length| {
+                length + (demand.blocks_for(length, 0) - length.div_ceil(BLOCK_SIZE)) * BLOCK_SIZE
+            };
             members < MOST_MEMBERS
                 && load.permits.taken() < max_batch / 2
                 && prefilling.map(Sequence::prompt_length).sum::<usize>() < PREFILL_AHEAD
-                && expected.sum::<usize>() + request.expected_positions()
-                    <= load.blocks * BLOCK_SIZE / 2
+                && expected.map(with_rest).sum::<usize>() <= load.blocks * BLOCK_SIZE / 2
         };
         if members > 0 && !may_widen() {
             return None;

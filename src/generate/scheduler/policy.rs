@@ -109,7 +109,7 @@ impl Policy<'_> {
             for (takers, kept) in [(short, budget.div_ceil(2)), (prefilling, 0)] {
                 for at in takers {
                     let more =
-                        (running[at].uncached() - tokens[at]).min((budget - kept) / cost(at));
+                        (running[at].next_chunk() - tokens[at]).min((budget - kept) / cost(at));
                     tokens[at] += more;
                     budget -= more * cost(at);
                 }

@@ -1,11 +1,14 @@
 //! The prefix cache: full blocks of earlier sequences, found again by their Tokens.
 
+use std::collections::VecDeque;
+
 use lru::LruCache;
 
-use super::blocks::{Block, KvCache};
+use super::blocks::{Block, KvCache, Span};
+use super::snapshots::{Hit, Snapshot};
 use crate::generate::event::TokenLogprob;
 use crate::generate::validate::Scope;
-use crate::ops::BLOCK_SIZE;
+use crate::ops::{BLOCK_SIZE, BlockDemand};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Parent {
@@ -26,7 +29,10 @@ struct Key {
 struct Entry {
     /// Never reused, so the children of an evicted entry cannot match a new parent.
     serial: u64,
-    block: Block,
+    /// When the entry was last used, on the cache's clock.
+    used: u64,
+    /// Its windowed blocks may be evicted before the entry is.
+    span: Span,
     /// One logprob per Token of the block, or empty if they were not scored.
     scores: Vec<TokenLogprob>,
 }
@@ -34,12 +40,22 @@ struct Entry {
 /// A parent is always more recently used than its children, so chains are evicted from their ends.
 pub(super) struct PrefixCache {
     entries: LruCache<Key, Entry>,
+    /// The least recently used first.
+    snapshots: VecDeque<Snapshot>,
+    demand: BlockDemand,
     last_serial: u64,
+    clock: u64,
 }
 
 impl PrefixCache {
-    pub fn new() -> Self {
-        Self { entries: LruCache::unbounded(), last_serial: 0 }
+    pub fn new(demand: BlockDemand) -> Self {
+        Self {
+            entries: LruCache::unbounded(),
+            snapshots: VecDeque::new(),
+            demand,
+            last_serial: 0,
+            clock: 0,
+        }
     }
 
     /// The entries for the longest cached prefix of `tokens`, in whole blocks.
@@ -52,9 +68,72 @@ impl PrefixCache {
         })
     }
 
-    /// A KV Cache that shares the longest cached prefix of `tokens`.
-    pub fn lookup(&self, scope: Scope, tokens: &[u32]) -> KvCache {
-        KvCache::sharing(self.chain(scope, tokens).map(|entry| entry.block.clone()).collect())
+    /// The longest prefix of `tokens` that can be resumed.
+    pub fn lookup(&mut self, scope: Scope, tokens: &[u32]) -> Hit {
+        let chain = self.chain(scope, tokens).map(|entry| (entry.serial, entry.span.clone()));
+        let (serials, mut spans): (Vec<u64>, Vec<Span>) = chain.unzip();
+        let (known, demand) = (spans.len() * BLOCK_SIZE, self.demand);
+        let is_lacking = |span: &Span| span.windowed.len() < demand.windowed_tables;
+        let (mut length, mut settled, mut to_copy) = (known, 0, Vec::new());
+        if demand.state_blocks == 0 {
+            while let Some(at) =
+                (demand.first_seen(length)..length / BLOCK_SIZE).rfind(|&at| is_lacking(&spans[at]))
+            {
+                length = at * BLOCK_SIZE;
+            }
+        } else {
+            let served = |(index, snapshot): (usize, &Snapshot)| {
+                let depth = Some(snapshot.depth())
+                    .filter(|depth| serials.get(depth - 1) == Some(&snapshot.parent))?;
+                let length = snapshot.serves(tokens)?;
+                let all =
+                    spans[..depth].iter().chain(&snapshot.spans).take(length.div_ceil(BLOCK_SIZE));
+                (!all.skip(demand.first_seen(length)).any(is_lacking)).then_some((length, index))
+            };
+            let best = self.snapshots.iter().enumerate().filter_map(served).max();
+            let Some((served, snapshot)) =
+                best.and_then(|(length, at)| Some((length, self.snapshots.remove(at)?)))
+            else {
+                return Hit { known, ..Hit::default() };
+            };
+            (length, settled) = (served, snapshot.settled);
+            spans.splice(snapshot.depth().., snapshot.spans.iter().cloned());
+            let partial =
+                spans.get(length / BLOCK_SIZE).filter(|_| !length.is_multiple_of(BLOCK_SIZE));
+            to_copy.extend(
+                snapshot.state.iter().chain(partial.into_iter().flat_map(Span::blocks)).cloned(),
+            );
+            self.snapshots.push_back(Snapshot { used: self.clock, ..snapshot });
+        }
+        spans.truncate(length / BLOCK_SIZE);
+        spans.iter_mut().take(demand.first_seen(length)).for_each(|span| span.windowed.clear());
+        Hit { cache: KvCache::resuming(spans, length, settled), to_copy, known }
+    }
+
+    /// Keeps `state` as the state of `cache`, which holds `tokens` and has been published.
+    pub fn keep_snapshot(
+        &mut self,
+        scope: Scope,
+        tokens: &[u32],
+        cache: &KvCache,
+        state: Vec<Block>,
+    ) {
+        let (settled, length) = (cache.settled(), cache.len());
+        let depth = settled / BLOCK_SIZE;
+        let parent = depth.checked_sub(1).and_then(|last| self.chain(scope, tokens).nth(last));
+        let Some(parent) = parent.map(|entry| entry.serial) else { return };
+        let tokens = tokens[depth * BLOCK_SIZE..length].to_vec();
+        let spans = cache.spans[depth..length.div_ceil(BLOCK_SIZE)].to_vec();
+        self.snapshots
+            .retain(|old| (old.parent, old.settled, &old.tokens) != (parent, settled, &tokens));
+        self.snapshots.push_back(Snapshot {
+            parent,
+            used: self.clock,
+            settled,
+            tokens,
+            spans,
+            state,
+        });
     }
 
     /// The cached logprobs of the longest prefix of `tokens` that has at least `alternatives` per Token.
@@ -78,28 +157,62 @@ impl PrefixCache {
     ) {
         let mut parent = Parent::Root(scope);
         let (mut chain, mut scores) = (Vec::new(), scores.chunks_exact(BLOCK_SIZE));
-        for (block, &tokens) in cache.full_blocks().iter_mut().zip(tokens.as_chunks().0) {
+        self.clock += 1;
+        for (span, &tokens) in cache.full_spans().iter_mut().zip(tokens.as_chunks().0) {
             let key = Key { parent, tokens };
             let entry = self.entries.get_or_insert_mut(key.clone(), || {
                 self.last_serial += 1;
-                Entry { serial: self.last_serial, block: block.clone(), scores: Vec::new() }
+                Entry { serial: self.last_serial, used: 0, span: span.clone(), scores: Vec::new() }
             });
             if let Some(scores) = scores.next().filter(|new| detail(new) > detail(&entry.scores)) {
                 entry.scores = scores.to_vec();
             }
-            (*block, parent) = (entry.block.clone(), Parent::Entry(entry.serial));
+            if entry.span.windowed.is_empty() {
+                entry.span.windowed.clone_from(&span.windowed);
+            } else if !span.windowed.is_empty() {
+                span.windowed.clone_from(&entry.span.windowed);
+            }
+            (span.whole, entry.used, parent) =
+                (entry.span.whole.clone(), self.clock, Parent::Entry(entry.serial));
             chain.push(key);
         }
         chain.iter().rev().for_each(|key| _ = self.entries.promote(key));
     }
 
-    /// Frees up to `most` least recently used blocks that no sequence holds, or none if fewer than
-    /// `least` are idle.
+    /// Frees the least recently used blocks that no sequence holds, until `most` are freed. Frees none if
+    /// surely fewer than `least` are idle.
     pub fn evict(&mut self, least: usize, most: usize) {
-        let idle = self.entries.iter().rev().filter(|(_, entry)| !entry.block.is_shared());
-        let oldest: Vec<Key> = idle.map(|(key, _)| key.clone()).take(most).collect();
-        if oldest.len() >= least {
-            oldest.iter().for_each(|key| _ = self.entries.pop(key));
+        let idle = |span: &Span| span.blocks().filter(|block| !block.is_shared()).count();
+        let is_hopeless = || {
+            let all = self.entries.iter().flat_map(|(_, entry)| entry.span.blocks());
+            self.snapshots.is_empty()
+                && all.filter(|block| !block.is_shared()).take(least).count() < least
+        };
+        if most == 0 || is_hopeless() {
+            return;
+        }
+        let (mut freed, mut gone, snapshots) = (0, Vec::new(), self.snapshots.len());
+        let mut entries = self.entries.iter_mut().rev().peekable();
+        while freed < most {
+            let next = entries.peek().map_or(u64::MAX, |(_, entry)| entry.used);
+            // A snapshot goes before the entries that it was last used with, since it may hold their blocks.
+            if let Some(snapshot) = self.snapshots.pop_front_if(|snapshot| snapshot.used <= next) {
+                let state = snapshot.state.iter().filter(|block| !block.is_shared()).count();
+                freed += state + snapshot.spans.iter().map(idle).sum::<usize>();
+                continue;
+            }
+            let Some((key, Entry { span, .. })) = entries.next() else { break };
+            freed += idle(span);
+            if !span.whole.is_shared() {
+                gone.push(key.clone());
+            } else if !span.windowed.iter().any(Block::is_shared) {
+                span.windowed.clear();
+            }
+        }
+        gone.iter().for_each(|key| _ = self.entries.pop(key));
+        // An entry that was passed over may have been held only by a snapshot that has gone since.
+        if freed < most && self.snapshots.len() < snapshots {
+            self.evict(least.saturating_sub(freed), most - freed);
         }
     }
 }
@@ -127,37 +240,43 @@ mod tests {
         cache
     }
 
-    fn hits(prefixes: &PrefixCache, fills: &[u32]) -> usize {
-        prefixes.lookup(Scope::default(), &tokens(fills)).len() / BLOCK_SIZE
+    fn hits(prefixes: &mut PrefixCache, fills: &[u32]) -> usize {
+        prefixes.lookup(Scope::default(), &tokens(fills)).cache.len() / BLOCK_SIZE
     }
 
     #[test]
     fn a_hit_needs_the_same_tokens_from_the_start() {
-        let (mut prefixes, pool) = (PrefixCache::new(), BlockPool::new(8));
+        let (mut prefixes, pool) =
+            (PrefixCache::new(Default::default()), BlockPool::new(8, Default::default()));
         store(&mut prefixes, &pool, &[1, 2, 3]);
         store(&mut prefixes, &pool, &[1, 2, 4]);
         assert_eq!(pool.free(), 4, "the common blocks are kept once");
-        assert_eq!(hits(&prefixes, &[1, 2, 4, 5]), 3);
-        assert_eq!(hits(&prefixes, &[1, 3]), 1);
-        assert_eq!(hits(&prefixes, &[2, 3]), 0);
-        assert_eq!(prefixes.lookup(Scope::default(), &tokens(&[1, 2])[..31]).len(), BLOCK_SIZE);
+        assert_eq!(hits(&mut prefixes, &[1, 2, 4, 5]), 3);
+        assert_eq!(hits(&mut prefixes, &[1, 3]), 1);
+        assert_eq!(hits(&mut prefixes, &[2, 3]), 0);
+        assert_eq!(
+            prefixes.lookup(Scope::default(), &tokens(&[1, 2])[..31]).cache.len(),
+            BLOCK_SIZE
+        );
     }
 
     #[test]
     fn the_least_recently_used_idle_blocks_go_first_and_from_the_end() {
-        let (mut prefixes, pool) = (PrefixCache::new(), BlockPool::new(9));
+        let (mut prefixes, pool) =
+            (PrefixCache::new(Default::default()), BlockPool::new(9, Default::default()));
         let held = store(&mut prefixes, &pool, &[1]);
         store(&mut prefixes, &pool, &[2, 2]);
         store(&mut prefixes, &pool, &[3, 3]);
         store(&mut prefixes, &pool, &[2, 2]);
-        let left = |prefixes: &_| [&[1][..], &[2, 2], &[3, 3]].map(|fills| hits(prefixes, fills));
+        let left =
+            |prefixes: &mut _| [&[1][..], &[2, 2], &[3, 3]].map(|fills| hits(prefixes, fills));
 
         prefixes.evict(1, 1);
-        assert_eq!(left(&prefixes), [1, 2, 1]);
+        assert_eq!(left(&mut prefixes), [1, 2, 1]);
         prefixes.evict(4, 4);
-        assert_eq!(left(&prefixes), [1, 2, 1], "four cannot be freed, so none is");
+        assert_eq!(left(&mut prefixes), [1, 2, 1], "four cannot be freed, so none is");
         prefixes.evict(2, 2);
-        assert_eq!(left(&prefixes), [1, 1, 0]);
+        assert_eq!(left(&mut prefixes), [1, 1, 0]);
         drop((held, prefixes));
         assert_eq!(pool.free(), 9);
     }

@@ -41,8 +41,7 @@ impl Sequence {
         };
         SequenceInput {
             tokens: [&self.tokens[start..][..count - probe.len()], probe, drafts].concat(),
-            blocks: self.cache.block_table(),
-            start,
+            slots: self.cache.slots(start..start + count + drafts.len(), self.settles_at(count)),
             outputs: (0..outputs).map(kind).collect(),
             adapter: self.request.params.adapter,
         }

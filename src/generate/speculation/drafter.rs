@@ -118,7 +118,7 @@ impl Drafter<'_> {
         mut self,
         sequences: &[Decoding],
         mut interrupted: impl FnMut() -> bool,
-    ) -> Vec<Draft> {
+    ) -> Result<Vec<Draft>> {
         let (sources, policy) = (self.sources, self.policy);
         let length = |sequence: Decoding, source| {
             let mut best = policy.best_length(source, sequence.stats, sequences.len());
@@ -146,8 +146,7 @@ impl Drafter<'_> {
             one.push_forced();
             growing.push(one);
         }
-        // A failed draft pass only loses drafts, so its error is ignored.
-        while !interrupted() && self.extend(&mut growing) == Ok(true) {}
+        while !interrupted() && self.extend(&mut growing)? {}
 
         let draft = |one: Growing| {
             let mut tokens = one.drafts().to_vec();
@@ -158,7 +157,7 @@ impl Drafter<'_> {
             }
             Draft { tokens, by_model: one.by_model }
         };
-        growing.into_iter().map(draft).collect()
+        Ok(growing.into_iter().map(draft).collect())
     }
 
     /// Runs one pass on the draft weights for the sequences short of their goal, with n-gram guesses as extra
@@ -191,10 +190,10 @@ impl Drafter<'_> {
             };
             let outputs = masks.iter().map(kind).collect();
             let tokens = [&one.tokens[one.stored..], &guess].concat();
+            let cache = one.sequence.cache;
             inputs.push(SequenceInput {
+                slots: cache.slots(one.stored..one.stored + tokens.len(), cache.len()),
                 tokens,
-                blocks: one.sequence.cache.block_table(),
-                start: one.stored,
                 outputs,
                 adapter: request.params.adapter,
             });
@@ -206,6 +205,7 @@ impl Drafter<'_> {
         let outputs = self.model.run(self.store, &inputs, Weights::Draft)?;
 
         for ((one, guess, masks), outputs) in open.into_iter().zip(outputs) {
+            one.sequence.cache.settle(one.sequence.cache.len());
             for (row, (output, mask)) in outputs.iter().zip(masks).enumerate() {
                 one.stored = one.tokens.len();
                 let token = one.sequence.request.pick(output, mask.as_deref(), &one.tokens);

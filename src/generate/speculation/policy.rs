@@ -1,13 +1,15 @@
 //! How many drafts are worth making.
 
 use crate::model::Model;
-use crate::ops::PassCost;
+use crate::ops::{MOST_UNSETTLED, PassCost};
 
 /// With the last committed Token, this many drafts fill two 6-row tiles of the matmul.
 const MOST_DRAFTS: usize = 11;
 
 /// The longest draft, after [`fit`] has stretched it to finish a Generation.
 pub(crate) const LONGEST_DRAFT: usize = MOST_DRAFTS + MOST_DRAFTS / 2;
+
+const _: () = assert!(LONGEST_DRAFT <= MOST_UNSETTLED, "accepted drafts are replayed");
 
 /// The decay of a sequence's acceptance counts per step.
 const FADING: f32 = 0.97;
@@ -150,7 +152,7 @@ mod tests {
             .map(|streams| length(DraftSource::Model, &Default::default(), streams));
         assert!(lengths.is_sorted_by(|a, b| a >= b), "{lengths:?}");
         assert!(lengths[0] >= 8 && lengths[2] > 0 && lengths[3] == 0, "{lengths:?}");
-        assert_eq!(length(DraftSource::Ngram, &AcceptanceStats([(30.0, 0.0); 2]), 16), 0);
+        assert_eq!(length(DraftSource::Ngram, &AcceptanceStats([(30.0, 0.0); 2]), 64), 0);
     }
 
     #[test]

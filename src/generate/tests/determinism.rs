@@ -71,8 +71,10 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
         &[Drafts::All, Drafts::All, Drafts::Model, Drafts::Ngram, Drafts::None][..],
     );
     let preemptions = std::cell::Cell::new(0);
-    proptest!(crate::ops::testing::seeded(150), |(arrivals in arrivals, (blocks, max_batch, prefix_cache, kv_cache) in setups, drafts in sources, tenants in 1..4_usize, early in 0..14, variant in proptest::sample::select(&["plain", "qwen3"][..]))| {
+    proptest!(crate::ops::testing::seeded(180), |(arrivals in arrivals, (blocks, max_batch, prefix_cache, kv_cache) in setups, drafts in sources, tenants in 1..4_usize, early in 0..14, variant in proptest::sample::select(&["plain", "qwen3", "qwen3_5", "qwen3_5", "gemma4", "lfm3"][..]))| {
         let (model, spy) = Spy::on(testing::variant(variant, fastest()));
+        // Room for a few states.
+        let blocks = blocks + model.cache_layout(false).demand.state_blocks * (blocks % 4);
         let mut rig = Rig::of(model, blocks, |options| {
             (options.max_batch, options.prefix_cache, options.kv_cache) = (max_batch, prefix_cache, kv_cache);
             options.drafts = drafts;
@@ -105,7 +107,7 @@ fn under_any_load_each_request_gets_its_solo_bits_and_every_block_comes_back() {
         }
 
         rig.core.scheduler.evict_all();
-        prop_assert_eq!(rig.pool.free(), blocks);
+        prop_assert_eq!(rig.pool.free(), rig.load.blocks);
         preemptions.set(preemptions.get() + rig.count(is_preemption));
     });
     assert!(preemptions.get() > 20, "{preemptions:?}");

@@ -3,9 +3,7 @@
 use super::gpt2::gelu;
 use crate::error::Result;
 use crate::hub::config::Config;
-use crate::model::architecture::{
-    Architecture, Embeddings, HeadKind, LayerKind, Limits, Names, Residual,
-};
+use crate::model::architecture::{Architecture, Embeddings, HeadKind, Limits, Names, Residual};
 use crate::ops::{Attention, AttentionMask, KvShape};
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
@@ -52,20 +50,19 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let context = positions.saturating_sub(embeddings.first_position());
     let vocabulary =
         config.size(&["vocab_size"], if family == "roberta" { 50_265 } else { 30_522 })?;
-    let qkv = ["attention.self.query", "attention.self.key", "attention.self.value"];
+    let qkv = &["attention.self.query", "attention.self.key", "attention.self.value"];
     let limits = Limits { context, vocabulary, width };
-    Ok(Architecture {
+    let mut bert = Architecture {
         inner: config.size(&["intermediate_size"], 3072)?,
         activation: gelu(config, "hidden_act")?,
         epsilon: config.epsilon("layer_norm_eps", 1e-12)?,
         residual: Residual::PostNorm,
-        layers: vec![LayerKind { attention, rope: None }; layers],
         embeddings,
         names: Names {
             root: if is_bert { "bert." } else { "roberta." },
             layers: "encoder.layer",
             attention_norm: "attention.output.LayerNorm",
-            qkv: qkv.map(|name| (name, width)).into(),
+            qkv,
             attention_out: "attention.output.dense",
             mlp_norm: "output.LayerNorm",
             mlp_up: "intermediate.dense",
@@ -80,5 +77,8 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
             }
         },
         ..Architecture::new(limits, KvShape { layers, heads, kv_heads: heads, head_size })
-    })
+    };
+    bert.attention_layers()
+        .for_each(|(_, layer)| (layer.attention, layer.rope) = (attention, None));
+    Ok(bert)
 }

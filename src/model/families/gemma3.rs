@@ -1,14 +1,14 @@
 //! Gemma 3's text Models. Most layers have a sliding window, and rotary positions of their own.
 
 use super::gpt2::TANH_GELUS;
-use super::llama::{self, Defaults};
+use super::llama::{self, Defaults, FULL, SLIDING};
 use crate::error::Result;
 use crate::hub::config::Config;
-use crate::model::architecture::{Activation, Architecture, LayerKind, NormKind};
+use crate::model::architecture::{Activation, Architecture, NormKind};
 use crate::model::network::rope::Frequencies;
 use crate::ops::{Attention, AttentionMask};
 
-const GEMMA3: Defaults = Defaults {
+pub(super) const GEMMA3: Defaults = Defaults {
     class: "Gemma3ForCausalLM",
     vocabulary: 262_208,
     context: 131_072,
@@ -22,13 +22,22 @@ const GEMMA3: Defaults = Defaults {
     tied: true,
 };
 
-const FULL: &str = "full_attention";
-const SLIDING: &str = "sliding_attention";
-
-pub(super) fn architecture(config: &Config) -> Result<Architecture> {
-    let mut gemma = llama::without_positions(config, &GEMMA3)?;
+/// What Gemma 3 and 4 have in common: GeGLU, scaled embeddings, and a norm on each side of each sublayer.
+pub(super) fn sandwiched(config: &Config, defaults: &Defaults) -> Result<Architecture> {
+    let mut gemma = llama::without_positions(config, defaults)?;
     config.choice("hidden_activation", &TANH_GELUS)?;
     config.require_each_of("layer_types", &[FULL, SLIDING])?;
+    gemma.scales.embedding = (gemma.limits.width as f32).sqrt();
+    gemma.names.qk_norms = Some(["self_attn.q_norm", "self_attn.k_norm"]);
+    gemma.names.mlp_norm = "pre_feedforward_layernorm";
+    gemma.names.attention_out_norm = Some("post_attention_layernorm");
+    gemma.names.mlp_out_norm = Some("post_feedforward_layernorm");
+    gemma.biases.mlp = false;
+    Ok(Architecture { activation: Activation::GeGlu, ..gemma })
+}
+
+pub(super) fn architecture(config: &Config) -> Result<Architecture> {
+    let mut gemma = sandwiched(config, &GEMMA3)?;
     for key in ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"]
     {
         config.require_unset(key)?;
@@ -38,11 +47,11 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let pattern = config.size(&["sliding_window_pattern"], 6)?;
     let window = AttentionMask::SlidingWindow(config.size(&["sliding_window"], 4096)?);
     let scale = 1.0 / config.positive("query_pre_attn_scalar", Some(256.0))?.sqrt();
-    for (index, layer) in gemma.layers.iter_mut().enumerate() {
+    for (index, layer) in gemma.attention_layers() {
         let slides =
             listed.as_ref().map_or((index + 1) % pattern != 0, |list| list[index] == SLIDING);
         let mask = if slides { window } else { AttentionMask::Causal };
-        *layer = LayerKind { attention: Attention { scale, mask }, rope: Some(slides.into()) };
+        (layer.attention, layer.rope) = (Attention { scale, mask }, Some(slides.into()));
     }
 
     let by_type = config.part(&["rope_parameters"])?;
@@ -54,12 +63,5 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
         let base = config.positive(key, Some(base))?;
         gemma.ropes.push(Frequencies::whole(config, &rope, base, gemma.shape.head_size)?);
     }
-
-    gemma.scales.embedding = (gemma.limits.width as f32).sqrt();
-    gemma.names.qk_norms = Some(["self_attn.q_norm", "self_attn.k_norm"]);
-    gemma.names.mlp_norm = "pre_feedforward_layernorm";
-    gemma.names.attention_out_norm = Some("post_attention_layernorm");
-    gemma.names.mlp_out_norm = Some("post_feedforward_layernorm");
-    gemma.biases.mlp = false;
-    Ok(Architecture { activation: Activation::GeGlu, norm: NormKind::ZeroCentredRms, ..gemma })
+    Ok(Architecture { norm: NormKind::ZeroCentredRms, ..gemma })
 }

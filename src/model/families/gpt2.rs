@@ -2,9 +2,7 @@
 
 use crate::error::Result;
 use crate::hub::config::Config;
-use crate::model::architecture::{
-    Activation, Architecture, Embeddings, HeadKind, LayerKind, Limits, Names,
-};
+use crate::model::architecture::{Activation, Architecture, Embeddings, HeadKind, Limits, Names};
 use crate::ops::{Attention, KvShape};
 
 /// Classes in transformers whose weights hold a language-model head, or can tie one.
@@ -31,20 +29,15 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let layers = config.layers(&["num_hidden_layers", "n_layer"], 12)?;
     let by_size = if config.get("scale_attn_weights")? == Some(false) { 1 } else { head_size };
     let is_by_depth = config.get("scale_attn_by_inverse_layer_idx")? == Some(true);
-    let layer = |depth: usize| {
-        let scale = 1.0 / ((by_size as f32).sqrt() * if is_by_depth { depth as f32 } else { 1.0 });
-        LayerKind { attention: Attention::causal(scale), rope: None }
-    };
     let tied = config.get("tie_word_embeddings")?.unwrap_or(true);
     let limits = Limits {
         context: config.size(&["max_position_embeddings", "n_positions"], 1024)?,
         vocabulary: config.size(&["vocab_size"], 50257)?,
         width,
     };
-    Ok(Architecture {
+    let mut gpt2 = Architecture {
         inner: config.size(&["n_inner"], 4 * width)?,
         epsilon: config.epsilon("layer_norm_epsilon", 1e-5)?,
-        layers: (1..=layers).map(layer).collect(),
         embeddings: Embeddings { tokens: "wte", positions: Some("wpe"), ..Embeddings::default() },
         names: Names {
             root: "transformer.",
@@ -52,7 +45,7 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
             final_norm: Some("ln_f"),
             layers: "h",
             attention_norm: "ln_1",
-            qkv: vec![("attn.c_attn", 3 * width)],
+            qkv: &["attn.c_attn"],
             attention_out: "attn.c_proj",
             mlp_norm: "ln_2",
             mlp_up: "mlp.c_fc",
@@ -61,5 +54,11 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
         },
         head: HeadKind::LanguageModel { names: &["lm_head"], tied },
         ..Architecture::new(limits, KvShape { layers, heads, kv_heads: heads, head_size })
-    })
+    };
+    for (index, layer) in gpt2.attention_layers() {
+        let depth = if is_by_depth { (index + 1) as f32 } else { 1.0 };
+        (layer.attention, layer.rope) =
+            (Attention::causal(1.0 / ((by_size as f32).sqrt() * depth)), None);
+    }
+    Ok(gpt2)
 }

@@ -8,6 +8,12 @@ use crate::model::architecture::{
 use crate::model::network::rope::Frequencies;
 use crate::ops::KvShape;
 
+pub(super) const FULL: &str = "full_attention";
+pub(super) const SLIDING: &str = "sliding_attention";
+
+/// Real convolutions cover 3 to 7 positions.
+const MOST_TAPS: usize = 64;
+
 /// A family's class in transformers, and its defaults for absent keys.
 pub(super) struct Defaults {
     pub class: &'static str,
@@ -46,13 +52,19 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
 /// A Llama with other `defaults`.
 pub(super) fn descendant(config: &Config, defaults: &Defaults) -> Result<Architecture> {
     let mut architecture = without_positions(config, defaults)?;
-    config.require_each_of("layer_types", &["full_attention"])?;
+    // Granite 4.0 has the second name.
+    config.require_each_of("layer_types", &[FULL, "attention"])?;
     config.choice("hidden_act", &["silu", "swish"])?;
     config.require_unset("use_sliding_window")?;
     let (rope, head_size) = (Frequencies::parameters(config)?, architecture.shape.head_size);
     let base = config.positive("rope_theta", Some(defaults.rope_base))?;
     architecture.ropes.push(Frequencies::whole(config, &rope, base, head_size)?);
     Ok(architecture)
+}
+
+/// The positions that a causal convolution covers.
+pub(super) fn taps(config: &Config, key: &str, default: usize) -> Result<usize> {
+    Ok(config.within(key, 1..=MOST_TAPS)?.unwrap_or(default))
 }
 
 /// A Llama without ropes. Every layer uses rope 0, which the caller must add.
@@ -87,18 +99,19 @@ pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<
         activation: Activation::SwiGlu,
         norm: NormKind::Rms,
         epsilon: config.epsilon("rms_norm_eps", 1e-6)?,
-        biases: Biases { qkv: attention_bias, attention_out: attention_bias, mlp: mlp_bias },
+        biases: Biases {
+            qkv: attention_bias,
+            attention_out: attention_bias,
+            mlp: mlp_bias,
+            recurrent: false,
+        },
         embeddings: Embeddings { tokens: "embed_tokens", ..Embeddings::default() },
         names: Names {
             root: "model.",
             final_norm: Some("norm"),
             layers: "layers",
             attention_norm: "input_layernorm",
-            qkv: vec![
-                ("self_attn.q_proj", shape.width()),
-                ("self_attn.k_proj", shape.kv_width()),
-                ("self_attn.v_proj", shape.kv_width()),
-            ],
+            qkv: &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
             attention_out: "self_attn.o_proj",
             mlp_norm: "post_attention_layernorm",
             mlp_gate: Some("mlp.gate_proj"),

@@ -22,8 +22,8 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let context = llama.limits.context;
     let usual = if config.mentions("sliding_window") { context } else { 4096 };
     let window = config.size(&["sliding_window"], usual)?;
-    for layer in llama.layers.iter_mut().filter(|_| window < context) {
+    for (_, layer) in llama.attention_layers().filter(|_| window < context) {
         layer.attention.mask = AttentionMask::SlidingWindow(window);
     }
-    Ok(Architecture { biases: Biases { qkv: false, attention_out: false, mlp: false }, ..llama })
+    Ok(Architecture { biases: Biases::default(), ..llama })
 }

@@ -16,7 +16,7 @@ const QWEN3: Defaults = Defaults { class: "Qwen3ForCausalLM", head_size: Some(12
 
 pub(super) fn qwen2(config: &Config) -> Result<Architecture> {
     let llama = llama::descendant(config, &QWEN2)?;
-    Ok(Architecture { biases: Biases { qkv: true, attention_out: false, mlp: false }, ..llama })
+    Ok(Architecture { biases: Biases { qkv: true, ..Biases::default() }, ..llama })
 }
 
 pub(super) fn qwen3(config: &Config) -> Result<Architecture> {

@@ -23,7 +23,7 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     // Despite its name, this list has 1 for a layer with rotary positions.
     let listed = config.for_each_layer::<u8>("no_rope_layers", llama.layers.len())?;
     let interval = config.size(&["no_rope_layer_interval"], 4)?;
-    for (index, layer) in llama.layers.iter_mut().enumerate() {
+    for (index, layer) in llama.attention_layers() {
         let has_rope = listed.as_ref().map_or((index + 1) % interval != 0, |list| list[index] != 0);
         layer.rope = has_rope.then_some(0);
     }

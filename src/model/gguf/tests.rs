@@ -29,7 +29,10 @@ fn only_a_quantized_file_keeps_16_bit_keys_and_values() {
         let model = testing::variant(name, fastest());
         let shape = model.backbone.architecture.shape;
         assert_eq!(model.precision(), precision);
-        assert_eq!(model.block_bytes(), 2 * shape.layers * shape.kv_width() * BLOCK_SIZE * bytes);
+        assert_eq!(
+            model.cache_layout(false).block_bytes(),
+            2 * shape.layers * shape.kv_width() * BLOCK_SIZE * bytes
+        );
     }
 }
 
@@ -39,7 +42,7 @@ fn a_mutated_header_is_refused_or_runs_and_never_panics() {
     let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(1);
     let copy = tempfile::NamedTempFile::with_suffix(".gguf").unwrap();
     let (mut refused, mut ran) = (0, 0);
-    for name in ["quantized", "gpt_neox", "gemma3_text", "gpt2"] {
+    for name in ["quantized", "gpt_neox", "gemma3_text", "gpt2", "qwen3_5", "gemma4", "lfm3"] {
         let path = format!("{TINY}/gguf/{name}.gguf");
         let whole = fs::read(&path).unwrap();
         let end = Header::read(path.as_ref())
@@ -78,7 +81,17 @@ fn a_mutated_header_is_refused_or_runs_and_never_panics() {
 #[ignore = "needs llama.cpp's vocabularies: run `make gguf-check`"]
 fn token_ids_are_those_of_llama_cpp_on_its_vocabulary_files() {
     let folder = std::env::var("LLAMA_CPP_MODELS").unwrap();
-    for name in ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "mpt", "refact", "starcoder"] {
+    for name in [
+        "gpt-2",
+        "llama-bpe",
+        "llama-spm",
+        "qwen2",
+        "mpt",
+        "refact",
+        "starcoder",
+        "qwen35",
+        "gemma-4",
+    ] {
         let path = |ending| Path::new(&folder).join(format!("ggml-vocab-{name}.gguf{ending}"));
         let tokenizer = Tokenizer::from_gguf(&Header::read(&path("")).unwrap()).unwrap();
         let [texts, ids] = [".inp", ".out"].map(|ending| fs::read_to_string(path(ending)).unwrap());

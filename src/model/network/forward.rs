@@ -3,17 +3,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use candle_core::Tensor;
+
+use crate::error::Result;
 use crate::model::architecture::Embeddings;
-use crate::ops::{BLOCK_SIZE, SlotMapping, TokenMask, Weights};
+use crate::ops::{BLOCK_SIZE, Epilogue, Linear, SlotMapping, TokenMask, Weights};
 
 /// One sequence's part of a generator's pass.
 pub(crate) struct SequenceInput {
     /// Tokens that are not cached yet.
     pub tokens: Vec<u32>,
-    /// The sequence's block table, with room for `tokens`.
-    pub blocks: Vec<u32>,
-    /// The position of the first of `tokens`.
-    pub start: usize,
+    /// Their positions, and the sequence's blocks.
+    pub slots: SlotMapping,
     /// The output wanted for each of the last `outputs.len()` Tokens.
     pub outputs: Vec<OutputKind>,
     pub adapter: Option<usize>,
@@ -57,6 +58,34 @@ pub(in crate::model) struct ForwardBatch {
 }
 
 impl ForwardBatch {
+    /// A `linear` layer's output for the batch's rows `x`, with the batch's weights and adapters.
+    pub(super) fn project(
+        &self,
+        linear: &dyn Linear,
+        x: &Tensor,
+        then: Epilogue,
+    ) -> Result<Tensor> {
+        if self.calibrates {
+            linear.calibrate(x)?;
+        }
+        linear.forward_adapted(x, then, self.weights, &self.adapters)
+    }
+
+    /// The batch of the wanted rows alone.
+    pub(super) fn only_wanted(&self) -> Self {
+        fn pick<T: Copy>(values: &[T], rows: &[u32]) -> Vec<T> {
+            rows.iter().filter_map(|&row| values.get(row as usize).copied()).collect()
+        }
+        Self {
+            tokens: pick(&self.tokens, &self.wanted),
+            positions: pick(&self.positions, &self.wanted),
+            segments: pick(&self.segments, &self.wanted),
+            wanted: (0..self.wanted.len() as u32).collect(),
+            adapters: pick(&self.adapters, &self.wanted),
+            ..*self
+        }
+    }
+
     pub fn of_sequences(inputs: &[SequenceInput], weights: Weights) -> (Self, Vec<SlotMapping>) {
         let (mut batch, mut mappings) = (Self { weights, ..Self::default() }, Vec::new());
         if inputs.iter().any(|input| input.adapter.is_some()) {
@@ -64,12 +93,11 @@ impl ForwardBatch {
             batch.adapters = each.collect();
         }
         for input in inputs {
-            let positions = input.start..input.start + input.tokens.len();
             batch.tokens.extend(&input.tokens);
-            batch.positions.extend(positions.clone().map(|position| position as u32));
+            batch.positions.extend(input.slots.positions.clone().map(|position| position as u32));
             let end = batch.tokens.len() as u32;
             batch.wanted.extend(end - input.outputs.len() as u32..end);
-            mappings.push(SlotMapping { positions, blocks: input.blocks.clone() });
+            mappings.push(input.slots.clone());
         }
         (batch, mappings)
     }
@@ -92,7 +120,7 @@ impl ForwardBatch {
             batch.positions.extend(ids.iter().filter_map(position));
             batch.segments.extend(segments.iter().map(|&segment| last_segment.min(segment.into())));
             let blocks = free_blocks.by_ref().take(ids.len().div_ceil(BLOCK_SIZE)).collect();
-            mappings.push(SlotMapping { positions: 0..ids.len(), blocks });
+            mappings.push(SlotMapping::new(0..ids.len(), blocks));
         }
         (batch, mappings)
     }

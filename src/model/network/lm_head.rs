@@ -113,7 +113,9 @@ impl LmHead {
         let open = (0..kinds.len() as u32).filter(|&row| kinds[row as usize].forced().is_none());
         let (mut greedy, mut rest): (Vec<u32>, Vec<u32>) =
             open.partition(|&row| kinds[row as usize] != OutputKind::Logits);
-        if !rest.is_empty() && kinds.len() <= free_rows {
+        let cap = backbone.architecture.scales.logit_cap;
+        // A cap can round two logits to one value, and a tie goes to the lower id.
+        if cap.is_some() || !rest.is_empty() && kinds.len() <= free_rows {
             rest.append(&mut greedy);
         }
         let mut outputs: Vec<Output> =
@@ -128,7 +130,9 @@ impl LmHead {
         }
         if !rest.is_empty() {
             rest.sort_unstable();
-            let all = Rc::new(table.logits(&select(&rest)?, weights)?);
+            let mut all = table.logits(&select(&rest)?, weights)?;
+            cap.inspect(|&cap| ops::soft_cap(&mut all, cap));
+            let all = Rc::new(all);
             let width = all.len() / rest.len();
             for (at, row) in rest.into_iter().enumerate() {
                 let logits = Logits { all: Rc::clone(&all), row: at * width..(at + 1) * width };

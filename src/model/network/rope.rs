@@ -2,6 +2,8 @@
 
 use std::f32::consts::TAU;
 
+use serde_json::json;
+
 use crate::error::Result;
 use crate::hub::config::Config;
 
@@ -22,12 +24,58 @@ impl Frequencies {
 
     /// [`new`](Self::new) for whole heads.
     pub fn whole(config: &Config, rope: &Config, base: f32, head_size: usize) -> Result<Self> {
+        if rope.get::<String>("rope_type")?.as_deref() == Some("proportional") {
+            return Self::proportional(config, rope, base, head_size);
+        }
         for place in [config, rope] {
             if place.positive("partial_rotary_factor", Some(1.0))? != 1.0 {
                 return Err(config.unsupported("partial_rotary_factor"));
             }
         }
         Self::new(config, rope, base, head_size, head_size)
+    }
+
+    /// A whole head's frequencies, of which only the highest share is used.
+    fn proportional(config: &Config, rope: &Config, base: f32, head_size: usize) -> Result<Self> {
+        let share: f64 = rope.within("partial_rotary_factor", 0.0..=1.0)?.unwrap_or(1.0);
+        let (base, slower) =
+            (rope.positive("rope_theta", Some(base))?, rope.positive("factor", Some(1.0))?);
+        let mut whole = Self::new(config, &Config::default(), base, head_size, head_size)?;
+        whole.0.iter_mut().for_each(|frequency| *frequency /= slower);
+        whole.0[(share * head_size as f64 / 2.0) as usize..].fill(0.0);
+        Ok(whole)
+    }
+
+    /// The ropes of the layers that see all positions and of those with a window, for these head `sizes`. By
+    /// default, the first rope is proportional with this `share`.
+    pub fn by_layer_type(config: &Config, share: f64, sizes: [usize; 2]) -> Result<Vec<Self>> {
+        let mut by_type = config.part(&["rope_parameters"])?;
+        if by_type.entries().next().is_none() {
+            let full = json!({"full_attention": {"rope_type": "proportional", "partial_rotary_factor": share}});
+            by_type = Config::new(&config.path, serde_json::from_value(full)?);
+        }
+        let each = [("full_attention", 1e6), ("sliding_attention", 1e4)].into_iter().zip(sizes);
+        each.map(|((key, base), size)| Self::whole(config, &by_type.part(&[key])?, base, size))
+            .collect()
+    }
+
+    /// How many of a head's dimensions rotate: a quarter by default. `old_key` may have that share in `config`.
+    pub fn rotary_size(
+        config: &Config,
+        rope: &Config,
+        old_key: &str,
+        head_size: usize,
+    ) -> Result<usize> {
+        let share: f64 =
+            rope.get("partial_rotary_factor")?.or(config.get(old_key)?).unwrap_or(0.25);
+        let rotary_size = (head_size as f64 * share) as usize;
+        if !(0.0..=1.0).contains(&share) || !rotary_size.is_multiple_of(2) {
+            let problem = format!(
+                "partial_rotary_factor {share} leaves no whole pairs of {head_size} dimensions"
+            );
+            return Err(config.error(problem));
+        }
+        Ok(rotary_size)
     }
 
     /// Rotates `rotary_size` of a head's dimensions, and leaves the others as they are. A `rope_theta` in
@@ -85,12 +133,21 @@ impl Frequencies {
     /// Divides each frequency by its factor, which is how a GGUF file states Llama 3's scaling. Factors that
     /// are Llama 3's own give the same bits as its `config.json`, although they were rounded on the way.
     pub fn divide(&mut self, factors: &[f32]) {
+        // A proportional rope's unused frequencies have a factor of 1e30.
+        if factors.iter().all(|&factor| factor == 1.0 || factor > 1e29) {
+            let unused = self.0.iter_mut().zip(factors).filter(|(_, factor)| **factor != 1.0);
+            return unused.for_each(|(frequency, _)| *frequency = 0.0);
+        }
         let mut llama3 = Self(self.0.clone());
         llama3.blend(factors.iter().copied().fold(1.0, f32::max), 1.0, 4.0, 8192.0);
         self.0.iter_mut().zip(factors).for_each(|(frequency, factor)| *frequency /= factor);
         if self.0.iter().zip(&llama3.0).all(|(a, b)| (a - b).abs() <= 1e-5 * a) {
             *self = llama3;
         }
+    }
+
+    pub fn pairs(&self) -> usize {
+        self.0.len()
     }
 
     /// For each of the `positions`, its cosines and then its sines.

@@ -8,6 +8,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
@@ -18,7 +19,7 @@ use crate::hub::gguf::Encoding;
 use crate::ops::{Backend, Format, Matrix, Order, Precision, Quantization, Stored};
 
 /// Maps the index of a row to where that row is stored.
-pub(in crate::model) type StoredRow = Box<dyn Fn(usize) -> usize + Send + Sync>;
+pub(in crate::model) type StoredRow = Arc<dyn Fn(usize) -> usize + Send + Sync>;
 
 pub(in crate::model) struct Checkpoint {
     /// Never empty.
@@ -26,6 +27,8 @@ pub(in crate::model) struct Checkpoint {
     /// By the names that transformers gives them.
     pub(super) tensors: BTreeMap<String, TensorInfo>,
     pub(super) container: Container,
+    /// The end of the name of a table that is read a row at a time, and so takes no memory.
+    pub on_demand: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +45,7 @@ pub(super) struct Shard {
     pub file: File,
 }
 
+#[derive(Clone)]
 pub(super) struct TensorInfo {
     /// The name in the file.
     pub name: String,
@@ -79,8 +83,12 @@ impl TensorInfo {
 
 impl Checkpoint {
     fn weights(&self) -> impl Iterator<Item = &TensorInfo> {
+        let is_loaded = |name: &str| self.on_demand.as_ref().is_none_or(|end| !name.ends_with(end));
         // Attention masks have four dimensions, and are never read.
-        self.tensors.values().filter(|info| info.shape.len() <= 2)
+        self.tensors
+            .iter()
+            .filter(move |(name, info)| info.shape.len() <= 2 && is_loaded(name))
+            .map(|(_, info)| info)
     }
 
     fn largest(&self) -> Option<&TensorInfo> {
@@ -111,6 +119,11 @@ impl Checkpoint {
 
     pub fn has(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
+    }
+
+    /// The name that a tensor has in its file.
+    pub fn stored_name(&self, name: &str) -> Option<&str> {
+        Some(&self.tensors.get(name)?.name)
     }
 
     /// Each tensor's name and shape.
@@ -185,7 +198,27 @@ pub(in crate::model) struct StoredTensor<'a> {
     encoding: Encoding,
 }
 
+/// A tensor that can still be read after its checkpoint is dropped.
+pub(in crate::model) struct DetachedTensor {
+    shard: Shard,
+    info: TensorInfo,
+    encoding: Encoding,
+}
+
+impl DetachedTensor {
+    pub fn stored(&self) -> StoredTensor<'_> {
+        StoredTensor { shard: &self.shard, info: &self.info, encoding: self.encoding }
+    }
+}
+
 impl StoredTensor<'_> {
+    pub fn detach(&self) -> Result<DetachedTensor> {
+        let Shard { path, file } = self.shard;
+        let file = file.try_clone().map_err(|error| unreadable(path, error))?;
+        let shard = Shard { path: path.clone(), file };
+        Ok(DetachedTensor { shard, info: self.info.clone(), encoding: self.encoding })
+    }
+
     pub fn count(&self) -> usize {
         self.info.count()
     }

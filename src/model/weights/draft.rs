@@ -153,8 +153,11 @@ fn sample_pass(
         calibrates,
         ..Default::default()
     };
-    let mut store = backend.kv_store(backbone.architecture.shape, blocks)?;
-    let mapping = SlotMapping { positions: 0..count, blocks: (0..blocks as u32).collect() };
+    let layout = backbone.cached.layout(backend.precision().kv_format(), true);
+    let all = blocks + layout.demand.state_blocks;
+    let mut store = backend.kv_store(&layout, all)?;
+    let mut mapping = SlotMapping::new(0..count, (0..blocks as u32).collect());
+    mapping.state.blocks = (blocks as u32..all as u32).collect();
     backbone.forward(&mut *store.begin(vec![mapping])?, &batch, || {})
 }
 

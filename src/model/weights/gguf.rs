@@ -1,15 +1,18 @@
 //! A GGUF file's tensors under transformers' names, with the rows in transformers' order.
 
+mod roles;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 
-use super::checkpoint::{Checkpoint, Container, Shard, StoredRow, TensorInfo};
+use self::roles::{Role, is_unused, roles, separate};
+use super::checkpoint::{Checkpoint, Container, Shard, TensorInfo};
 use crate::error::Result;
 use crate::hub::files::{file_error, unreadable};
 use crate::hub::gguf::Header;
-use crate::model::architecture::{Architecture, Biases, HeadKind, NormKind};
-use crate::ops::KvShape;
+use crate::model::architecture::{Architecture, Biases, HeadKind, Mixer, NormKind};
+use crate::ops::{RecurrentKind, RecurrentShape};
 
 /// Llama 3's divisors of the rotary frequencies.
 const ROPE_FACTORS: &str = "rope_freqs.weight";
@@ -23,13 +26,24 @@ pub(in crate::model) fn open(
 ) -> Result<Checkpoint> {
     let (shards, mut stored) = read_parts(paths, header)?;
     let has = |names: &[&str]| {
-        names.iter().any(|name| stored.contains_key(&format!("blk.0.{name}.bias")))
+        let mut layers =
+            stored.keys().filter_map(|name| name.strip_suffix(".bias")?.splitn(3, '.').nth(2));
+        layers.any(|layer| names.contains(&layer))
     };
     architecture.biases = Biases {
         qkv: has(&["attn_qkv", "attn_q"]),
         attention_out: has(&["attn_output"]),
         mlp: has(&["ffn_up"]),
+        recurrent: has(&["shortconv.in_proj"]),
     };
+    architecture.names.recurrent.has_log_rates = false;
+    for layer in &mut architecture.layers {
+        if let Mixer::Recurrent(RecurrentShape { kind: RecurrentKind::GatedDelta(delta), .. }) =
+            &mut layer.mixer
+        {
+            delta.has_tiled_output = true;
+        }
+    }
     architecture.names.is_transposed = false;
     let gain_shift = if architecture.norm == NormKind::ZeroCentredRms { 1.0 } else { 0.0 };
     if gain_shift != 0.0 {
@@ -41,31 +55,35 @@ pub(in crate::model) fn open(
 
     let family: String = header.metadata.get("general.architecture")?.unwrap_or_default();
     let mut tensors = BTreeMap::from_iter(stored.remove_entry(ROPE_FACTORS));
-    for Role { ours, theirs, has_bias } in roles(architecture) {
-        for suffix in ["weight"].into_iter().chain(has_bias.then_some("bias")) {
-            let name = format!("{theirs}.{suffix}");
-            let missing = || {
-                header.metadata.error(format!("there is no tensor {name}: convert the Model again"))
-            };
-            let info = stored.remove(&name).ok_or_else(missing)?;
-            let stored_row = stored_row(&family, &theirs, architecture.shape);
-            tensors.insert(format!("{ours}.{suffix}"), TensorInfo { stored_row, ..info });
+    separate(&mut stored, architecture);
+    for Role { ours, theirs, stored_row } in roles(&family, architecture) {
+        let missing = || {
+            header.metadata.error(format!("there is no tensor {theirs}: convert the Model again"))
+        };
+        let mut info = stored.remove(&theirs).ok_or_else(missing)?;
+        // The converter drops a convolution's middle dimension, which is 1.
+        if ours.ends_with(&format!(".{}.weight", architecture.names.recurrent.convolution)) {
+            info.shape.insert(info.shape.len().min(1), 1);
         }
+        tensors.insert(ours, TensorInfo { stored_row, ..info });
     }
+    let extra: usize = header.metadata.get(&format!("{family}.nextn_predict_layers"))?.unwrap_or(0);
+    stored.retain(|name, _| !is_unused(name, architecture, extra));
     // Without it the Model would run, and give wrong answers.
     if let Some(name) = stored.keys().next() {
         return Err(header
             .metadata
             .error(format!("the tensor {name} is not supported: use a Model without it")));
     }
-    let checkpoint = Checkpoint { shards, tensors, container: Container::Gguf { gain_shift } };
-    if checkpoint.has(ROPE_FACTORS) {
-        let factors =
-            checkpoint.tensor(ROPE_FACTORS, &[architecture.shape.head_size / 2])?.to_vec()?;
+    let checkpoint =
+        Checkpoint { shards, tensors, container: Container::Gguf { gain_shift }, on_demand: None };
+    // The factors are for the layers that see all positions.
+    if let Some(rope) = architecture.ropes.first_mut().filter(|_| checkpoint.has(ROPE_FACTORS)) {
+        let factors = checkpoint.tensor(ROPE_FACTORS, &[rope.pairs()])?.to_vec()?;
         if !factors.iter().all(|factor| factor.is_finite() && *factor > 0.0) {
             return Err(checkpoint.mismatch(format!("{ROPE_FACTORS} must be above 0")));
         }
-        architecture.ropes.iter_mut().for_each(|rope| rope.divide(&factors));
+        rope.divide(&factors);
     }
     Ok(checkpoint)
 }
@@ -109,75 +127,4 @@ fn read_parts(
         shards.push(Shard { path: path.clone(), file });
     }
     Ok((shards, tensors))
-}
-
-/// A layer that the network reads, by its name in transformers and in GGUF.
-struct Role {
-    ours: String,
-    theirs: String,
-    has_bias: bool,
-}
-
-fn roles(architecture: &Architecture) -> Vec<Role> {
-    let Architecture { names, embeddings, biases, .. } = architecture;
-    let norm_bias = architecture.norm == NormKind::Layer;
-    let head = match architecture.head {
-        HeadKind::LanguageModel { names, tied: false } => Some(names[0]),
-        _ => None,
-    };
-    let outer = [
-        (Some(embeddings.tokens), "token_embd", false),
-        (embeddings.positions, "position_embd", false),
-        (names.final_norm, "output_norm", norm_bias),
-        (head, "output", false),
-    ];
-    let mut each_layer = vec![
-        (Some(names.attention_norm), "attn_norm", norm_bias),
-        (names.qk_norms.map(|[queries, _]| queries), "attn_q_norm", false),
-        (names.qk_norms.map(|[_, keys]| keys), "attn_k_norm", false),
-        (Some(names.attention_out), "attn_output", biases.attention_out),
-        (names.attention_out_norm, "post_attention_norm", false),
-        (Some(names.mlp_norm), "ffn_norm", norm_bias),
-        (names.mlp_gate, "ffn_gate", biases.mlp),
-        (Some(names.mlp_up), "ffn_up", biases.mlp),
-        (Some(names.mlp_down), "ffn_down", biases.mlp),
-        (names.mlp_out_norm, "post_ffw_norm", false),
-    ];
-    let qkv =
-        if names.qkv.len() == 1 { &["attn_qkv"][..] } else { &["attn_q", "attn_k", "attn_v"] };
-    each_layer.extend(
-        names.qkv.iter().zip(qkv).map(|(&(ours, _), &theirs)| (Some(ours), theirs, biases.qkv)),
-    );
-
-    let mut roles = Vec::new();
-    let mut add = |our_prefix: &str, their_prefix: &str, list: &[(Option<&str>, &str, bool)]| {
-        roles.extend(list.iter().filter_map(|&(ours, theirs, has_bias)| {
-            Some(Role {
-                ours: format!("{our_prefix}{}", ours?),
-                theirs: format!("{their_prefix}{theirs}"),
-                has_bias,
-            })
-        }));
-    };
-    add("", "", &outer);
-    for index in 0..architecture.layers.len() {
-        add(&format!("{}.{index}.", names.layers), &format!("blk.{index}."), &each_layer);
-    }
-    roles
-}
-
-/// Where llama.cpp's converter has moved each row of the `layer`, if it moves any.
-fn stored_row(family: &str, layer: &str, shape: KvShape) -> Option<StoredRow> {
-    let (size, half) = (shape.head_size, shape.head_size / 2);
-    match (family, layer.rsplit('.').next()?) {
-        // The two dimensions that rotate together become neighbours.
-        ("llama" | "granite" | "smollm3", "attn_q" | "attn_k") => {
-            Some(Box::new(move |row| row - row % size + row % half * 2 + row % size / half))
-        }
-        // All queries come first, then all keys, then all values.
-        ("gptneox", "attn_qkv") => Some(Box::new(move |row| {
-            row / size % 3 * shape.width() + row / (3 * size) * size + row % size
-        })),
-        _ => None,
-    }
 }

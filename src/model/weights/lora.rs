@@ -213,12 +213,15 @@ impl Lora {
         let (mut unused, names) = (self.checkpoint.shapes(), &base.names);
         let has_root =
             unused.keys().any(|name| name.starts_with(&format!("{WRAPPER}{}", names.root)));
-        let (root, projections) = (if has_root { names.root } else { "" }, base.projections());
-        let mut updates = Vec::new();
+        let root = if has_root { names.root } else { "" };
+        let (mut updates, shapes) = (Vec::new(), unused.clone());
         for index in 0..base.layers.len() {
-            for projection in projections.iter() {
-                let layer = format!("{root}{}.{index}", names.layers);
-                updates.push(self.update(&layer, projection, &mut unused)?);
+            for projection in base.projections(index).iter() {
+                let prefix = match projection.is_outside_layers {
+                    true => root.into(),
+                    false => format!("{root}{}.{index}.", names.layers),
+                };
+                updates.push(self.update(&prefix, projection, &shapes, &mut unused)?);
             }
         }
         match unused.keys().next() {
@@ -235,20 +238,25 @@ impl Lora {
     /// The update to a fused `projection`: its parts' `lora_A` stacked, and their `lora_B` block-diagonal.
     fn update(
         &self,
-        layer: &str,
+        prefix: &str,
         projection: &Projection,
+        shapes: &BTreeMap<String, Vec<usize>>,
         unused: &mut BTreeMap<String, Vec<usize>>,
     ) -> Result<Option<LowRank>> {
         let (inputs, mut down, mut up_rows) = (projection.inputs, Vec::new(), Vec::new());
         for &(part, outputs) in &projection.parts {
-            let name = format!("{layer}.{part}");
+            let name = format!("{prefix}{part}");
             let [a, b] = ["A", "B"].map(|matrix| format!("{WRAPPER}{name}.lora_{matrix}.weight"));
-            let Some(a_shape) = unused.remove(&a) else {
+            let mut shape_of = |name| {
+                unused.remove(name);
+                shapes.get(name).cloned()
+            };
+            let Some(a_shape) = shape_of(&a) else {
                 up_rows.extend(vec![Vec::new(); outputs]);
                 continue;
             };
             let rank = a_shape.first().copied().unwrap_or(0);
-            let b_shape = unused.remove(&b).unwrap_or_default();
+            let b_shape = shape_of(&b).unwrap_or_default();
             if a_shape != [rank, inputs] || b_shape != [outputs, rank] {
                 return Err(self.error(format!(
                     "the matrices for {name} are {a_shape:?} and {b_shape:?}, but this base has \
@@ -260,7 +268,13 @@ impl Lora {
                     format!("{name} has rank {rank}, outside 1 to {HIGHEST_RANK}: {MERGE}");
                 return Err(self.error(problem));
             }
-            let (earlier_ranks, scale) = (down.len() / inputs, self.config.scale(&name, rank));
+            // Patterns are matched against the layer's name in the base, which may be a multimodal Model.
+            let stored = self
+                .checkpoint
+                .stored_name(&a)
+                .and_then(|a| a.strip_prefix(WRAPPER)?.strip_suffix(".lora_A.weight"));
+            let (earlier_ranks, scale) =
+                (down.len() / inputs, self.config.scale(stored.unwrap_or(&name), rank));
             down.extend(self.checkpoint.tensor(&a, &a_shape)?.to_vec()?);
             for row in self.checkpoint.tensor(&b, &b_shape)?.to_vec()?.chunks(rank) {
                 let scaled = row.iter().map(|value| value * scale);
@@ -268,6 +282,11 @@ impl Lora {
             }
         }
         let rank = down.len() / inputs;
+        if let Some(input_of) = &projection.input_of {
+            for (at, value) in down.clone().into_iter().enumerate() {
+                down[at - at % inputs + input_of(at % inputs)] = value;
+            }
+        }
         up_rows.iter_mut().for_each(|row| row.resize(rank, 0.0));
         Ok((rank > 0).then(|| LowRank { rank, down, up: projection.reorder(up_rows.concat()) }))
     }

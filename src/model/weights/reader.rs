@@ -1,36 +1,55 @@
 //! Building a backend's layers from a checkpoint's tensors.
 
+use std::sync::Arc;
+
 use super::checkpoint::{Checkpoint, StoredRow, StoredTensor};
 use crate::error::Result;
 use crate::ops::{Backend, Format, Linear, Matrix, Order, Quantization, Stored, Table};
 
 /// Stored linear layers with the same input, which run as one.
-pub(in crate::model) struct Projection<'a> {
+pub(in crate::model) struct Projection {
     /// Each layer's name and number of outputs. Several parts must be stored outputs by inputs.
     pub parts: Vec<(&'static str, usize)>,
     pub inputs: usize,
+    /// Fewer than the parts have, if `stored_row` picks some of their rows.
+    pub outputs: usize,
     pub biased: bool,
     pub order: Order,
     /// Maps our output index to the stored one, if the orders differ.
-    pub stored_row: Option<&'a StoredRow>,
+    pub stored_row: Option<StoredRow>,
+    /// Maps transformers' input index to ours, if the orders may differ. The weights have ours already.
+    pub input_of: Option<StoredRow>,
+    /// Whether the names follow the backbone's root, and not a layer's prefix.
+    pub is_outside_layers: bool,
 }
 
-impl Projection<'_> {
+impl Projection {
     /// One layer with the defaults of PyTorch's `Linear`.
     pub fn plain(name: &'static str, inputs: usize, outputs: usize) -> Self {
         let (parts, order) = (vec![(name, outputs)], Order::OutputsByInputs);
-        Self { parts, inputs, biased: true, order, stored_row: None }
+        let (stored_row, input_of) = (None, None);
+        Self {
+            parts,
+            inputs,
+            outputs,
+            biased: true,
+            order,
+            stored_row,
+            input_of,
+            is_outside_layers: false,
+        }
     }
 
-    pub fn outputs(&self) -> usize {
-        self.parts.iter().map(|(_, outputs)| outputs).sum()
+    /// Only `count` outputs, from `first` on.
+    pub fn rows(self, first: usize, count: usize) -> Self {
+        Self { outputs: count, stored_row: Some(Arc::new(move |row| first + row)), ..self }
     }
 
-    /// Puts `values`, which have a row for each stored output, into our order.
+    /// Our rows of `values`, which have a row for each stored output.
     pub fn reorder(&self, values: Vec<f32>) -> Vec<f32> {
-        let Some(stored_row) = self.stored_row else { return values };
-        let width = values.len() / self.outputs();
-        let rows = (0..self.outputs()).flat_map(|row| &values[stored_row(row) * width..][..width]);
+        let Some(stored_row) = &self.stored_row else { return values };
+        let width = values.len() / self.parts.iter().map(|(_, outputs)| outputs).sum::<usize>();
+        let rows = (0..self.outputs).flat_map(|row| &values[stored_row(row) * width..][..width]);
         rows.copied().collect()
     }
 }
@@ -65,6 +84,11 @@ impl<'a> Reader<'a> {
         self.checkpoint.tensor(&self.full_name(name, "weight", "gamma"), shape)
     }
 
+    /// A tensor whose `name` has no suffix.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'a>> {
+        self.checkpoint.tensor(&format!("{}{name}", self.prefix), shape)
+    }
+
     pub fn bias(&self, name: &str, length: usize) -> Result<Vec<f32>> {
         self.checkpoint.tensor(&self.full_name(name, "bias", "beta"), &[length])?.to_vec()
     }
@@ -86,21 +110,21 @@ impl<'a> Reader<'a> {
             }
         }
         let values = &Fused { projection, parts: weights };
-        let weight = Matrix { values, inputs, outputs: projection.outputs(), order };
+        let weight = Matrix { values, inputs, outputs: projection.outputs, order };
         self.backend.linear(weight, biased.then(|| projection.reorder(bias)))
     }
 }
 
 /// A projection's weights: its parts concatenated, with the rows in our order.
 struct Fused<'a> {
-    projection: &'a Projection<'a>,
+    projection: &'a Projection,
     parts: Vec<StoredTensor<'a>>,
 }
 
 impl Fused<'_> {
     /// The part that has our `row`, and the row's index there.
     fn locate(&self, row: usize) -> (&StoredTensor<'_>, usize) {
-        let mut row = self.projection.stored_row.map_or(row, |stored_row| stored_row(row));
+        let mut row = self.projection.stored_row.as_ref().map_or(row, |stored_row| stored_row(row));
         for (part, (_, outputs)) in self.parts.iter().zip(&self.projection.parts) {
             if row < *outputs {
                 return (part, row);
@@ -123,7 +147,7 @@ impl Fused<'_> {
 
 impl Stored for Fused<'_> {
     fn read(&self, start: usize, out: &mut [f32]) -> Result<()> {
-        let Projection { inputs, stored_row, .. } = *self.projection;
+        let Projection { inputs, ref stored_row, .. } = *self.projection;
         let Some(stored_row) = stored_row else { return self.read_stored(start, out) };
         // Backends read whole rows.
         let mut rows = (start / inputs..).zip(out.chunks_mut(inputs));

@@ -18,6 +18,27 @@ use crate::ops::Format;
 /// The format's own limit on a header.
 const LARGEST_HEADER: u64 = 100_000_000;
 
+/// The parts of a checkpoint that text never passes through: other media's, and the multi-token head.
+const UNUSED: [&str; 7] = [
+    "vision_tower",
+    "visual",
+    "audio_tower",
+    "multi_modal_projector",
+    "embed_vision",
+    "embed_audio",
+    "mtp",
+];
+
+/// The name that a tensor, or an adapter's, would have in a checkpoint of text alone. `None` if it would not be there.
+fn text_name(name: &str) -> Option<String> {
+    let mut parts = name.split('.').skip_while(|part| ["base_model", "model"].contains(part));
+    let is_used = parts.next().is_none_or(|first| !UNUSED.contains(&first));
+    // transformers renames LFM3's gate as it loads, and so adapters have the other name.
+    is_used.then(|| {
+        name.replacen("language_model.", "", 1).replace("self_attn.g_proj.", "self_attn.gate_proj.")
+    })
+}
+
 /// `paths` must not be empty. Of two tensors with one name, the later is used.
 pub(in crate::model) fn open(paths: &[PathBuf]) -> Result<Checkpoint> {
     let (mut shards, mut tensors) = (Vec::new(), BTreeMap::new());
@@ -32,14 +53,16 @@ pub(in crate::model) fn open(paths: &[PathBuf]) -> Result<Checkpoint> {
                 other => Err(other.to_string()),
             };
             let (start, shape) = (data_start + info.data_offsets.0 as u64, info.shape.clone());
-            tensors.insert(
-                name.clone(),
-                TensorInfo { name, shard, start, shape, encoding, stored_row: None },
-            );
+            if let Some(ours) = text_name(&name) {
+                tensors.insert(
+                    ours,
+                    TensorInfo { name, shard, start, shape, encoding, stored_row: None },
+                );
+            }
         }
         shards.push(Shard { path: path.clone(), file });
     }
-    Ok(Checkpoint { shards, tensors, container: Container::Safetensors })
+    Ok(Checkpoint { shards, tensors, container: Container::Safetensors, on_demand: None })
 }
 
 /// The header, and where the data starts.

@@ -12,44 +12,60 @@ use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use super::Cpu;
 use super::attention::{self, Block, MOST_QUERIES, Queries};
 use super::custom::{apply, apply_with};
+use super::gate::gated;
 use super::memory::Buffer;
+use super::recurrence::Recurrent;
 use super::shared::{Shared, Unwritten};
 use super::simd::{LANES, Line};
 use crate::error::{InferenceError, Result};
+use crate::ops::cache_layout::KvRegion;
 use crate::ops::reference::gather;
 use crate::ops::{
-    Attention, AttentionMask, BLOCK_SIZE, Format, KvShape, KvStore, Pass, SlotMapping,
+    Attention, AttentionMask, BLOCK_SIZE, CacheLayout, Format, GateFunction, KvStore, Pass,
+    SlotMapping,
 };
 
-/// Laid out `[block][layer][key head][keys, values]`, so unused blocks are never touched.
+/// Block after block, so unused blocks are never touched. A layer's part of a block is `[key head][keys, values]`.
 pub(super) struct KvPool {
     cpu: Cpu,
-    shape: KvShape,
+    layout: CacheLayout,
     lines: Buffer<Line>,
-    /// `[block][layer][key head]`: see [`Block::heed`].
+    /// One for each `head_lines` of the `lines`: see [`Block::heed`].
     heed: Vec<AtomicU32>,
+    /// The lines of the smallest key head in a block.
+    head_lines: usize,
 }
 
 impl KvPool {
-    pub fn new(cpu: &Cpu, shape: KvShape, blocks: usize) -> Result<Self> {
-        let lines = Buffer::lazy(
-            blocks * shape.block_bytes(cpu.precision.kv_format()) / size_of::<Line>(),
-        )?;
-        let heed = (0..blocks * shape.layers * shape.kv_heads).map(|_| AtomicU32::new(0)).collect();
-        Ok(Self { cpu: cpu.clone(), shape, lines, heed })
+    pub fn new(cpu: &Cpu, layout: &CacheLayout, blocks: usize) -> Result<Self> {
+        let lines = Buffer::lazy(blocks * layout.block_words / LANES)?;
+        let heads = layout.kv.iter().map(|region| region.words / region.shape.kv_heads);
+        let head_lines = heads.min().unwrap_or(layout.block_words) / LANES;
+        let heed = (0..lines.len().div_ceil(head_lines)).map(|_| AtomicU32::new(0)).collect();
+        Ok(Self { cpu: cpu.clone(), layout: layout.clone(), lines, heed, head_lines })
     }
 }
 
 impl KvStore for KvPool {
+    fn copy(&mut self, from: u32, to: u32) -> Result<()> {
+        let length = self.layout.block_words / LANES;
+        let start = from as usize * length;
+        self.lines.copy_within(start..start + length, to as usize * length);
+        Ok(())
+    }
+
     fn begin(&mut self, sequences: Vec<SlotMapping>) -> Result<Box<dyn Pass + '_>> {
         // Tasks run unsynchronised, which is sound only if each written block is used by one sequence alone.
         let (mut written, mut read) = (HashSet::new(), HashSet::new());
         let mut exclusive = true;
-        for SlotMapping { positions, blocks } in &sequences {
-            let used = &blocks[..positions.end.div_ceil(BLOCK_SIZE)];
-            let (old, new) = used.split_at(positions.start / BLOCK_SIZE);
-            read.extend(old.iter().copied());
-            exclusive &= new.iter().all(|&block| written.insert(block));
+        for mapping in &sequences {
+            for table in 0..=mapping.windowed.len() {
+                let (old, new) =
+                    mapping.table(table).split_at(mapping.positions.start / BLOCK_SIZE);
+                read.extend(old.iter().copied());
+                exclusive &= new.iter().all(|&block| written.insert(block));
+            }
+            exclusive &= mapping.state.blocks.iter().all(|&block| written.insert(block));
         }
         if !exclusive || !written.is_disjoint(&read) {
             return Err(InferenceError::GenerationError(
@@ -62,17 +78,19 @@ impl KvStore for KvPool {
             (end - mapping.positions.len(), mapping)
         };
         let sequences = sequences.into_iter().map(with_row).collect();
-        let (cpu, shape, heed) = (&self.cpu, self.shape, &self.heed);
+        let (cpu, layout, heed, head_lines) =
+            (&self.cpu, &self.layout, &self.heed, self.head_lines);
         let lines = Shared::new(&mut self.lines);
-        Ok(Box::new(PoolPass { cpu, shape, lines, heed, sequences, rough: false }))
+        Ok(Box::new(PoolPass { cpu, layout, lines, heed, head_lines, sequences, rough: false }))
     }
 }
 
 struct PoolPass<'a> {
     cpu: &'a Cpu,
-    shape: KvShape,
+    layout: &'a CacheLayout,
     lines: Shared<'a, Line>,
     heed: &'a [AtomicU32],
+    head_lines: usize,
     /// Each sequence, with its first row.
     sequences: Vec<(usize, SlotMapping)>,
     rough: bool,
@@ -80,8 +98,35 @@ struct PoolPass<'a> {
 
 impl Pass for PoolPass<'_> {
     fn attend(&mut self, layer: usize, qkv: &Tensor, attention: Attention) -> Result<Tensor> {
-        let widths = [self.shape.qkv_width(), self.shape.width()];
-        apply("attention", qkv, widths, |qkv| self.run(layer, qkv, attention))
+        let region = &self.layout.kv[layer];
+        let stores = qkv.dim(1)? != region.shape.width();
+        let width = if stores { region.shape.qkv_width() } else { region.shape.width() };
+        apply("attention", qkv, [width, region.shape.width()], |qkv| {
+            self.run(region, qkv, stores, attention)
+        })
+    }
+
+    fn recur(&mut self, layer: usize, x: &Tensor) -> Result<Tensor> {
+        let Self { cpu, layout, lines: pool, sequences, .. } = &*self;
+        let (region, block_words) = (&layout.states[layer], layout.block_words);
+        apply("recurrence", x, region.layer.shape.widths(), |x| {
+            Recurrent { cpu, region, pool, block_words, sequences, x }.run()
+        })
+    }
+
+    fn gate(&mut self, x: &Tensor, gates: &Tensor, function: GateFunction) -> Result<Tensor> {
+        let widths = [gates.dim(1)?, x.dim(1)?];
+        apply_with("gate", gates, Some(x), widths, |gates, x| gated(self.cpu, x, gates, function))
+    }
+
+    fn keep_rows(&mut self, rows: &[u32]) -> bool {
+        let before = |row: usize| rows.partition_point(|&kept| (kept as usize) < row);
+        self.sequences.retain_mut(|(row, SlotMapping { positions, .. })| {
+            let (first, end) = (before(*row), before(*row + positions.len()));
+            (*row, positions.start) = (first, positions.end - (end - first));
+            end > first
+        });
+        true
     }
 
     fn add_scaled(&mut self, x: &Tensor, scale: f32, onto: Option<&Tensor>) -> Result<Tensor> {
@@ -103,20 +148,30 @@ impl Pass for PoolPass<'_> {
 /// One key head of one sequence.
 #[derive(Clone, Copy)]
 struct Head<'a> {
-    layer: usize,
+    region: &'a KvRegion,
     kv_head: usize,
     /// The row of the first new position.
     row: usize,
     mapping: &'a SlotMapping,
 }
 
+impl Head<'_> {
+    /// Lines that the head's keys take in a block. Its values take as many.
+    #[inline(always)]
+    fn half(&self) -> usize {
+        self.region.words / (2 * LANES * self.region.shape.kv_heads)
+    }
+}
+
 impl PoolPass<'_> {
-    fn run(&self, layer: usize, qkv: &[f32], Attention { scale, mask }: Attention) -> Vec<f32> {
-        let Self { cpu, shape, .. } = self;
+    /// `qkv` has keys and values only if the layer `stores` them.
+    fn run(&self, region: &KvRegion, qkv: &[f32], stores: bool, attention: Attention) -> Vec<f32> {
+        let (cpu, shape, Attention { scale, mask }) = (self.cpu, region.shape, attention);
+        let qkv_width = if stores { shape.qkv_width() } else { shape.width() };
         let group = shape.heads / shape.kv_heads;
         let mut heads = Vec::new();
         for &(row, ref mapping) in &self.sequences {
-            heads.extend((0..shape.kv_heads).map(|kv_head| Head { layer, kv_head, row, mapping }));
+            heads.extend((0..shape.kv_heads).map(|kv_head| Head { region, kv_head, row, mapping }));
         }
         // A task takes many queries of one key head, to read the keys once, but not so many that threads idle.
         let rows = self.sequences.last().map_or(0, |(row, last)| row + last.positions.len());
@@ -128,13 +183,13 @@ impl PoolPass<'_> {
         }
         // Keys and values that several tasks share are all written before any is read.
         let alone = tasks.len() == heads.len();
-        if !alone {
+        if stores && !alone {
             cpu.pool.run(heads.len(), |at| self.write(heads[at], qkv));
         }
         let fill = |out: Unwritten| {
             cpu.pool.run(tasks.len(), |task| {
                 let (head, numbers) = tasks[task].clone();
-                if alone {
+                if stores && alone {
                     self.write(head, qkv);
                 }
                 let (Head { kv_head, row, mapping, .. }, size) = (head, shape.head_size);
@@ -152,7 +207,7 @@ impl PoolPass<'_> {
                 let mut vectors = [&[][..]; MOST_QUERIES];
                 let [mut seen, mut passed] = [[0; MOST_QUERIES]; 2];
                 for (index, q) in numbers.clone().enumerate() {
-                    vectors[index] = &qkv[at(shape.qkv_width(), q)..][..size];
+                    vectors[index] = &qkv[at(qkv_width, q)..][..size];
                     let Range { start, end } = visible(q);
                     (passed[index], seen[index]) = (start.saturating_sub(skipped), end - skipped);
                 }
@@ -175,29 +230,22 @@ impl PoolPass<'_> {
         unsafe { Unwritten::fill(rows * shape.width(), fill) }
     }
 
-    /// Lines that one head's keys take in a block. Its values take as many.
+    /// The first line of `head` in its sequence's block number `index`.
     #[inline(always)]
-    fn half(&self) -> usize {
-        self.shape.head_size.next_multiple_of(LANES) * self.cpu.precision.kv_format().bytes()
-            / size_of::<f32>()
-    }
-
-    /// The index into `[block][layer][key head]` of `head` in its sequence's block number `index`.
-    #[inline(always)]
-    fn number(&self, head: Head, index: usize) -> usize {
-        let KvShape { layers, kv_heads, .. } = self.shape;
-        (head.mapping.blocks[index] as usize * layers + head.layer) * kv_heads + head.kv_head
+    fn start(&self, head: Head, index: usize) -> usize {
+        let block = head.mapping.table(head.region.table)[index] as usize;
+        (block * self.layout.block_words + head.region.offset) / LANES
+            + head.kv_head * 2 * head.half()
     }
 
     /// The head's blocks at `indices`. Call it only after they are written.
     fn blocks(&self, head: Head, indices: Range<usize>) -> Vec<Block<'_>> {
         let block = |index| {
-            let (number, half) = (self.number(head, index), self.half());
+            let (start, half) = (self.start(head, index), head.half());
             // SAFETY: only one task writes this key head of this sequence's blocks (see `begin`), and
             // it has finished doing so.
-            let (keys, values) =
-                unsafe { self.lines.get(number * 2 * half, 2 * half) }.split_at(half);
-            Block { keys, values, heed: &self.heed[number] }
+            let (keys, values) = unsafe { self.lines.get(start, 2 * half) }.split_at(half);
+            Block { keys, values, heed: &self.heed[start / self.head_lines] }
         };
         indices.map(block).collect()
     }
@@ -211,16 +259,16 @@ impl PoolPass<'_> {
 
     /// Stores the head's new keys and values, in the form that `narrow` gives them.
     fn write_as<T: Pod>(&self, head: Head, qkv: &[f32], narrow: impl Fn(Line) -> [T; LANES]) {
-        let (shape, half) = (self.shape, self.half());
+        let (shape, half) = (head.region.shape, head.half());
         let narrow = |part: &[f32]| {
             narrow(part.try_into().unwrap_or_else(|_| {
                 std::array::from_fn(|lane| part.get(lane).copied().unwrap_or(0.0))
             }))
         };
         for (row, position) in (head.row..).zip(head.mapping.positions.clone()) {
-            let (number, slot) = (self.number(head, position / BLOCK_SIZE), position % BLOCK_SIZE);
+            let (start, slot) = (self.start(head, position / BLOCK_SIZE), position % BLOCK_SIZE);
             // SAFETY: `begin` checked that no other sequence uses this block.
-            let block = unsafe { self.lines.get_mut(number * 2 * half, 2 * half) };
+            let block = unsafe { self.lines.get_mut(start, 2 * half) };
             let panels: &mut [[T; LANES]] = bytemuck::cast_slice_mut(block);
             let (keys, values) = panels.split_at_mut(panels.len() / 2);
             let row = &qkv[row * shape.qkv_width() + head.kv_head * shape.head_size..];

@@ -49,6 +49,15 @@ pub(crate) fn softmax_weights(logits: &[f32], temperature: f64) -> Vec<f32> {
     })
 }
 
+/// Replaces each logit by `cap × tanh(logit / cap)`. A logit that is not finite becomes NaN.
+pub(crate) fn soft_cap(logits: &mut [f32], cap: f32) {
+    vectorize!(Isa::detect(), |s| for chunk in logits.chunks_mut(LANES) {
+        let x = s.load_or(chunk, 0.0);
+        let below = s.logistic_times(s.splat(2.0 * cap), s.mul(x, s.splat(2.0 / cap)));
+        s.store(s.add(s.sub(s.splat(cap), below), s.sub(x, x)), chunk);
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,8 +9,8 @@ const ROWS_PER_TASK: usize = 8;
 
 pub(super) struct Rotation {
     pub shape: KvShape,
-    /// For the queries and for the keys.
-    pub norms: Option<[RowNorm; 2]>,
+    /// For the queries, the keys and the values, as far as they have one.
+    pub norms: Vec<RowNorm>,
 }
 
 impl Rotation {
@@ -32,10 +32,13 @@ impl Rotation {
         let KvShape { heads, kv_heads, head_size, .. } = self.shape;
         let (cosines, sines) = angles.split_at(head_size / 2);
         out.copy_from_slice(qkv);
-        for (head, out) in out.chunks_mut(head_size).take(heads + kv_heads).enumerate() {
-            if let Some(norms) = &self.norms {
-                let x = &qkv[head * head_size..][..head_size];
-                norms[usize::from(head >= heads)].row(s, x, out);
+        for (head, out) in out.chunks_mut(head_size).enumerate() {
+            let part = usize::from(head >= heads) + usize::from(head >= heads + kv_heads);
+            if let Some(norm) = self.norms.get(part) {
+                norm.row(s, &qkv[head * head_size..][..head_size], out);
+            }
+            if part == 2 {
+                continue;
             }
             let (low, high) = out.split_at_mut(head_size / 2);
             for ((x, y), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {

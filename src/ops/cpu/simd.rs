@@ -258,6 +258,24 @@ pub(super) trait Simd: Copy {
         self.logistic_times(x, self.sub(self.splat(0.0), x))
     }
 
+    #[inline(always)]
+    fn sigmoid(self, x: Self::F) -> Self::F {
+        self.logistic_times(self.splat(1.0), self.sub(self.splat(0.0), x))
+    }
+
+    /// ln(1 + eˣ), as max(x, 0) + ln(1 + u) with u = exp(-|x|). That logarithm is 2 atanh(u / (2 + u)), by its series.
+    #[inline(always)]
+    fn softplus(self, x: Self::F) -> Self::F {
+        let zero = self.splat(0.0);
+        let u = self.exp(self.sub(zero, self.abs(x)));
+        let z = self.div(u, self.add(self.splat(2.0), u));
+        let mut series = self.splat(2.0 / 15.0);
+        for odd in [13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
+            series = self.fma(series, self.mul(z, z), self.splat(2.0 / odd));
+        }
+        self.fma(series, z, self.if_less(zero, x, x, zero))
+    }
+
     /// `x / (1 + exp(power))`.
     #[inline(always)]
     fn logistic_times(self, x: Self::F, power: Self::F) -> Self::F {
@@ -400,6 +418,14 @@ mod tests {
                 assert!((f64::from(gelu(x)) - exact).abs() < 1e-6, "{x} on {}", isa.name());
             }
             assert!(gelu(f32::NAN).is_nan());
+        }
+    }
+
+    #[test]
+    fn softplus_is_within_a_millionth_of_its_value() {
+        for x in (-700..700).map(|step| step as f32 / 10.0) {
+            let ours = vectorize!(Isa::detect(), |s| s.line(s.softplus(s.splat(x))))[0];
+            assert!((f64::from(ours) / f64::from(x).exp().ln_1p() - 1.0).abs() < 1e-6, "{x}");
         }
     }
 

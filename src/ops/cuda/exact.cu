@@ -4,4 +4,5 @@
 
 #include "exact/attention.cuh"
 #include "exact/product.cuh"
+#include "exact/recurrence.cuh"
 #include "exact/rows.cuh"

@@ -2,6 +2,7 @@
 
 pub(super) mod attention;
 pub(super) mod product;
+pub(super) mod recurrence;
 #[cfg(test)]
 mod tests;
 pub(super) mod weights;

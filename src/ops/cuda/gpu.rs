@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::Tensor;
 
-use super::launch::Driver;
+use super::exact::attention::LARGEST_EXACT_HEAD;
+use super::launch::{Driver, LARGEST_HEAD};
 use super::recorder::Recorder;
 use crate::error::Result;
 use crate::ops::reference::Reference;
@@ -29,12 +30,16 @@ impl Gpu {
         Self { pass, is_exact, plain: Reference::new(device) }
     }
 
+    pub fn largest_head(&self) -> usize {
+        if self.is_exact { LARGEST_EXACT_HEAD } else { LARGEST_HEAD }
+    }
+
     pub fn pass(&self) -> MutexGuard<'_, Recorder> {
         self.pass.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn fixed(&self, tensor: Tensor) -> Result<Fixed> {
-        Ok(Fixed { address: self.pass().address_of_fixed(&tensor)?, _tensor: tensor })
+        Ok(Fixed { address: self.pass().address_of_fixed(&tensor)?, tensor })
     }
 
     pub fn vector(&self, values: Vec<f32>) -> Result<Fixed> {
@@ -45,7 +50,7 @@ impl Gpu {
 /// Device memory that lives as long as its layer.
 pub(super) struct Fixed {
     pub address: u64,
-    _tensor: Tensor,
+    pub tensor: Tensor,
 }
 
 pub(super) fn or_null(memory: &Option<Fixed>) -> u64 {

@@ -124,7 +124,7 @@ pub(super) fn split(rows: usize, inputs: usize) -> Option<usize> {
 /// The kernel's `RowMapping` for each row, padded to the bucket, and the block tables that they index.
 pub(super) fn row_mappings(sequences: &[SlotMapping]) -> (Vec<[u32; 3]>, Vec<u32>) {
     let (mut rows, mut tables) = (Vec::new(), Vec::new());
-    for SlotMapping { positions, blocks } in sequences {
+    for SlotMapping { positions, blocks, .. } in sequences {
         let row = |position| [position, positions.start, tables.len()].map(|n| n as u32);
         rows.extend(positions.clone().map(row));
         tables.extend_from_slice(&blocks[..positions.end.div_ceil(BLOCK_SIZE)]);
@@ -156,10 +156,7 @@ mod tests {
 
     #[test]
     fn each_row_knows_its_position_and_its_table() {
-        let sequences = [
-            SlotMapping { positions: 15..17, blocks: vec![7, 3, 9] },
-            SlotMapping { positions: 0..1, blocks: vec![5] },
-        ];
+        let sequences = [SlotMapping::new(15..17, vec![7, 3, 9]), SlotMapping::new(0..1, vec![5])];
         let expected = vec![[15, 15, 0], [16, 15, 0], [0, 0, 2], [NONE, 0, 0]];
         assert_eq!(row_mappings(&sequences), (expected, vec![7, 3, 5]));
     }

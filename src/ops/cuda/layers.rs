@@ -173,8 +173,8 @@ impl Norm for RowNorm {
 pub(super) struct Rotation {
     pub gpu: Gpu,
     pub shape: KvShape,
-    /// For the queries and for the keys.
-    pub gains: [Option<Fixed>; 2],
+    /// For the queries, the keys and the values.
+    pub gains: [Option<Fixed>; 3],
     pub epsilon: f32,
 }
 
@@ -184,10 +184,23 @@ impl Rotary for Rotation {
         let KvShape { heads, kv_heads, head_size, .. } = self.shape;
         let angles = pass.input(bytemuck::cast_slice(angles), bucket(rows) * head_size);
         let (qkv, (y, out)) = (pass.operand(qkv, [rows, width])?, pass.output(rows, width)?);
-        let [queries, keys] = self.gains.each_ref().map(or_null);
-        let words =
-            words![out, qkv, angles, queries, keys, heads, kv_heads, head_size, self.epsilon];
-        pass.kernel(if self.gpu.is_exact { "exact_rotate" } else { "rotate" }, bucket(rows), words);
+        let [queries, keys, values] = self.gains.each_ref().map(or_null);
+        let words = words![
+            out,
+            qkv,
+            angles,
+            queries,
+            keys,
+            heads,
+            kv_heads,
+            head_size,
+            self.epsilon,
+            values
+        ];
+        match self.gpu.is_exact {
+            true => pass.kernel("exact_rotate", bucket(rows), words),
+            false => pass.kernel("rotate", bucket(rows), &words[..words.len() - 1]),
+        }
         Ok(y)
     }
 }

@@ -6,7 +6,7 @@ use super::host::{FREE_MEMORY, GRAPHS, NOTED, exact_on_host, on_host};
 use super::testing::Bench;
 use super::*;
 use crate::model::testing::{TINY, TableCall, load, logits, tokens, try_load, variant, with_gate};
-use crate::ops::testing::{assert_close, noise, reference};
+use crate::ops::testing::{assert_close, noise, reference, uniform};
 use crate::ops::{BLOCK_SIZE, Epilogue, Order, SlotMapping, Weights, argmax};
 use crate::{Drafts, Engine, EngineOptions, Request};
 
@@ -78,8 +78,12 @@ fn rotary_positions_with_and_without_head_norms() {
     for (head_size, normed) in [(2, false), (10, true), (130, false), (130, true)] {
         let shape = KvShape { layers: 1, heads: 6, kv_heads: 2, head_size };
         check(|bench| {
-            let norms =
-                HeadNorms { queries: noise(3, head_size), keys: noise(4, head_size), epsilon: 0.1 };
+            let norms = HeadNorms {
+                queries: noise(3, head_size),
+                keys: noise(4, head_size),
+                values: None,
+                epsilon: 0.1,
+            };
             let rotary = bench.backend().rotary(shape, normed.then_some(norms)).unwrap();
             let qkv = bench.put(&noise(1, 3 * shape.qkv_width()), shape.qkv_width());
             bench.get(rotary.forward(&qkv, &noise(2, 3 * head_size)))
@@ -135,10 +139,10 @@ fn attention_reads_block_tables_and_nothing_uncommitted() {
     {
         let shape = KvShape { layers: 2, heads, kv_heads, head_size };
         let (width, blocks) = (shape.qkv_width(), (known + 3_usize).div_ceil(BLOCK_SIZE) as u32);
-        let long = |positions| SlotMapping { positions, blocks: (1..=blocks).rev().collect() };
-        let short = |positions| SlotMapping { positions, blocks: vec![0] };
+        let long = |positions| SlotMapping::new(positions, (1..=blocks).rev().collect());
+        let short = |positions| SlotMapping::new(positions, vec![0]);
         check(|bench| {
-            let mut pool = bench.backend().kv_store(shape, blocks as usize + 1).unwrap();
+            let mut pool = bench.backend().kv_store(&uniform(shape), blocks as usize + 1).unwrap();
             let mut pass = |sequences, qkv: Vec<f32>| {
                 let mut pass = pool.begin(sequences).unwrap();
                 bench.get(pass.attend(
@@ -223,7 +227,8 @@ fn the_kv_pool_and_the_weights_are_held_to_the_gpus_free_memory() {
             Engine::start(model, EngineOptions::default()).unwrap().occupancy();
         blocks as u64
             * KvShape { layers: 2, heads: 4, kv_heads: 2, head_size: 20 }
-                .block_bytes(crate::ops::Format::F32) as u64
+                .layer_bytes(crate::ops::Format::F32) as u64
+            * 2
             / MIB
     };
     assert_eq!([553, 2513].map(|free| pool_mib(load(free).unwrap())), [20, 1000]);
@@ -259,9 +264,9 @@ fn an_overwritten_activation_or_a_block_beyond_the_pool_is_an_error() {
     assert!(norm.forward(&old).is_err());
     let mut pool = bench
         .backend()
-        .kv_store(KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 2 }, 2)
+        .kv_store(&uniform(KvShape { layers: 1, heads: 1, kv_heads: 1, head_size: 2 }), 2)
         .unwrap();
-    assert!(pool.begin(vec![SlotMapping { positions: 0..1, blocks: vec![2] }]).is_err());
+    assert!(pool.begin(vec![SlotMapping::new(0..1, vec![2])]).is_err());
 }
 
 #[test]

@@ -30,7 +30,9 @@ const MOST_ADDED_BYTES: usize = 1 << 20;
 const MOST_MERGE_BYTES: usize = 64 << 20;
 
 /// Tokens that end a turn although a file's metadata often names only another, as in llama.cpp.
-const TURN_ENDS: [&str; 7] = [
+const TURN_ENDS: [&str; 9] = [
+    "<turn|>",
+    "<|tool_response>",
     "<|im_end|>",
     "<|eot_id|>",
     "<|eom_id|>",
@@ -52,6 +54,8 @@ enum Words {
     /// GPT-2's, with each digit apart.
     SingleDigits,
     Qwen,
+    /// Qwen's with combining marks as letters, and without NFC, as in llama.cpp.
+    Qwen35,
     Cl100k,
     /// The same, and a word that is in the vocabulary skips the merges.
     Llama3,
@@ -59,7 +63,7 @@ enum Words {
 }
 
 /// By `tokenizer.ggml.pre`.
-const PRE_TOKENIZERS: [(&str, Words); 15] = [
+const PRE_TOKENIZERS: [(&str, Words); 17] = [
     ("gpt-2", Words::Gpt2),
     ("olmo", Words::NeoX),
     ("mpt", Words::NeoX),
@@ -68,6 +72,8 @@ const PRE_TOKENIZERS: [(&str, Words); 15] = [
     ("starcoder", Words::SingleDigits),
     ("qwen2", Words::Qwen),
     ("deepseek-r1-qwen", Words::Qwen),
+    ("qwen35", Words::Qwen35),
+    ("lfm2", Words::Llama3),
     ("dbrx", Words::Cl100k),
     ("smaug-bpe", Words::Cl100k),
     ("llama-bpe", Words::Llama3),
@@ -81,7 +87,7 @@ impl Words {
     /// `None` for SentencePiece.
     fn of(metadata: &Config) -> Result<Option<Self>> {
         let one_of = |key, known: &[&str]| metadata.require_one_of(key, metadata.get(key)?, known);
-        if one_of("tokenizer.ggml.model", &["llama", "gpt2"])? == 0 {
+        if one_of("tokenizer.ggml.model", &["gpt2", "llama", "gemma4"])? > 0 {
             return Ok(None);
         }
         // Files from before May 2024 name no pre-tokenizer, and only some families have always the same.
@@ -105,15 +111,16 @@ impl Words {
     fn pattern(self) -> Option<String> {
         let [lead, spaces] = [r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"];
         let [upper, lower] = [r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"];
-        let plain = format!(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{lead}\p{{L}}+");
+        let letters = if self == Self::Qwen35 { r"\p{L}\p{M}" } else { r"\p{L}" };
+        let plain = format!(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{lead}[{letters}]+");
         let (words, digits, after_marks) = match self {
             Self::Gpt2 | Self::NeoX | Self::SingleDigits => return None,
-            Self::Qwen => (plain, "", ""),
+            Self::Qwen | Self::Qwen35 => (plain, "", ""),
             Self::Cl100k | Self::Llama3 => (plain, "{1,3}", ""),
             Self::Tekken => (format!("{lead}{upper}*{lower}+|{lead}{upper}+{lower}*"), "", "/"),
         };
         Some(format!(
-            r"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|{spaces}"
+            r"{words}|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n{after_marks}]*|{spaces}"
         ))
     }
 
@@ -276,6 +283,11 @@ impl Tokenizer {
         let ids: Vocab = vocabulary.used().map(|(id, text, _)| (text.to_owned(), id)).collect();
         let (mut steps, merges) = match words {
             Some(words) => (words.steps(), vocabulary.listed_merges()?),
+            None if metadata.get::<String>("tokenizer.ggml.model")?.as_deref()
+                == Some("gemma4") =>
+            {
+                (sentencepiece_steps(false), vocabulary.listed_merges()?)
+            }
             None => {
                 let has_prefix = metadata
                     .get("tokenizer.ggml.add_space_prefix")?

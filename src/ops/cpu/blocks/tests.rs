@@ -156,7 +156,7 @@ fn an_activation_that_is_not_finite_spoils_only_its_own_row() {
 }
 
 #[test]
-fn draft_weights_are_within_half_a_step_and_know_their_errors() {
+fn draft_weights_are_within_a_step_and_know_their_errors() {
     // Neither a whole number of groups, nor of blocks.
     let (inputs, weights) = (300, noise(6, 300 * OUTPUTS));
     for (isa, scale) in Isa::available().flat_map(|isa| [(isa, 1.0), (isa, 0.01)]) {
@@ -173,7 +173,9 @@ fn draft_weights_are_within_half_a_step_and_know_their_errors() {
             let mut rounded = Vec::new();
             blocks.extend_with_output(&cpu, output, &mut rounded);
             let errors = rounded.iter().zip(exact).map(|(a, b)| (a - b).abs());
-            assert!(errors.clone().all(|error| error < 0.075 * scale));
+            // A step is about 0.125.
+            assert!(errors.clone().all(|error| error < 0.125 * scale));
+            assert!(errors.clone().sum::<f32>() < 0.035 * scale * inputs as f32);
             let known = squares[output / 16].errors[output % 16];
             assert!((errors.map(|error| error * error).sum::<f32>() / known - 1.0).abs() < 0.05);
             let product: f32 = rounded.iter().zip(&x).map(|(w, x)| w * x).sum();

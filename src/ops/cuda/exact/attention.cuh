@@ -4,7 +4,8 @@
 // is one chain over the positions, so `mix` parallelises over dimensions. Each thread block serves a
 // tile of one key head's queries, and reads each key or value once for the whole tile.
 //
-// The pool is [block][key head], each with keys as [dimension][slot] and then values as
+// `pool` starts at the layer's part of block 0, and blocks are `stride` apart. The part is [key head], each with
+// keys as [dimension][slot] and then values as
 // [16 dimensions][slot][dimension]. A head is padded to whole panels of 16.
 
 #pragma once
@@ -15,6 +16,8 @@
 // These must equal those in `exact/attention.rs`.
 constexpr int QUERIES = THREADS / LANES;
 constexpr int SEES_ALL = 0;
+constexpr int LARGEST_EXACT_HEAD = 512;
+enum Role { STORES_AND_SCORES = 0, ONLY_STORES = 1, ONLY_SCORES = 2 };
 
 // Consecutive queries of one sequence. Queries are numbered across the pass: by row, then by query head
 // within the group that shares a key head.
@@ -33,13 +36,14 @@ struct Attending {
     // The tile's scores for this key head. Per query: `span` scores, then the maximum of each 32 of them.
     float* scores;
     const unsigned* table;
+    Int stride;
 
     // `all_scores` starts at the launch's first tile. `parts` is the number of thread blocks per tile and key head.
     __device__ Attending(float* all_scores, const Tile* tiles, const unsigned* tables, int heads, int kv_heads,
-                         int head_size, int window, int span, int parts)
+                         int head_size, int window, int span, int parts, Int stride)
         : tile(tiles[blockIdx.x / parts / kv_heads]), kv_head(blockIdx.x / parts % kv_heads), part(blockIdx.x % parts),
           group(heads / kv_heads), kv_heads(kv_heads), padded((head_size + LANES - 1) / LANES * LANES), window(window),
-          span(span), scores(all_scores), table(tables + tile.table) {
+          span(span), scores(all_scores), table(tables + tile.table), stride(stride) {
         if (tile.count) scores += (Int(tile.query - tiles[0].query) * kv_heads + kv_head) * (span + span / WARP);
     }
 
@@ -51,7 +55,7 @@ struct Attending {
     __device__ int end(int q) const { return window == SEES_ALL ? tile.end : position(q) + 1; }
     __device__ float* scores_of(int q) const { return scores + Int(q) * kv_heads * (span + span / WARP); }
     // Where the keys of a position's block start in the pool, and its values.
-    __device__ Int keys(int at) const { return (Int(table[at / BLOCK_SIZE]) * kv_heads + kv_head) * 2 * padded * BLOCK_SIZE; }
+    __device__ Int keys(int at) const { return table[at / BLOCK_SIZE] * stride + kv_head * 2 * padded * BLOCK_SIZE; }
     __device__ Int values(int at) const { return keys(at) + padded * BLOCK_SIZE; }
 };
 
@@ -77,31 +81,32 @@ __device__ inline void score_position(const Attending& a, const float (*queries)
 }
 
 // A block for each tile, key head and THREADS of the `span` positions. Part 0 also stores the tile's
-// keys and values. That is no race, since positions of this pass are read from `qkv`.
+// keys and values. That is no race, since positions of this pass are read from `qkv`. With
+// ONLY_SCORES, `qkv` has only queries, and an earlier launch has stored the rest.
 KERNEL score(float* scores, const float* qkv, float* pool, const Tile* tiles, const unsigned* tables, Int heads,
-             Int kv_heads, Int head_size, Int window, Int span, double scale, Int only_stores) {
-    alignas(16) __shared__ float queries[LARGEST_HEAD][QUERIES];
-    const Attending a(scores, tiles, tables, heads, kv_heads, head_size, window, span, int(span) / THREADS);
-    const int size = head_size, count = a.tile.count, width = (heads + 2 * kv_heads) * size;
+             Int kv_heads, Int head_size, Int window, Int span, double scale, Int role, Int block_stride) {
+    alignas(16) __shared__ float queries[LARGEST_EXACT_HEAD][QUERIES];
+    const Attending a(scores, tiles, tables, heads, kv_heads, head_size, window, span, int(span) / THREADS, block_stride);
+    const int size = head_size, count = a.tile.count, width = (role == ONLY_SCORES ? heads : heads + 2 * kv_heads) * size;
     const auto fresh = [&](int row) { return qkv + Int(row) * width + (heads + a.kv_head) * size; };
     await_earlier_kernels();
     if (count == 0) return;
 
-    for (int at = threadIdx.x; at < (a.part == 0 ? count * size : 0); at += THREADS) {
+    for (int at = threadIdx.x; at < (a.part == 0 && role != ONLY_SCORES ? count * size : 0); at += THREADS) {
         const int q = at / size, k = at % size, position = a.position(q), slot = position % BLOCK_SIZE;
         if (a.head(q) % a.group != 0) continue;
         pool[a.keys(position) + k * BLOCK_SIZE + slot] = fresh(a.row(q))[k];
         pool[a.values(position) + (k / LANES * BLOCK_SIZE + slot) * LANES + k % LANES] = fresh(a.row(q))[kv_heads * size + k];
     }
     const int start = a.start(0), end = a.end(count - 1), position = a.part * THREADS + threadIdx.x;
-    if (only_stores || a.part * THREADS >= end || (a.part + 1) * THREADS <= start) return;
+    if (role == ONLY_STORES || a.part * THREADS >= end || (a.part + 1) * THREADS <= start) return;
     for (int at = threadIdx.x; at < count * size; at += THREADS) {
         const int q = at % count, k = at / count;
         queries[k][q] = qkv[Int(a.row(q)) * width + a.head(q) * size + k];
     }
     __syncthreads();
 
-    const bool is_stored = position < int(a.tile.first);
+    const bool is_stored = role == ONLY_SCORES || position < int(a.tile.first);
     const int depth = position >= start && position < end ? size : 0, stride = is_stored ? BLOCK_SIZE : 1;
     const float* key = !depth      ? nullptr
                        : is_stored ? pool + a.keys(position) + position % BLOCK_SIZE
@@ -117,14 +122,14 @@ KERNEL score(float* scores, const float* qkv, float* pool, const Tile* tiles, co
 
 // A block for each tile, key head and 16 dimensions, and in it a thread for each query and dimension.
 KERNEL mix(float* out, float* scores, const float* pool, const Tile* tiles, const unsigned* tables, Int heads,
-           Int kv_heads, Int head_size, Int window, Int span) {
+           Int kv_heads, Int head_size, Int window, Int span, Int block_stride) {
     // STEP positions per step, so that each thread fetches one quad of weights and one of values.
     constexpr int STEP = 4 * LANES, STAGES = 5;
     __shared__ struct {
         Quad weights[QUERIES][STEP / 4 + 1], values[STEP][LANES / 4];
     } stages[STAGES];
     const int size = head_size, q = threadIdx.x / LANES, lane = threadIdx.x % LANES;
-    const Attending a(scores, tiles, tables, heads, kv_heads, size, window, span, (size + LANES - 1) / LANES);
+    const Attending a(scores, tiles, tables, heads, kv_heads, size, window, span, (size + LANES - 1) / LANES, block_stride);
     await_earlier_kernels();
     if (a.tile.count == 0) return;
 

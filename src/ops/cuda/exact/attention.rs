@@ -10,12 +10,19 @@ const QUERIES: usize = 16;
 const LANES: usize = 16;
 const SEES_ALL: usize = 0;
 const TILE_WORDS: usize = 6;
+pub(in crate::ops::cuda) const LARGEST_EXACT_HEAD: usize = 512;
+
+#[derive(Clone, Copy)]
+pub(in crate::ops::cuda) enum Role {
+    StoresAndScores = 0,
+    OnlyStores = 1,
+    OnlyScores = 2,
+}
 
 /// The most words of scores in one launch. A pass that needs more is split into several launches.
 const MOST_SCORES: usize = if cfg!(test) { 1 << 16 } else { 16 << 20 };
 
 pub(in crate::ops::cuda) struct Tiles {
-    shape: KvShape,
     /// Padded to a bucket.
     tiles: Vec<[u32; TILE_WORDS]>,
     /// Queries per key head, with the rows padded to their bucket.
@@ -25,8 +32,8 @@ pub(in crate::ops::cuda) struct Tiles {
 }
 
 impl Tiles {
-    pub fn of(sequences: &[SlotMapping], shape: KvShape) -> Self {
-        let group = shape.heads / shape.kv_heads;
+    /// In every layer, `group` query heads share a key head.
+    pub fn of(sequences: &[SlotMapping], group: usize) -> Self {
         let (mut tiles, mut row, mut table, mut span) = (Vec::new(), 0, 0, THREADS);
         for SlotMapping { positions, .. } in sequences {
             let end = (row + positions.len()) * group;
@@ -40,7 +47,7 @@ impl Tiles {
             span = span.max(positions.end.next_power_of_two());
         }
         tiles.resize(bucket(tiles.len()), [0; TILE_WORDS]);
-        Self { shape, tiles, queries: bucket(row) * group, span }
+        Self { tiles, queries: bucket(row) * group, span }
     }
 
     pub fn words(&self) -> &[u32] {
@@ -52,16 +59,17 @@ impl Tiles {
         [self.tiles.len(), self.span]
     }
 
-    /// `tiles` is the device address of [`words`](Self::words).
+    /// `tiles` is the device address of [`words`](Self::words). Blocks are `stride` words apart.
     pub fn launch(
         &self,
         pass: &mut Recorder,
         [out, qkv, pool]: [u64; 3],
         [tiles, tables]: [Word; 2],
-        Attention { scale, mask }: Attention,
+        (shape, stride): (KvShape, usize),
+        (Attention { scale, mask }, role): (Attention, Role),
     ) -> Result<()> {
         let (KvShape { heads, kv_heads, head_size, .. }, span, all) =
-            (self.shape, self.span, self.tiles.len());
+            (shape, self.span, self.tiles.len());
         let window = match mask {
             AttentionMask::Causal => span,
             AttentionMask::SlidingWindow(size) => size.min(span),
@@ -74,8 +82,19 @@ impl Tiles {
         if window == SEES_ALL && at_once < all {
             // Early tiles attend to the values of later launches, so store all keys and values first.
             let words = words![
-                scores, qkv, pool, tiles, tables, heads, kv_heads, head_size, window, THREADS,
-                scale, 1_usize
+                scores,
+                qkv,
+                pool,
+                tiles,
+                tables,
+                heads,
+                kv_heads,
+                head_size,
+                window,
+                THREADS,
+                scale,
+                Role::OnlyStores as usize,
+                stride
             ];
             pass.kernel("score", all * kv_heads, words);
         }
@@ -83,12 +102,24 @@ impl Tiles {
             let (tiles, teams) =
                 (tiles.after(first * TILE_WORDS), at_once.min(all - first) * kv_heads);
             let words = words![
-                scores, qkv, pool, tiles, tables, heads, kv_heads, head_size, window, span, scale,
-                0_usize
+                scores,
+                qkv,
+                pool,
+                tiles,
+                tables,
+                heads,
+                kv_heads,
+                head_size,
+                window,
+                span,
+                scale,
+                role as usize,
+                stride
             ];
             pass.kernel("score", teams * (span / THREADS), words);
-            let words =
-                words![out, scores, pool, tiles, tables, heads, kv_heads, head_size, window, span];
+            let words = words![
+                out, scores, pool, tiles, tables, heads, kv_heads, head_size, window, span, stride
+            ];
             pass.kernel("mix", teams * head_size.div_ceil(LANES), words);
         }
         Ok(())

@@ -33,6 +33,16 @@ __device__ inline float logistic_times(float x, float power) {
 
 __device__ inline float exact_silu(float x) { return logistic_times(x, 0.0f - x); }
 
+__device__ inline float exact_sigmoid(float x) { return logistic_times(1.0f, 0.0f - x); }
+
+__device__ inline float exact_softplus(float x) {
+    const float u = exact_exp(0.0f - fabsf(x)), z = u / (2.0f + u);
+    float series = 2.0f / 15;
+#pragma unroll
+    for (int odd = 13; odd > 0; odd -= 2) series = fmaf(series, z * z, 2.0f / odd);
+    return fmaf(series, z, 0.0f < x ? x : 0.0f);
+}
+
 __device__ inline float exact_gelu(float x) {
     constexpr float LINEAR = -1.12837916709551257390f * 1.41421356237309504880f, CUBIC = 0.044715f * LINEAR;
     return logistic_times(x, x * fmaf(x * x, CUBIC, LINEAR));

@@ -11,7 +11,7 @@ use crate::model::testing::{adapted, adapted_logits, encoder, logits, tokens, va
 use crate::ops::cuda::host::{GRAPHS, exact_on_host};
 use crate::ops::cuda::launch::bucket;
 use crate::ops::cuda::testing::Bench;
-use crate::ops::testing::{Narrow, bits, fastest, noise};
+use crate::ops::testing::{Narrow, bits, fastest, noise, uniform};
 use crate::ops::{
     Attention, AttentionMask, BLOCK_SIZE, Backend, Epilogue, Format, HeadNorms, KvShape, LowRank,
     Matrix, Order, SlotMapping, Stored, Weights,
@@ -172,8 +172,12 @@ fn tables_norms_and_rotations() {
     {
         let shape = KvShape { layers: 1, heads, kv_heads: 1, head_size };
         check(shape, |bench| {
-            let norms =
-                HeadNorms { queries: noise(3, head_size), keys: noise(4, head_size), epsilon: 0.1 };
+            let norms = HeadNorms {
+                queries: noise(3, head_size),
+                keys: noise(4, head_size),
+                values: None,
+                epsilon: 0.1,
+            };
             let rotary = bench.backend().rotary(shape, normed.then_some(norms)).unwrap();
             let qkv = bench.put(&noise(1, 3 * shape.qkv_width()), shape.qkv_width());
             bench.get(rotary.forward(&qkv, &noise(2, 3 * head_size)))
@@ -190,6 +194,7 @@ fn attention_under_every_mask_reads_block_tables_and_nothing_uncommitted() {
         (3, 3, 5, 15, Causal),
         (6, 2, 70, 31, Causal),
         (20, 1, 256, 3, Causal),
+        (2, 1, 512, 18, Causal),
         (2, 1, 8, 530, Causal),
         (2, 2, 18, 600, SlidingWindow(150)),
         (4, 2, 6, 40, SlidingWindow(1)),
@@ -198,10 +203,10 @@ fn attention_under_every_mask_reads_block_tables_and_nothing_uncommitted() {
     ] {
         let shape = KvShape { layers: 2, heads, kv_heads, head_size };
         let (width, blocks) = (shape.qkv_width(), (known + 3_usize).div_ceil(BLOCK_SIZE) as u32);
-        let long = |positions| SlotMapping { positions, blocks: (1..=blocks).rev().collect() };
-        let short = |positions| SlotMapping { positions, blocks: vec![0] };
+        let long = |positions| SlotMapping::new(positions, (1..=blocks).rev().collect());
+        let short = |positions| SlotMapping::new(positions, vec![0]);
         check((shape, mask), |bench| {
-            let mut pool = bench.backend().kv_store(shape, blocks as usize + 1).unwrap();
+            let mut pool = bench.backend().kv_store(&uniform(shape), blocks as usize + 1).unwrap();
             let mut pass = |sequences, qkv: Vec<f32>| {
                 let mut pass = pool.begin(sequences).unwrap();
                 bench.get(pass.attend(1, &bench.put(&qkv, width), Attention { scale: 1.7, mask }))
@@ -218,7 +223,7 @@ fn attention_under_every_mask_reads_block_tables_and_nothing_uncommitted() {
 #[ignore = "SKIPPED: needs `make kernel-test`"]
 fn every_family_has_the_cpus_logits_in_any_batch_and_chunks_and_from_graphs() {
     let sequences = [&tokens(1, 26)[..], &tokens(2, 3), &tokens(3, 9)];
-    let rotary = "llama llama_biases qwen2 qwen3 gemma3_text gpt_neox granite mistral smollm3";
+    let rotary = "llama llama_biases qwen2 qwen3 gemma3_text gpt_neox granite mistral smollm3 qwen3_5 gemma4 lfm2 lfm3 granite4";
     for name in ["plain", "options", "f16"].into_iter().chain(rotary.split(' ')) {
         let (expected, model) =
             (logits(&variant(name, fastest()), &sequences, 26), variant(name, exact()));
@@ -252,16 +257,16 @@ fn adapters_and_encoders_have_the_cpus_bits() {
 #[test]
 #[ignore = "SKIPPED: needs `make kernel-test`"]
 fn an_engine_has_the_cpus_answers_with_cache_hits_and_drafts_from_n_grams_and_grammars() {
-    let prompt = "the cat and the dog and the cat and the dog and the";
+    let prompt = "the cat and the dog and the cat and the dog and the cat and the dog and the";
     let requests = [
         Request::new("the").max_tokens(12),
         Request::new(prompt).max_tokens(5).logprobs(true),
         Request::new(prompt).max_tokens(5).logprobs(true).temperature(0.8).seed(1),
         Request::new("a").structured(StructuredOutput::Regex("zq[0-9]xwvjk[0-9]".into())),
     ];
-    let run = |backend, drafts| {
+    let run = |name, backend, drafts| {
         let options = EngineOptions { drafts, kv_cache_mb: Some(1), ..Default::default() };
-        let engine = Engine::start(variant("plain", backend), options).unwrap();
+        let engine = Engine::start(variant(name, backend), options).unwrap();
         requests.clone().map(|request| {
             let (report, accepted) = mpsc::channel();
             let observer = move |progress| {
@@ -284,7 +289,14 @@ fn an_engine_has_the_cpus_answers_with_cache_hits_and_drafts_from_n_grams_and_gr
             }
         })
     };
-    let (ours, expected) = (run(exact(), Drafts::All), run(fastest(), Drafts::None));
+    for name in ["qwen3_5", "lfm3"] {
+        let answers = |backend, drafts| run(name, backend, drafts).map(|(answer, _)| answer);
+        let ours = answers(exact(), Drafts::All);
+        assert_eq!(ours, answers(fastest(), Drafts::None), "{name}");
+        assert!(ours[2].2 > BLOCK_SIZE, "{name}: {ours:?}");
+    }
+    let (ours, expected) =
+        (run("plain", exact(), Drafts::All), run("plain", fastest(), Drafts::None));
     assert_eq!(
         ours.each_ref().map(|(answer, _)| answer),
         expected.each_ref().map(|(answer, _)| answer)
