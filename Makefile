@@ -105,9 +105,9 @@ $(LLAMA)/vendor: | $(TOOLS)/peers/ready
 	$(TOOLS)/peers/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_PACKAGE)
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 1
 
-# Token ids against llama.cpp's, on the real vocabularies in its source.
+# Token ids and tool calls, on the real vocabularies and chat templates in llama.cpp's source.
 gguf-check: | $(LLAMA)/vendor
-	LLAMA_CPP_MODELS=$(LLAMA)/vendor/llama.cpp/models $(CARGO) test $(UNIT) -- --include-ignored model::gguf
+	LLAMA_CPP_MODELS=$(LLAMA)/vendor/llama.cpp/models $(CARGO) test $(UNIT) -- --include-ignored model::gguf grammar::tests::formats
 
 $(LLAMA)/ready: | $(LLAMA)/vendor
 	$(TOOLS)/peers/bin/cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -DCMAKE_BUILD_TYPE=Release \

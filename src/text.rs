@@ -13,5 +13,5 @@ mod tools;
 pub use self::chat::Chat;
 pub use self::reply::parser::{ReplyParser, ReplyPart};
 pub use self::tokenizer::Tokenizer;
+pub(crate) use self::tools::Calling;
 pub use self::tools::ToolChoice;
-pub(crate) use self::tools::{CallFormat, Calling};

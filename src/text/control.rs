@@ -14,8 +14,26 @@ const OPEN: char = '\u{f0000}';
 const CLOSE: char = '\u{f0001}';
 
 /// Tokens that open and close reasoning and calls. They are text, even where a Tokenizer calls them special.
-pub(crate) const REPLY_MARKERS: [&str; 5] =
-    ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"];
+pub(crate) const REPLY_MARKERS: [&str; 18] = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "<|python_tag|>",
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|\"|>",
+    "<|tool_call_start|>",
+    "<|tool_call_end|>",
+    "<|tool_call|>",
+    "[TOOL_CALLS]",
+    "[CALL_ID]",
+    "[ARGS]",
+    "[THINK]",
+    "[/THINK]",
+];
 
 pub(crate) fn is_mark(c: char) -> bool {
     c == OPEN || c == CLOSE

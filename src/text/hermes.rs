@@ -1,8 +1,9 @@
 //! Tools, calls and results as plain messages in the Hermes format, for a template that knows none of them.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::chat::{Message, is_from, plain};
+use super::reply::calls::{CallFormat, HERMES};
 use super::tojson::dumps;
 
 /// Without this line, a Model that was not trained on results copies their tags or repeats its call.
@@ -45,14 +46,24 @@ fn with_paragraphs<'a>(
     message
 }
 
+/// Moves a `message`'s calls into its content, in this `format`.
+pub(crate) fn write_calls(message: &mut Message, format: &CallFormat) {
+    let Some(Value::Array(calls)) = message.shift_remove("tool_calls") else { return };
+    let functions = calls.iter().map(|call| call.get("function").unwrap_or(call));
+    let calls = Vec::from_iter(
+        functions.map(|call| (call["name"].as_str().unwrap_or_default(), &call["arguments"])),
+    );
+    let parts = [
+        text(message).to_owned(),
+        if calls.is_empty() { String::new() } else { format.write(&calls) },
+    ];
+    let content = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n");
+    message.insert("content".into(), content.into());
+}
+
 /// Writes calls into their messages, and makes each run of results one user message. Neighbours with the same
 /// role are joined, since some templates insist that the roles alternate.
 pub(crate) fn spell_out(messages: &[Message]) -> Vec<Message> {
-    let call = |call: &Value| {
-        let function = call.get("function").unwrap_or(call);
-        let object = json!({"name": function["name"], "arguments": function["arguments"]});
-        format!("<tool_call>\n{}\n</tool_call>", dumps(&object))
-    };
     let spell = |run: &[Message]| {
         let mut message = run[0].clone();
         if is_from(&message, "tool") {
@@ -60,11 +71,7 @@ pub(crate) fn spell_out(messages: &[Message]) -> Vec<Message> {
             let lines = run.iter().map(result).chain([AFTER_RESULTS.to_owned()]);
             return plain("user", Vec::from_iter(lines).join("\n"));
         }
-        if let Some(Value::Array(calls)) = message.shift_remove("tool_calls") {
-            let said = Some(text(&message).to_owned()).filter(|said| !said.is_empty());
-            let parts: Vec<_> = said.into_iter().chain(calls.iter().map(call)).collect();
-            message.insert("content".into(), parts.join("\n").into());
-        }
+        write_calls(&mut message, &HERMES);
         message
     };
     let runs = messages.chunk_by(|a, b| is_from(a, "tool") && is_from(b, "tool"));

@@ -9,13 +9,15 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use super::chat::{Chat, Message, is_from};
 use super::hermes;
+use super::reply::calls::{ANNOUNCED, CallFormat, HERMES, ID_LENGTH, LLAMA, RAW_PYTHON, WRITTEN};
 use super::tojson;
 use super::tojson::LONGEST_OUTPUT;
 use super::tools;
-use super::tools::{CallFormat, Calling, ToolChoice};
+use super::tools::{Calling, ToolChoice};
 use crate::error::Remedy::PlainPrompt;
 use crate::error::{InferenceError, Result};
 use crate::hub::config::Config;
@@ -120,7 +122,7 @@ impl Template {
     fn capabilities(&self, special: &SpecialTokens) -> Capabilities {
         *self.capabilities.get_or_init(|| {
             let question = Chat::new().message("user", "a").tools([tools::probe()]);
-            let function = json!({"name": "probe_tool", "arguments": {"x": "probe_value"}});
+            let function = json!({"name": "probe_tool", "arguments": {"x": "probe_value\n"}});
             let calls = json!([{"id": "a23456789", "type": "function", "function": function}]);
             let mut answered = question.clone().message("assistant", "");
             answered.messages[1].insert("tool_calls".into(), calls);
@@ -129,11 +131,22 @@ impl Template {
             let (lists_tools, writes_calls) =
                 (listed.contains("probe_tool"), called.contains("probe_value"));
             let shown = if writes_calls { &called } else { &listed };
-            let format = if shown.contains(r#""parameters": {"x": "probe_value""#) {
-                Some(CallFormat::Llama)
+            let is_written =
+                |format: &CallFormat| called.contains(&format.header("probe_tool", "a23456789"));
+            let announced = ANNOUNCED
+                .into_iter()
+                .find(|(sign, _)| !writes_calls && lists_tools && listed.contains(sign));
+            let format = if shown.contains(r#""parameters": {"x": "probe_value"#) {
+                Some(LLAMA)
+            } else if is_written(&RAW_PYTHON) && called.contains("'probe_value\n'") {
+                Some(RAW_PYTHON)
+            } else if let Some(format) =
+                WRITTEN.into_iter().find(is_written).or(announced.map(|(_, format)| format))
+            {
+                Some(format)
             } else {
                 let is_hermes = shown.contains("<tool_call>") && shown.contains(r#""arguments""#);
-                (is_hermes || !lists_tools && !writes_calls).then_some(CallFormat::Hermes)
+                (is_hermes || !lists_tools && !writes_calls).then_some(HERMES)
             };
             let instructed = Chat::new().message("system", "probe_value").message("user", "a");
             let takes_system_message =
@@ -149,12 +162,12 @@ impl Template {
             return Ok(None);
         }
         let format = self.variant(chat).capabilities(special).format.ok_or_else(|| {
-            let message = "tools cannot be called, since this Model's template has neither the Hermes \
-                           nor the Llama 3 JSON format: leave them out, or set tool_choice to none";
+            let message = "tools cannot be called, since this Model's template has a format of calls \
+                           that is not supported: leave them out, or set tool_choice to none";
             InferenceError::refused(Some("tools"), "unsupported_parameter", message)
         })?;
         let one_call = chat.one_call || matches!(chat.tool_choice, ToolChoice::Named(_));
-        let is_parallel = !one_call && format == CallFormat::Hermes;
+        let is_parallel = !one_call && format.between.is_some();
         Ok(Some(Calling {
             format,
             tools,
@@ -171,8 +184,20 @@ impl Template {
         let capabilities = || template.capabilities(special);
         let involves_tools =
             |message: &Message| is_from(message, "tool") || message.contains_key("tool_calls");
-        if chat.messages.iter().any(involves_tools) && !capabilities().writes_calls {
-            adapted.messages = hermes::spell_out(&chat.messages);
+        if chat.messages.iter().any(involves_tools) {
+            match (capabilities().writes_calls, capabilities().format) {
+                (true, Some(format)) if format.has_ids() => {
+                    adapted.messages.iter_mut().for_each(shorten_ids)
+                }
+                (true, _) => {}
+                (false, Some(format)) if format != HERMES => {
+                    adapted
+                        .messages
+                        .iter_mut()
+                        .for_each(|message| hermes::write_calls(message, &format));
+                }
+                (false, _) => adapted.messages = hermes::spell_out(&chat.messages),
+            }
         }
         if !chat.tools.is_empty()
             && chat.tool_choice != ToolChoice::None
@@ -239,6 +264,21 @@ impl Template {
             InferenceError::invalid("messages", message)
         })
     }
+}
+
+/// Replaces each id of a call that Mistral's templates would refuse by a hash of it.
+fn shorten_ids(message: &mut Message) {
+    let shorten = |id: &mut Value| {
+        let text = id.as_str().unwrap_or_default();
+        if text.len() != ID_LENGTH || !text.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            *id = hex::encode(Sha256::digest(text))[..ID_LENGTH].into();
+        }
+    };
+    if is_from(message, "tool") {
+        shorten(message.entry("tool_call_id").or_insert(Value::Null));
+    }
+    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    calls.filter(|call| call.is_object()).for_each(|call| shorten(&mut call["id"]));
 }
 
 struct Bounded(Vec<u8>);

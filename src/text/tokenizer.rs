@@ -212,6 +212,14 @@ impl Tokenizer {
         template.render(&marked, &self.special).map(MarkedText)
     }
 
+    #[cfg(test)]
+    pub(crate) fn with_template(mut self, source: String) -> Self {
+        self.template = Template::of(Some(source), None);
+        self.special
+            .extend(["bos_token", "eos_token"].map(|name| (name.into(), "<|endoftext|>".into())));
+        self
+    }
+
     pub(crate) fn calling(&self, chat: &Chat) -> Result<Option<Calling>> {
         self.template()?.calling(chat, &self.special)
     }

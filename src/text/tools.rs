@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
+use super::reply::calls::CallFormat;
 use crate::error::{InferenceError, Result};
 
 const MOST_TOOLS: usize = 512;
@@ -34,14 +35,6 @@ pub enum ToolChoice {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum CallFormat {
-    /// `<tool_call>`, an object with `name` and `arguments`, and `</tool_call>`. Qwen uses it too.
-    Hermes,
-    /// The whole reply is an object with `name` and `parameters`.
-    Llama,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Tool {
     /// Its index among the request's tools.
@@ -60,6 +53,11 @@ pub(crate) struct Calling {
     pub tools: Vec<Tool>,
     pub is_required: bool,
     pub is_parallel: bool,
+}
+
+/// Whether a tool's name may have this character.
+pub(super) fn is_in_names(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "_-.:/".contains(c)
 }
 
 /// Checks the `listed` tools, and gives those that the `choice` leaves.
@@ -114,8 +112,7 @@ impl Tool {
         else {
             return Err(r#"must be {"type": "function", "function": {"name": ...}}"#.into());
         };
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte);
-        if !(1..=LONGEST_NAME).contains(&name.len()) || !name.bytes().all(is_plain) {
+        if !(1..=LONGEST_NAME).contains(&name.len()) || !name.chars().all(is_in_names) {
             return Err(format!(
                 "must have a name of 1 to {LONGEST_NAME} letters, digits and _-.:/"
             ));

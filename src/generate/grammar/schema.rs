@@ -14,20 +14,23 @@ mod number;
 mod object;
 mod pattern;
 mod references;
+mod spelling;
 mod string;
 pub(super) mod validator;
 
 use serde_json::Value;
 
 use self::fault::{Fault, Refusal};
-pub(super) use self::lark::{one_of, quoted};
+pub(super) use self::lark::{lexeme, one_of, quoted};
 use self::lowering::Lowering;
 use self::references::References;
+use crate::text::reply::syntax::Syntax;
 
-/// The Lark grammar of the JSON that `schema` allows. A strict schema must also be valid JSON Schema.
+/// The Lark grammar of the values that `schema` allows, in this `syntax`. A strict schema must also be valid JSON Schema.
 /// In a non-strict one, parts that cannot be understood allow any value.
 pub(super) fn to_lark(
     schema: &Value,
+    syntax: &'static Syntax,
     is_strict: bool,
     is_wanted: &dyn Fn() -> bool,
 ) -> Result<String, Refusal> {
@@ -38,5 +41,5 @@ pub(super) fn to_lark(
         references.require_all().map_err(placed)?;
         validator::build(schema)?;
     }
-    Lowering::new(references, is_strict, is_wanted).grammar(schema).map_err(placed)
+    Lowering::new(references, syntax, is_strict, is_wanted).grammar(schema).map_err(placed)
 }

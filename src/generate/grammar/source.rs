@@ -5,11 +5,13 @@ use llguidance::regex_to_lark;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::schema::{self, one_of, quoted, validator};
+use super::schema::{self, lexeme, one_of, quoted, validator};
 use super::structured::StructuredOutput;
 use crate::error::{InferenceError, Result};
-use crate::text::reply::format::{Continuation, END_THINK, NAME, Reasoning, ReplyFormat, THINK};
-use crate::text::{CallFormat, Calling};
+use crate::text::Calling;
+use crate::text::reply::calls::{ID, ID_LENGTH};
+use crate::text::reply::format::{Continuation, Reasoning, ReplyFormat};
+use crate::text::reply::syntax::{JSON, Syntax};
 use crate::text::{ReplyParser, ReplyPart};
 
 /// The most tool calls in one reply. A small Model may otherwise repeat a call until the context is full.
@@ -23,6 +25,13 @@ pub(crate) struct Part {
     /// The tool whose arguments the part describes. `None` for the content.
     tool: Option<String>,
     form: Form,
+    /// How a schema's values are spelled.
+    #[serde(serialize_with = "by_its_fields")]
+    syntax: &'static Syntax,
+}
+
+fn by_its_fields<S: serde::Serializer>(syntax: &Syntax, out: S) -> Result<S::Ok, S::Error> {
+    out.collect_str(&format_args!("{syntax:?}"))
 }
 
 #[derive(Clone, Serialize)]
@@ -56,17 +65,18 @@ impl Part {
             StructuredOutput::Choice(texts) => ("the choice", Form::Choice(texts.clone())),
             StructuredOutput::Lark(rules) => ("the grammar", Form::Lark(rules.clone())),
         };
-        Self { title: title.into(), tool: None, form }
+        Self { title: title.into(), tool: None, form, syntax: &JSON }
     }
 
     /// The part as Lark. Lowering a schema aborts once `is_wanted` returns false.
     pub fn lark(&self, is_wanted: &dyn Fn() -> bool) -> Result<String> {
         match &self.form {
-            Form::Schema { schema, is_strict } => schema::to_lark(schema, *is_strict, is_wanted)
-                .map_err(|refusal| {
+            Form::Schema { schema, is_strict } => {
+                schema::to_lark(schema, self.syntax, *is_strict, is_wanted).map_err(|refusal| {
                     let (place, problem) = (refusal.place, refusal.problem);
                     self.refusal(format_args!("cannot be used at #{place:.300}: {problem:.600}"))
-                }),
+                })
+            }
             Form::Choice(texts) => Ok(format!(
                 "start: CHOICE\nCHOICE: {}",
                 one_of(texts.iter().map(|text| quoted(text)))
@@ -99,7 +109,9 @@ impl Part {
 impl GrammarSource {
     /// `None` if nothing constrains the reply.
     pub fn of(format: &ReplyFormat, structured: Option<&StructuredOutput>) -> Option<Self> {
+        let syntax = format.calling.as_ref().map_or(&JSON, |calling| calling.format.syntax);
         let tools = format.calling.iter().flat_map(|calling| &calling.tools).map(|tool| Part {
+            syntax,
             title: format!("the schema of tools[{}] ({})", tool.index, tool.name),
             tool: Some(tool.name.clone()),
             form: Form::Schema { schema: tool.parameters.clone(), is_strict: tool.is_strict },
@@ -164,7 +176,11 @@ impl GrammarSource {
 
 /// The Lark that joins the parts. A `[lazy]` rule ends at its first match, as the [`ReplyParser`] does.
 fn frame(format: &ReplyFormat) -> String {
-    let (blanks, gap) = if format.is_strict() { ("", r#""\n\n""#) } else { ("/[ \\n]*/", "") };
+    let (blanks, gap) = if format.is_strict() {
+        ("", lexemes(format.tags.gap))
+    } else {
+        ("/[ \\n]*/", String::new())
+    };
     let start = match format.reasoning {
         Reasoning::None => "body".into(),
         Reasoning::Optional => format!("body | think thought {gap} body"),
@@ -173,8 +189,8 @@ fn frame(format: &ReplyFormat) -> String {
     let mut rules = vec![
         format!("start: {start}"),
         "TEXT: /(?s:.*)/".into(),
-        format!("think[lazy]: {blanks} {}", quoted(THINK)),
-        format!("thought[lazy]: TEXT {}", quoted(END_THINK)),
+        format!("think[lazy]: {blanks} {}", quoted(format.tags.open)),
+        format!("thought[lazy]: TEXT {}", quoted(format.tags.close)),
     ];
     let content = if format.is_structured { "@content" } else { "TEXT" };
     let mut bodies = Vec::from_iter((!format.must_call()).then(|| content.to_owned()));
@@ -183,31 +199,51 @@ fn frame(format: &ReplyFormat) -> String {
         for (at, opening) in format.openings().iter().enumerate() {
             rules.push(format!("opening{at}[lazy]: {before} {}", quoted(&opening.text)));
             bodies.push(match opening.then {
-                Continuation::Object => format!(r#"opening{at} "{{" members more"#),
-                Continuation::Members => format!("opening{at} members more"),
-                Continuation::Arguments(tool) => format!("opening{at} arguments{tool} more"),
+                Continuation::Opening => {
+                    format!("opening{at} {} call more", quoted(calling.format.openings[0]))
+                }
+                Continuation::Lead => format!("opening{at} call more"),
+                Continuation::Quote(tool) => {
+                    format!(
+                        "opening{at} {} arguments{tool} more",
+                        quoted(&calling.format.middle[1..])
+                    )
+                }
             });
         }
-        rules.extend(call_rules(format, calling));
+        rules.extend(call_rules(calling));
     }
     rules.push(format!("body: {}", bodies.join(" | ")));
     rules.join("\n")
 }
 
-fn call_rules(format: &ReplyFormat, calling: &Calling) -> Vec<String> {
-    let closing =
-        quoted(if calling.format == CallFormat::Hermes { "}\n</tool_call>" } else { "}" });
-    let tools = || calling.tools.iter().enumerate();
-    let named =
-        tools().map(|(at, tool)| format!("{} arguments{at}", quoted(&format!("{}\"", tool.name))));
-    // A small Model seldom stops after its calls, and would invent more if only calls were allowed. So
-    // up to 16 characters of other text may follow, which end the reply and are dropped.
-    let more = format!(r#"(next "\n{{" members){{0,{}}} /(?s:.{{0,16}})/"#, MOST_CALLS - 1);
-    let next = r"next[lazy]: /\n{0,2}<tool_call>/".to_owned();
-    let key = quoted(format.before_arguments());
-    let arguments = tools().map(|(at, _)| format!("arguments{at}: {key} @arguments{at} {closing}"));
-    let more = format!("more: {}", if calling.is_parallel { &more } else { r#""""# });
-    arguments
-        .chain([format!("members: {} ({})", quoted(NAME), one_of(named)), next, more])
-        .collect()
+/// Fixed text that may hold a call's [`ID`], as Lark.
+fn lexemes(text: &str) -> String {
+    Vec::from_iter(text.split(ID).map(lexeme)).join(&format!(" /[a-zA-Z0-9]{{{ID_LENGTH}}}/ "))
+}
+
+fn call_rules(Calling { format, tools, is_parallel, .. }: &Calling) -> Vec<String> {
+    let (lead, middle) = (lexemes(format.lead), lexemes(format.middle));
+    let named = tools
+        .iter()
+        .enumerate()
+        .map(|(at, tool)| format!("{} {middle} arguments{at}", quoted(&tool.name)));
+    let arguments = (0..tools.len())
+        .map(|at| format!("arguments{at}: @arguments{at} {}", lexemes(format.closing)));
+    let mut rules = Vec::from_iter(arguments.chain([format!("call: {lead} ({})", one_of(named))]));
+    let mut more = lexemes(format.ending);
+    if let Some((has_newlines, between)) = format.between.filter(|_| *is_parallel) {
+        // The tag alone commits the Model to another call.
+        let (tag, rest) = between.split_at(between.find('>').map_or(between.len(), |at| at + 1));
+        rules.push(format!(
+            "next[lazy]: {} {}",
+            if has_newlines { r"/\n{0,2}/" } else { "" },
+            quoted(tag)
+        ));
+        // A trailer ends the reply, and is dropped.
+        let trailer = if format.has_trailer { "/(?s:.{0,16})/" } else { "" };
+        more = format!("(next {} call){{0,{}}} {more} {trailer}", lexeme(rest), MOST_CALLS - 1);
+    }
+    rules.push(format!("more: {}", if more.is_empty() { r#""""# } else { &more }));
+    rules
 }

@@ -1,6 +1,7 @@
 //! Replies fed through their grammar and their parser, which must agree.
 
 mod bounds;
+mod formats;
 mod schemas;
 
 use std::sync::Arc;
@@ -13,8 +14,9 @@ use super::guide::{Guidance, Guide};
 use super::source::GrammarSource;
 use crate::model::{Model, testing};
 use crate::ops::testing::{fastest, seeded};
+use crate::text::reply::calls::{CallFormat, HERMES, LLAMA};
 use crate::text::reply::format::{Reasoning, ReplyFormat};
-use crate::text::{CallFormat, Calling, Chat};
+use crate::text::{Calling, Chat};
 use crate::{ReplyParser, ReplyPart, StructuredOutput};
 
 fn with_tools(format: CallFormat, is_required: bool, reasoning: Reasoning) -> ReplyFormat {
@@ -23,9 +25,8 @@ fn with_tools(format: CallFormat, is_required: bool, reasoning: Reasoning) -> Re
         |name| json!({"type": "function", "function": {"name": name, "parameters": parameters}});
     let chat = Chat::new().tools([tool("get"), tool("get_all")]);
     let calling = testing::variant("qwen3", fastest()).tokenizer().calling(&chat).unwrap().unwrap();
-    let calling =
-        Calling { format, is_required, is_parallel: format == CallFormat::Hermes, ..calling };
-    ReplyFormat { reasoning, calling: Some(calling), is_structured: false }
+    let calling = Calling { format, is_required, is_parallel: format == HERMES, ..calling };
+    ReplyFormat { reasoning, calling: Some(calling), ..ReplyFormat::default() }
 }
 
 pub(super) fn settle(guide: &mut Guide) -> Guidance {
@@ -92,7 +93,6 @@ fn parse<'a>(format: &ReplyFormat, pieces: impl IntoIterator<Item = &'a str>) ->
 
 #[test]
 fn grammar_and_parser_agree_on_what_is_a_call() {
-    use CallFormat::{Hermes, Llama};
     let call = |name: &str, x: &str| {
         format!(
             "<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {{\"x\": {x}}}}}\n</tool_call>"
@@ -100,10 +100,10 @@ fn grammar_and_parser_agree_on_what_is_a_call() {
     };
     let (get, tricky) = (call("get", "\"a\""), call("get_all", r#""}\"\\ </tool_call>""#));
     let (bare, got) = (r#"{"name": "get", "parameters": {"x": "a"}}"#, r#"[F]get[A]{"x": "a"}"#);
-    let auto = with_tools(Hermes, false, Reasoning::Optional);
-    let required = with_tools(Hermes, true, Reasoning::Begun);
+    let auto = with_tools(HERMES, false, Reasoning::Optional);
+    let required = with_tools(HERMES, true, Reasoning::Begun);
     let (llama, llama_required) =
-        (with_tools(Llama, false, Reasoning::None), with_tools(Llama, true, Reasoning::None));
+        (with_tools(LLAMA, false, Reasoning::None), with_tools(LLAMA, true, Reasoning::None));
     let lookalike = r#"Use <tool_call> tags: {"name": "get", "arguments": {}}"#;
     let model = testing::variant("qwen3", fastest());
     for (format, text, expected) in [
@@ -150,10 +150,8 @@ fn grammar_and_parser_agree_on_what_is_a_call() {
 fn a_form_starts_after_the_reasoning_and_may_give_way_to_a_call() {
     let (model, form) =
         (testing::variant("qwen3", fastest()), StructuredOutput::Regex("\n?[0-9]+".into()));
-    let format = ReplyFormat {
-        is_structured: true,
-        ..with_tools(CallFormat::Hermes, false, Reasoning::Optional)
-    };
+    let format =
+        ReplyFormat { is_structured: true, ..with_tools(HERMES, false, Reasoning::Optional) };
     let call = "<tool_call>\n{\"name\": \"get\", \"arguments\": {\"x\": \"\"}}\n</tool_call>";
     for (text, expected) in [
         ("12", "[C]12"),
@@ -172,7 +170,11 @@ fn a_form_starts_after_the_reasoning_and_may_give_way_to_a_call() {
 fn what_a_form_matched_is_all_content_and_no_rule_ends_it_early() {
     let (model, anything) =
         (testing::variant("qwen3", fastest()), StructuredOutput::Regex("(?s).+".into()));
-    let format = ReplyFormat { is_structured: true, reasoning: Reasoning::Optional, calling: None };
+    let format = ReplyFormat {
+        is_structured: true,
+        reasoning: Reasoning::Optional,
+        ..ReplyFormat::default()
+    };
     assert!(allows(&model, &format, Some(&anything), "\n<think>a"));
     assert_eq!(parse(&format, ["\n<think>a"]), "[C]\n<think>a");
     let rules = StructuredOutput::Lark("start: a \"END\"\na[stop=\"\"]: /[a-z]+/".into());
@@ -197,7 +199,7 @@ fn where_a_reply_is_cut_into_pieces_makes_no_difference() {
         r#", "arguments": {"#,
     ];
     let formats = [Reasoning::Optional, Reasoning::Begun]
-        .map(|reasoning| with_tools(CallFormat::Hermes, false, reasoning));
+        .map(|reasoning| with_tools(HERMES, false, reasoning));
     proptest!(seeded(3000), |(pieces in proptest::collection::vec(proptest::sample::select(words.to_vec()), 0..14), at in 0..2_usize)| {
         let whole = pieces.concat();
         prop_assert_eq!(parse(&formats[at], whole.split_inclusive(|_| true)), parse(&formats[at], [&*whole]));

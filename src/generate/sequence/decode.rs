@@ -10,7 +10,6 @@ use crate::generate::output::not_finite;
 use crate::generate::sampling::logprobs;
 use crate::model::{Model, Output, OutputKind, SequenceInput};
 use crate::ops::TokenMask;
-use crate::text::reply::format::END_THINK;
 
 /// Why a Generation ends, and the end Token if one came.
 pub(super) type End = (FinishReason, Option<u32>);
@@ -102,7 +101,7 @@ impl Sequence {
         let is_spent =
             self.request.params.reasoning_budget.is_some_and(|most| self.reasoned >= most);
         if is_spent && self.forced.is_empty() {
-            let closing = model.tokenizer().encode_continuation(END_THINK)?;
+            let closing = model.tokenizer().encode_continuation(self.request.reply.tags.close)?;
             let is_known = closing.iter().all(|&id| (id as usize) < model.limits().vocabulary);
             if is_known && self.mask_after(&[]).is_none_or(|mask| mask.allows(closing[0])) {
                 self.forced = closing.into();

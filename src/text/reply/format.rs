@@ -1,11 +1,33 @@
 //! How a reply is laid out. Its grammar and its parser both follow this.
 
+use super::calls::LLAMA;
 use crate::error::Result;
-use crate::text::{CallFormat, Calling, Chat, Tokenizer};
+use crate::text::{Calling, Chat, Tokenizer};
 
-pub(crate) const THINK: &str = "<think>";
-pub(crate) const END_THINK: &str = "</think>";
-pub(crate) const NAME: &str = r#""name": ""#;
+/// What stands around reasoning.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ReasoningTags {
+    pub open: &'static str,
+    pub close: &'static str,
+    /// What a template puts between the reasoning and the content.
+    pub gap: &'static str,
+}
+
+impl Default for ReasoningTags {
+    fn default() -> Self {
+        Self { open: "<think>", close: "</think>", gap: "\n\n" }
+    }
+}
+
+/// Other tags, each with the words by which its template is known: Gemma 4's, Mistral's and LFM3's.
+const OTHER_TAGS: [(&str, ReasoningTags); 3] = [
+    ("<channel|>", ReasoningTags { open: "<|channel>thought", close: "<channel|>", gap: "" }),
+    ("[THINK]", ReasoningTags { open: "[THINK]", close: "[/THINK]", gap: "" }),
+    (
+        "\"<think></think>\" + content",
+        ReasoningTags { open: "<think>", close: "</think>", gap: "" },
+    ),
+];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Reasoning {
@@ -20,6 +42,7 @@ pub(crate) enum Reasoning {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct ReplyFormat {
     pub reasoning: Reasoning,
+    pub tags: ReasoningTags,
     pub calling: Option<Calling>,
     /// Whether the content has a [`StructuredOutput`](crate::StructuredOutput).
     pub is_structured: bool,
@@ -33,12 +56,12 @@ pub(crate) struct Opening {
 
 /// What follows an [`Opening`].
 pub(crate) enum Continuation {
-    /// The call's object.
-    Object,
-    /// The object's members, since the opening had the brace.
-    Members,
-    /// The arguments of the tool with this index, since the opening had its name.
-    Arguments(usize),
+    /// The format's usual opening.
+    Opening,
+    /// The call from its `lead` on.
+    Lead,
+    /// The call of the tool with this index, after its name and the quote that closes the name.
+    Quote(usize),
 }
 
 impl ReplyFormat {
@@ -49,16 +72,17 @@ impl ReplyFormat {
         tokenizer: &Tokenizer,
         is_structured: bool,
     ) -> Result<Self> {
+        let source = tokenizer.chat_template().unwrap_or_default();
+        let tags = OTHER_TAGS.iter().find(|(sign, _)| source.contains(sign)).map(|&(_, tags)| tags);
+        let tags @ ReasoningTags { open, close, .. } = tags.unwrap_or_default();
         let mut format =
-            Self { calling: tokenizer.calling(chat)?, is_structured, ..Self::default() };
-        let thinks = tokenizer
-            .chat_template()
-            .is_some_and(|source| source.contains(THINK) || source.contains(END_THINK));
+            Self { calling: tokenizer.calling(chat)?, is_structured, tags, ..Self::default() };
+        let thinks = source.contains(open) || source.contains(close);
         format.reasoning = match chat.continued().filter(|text| !text.is_empty()) {
-            Some(text) if text.rfind(THINK) > text.rfind(END_THINK) => Reasoning::Begun,
+            Some(text) if text.rfind(open) > text.rfind(close) => Reasoning::Begun,
             Some(_) => Reasoning::None,
-            None if prompt.trim_end().ends_with(THINK) => Reasoning::Begun,
-            None if prompt.trim_end().ends_with(END_THINK) => Reasoning::None,
+            None if prompt.trim_end().ends_with(open) => Reasoning::Begun,
+            None if prompt.trim_end().ends_with(close) => Reasoning::None,
             // A Model that never learnt to reason must not escape its grammar by writing `<think>`.
             None if format.is_strict() && !thinks => Reasoning::None,
             None => Reasoning::Optional,
@@ -77,8 +101,7 @@ impl ReplyFormat {
 
     /// Whether a call may follow content.
     pub fn calls_anywhere(&self) -> bool {
-        !self.is_strict()
-            && self.calling.as_ref().is_some_and(|calling| calling.format == CallFormat::Hermes)
+        !self.is_strict() && self.calling.as_ref().is_some_and(|calling| calling.format.is_anywhere)
     }
 
     /// The texts that can begin a call, the usual one first.
@@ -88,31 +111,24 @@ impl ReplyFormat {
             return Vec::new();
         };
         let opening = |text: &str, then| Opening { text: text.into(), then };
-        let mut openings = match format {
-            CallFormat::Hermes => ["\n", "", " "]
-                .map(|gap| opening(&format!("<tool_call>{gap}{{"), Continuation::Members))
-                .into(),
-            CallFormat::Llama if *is_required => vec![opening("{", Continuation::Members)],
-            CallFormat::Llama => vec![opening("<|python_tag|>", Continuation::Object)],
-        };
-        if self.is_strict() {
-            openings.truncate(1);
-        } else if *format == CallFormat::Llama {
+        let mut openings =
+            Vec::from_iter(format.openings.iter().map(|text| opening(text, Continuation::Lead)));
+        // Llama's brace alone would make any JSON a call.
+        if *format == LLAMA && !is_required {
+            openings = vec![opening("<|python_tag|>", Continuation::Opening)];
             for (at, tool) in tools.iter().enumerate() {
                 let named = |kind| {
-                    opening(&format!("{{{kind}{NAME}{}\"", tool.name), Continuation::Arguments(at))
+                    opening(
+                        &format!("{{{kind}{}{}\"", format.lead, tool.name),
+                        Continuation::Quote(at),
+                    )
                 };
                 openings.extend(["", r#""type": "function", "#].map(named));
             }
         }
-        openings
-    }
-
-    /// What stands between a call's name and its arguments.
-    pub fn before_arguments(&self) -> &'static str {
-        match self.calling.as_ref().map(|calling| calling.format) {
-            Some(CallFormat::Llama) => r#", "parameters": "#,
-            _ => r#", "arguments": "#,
+        if self.is_strict() {
+            openings.truncate(1);
         }
+        openings
     }
 }

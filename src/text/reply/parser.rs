@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use super::format::{END_THINK, NAME, Reasoning, ReplyFormat, THINK};
+use serde_json::Value;
+
+use super::arguments::ArgumentReader;
+use super::format::{Reasoning, ReasoningTags, ReplyFormat};
+use crate::text::tools::{Calling, is_in_names};
 
 /// A stretch of a reply. Consecutive parts of one kind concatenate to the same text however the
 /// completion was chunked.
 #[derive(Clone, Debug, PartialEq, serde::Deserialize, serde::Serialize)]
 #[non_exhaustive]
 pub enum ReplyPart {
-    /// Text between `<think>` and `</think>`.
+    /// Text between `<think>` and `</think>`, or the Model's own tags for reasoning.
     Reasoning(String),
     /// Text for the user.
     Content(String),
@@ -28,6 +32,8 @@ pub struct ReplyParser {
     /// Text whose meaning depends on what follows.
     held: String,
     calls: usize,
+    /// Reads the latest call, whose tool has this index.
+    arguments: Option<(ArgumentReader, Option<usize>)>,
     /// The length of the completion so far, in bytes.
     length: usize,
     /// Where in the completion the content starts, once that is certain.
@@ -46,11 +52,7 @@ enum Stage {
     /// Up to a call's arguments. From the first call on, the grammar allows nothing but calls
     /// and a few characters after the last.
     Header,
-    Arguments {
-        depth: usize,
-        in_string: bool,
-        escaped: bool,
-    },
+    Arguments,
 }
 
 impl ReplyParser {
@@ -67,6 +69,7 @@ impl ReplyParser {
             stage,
             held: String::new(),
             calls: 0,
+            arguments: None,
             length: 0,
             content_start: None,
         }
@@ -112,7 +115,7 @@ impl ReplyParser {
     /// Whether a reply that ended here would lack a call, or part of one.
     pub fn is_cut(&self) -> bool {
         match self.stage {
-            Stage::Arguments { .. } => true,
+            Stage::Arguments => true,
             Stage::Header => self.calls == 0,
             _ => self.format.must_call(),
         }
@@ -139,7 +142,7 @@ impl ReplyParser {
 
     /// Whether a call has been opened.
     pub(crate) fn is_calling(&self) -> bool {
-        matches!(self.stage, Stage::Header | Stage::Arguments { .. })
+        matches!(self.stage, Stage::Header | Stage::Arguments)
     }
 
     /// Parses as much of the held text as possible. Gives the next stage, if this one has ended.
@@ -148,9 +151,10 @@ impl ReplyParser {
             |text: String, part: fn(_) -> _| parts.extend((!text.is_empty()).then(|| part(text)));
         let (held, openings) = (&mut self.held, &self.openings[..]);
         let blanks: &[char] = if self.format.is_strict() { &[] } else { &[' ', '\n'] };
+        let ReasoningTags { open, close, gap } = self.format.tags;
         match self.stage {
-            Stage::BeforeReasoning if opens_with(held, blanks, &[THINK])? => {
-                held.drain(..held.find(THINK)? + THINK.len());
+            Stage::BeforeReasoning if opens_with(held, blanks, &[open])? => {
+                held.drain(..held.find(open)? + open.len());
                 Some(Stage::OpeningReasoning)
             }
             Stage::BeforeReasoning => Some(Stage::BeforeContent),
@@ -159,9 +163,12 @@ impl ReplyParser {
                 (!held.is_empty()).then_some(Stage::Reasoning)
             }
             Stage::Reasoning => {
-                let (text, found) = take_until(held, &[END_THINK]);
+                let (text, found) = take_until(held, &[close]);
                 give(text, ReplyPart::Reasoning);
-                found.then(|| held.drain(..END_THINK.len())).map(|_| Stage::AfterReasoning)
+                found.then(|| held.drain(..close.len())).map(|_| Stage::AfterReasoning)
+            }
+            Stage::AfterReasoning if gap.is_empty() && self.format.is_strict() => {
+                Some(Stage::BeforeContent)
             }
             Stage::AfterReasoning if matches!(held.as_str(), "" | "\n") => None,
             Stage::AfterReasoning => {
@@ -181,30 +188,28 @@ impl ReplyParser {
                 None
             }
             Stage::Header => {
-                let (name, rest) = held.split_once(NAME)?.1.split_once('"')?;
-                let rest = rest.strip_prefix(self.format.before_arguments())?.to_owned();
+                let Calling { format, tools, .. } = self.format.calling.as_ref()?;
+                let marks = format
+                    .before_name
+                    .iter()
+                    .filter_map(|mark| Some((held.find(mark)?, mark.len())));
+                let named = &held[marks.min().map(|(at, length)| at + length)?..];
+                let (name, rest) = named.split_at(named.find(|c| !is_in_names(c))?);
+                let rest = rest.split_once(format.before_arguments())?.1.to_owned();
                 give(name.into(), ReplyPart::Call);
+                self.arguments = Some((
+                    ArgumentReader::new(format.syntax),
+                    tools.iter().position(|tool| tool.name == name),
+                ));
                 (*held, self.calls) = (rest, self.calls + 1);
-                Some(Stage::Arguments { depth: 0, in_string: false, escaped: false })
+                Some(Stage::Arguments)
             }
-            Stage::Arguments { mut depth, mut in_string, mut escaped } => {
-                let end = held.bytes().position(|byte| {
-                    match byte {
-                        _ if escaped => escaped = false,
-                        b'\\' => escaped = true,
-                        b'"' => in_string = !in_string,
-                        b'{' if !in_string => depth += 1,
-                        b'}' if !in_string => depth = depth.saturating_sub(1),
-                        _ => {}
-                    }
-                    byte == b'}' && depth == 0
-                });
-                give(
-                    held.drain(..end.map_or(held.len(), |at| at + 1)).collect(),
-                    ReplyPart::Arguments,
-                );
-                self.stage = Stage::Arguments { depth, in_string, escaped };
-                end.map(|_| Stage::Header)
+            Stage::Arguments => {
+                let ((reader, tool), calling) =
+                    self.arguments.as_mut().zip(self.format.calling.as_ref())?;
+                let schema = tool.map_or(&Value::Null, |at| &calling.tools[at].parameters);
+                give(reader.read(held, schema), ReplyPart::Arguments);
+                reader.is_done().then_some(Stage::Header)
             }
         }
     }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::conjunction::Conjunction;
 use super::fault::{Fault, possible};
-use super::lark::{literal, one_of};
+use super::lark::{literal, one_of, quoted};
 use super::lowering::Lowering;
 use super::members::Members;
 
@@ -46,9 +46,10 @@ impl<'a> Lowering<'a> {
                 return Err(conjunction.unsatisfiable("there are too few values for minItems"));
             }
             let most = most.filter(|&most| most < values.len());
-            let optional = values.into_iter().map(literal).collect();
+            let optional =
+                values.into_iter().map(|value| literal(self.syntax.inner(), value)).collect();
             let members = Members { optional, least, most, ..Members::default() };
-            return Ok(members.between(['[', ']'], &mut self.rules));
+            return Ok(members.between(["[", "]"], self.syntax.separator, &mut self.rules));
         }
 
         // One rule per position. The last also covers all later items.
@@ -63,14 +64,16 @@ impl<'a> Lowering<'a> {
                 },
             }
         }
-        let mut rest = r#""]""#.to_owned();
+        let (mut rest, separator) = (r#""]""#.to_owned(), quoted(self.syntax.separator));
         if let Some(last) = items.last().filter(|_| most != Some(items.len())) {
             let most = most.map(|most| (most - items.len()).to_string()).unwrap_or_default();
-            rest =
-                format!(r#"(", " {last}){{{},{most}}} {rest}"#, least.saturating_sub(items.len()));
+            rest = format!(
+                "({separator} {last}){{{},{most}}} {rest}",
+                least.saturating_sub(items.len())
+            );
         }
         for (at, item) in items.iter().enumerate().rev() {
-            let separator = if at == 0 { "" } else { r#"", ""# };
+            let separator = if at == 0 { "" } else { &separator };
             let end = (at >= least).then(|| r#""]""#.to_owned());
             rest = self
                 .rules

@@ -5,6 +5,8 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
+use crate::text::reply::syntax::{PYTHON_WORDS, Syntax};
+
 /// `text` as a Lark string.
 pub(crate) fn quoted(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', "\\u007f")
@@ -14,29 +16,59 @@ pub(crate) fn one_of(options: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(options).join(" | ")
 }
 
-/// A JSON value as a Lark expression. Arrays and objects are split into their pieces, since the lexer
-/// cannot backtrack from a long literal to another option's bracket.
-pub(super) fn literal(value: &Value) -> String {
-    let joined = |parts: Vec<String>| parts.join(r#" ", " "#);
-    match value {
-        Value::Array(items) => {
-            format!(r#""[" {} "]""#, joined(items.iter().map(literal).collect()))
-        }
-        Value::Object(members) => {
-            let members = members.iter().map(|(name, value)| member(&key(name), &literal(value)));
-            format!(r#""{{" {} "}}""#, joined(members.collect()))
-        }
-        scalar => quoted(&scalar.to_string()),
+/// [`quoted`], or nothing for an empty `text`.
+pub(crate) fn lexeme(text: &str) -> String {
+    if text.is_empty() { String::new() } else { quoted(text) }
+}
+
+/// Any one of these `texts`, as a Lark expression. If there is none, JSON's spelling of `fallback`.
+fn any_of(texts: Vec<String>, fallback: &str) -> String {
+    match &texts[..] {
+        [] => quoted(&Value::from(fallback).to_string()),
+        [only] => quoted(only),
+        _ => format!("({})", one_of(texts.iter().map(|text| quoted(text)))),
     }
 }
 
-/// A property's name, with its JSON quotes, as a Lark string.
-pub(super) fn key(name: &str) -> String {
-    literal(&name.into())
+/// A JSON value as a Lark expression. Arrays and objects are split into their pieces, since the lexer
+/// cannot backtrack from a long literal to another option's bracket.
+pub(super) fn literal(syntax: &'static Syntax, value: &Value) -> String {
+    let joined = |parts: Vec<String>| parts.join(&format!(" {} ", lexeme(syntax.separator)));
+    let inner = |value| literal(syntax.inner(), value);
+    match value {
+        Value::String(text) => any_of(syntax.strings(text), text),
+        Value::Array(items) => {
+            format!(
+                r#""[" {} "]" {}"#,
+                joined(items.iter().map(inner).collect()),
+                lexeme(syntax.terminator)
+            )
+        }
+        Value::Object(members) => {
+            let members = members
+                .iter()
+                .map(|(name, value)| member(syntax, &key(syntax, name), &inner(value)));
+            let [open, close] = syntax.braces.map(lexeme);
+            format!("{open} {} {close} {}", joined(members.collect()), lexeme(syntax.terminator))
+        }
+        word => {
+            let word = word.to_string();
+            let python =
+                PYTHON_WORDS.iter().filter(|(_, json)| syntax.has_python_words && *json == word);
+            let spellings = [word.as_str()].into_iter().chain(python.map(|(python, _)| *python));
+            any_of(spellings.map(|word| format!("{word}{}", syntax.terminator)).collect(), "")
+        }
+    }
 }
 
-pub(super) fn member(key: &str, value: &str) -> String {
-    format!(r#"{key} ": " {value}"#)
+/// A property's name as a Lark expression.
+pub(super) fn key(syntax: &'static Syntax, name: &str) -> String {
+    any_of(syntax.keys(name), name)
+}
+
+pub(super) fn member(syntax: &Syntax, key: &str, value: &str) -> String {
+    let [before, after] = syntax.around_key.map(lexeme);
+    format!("{before} {key} {after} {value}")
 }
 
 /// The definitions of a grammar so far.

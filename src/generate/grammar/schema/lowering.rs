@@ -9,9 +9,10 @@ use serde_json::Value;
 
 use super::conjunction::{Conjunction, TYPES, list};
 use super::fault::{Fault, possible};
-use super::lark::{Rules, literal, one_of};
+use super::lark::{Rules, lexeme, literal, one_of};
 use super::number;
 use super::references::References;
+use crate::text::reply::syntax::Syntax;
 
 /// Work is counted in schemas visited. This much takes about a second.
 const MOST_WORK: usize = 1 << 20;
@@ -33,11 +34,13 @@ const INERT: [&str; 9] = [
     "title",
 ];
 
-/// A conjunction's identity: the addresses of its `schemas` and of its `decided` lists.
-type Key = [Vec<*const Value>; 2];
+/// A conjunction's identity: the addresses of its `schemas`, of its `decided` lists, and of its syntax.
+type Key = ([Vec<*const Value>; 2], *const Syntax);
 
 pub(super) struct Lowering<'a> {
     pub rules: Rules,
+    /// How the value that is being lowered is spelled.
+    pub syntax: &'static Syntax,
     references: References<'a>,
     /// The rule of each conjunction that is lowered, or is being lowered.
     known: HashMap<Key, Result<String, Fault<'a>>>,
@@ -49,15 +52,17 @@ pub(super) struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     pub fn new(
         references: References<'a>,
+        syntax: &'static Syntax,
         is_strict: bool,
         is_wanted: &'a dyn Fn() -> bool,
     ) -> Self {
         let (rules, known) = Default::default();
-        Self { rules, references, known, is_strict, is_wanted, work: 0 }
+        Self { rules, syntax, references, known, is_strict, is_wanted, work: 0 }
     }
 
     pub fn grammar(mut self, root: &'a Value) -> Result<String, Fault<'a>> {
-        let start = self.value(&[root])?;
+        let conjunction = self.conjunction(&[root])?;
+        let start = self.rule(conjunction, 1)?;
         self.spend(0)?;
         Ok(format!("start: {start}\n{}", self.rules.text))
     }
@@ -73,10 +78,14 @@ impl<'a> Lowering<'a> {
         Err(Fault::fatal(&Value::Null, problem.into()))
     }
 
-    /// The rule for a value that meets all the `schemas`.
+    /// The rule for a value inside the current one, which meets all the `schemas`.
     pub fn value(&mut self, schemas: &[&'a Value]) -> Result<String, Fault<'a>> {
         let conjunction = self.conjunction(schemas)?;
-        self.rule(conjunction, 1)
+        let outer = self.syntax;
+        self.syntax = outer.inner();
+        let rule = self.rule(conjunction, 1);
+        self.syntax = outer;
+        rule
     }
 
     /// The rule for a required value. If that is unsatisfiable, a non-strict schema allows any value.
@@ -128,7 +137,7 @@ impl<'a> Lowering<'a> {
     ) -> Result<String, Fault<'a>> {
         let Conjunction { schemas, decided, .. } = &conjunction;
         let addresses = schemas.iter().map(|&schema| std::ptr::from_ref(schema)).collect();
-        let key = [addresses, decided.clone()];
+        let key = ([addresses, decided.clone()], std::ptr::from_ref(self.syntax));
         if let Some(known) = self.known.get(&key) {
             return known.clone();
         }
@@ -169,6 +178,8 @@ impl<'a> Lowering<'a> {
             self.spend(conjunction.all("enum").map(|values| list(values).len()).sum())?;
             let (scalars, nested): (Vec<_>, Vec<_>) =
                 values.into_iter().partition(|value| !value.is_array() && !value.is_object());
+            let syntax = self.syntax;
+            let literal = |value| literal(syntax, value);
             outcomes.extend(nested.into_iter().map(literal).map(Ok));
             if !scalars.is_empty() {
                 outcomes.push(Ok(self.rules.terminal(one_of(scalars.into_iter().map(literal)))));
@@ -188,14 +199,24 @@ impl<'a> Lowering<'a> {
     }
 
     fn of_type(&mut self, conjunction: &Conjunction<'a>, kind: &str) -> Result<String, Fault<'a>> {
-        match kind {
-            "null" => Ok(r#""null""#.into()),
-            "boolean" => Ok(self.rules.terminal(r#""true" | "false""#.into())),
-            "integer" | "number" => number::lower(&mut self.rules, conjunction, kind == "integer"),
-            "string" => self.string(conjunction),
-            "array" => self.array(conjunction),
-            _ => self.object(conjunction),
-        }
+        let syntax = self.syntax;
+        let value = match kind {
+            "null" => return Ok(literal(syntax, &Value::Null)),
+            "boolean" => {
+                return Ok(self
+                    .rules
+                    .terminal(one_of([true, false].map(|word| literal(syntax, &word.into())))));
+            }
+            "string" => return self.string(conjunction),
+            "integer" | "number" => number::lower(&mut self.rules, conjunction, kind == "integer")?,
+            "array" => self.array(conjunction)?,
+            _ => self.object(conjunction)?,
+        };
+        Ok(if syntax.terminator.is_empty() {
+            value
+        } else {
+            format!("({value}) {}", lexeme(syntax.terminator))
+        })
     }
 }
 

@@ -5,15 +5,20 @@
 
 use std::fmt;
 
-use super::lark::{Rules, one_of};
+use super::lark::{Rules, lexeme, one_of};
 
 const PARAMETER_BITS: u32 = 63;
+
+/// Each takes a bit of the parameter.
+const MOST_UNORDERED: usize = 32;
 
 /// Each member is a Lark expression.
 #[derive(Default)]
 pub(super) struct Members {
-    /// Written in this order.
+    /// Written in this order, unless `is_unordered`.
     pub required: Vec<String>,
+    /// Whether up to [`MOST_UNORDERED`] required members may come in any order, and after any others.
+    pub is_unordered: bool,
     /// How many required members precede all others. An optional member before a union's discriminator
     /// would choose the option for the Model.
     pub leading: usize,
@@ -53,37 +58,50 @@ fn joined(operator: &str, conditions: impl IntoIterator<Item = String>) -> Optio
 
 impl Members {
     /// The Lark expression for the members, between the brackets `open` and `close`.
-    pub fn between(&self, [open, close]: [char; 2], rules: &mut Rules) -> String {
-        let Self { required, leading, optional, repeatable, least, most } = self;
-        if *most == Some(0) || optional.is_empty() && repeatable.is_empty() {
-            return format!(r#""{open}" {} "{close}""#, required.join(r#" ", " "#));
+    pub fn between(&self, brackets: [&str; 2], separator: &str, rules: &mut Rules) -> String {
+        let Self { required, leading, optional, repeatable, least, most, .. } = self;
+        let ([open, close], separator) = (brackets.map(lexeme), lexeme(separator));
+        let is_unordered = self.is_unordered && (1..=MOST_UNORDERED).contains(&required.len());
+        let has_others = *most != Some(0) && !(optional.is_empty() && repeatable.is_empty());
+        if !has_others && (!is_unordered || required.len() == 1) {
+            return format!("{open} {} {close}", required.join(&format!(" {separator} ")));
         }
-        let written = Field { start: 0, end: 0 }.then(required.len());
+        // A count of the required members so far, or a bit for each.
+        let highest = if is_unordered { (1 << required.len()) - 1 } else { required.len() };
+        let written = Field { start: 0, end: 0 }.then(highest);
         let others = written.then(most.unwrap_or(*least));
         let [next, other, rest] = [(); 3].map(|()| rules.reserve());
-        let all_required = format!("eq({written}, {})", required.len());
+        let all_required = format!("eq({written}, {highest})");
+        let may_repeat = if is_unordered { "true" } else { &all_required };
 
         let (mut choices, mut remaining) = self.optional_choices(others, &rest, rules);
-        choices.extend(repeatable.iter().map(|one| format!("{one} {rest}::_ %if {all_required}")));
-        remaining.extend((!repeatable.is_empty()).then(|| all_required.clone()));
-        rules.define(&format!("{other}::_"), &one_of(choices));
+        choices.extend(repeatable.iter().map(|one| format!("{one} {rest}::_ %if {may_repeat}")));
+        remaining.extend((!repeatable.is_empty()).then(|| may_repeat.to_owned()));
+        if has_others {
+            rules.define(&format!("{other}::_"), &one_of(choices));
+        }
 
         let has_room = most.map(|most| format!("lt({others}, {most})"));
-        let has_led = (*leading > 0).then(|| format!("ge({written}, {leading})"));
+        let has_led = (*leading > 0 && !is_unordered).then(|| format!("ge({written}, {leading})"));
         let may_add =
             joined("and", has_room.into_iter().chain(has_led).chain(joined("or", remaining)));
-        let may_add = may_add.unwrap_or_default();
-        let in_turn = |(at, one)| format!("{one} {rest}::incr({written}) %if eq({written}, {at})");
-        let another = format!("{other}::incr({others}) %if {may_add}");
-        let choices = required.iter().enumerate().map(in_turn).chain([another]);
+        let may_add = may_add.filter(|_| has_others);
+        let in_turn = |(at, one)| match is_unordered {
+            true => format!("{one} {rest}::set_bit({at}) %if bit_clear({at})"),
+            false => format!("{one} {rest}::incr({written}) %if eq({written}, {at})"),
+        };
+        let another =
+            may_add.as_ref().map(|may_add| format!("{other}::incr({others}) %if {may_add}"));
+        let choices = required.iter().enumerate().map(in_turn).chain(another);
         rules.define(&format!("{next}::_"), &one_of(choices));
 
-        let goes_on = format!(r#"", " {next}::_ %if or(not({all_required}), {may_add})"#);
-        let ends = format!(r#""{close}" %if and({all_required}, ge({others}, {least}))"#);
+        let has_more = joined("or", [format!("not({all_required})")].into_iter().chain(may_add));
+        let goes_on = format!("{separator} {next}::_ %if {}", has_more.unwrap_or_default());
+        let ends = format!("{close} %if and({all_required}, ge({others}, {least}))");
         rules.define(&format!("{rest}::_"), &one_of([goes_on, ends]));
         match required.is_empty() && *least == 0 {
-            true => format!(r#""{open}" ({next}::0 | "{close}")"#),
-            false => format!(r#""{open}" {next}::0"#),
+            true => format!("{open} ({next}::0 | {close})"),
+            false => format!("{open} {next}::0"),
         }
     }
 

@@ -11,6 +11,7 @@ use super::lark::{key, member, one_of};
 use super::lowering::Lowering;
 use super::members::Members;
 use super::pattern;
+use super::spelling::Spelling;
 
 /// The most optional properties. Each is an alternative that the parser follows at every comma.
 const MOST_OPTIONAL: usize = 2000;
@@ -82,19 +83,24 @@ impl<'a> Lowering<'a> {
         }
         names.retain(|name| seen.remove(name));
 
-        let (required, mut members) = (HashSet::<_>::from_iter(required), Members::default());
+        let (required, syntax) = (HashSet::<_>::from_iter(required), self.syntax);
+        let mut members = Members { is_unordered: !syntax.is_ordered, ..Members::default() };
         for &name in &names {
             self.spend(demands.len() + patterns.len())?;
             let mut schemas = Vec::from_iter(demands.iter().flat_map(|demands| demands.on(name)));
             schemas.extend(conditional.get(name));
             let is_tag = conjunction.tags.contains(&name) && listed.contains(&name);
             if required.contains(name) || is_tag {
-                members.required.push(member(&key(name), &self.needed_value(&schemas)?));
+                members.required.push(member(
+                    syntax,
+                    &key(syntax, name),
+                    &self.needed_value(&schemas)?,
+                ));
                 if is_tag {
                     members.leading = members.required.len();
                 }
             } else if let Some(value) = possible(self.value(&schemas))? {
-                members.optional.push(member(&key(name), &value));
+                members.optional.push(member(syntax, &key(syntax, name), &value));
             }
         }
         if members.optional.len() > MOST_OPTIONAL {
@@ -120,7 +126,7 @@ impl<'a> Lowering<'a> {
                 conjunction.unsatisfiable("too few properties are allowed for minProperties")
             );
         }
-        Ok(members.between(['{', '}'], &mut self.rules))
+        Ok(members.between(syntax.braces, syntax.separator, &mut self.rules))
     }
 
     /// The discriminators of `options`: properties fixed to different constants in different options.
@@ -179,13 +185,18 @@ fn unlisted<'a>(
     listed: &[&str],
     needs_more: bool,
 ) -> Result<Vec<String>, Fault<'a>> {
-    let Some(mut free) = possible(lowering.string_terminal(naming))? else { return Ok(Vec::new()) };
+    let (syntax, spelling) = (lowering.syntax, Spelling::of_keys(lowering.syntax));
+    let Some(mut free) = possible(lowering.string_terminal(naming, spelling))? else {
+        return Ok(Vec::new());
+    };
     if !listed.is_empty() {
-        free += &format!(" & ~({})", one_of(listed.iter().map(|name| key(name))));
+        free += &format!(" & ~({})", one_of(listed.iter().map(|name| key(syntax, name))));
     }
     let mut members = Vec::new();
     for (text, _) in conjunction.all("patternProperties").flat_map(entries) {
-        let Some(matching) = pattern::clauses(text).map(|all| pattern::terminal(&all)) else {
+        let Some(matching) =
+            pattern::clauses(text, spelling.is_raw()).map(|all| spelling.terminal(&all))
+        else {
             continue;
         };
         let demand = |&schema: &&'a Value| {
@@ -194,7 +205,7 @@ fn unlisted<'a>(
         let schemas = Vec::from_iter(conjunction.schemas.iter().filter_map(demand));
         if let Some(value) = possible(lowering.value(&schemas))? {
             let name = lowering.rules.terminal(format!("{free} & {matching}"));
-            members.push(member(&name, &value));
+            members.push(member(syntax, &name, &value));
         }
         free = format!("{} & ~({matching})", lowering.rules.terminal(free));
     }
@@ -205,7 +216,7 @@ fn unlisted<'a>(
     if (!schemas.is_empty() || !is_listing || needs_more && members.is_empty())
         && let Some(value) = possible(lowering.value(&schemas))?
     {
-        members.push(member(&lowering.rules.terminal(free), &value));
+        members.push(member(syntax, &lowering.rules.terminal(free), &value));
     }
     Ok(members)
 }

@@ -1,4 +1,4 @@
-//! Translates a `pattern` over a string's characters into a regex over the string's JSON encoding.
+//! Translates a `pattern` over a string's characters into a regex over the string as a Model spells it.
 
 use std::ops::RangeInclusive;
 
@@ -7,7 +7,7 @@ use jsonschema_regex::{is_valid_ecma_regex, to_rust_regex};
 use regex_syntax::hir::{Class, HirKind};
 
 /// Any one character of a JSON string. A surrogate pair is one character; a lone surrogate does not match.
-pub(super) const CHARACTER: &str = concat!(
+const CHARACTER: &str = concat!(
     r#"(?:[^"\\\x00-\x1F\x7F]|\\["\\\/bfnrt]|\\u(?:[0-9a-cefA-CEF][0-9a-fA-F]{3}"#,
     r"|[dD][0-7][0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))",
 );
@@ -47,7 +47,7 @@ pub(super) fn is_readable(pattern: &str) -> bool {
     translated(pattern).is_some_and(|regex| Expr::parse_tree(&regex).is_ok())
 }
 
-/// A regex that a JSON string, with its quotes, must match, or must not.
+/// A regex that the text between a string's quotes must match, or must not.
 pub(super) struct Clause {
     pub regex: String,
     pub is_negated: bool,
@@ -56,25 +56,22 @@ pub(super) struct Clause {
 impl Clause {
     /// The clause that a string's characters match `regex`.
     pub fn of(regex: &str) -> Self {
-        Self { regex: format!("\"{regex}\""), is_negated: false }
+        Self { regex: format!("(?:{regex})"), is_negated: false }
     }
 }
 
-/// The Lark terminal for the strings that meet all the `clauses`.
-pub(super) fn terminal(clauses: &[Clause]) -> String {
-    let lark = |Clause { regex, is_negated }: &Clause| {
-        format!("{}/{regex}/", if *is_negated { "~" } else { "" })
-    };
-    Vec::from_iter(clauses.iter().map(lark)).join(" & ")
+/// A regex for any one character: itself if `is_raw`, and otherwise as JSON spells it.
+pub(super) fn character(is_raw: bool) -> &'static str {
+    if is_raw { "(?s:.)" } else { CHARACTER }
 }
 
 /// The clauses for strings that contain a match, or `None` if the pattern is left to the validator.
 ///
 /// A look-ahead right after `^` is enforced. Other look-arounds, back-references and word boundaries
 /// are over-approximated, and left to the validator.
-pub(super) fn clauses(pattern: &str) -> Option<Vec<Clause>> {
+pub(super) fn clauses(pattern: &str, is_raw: bool) -> Option<Vec<Clause>> {
     let tree = Expr::parse_tree(&translated(pattern)?).ok()?.expr;
-    let clause = |expr, start| Some(Clause::of(&spell(expr, Edges { start, end: true })?));
+    let clause = |expr, start| Some(Clause::of(&spell(expr, Edges { start, end: true }, is_raw)?));
     let mut clauses = vec![clause(&tree, true)?];
     if let Expr::Concat(parts) = &tree
         && let [Expr::Assertion(Assertion::StartText), rest @ ..] = &parts[..]
@@ -128,8 +125,11 @@ impl Edges {
     }
 }
 
-fn spell(expr: &Expr, edges: Edges) -> Option<String> {
-    let padding = |is_open: bool| if is_open { format!("{CHARACTER}*") } else { String::new() };
+fn spell(expr: &Expr, edges: Edges, is_raw: bool) -> Option<String> {
+    let spell = |expr, edges| spell(expr, edges, is_raw);
+    let class = |one: &str, ignores_case| class(one, ignores_case, is_raw);
+    let padding =
+        |is_open: bool| if is_open { format!("{}*", character(is_raw)) } else { String::new() };
     let core = match expr {
         Expr::Concat(parts) => {
             let each = |(at, part)| spell(part, edges.of_part(at, parts.len()));
@@ -147,7 +147,7 @@ fn spell(expr: &Expr, edges: Edges) -> Option<String> {
             let most = if *hi == usize::MAX { String::new() } else { hi.to_string() };
             format!("(?:{}){{{lo},{most}}}", spell(child, Edges::default())?)
         }
-        Expr::Any { newline: true, .. } => CHARACTER.into(),
+        Expr::Any { newline: true, .. } => character(is_raw).into(),
         Expr::Any { .. } => class(".", false)?,
         Expr::Delegate { inner, casei } => class(inner, *casei)?,
         Expr::Literal { val, casei } => {
@@ -169,8 +169,8 @@ fn joined(parts: impl Iterator<Item = Option<String>>, separator: &str) -> Optio
     Some(format!("(?:{})", parts.collect::<Option<Vec<_>>>()?.join(separator)))
 }
 
-/// The JSON spellings of the characters that the regex `one` matches.
-fn class(one: &str, ignores_case: bool) -> Option<String> {
+/// The characters that the regex `one` matches: themselves if `is_raw`, and otherwise their JSON spellings.
+fn class(one: &str, ignores_case: bool, is_raw: bool) -> Option<String> {
     let mut parser = regex_syntax::ParserBuilder::new().case_insensitive(ignores_case).build();
     let ranges: Vec<RangeInclusive<u32>> = match parser.parse(one).ok()?.into_kind() {
         HirKind::Class(Class::Unicode(class)) => {
@@ -187,10 +187,16 @@ fn class(one: &str, ignores_case: bool) -> Option<String> {
         let cut = pairs.map(|(a, b)| (*a.start().max(b.start()), *a.end().min(b.end())));
         Vec::from_iter(cut.filter(|(low, high)| low <= high))
     };
-    let plain = within(&[0x20..=0x21, 0x23..=0x5b, 0x5d..=0x7e, 0x80..=char::MAX.into()]);
+    let plain = match is_raw {
+        true => within(&[0..=char::MAX.into()]),
+        false => within(&[0x20..=0x21, 0x23..=0x5b, 0x5d..=0x7e, 0x80..=char::MAX.into()]),
+    };
     let plain: String =
         plain.iter().map(|(low, high)| format!(r"\x{{{low:x}}}-\x{{{high:x}}}")).collect();
     let mut spellings = Vec::from_iter((!plain.is_empty()).then(|| format!("[{plain}]")));
+    if is_raw {
+        return spellings.pop();
+    }
     let has = |c: char| ranges.iter().any(|range| range.contains(&c.into()));
     let short: String =
         SHORT_ESCAPES.iter().filter(|(c, _)| has(*c)).map(|(_, letter)| *letter).collect();

@@ -5,8 +5,10 @@ use serde_json::{Value, json};
 
 use super::conjunction::Conjunction;
 use super::fault::Fault;
+use super::lark::one_of;
 use super::lowering::Lowering;
-use super::pattern::{self, CHARACTER, Clause};
+use super::pattern::{self, Clause};
+use super::spelling::Spelling;
 
 /// The lexer has a state for each character that it counts. A higher `maxLength` is left to the validator.
 const MOST_COUNTED: usize = 16_384;
@@ -36,11 +38,26 @@ const BYTES_OF_A_VISIT: usize = 16;
 
 impl<'a> Lowering<'a> {
     pub fn string(&mut self, conjunction: &Conjunction<'a>) -> Result<String, Fault<'a>> {
-        let terminal = self.string_terminal(conjunction)?;
+        let each = self
+            .syntax
+            .quotes
+            .iter()
+            .map(|&quote| self.quoted_string(conjunction, Spelling::Quoted(quote)));
+        Ok(one_of(each.collect::<Result<Vec<_>, _>>()?))
+    }
+
+    fn quoted_string(
+        &mut self,
+        conjunction: &Conjunction<'a>,
+        spelling: Spelling,
+    ) -> Result<String, Fault<'a>> {
+        let terminal = self.string_terminal(conjunction, spelling)?;
         let known = |name: &Value| FORMATS.into_iter().find(|(known, ..)| name == known);
         // With both `pattern` and `format`, only the pattern is enforced here, as the narrower one.
-        let format =
-            conjunction.all("format").find_map(known).filter(|_| !conjunction.has("pattern"));
+        let format = conjunction
+            .all("format")
+            .find_map(known)
+            .filter(|_| !conjunction.has("pattern") && !spelling.is_raw());
         let Some((format, shortest, longest)) = format else {
             return Ok(self.rules.terminal(terminal));
         };
@@ -61,7 +78,11 @@ impl<'a> Lowering<'a> {
     }
 
     /// The Lark terminal for strings of the right length and patterns, with their quotes.
-    pub fn string_terminal(&mut self, conjunction: &Conjunction<'a>) -> Result<String, Fault<'a>> {
+    pub fn string_terminal(
+        &mut self,
+        conjunction: &Conjunction<'a>,
+        spelling: Spelling,
+    ) -> Result<String, Fault<'a>> {
         let (least, most) = conjunction.counts("minLength", "maxLength");
         if most.is_some_and(|most| most < least) {
             return Err(conjunction.unsatisfiable("minLength is above maxLength"));
@@ -71,16 +92,27 @@ impl<'a> Lowering<'a> {
             return Err(Fault::fatal(conjunction.schemas[0], problem));
         }
         let mut clauses = Vec::from_iter(conjunction.all("format").filter_map(uuid));
+        if spelling.is_raw() && !conjunction.has("pattern") {
+            clauses.extend(conjunction.all("format").filter_map(raw_format));
+        }
         for text in conjunction.all("pattern").filter_map(Value::as_str) {
-            let own = pattern::clauses(text).unwrap_or_default();
+            let own = pattern::clauses(text, spelling.is_raw()).unwrap_or_default();
             let bytes: usize = own.iter().map(|clause| clause.regex.len()).sum();
             self.spend(text.len() + bytes / BYTES_OF_A_VISIT)?;
             clauses.extend(own);
         }
         let most = most.filter(|&most| most <= MOST_COUNTED);
+        if let Some(any) =
+            spelling.any_string().filter(|_| clauses.is_empty() && least == 0 && most.is_none())
+        {
+            return Ok(any);
+        }
         if clauses.is_empty() || least > 0 || most.is_some() {
             let most = most.map(|most| most.to_string()).unwrap_or_default();
-            clauses.push(Clause::of(&format!("{CHARACTER}{{{least},{most}}}")));
+            clauses.push(Clause::of(&format!(
+                "{}{{{least},{most}}}",
+                pattern::character(spelling.is_raw())
+            )));
         }
         if clauses.len() > 1 {
             self.spend(EMPTINESS_FUEL as usize / 10)?;
@@ -88,8 +120,21 @@ impl<'a> Lowering<'a> {
                 return Err(conjunction.unsatisfiable("no string fits both its pattern and length"));
             }
         }
-        Ok(pattern::terminal(&clauses))
+        Ok(spelling.terminal(&clauses))
     }
+}
+
+/// llguidance has its formats only for JSON strings. These are the shapes of those that Models most often get wrong.
+fn raw_format(format: &Value) -> Option<Clause> {
+    let date = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])";
+    let time = r"([01][0-9]|2[0-3]):[0-5][0-9]:([0-5][0-9]|60)(\.[0-9]{1,9})?([zZ]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
+    Some(Clause::of(&match format.as_str()? {
+        "date" => date.into(),
+        "time" => time.into(),
+        "date-time" => format!("{date}[tT]{time}"),
+        "uuid" => "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}".into(),
+        _ => return None,
+    }))
 }
 
 /// The clause for one of Pydantic's formats of UUID, such as `uuid4`.
