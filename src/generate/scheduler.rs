@@ -24,7 +24,8 @@ use crate::error::Remedy::KvCacheMb;
 use crate::ops::{BLOCK_SIZE, Profile};
 use crate::runtime::{FairShares, Load, Permit, Tenant};
 
-/// A Prompt's snapshot serves any of its last so many positions. In its next turn, a chat's template may write the
+/// A Prompt's snapshot is taken this many Tokens before its end, and serves any length from there on.
+/// In its next turn, a chat's template may write the
 /// last few Tokens of this turn's Prompt differently.
 const PROMPT_TAIL: usize = 12;
 
@@ -164,8 +165,8 @@ impl Scheduler {
         if sequence.cache.full_spans().len() > full {
             publish(&mut self.prefixes, sequence);
         }
-        if sequence.marks.first().is_some_and(|&mark| mark <= length) {
-            sequence.marks.retain(|&mark| mark > length);
+        if sequence.snapshots_due.first().is_some_and(|&due| due <= length) {
+            sequence.snapshots_due.retain(|&due| due > length);
             self.take_snapshot(index);
         }
         self.running[index].cache.leave_windows();
@@ -206,7 +207,7 @@ impl Scheduler {
         self.fail_waiting(Permit::lost);
         for mut sequence in self.running.extract_if(.., |sequence| sequence.is_finished()) {
             self.full = false;
-            bequeath(&mut self.prefixes, &mut sequence);
+            publish_with_state(&mut self.prefixes, &mut sequence);
         }
         self.draw_from_groups();
     }
@@ -226,7 +227,7 @@ impl Scheduler {
             {
                 guessing.draft = Default::default();
                 guessing.cache.shrink(guessing.tokens.len());
-            } else if self.running.len() == 1 && self.copies.is_empty() {
+            } else if self.running.len() == 1 {
                 // Only a label that is longer than a pass of a Prompt can need more than the pool has.
                 let message =
                     format!("the KV Cache is too small for this request: raise {KvCacheMb}");
@@ -246,7 +247,7 @@ impl Scheduler {
     /// Sends a running sequence back to the front of the queue.
     fn preempt(&mut self, index: usize) {
         let mut victim = self.running.remove(index);
-        bequeath(&mut self.prefixes, &mut victim);
+        publish_with_state(&mut self.prefixes, &mut victim);
         self.waiting.push_front(victim.preempted());
     }
 
@@ -304,6 +305,7 @@ impl Scheduler {
         }
         let (length, prompt_end) =
             (next.tokens.len(), next.prompt_length().saturating_sub(PROMPT_TAIL));
+        let first_turn = next.first_turn_end();
         while let Some(lacking) = self.lack(&mut hit.cache, length) {
             if self.running.is_empty() && !hit.to_copy.is_empty() {
                 // The pool cannot hold both the snapshot and its copy.
@@ -317,16 +319,16 @@ impl Scheduler {
             self.preempt(victim);
             at += 1;
         }
-        let Hit { cache, to_copy, known } = hit;
+        let Hit { cache, to_copy, matched } = hit;
         self.copies.extend(
             to_copy.into_iter().zip(cache.resumed_blocks()).map(|(from, to)| [from, to.clone()]),
         );
-        // A snapshot is due where this Prompt parts from an earlier one, and where it ends.
-        let is_due = |mark: &usize| {
-            has_states && self.prefixes.is_some() && *mark >= cache.len() + BLOCK_SIZE
-        };
-        let marks = [known, prompt_end].into_iter().filter(is_due).collect();
-        self.running.extend(self.waiting.remove(at).map(|sequence| sequence.started(cache, marks)));
+        // A snapshot is due where this Prompt parts from an earlier one, after any system message, and at its end.
+        let is_due =
+            |due: &usize| has_states && self.prefixes.is_some() && *due >= cache.len() + BLOCK_SIZE;
+        let snapshots_due = [matched, first_turn, prompt_end].into_iter().filter(is_due).collect();
+        self.running
+            .extend(self.waiting.remove(at).map(|sequence| sequence.started(cache, snapshots_due)));
         true
     }
 
@@ -338,8 +340,14 @@ impl Scheduler {
         // With a block to spare for each running sequence, or the newcomer would soon be preempted.
         let spare = self.running.len() * (1 + self.pool.demand().windowed_tables);
         let room = self.prefill_room(cache, length);
+        // A long Prompt's windows fill up over several passes, and must fit then too.
+        let full = Extent {
+            reach: length
+                .min(room.reach.max(self.pool.demand().window + self.profile.prefill_alone)),
+            ..room
+        };
         let fits =
-            self.make_room(self.pool.missing(cache, room) + spare) && self.pool.grow(cache, room);
+            self.make_room(self.pool.missing(cache, full) + spare) && self.pool.grow(cache, room);
         (!fits).then_some(Room::Positions(length))
     }
 
@@ -359,15 +367,21 @@ fn will_supply(other: &mut Sequence, next: &Sequence, cached: usize, has_states:
     }
     let least = cached + 2 * BLOCK_SIZE;
     let common = common_length(&other.tokens, &next.tokens[..next.tokens.len() - 1]);
+    // A Prompt that is being scored can go on only from where its logprobs are known.
+    let common = match has_states && next.wants_scores().is_some() {
+        true if next.shares_scores() => (common - common % BLOCK_SIZE).saturating_sub(1),
+        true => common.min(next.shareable().len()),
+        false => common,
+    };
     let supplies = common >= least && other.cache.len() < if has_states { common } else { least };
     if supplies && has_states {
-        other.marks.insert(common);
+        other.snapshots_due.insert(common);
     }
     supplies
 }
 
 /// Publishes a sequence that stops running, and leaves its state to the prefix cache.
-fn bequeath(prefixes: &mut Option<PrefixCache>, sequence: &mut Sequence) {
+fn publish_with_state(prefixes: &mut Option<PrefixCache>, sequence: &mut Sequence) {
     publish(prefixes, sequence);
     let state = std::mem::take(&mut sequence.cache.state);
     if let Some(prefixes) = prefixes.as_mut().filter(|_| !state.is_empty()) {

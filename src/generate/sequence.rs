@@ -79,7 +79,7 @@ pub(super) struct Sequence {
     pub tokens: Vec<u32>,
     pub cache: KvCache,
     /// Positions beyond the cache at which the prefill is to leave a snapshot of the recurrent state.
-    pub marks: BTreeSet<usize>,
+    pub snapshots_due: BTreeSet<usize>,
     /// Guessed Tokens for the next pass to verify.
     pub draft: Draft,
     /// The logprobs of the Prompt's Tokens so far, if the Prompt is to be scored.
@@ -141,7 +141,7 @@ impl Sequence {
             scores: request.prompt.ids.iter().take(unscored).map(blank).collect(),
             tokens: request.prompt.ids.clone(),
             cache: KvCache::default(),
-            marks: BTreeSet::new(),
+            snapshots_due: BTreeSet::new(),
             cached_tokens: 0,
             reached: 0,
             protected_until: 0,
@@ -167,7 +167,7 @@ impl Sequence {
     }
 
     /// Leaves the queue, with the cache to run in.
-    pub fn started(mut self, cache: KvCache, marks: BTreeSet<usize>) -> Self {
+    pub fn started(mut self, cache: KvCache, snapshots_due: BTreeSet<usize>) -> Self {
         if self.status == Status::Waiting {
             let (waited, choice) = (self.membership.arrived.elapsed(), self.request.choice);
             let (prompt_tokens, cached_tokens) = (self.prompt_length(), cache.len());
@@ -176,7 +176,7 @@ impl Sequence {
         }
         self.permit.iter().for_each(|permit| permit.keep());
         self.protected_until = self.reached + self.reached.saturating_sub(cache.len());
-        (self.status, self.cache, self.marks) = (Status::Prefilling, cache, marks);
+        (self.status, self.cache, self.snapshots_due) = (Status::Prefilling, cache, snapshots_due);
         self.poll();
         self
     }
@@ -275,6 +275,12 @@ impl Sequence {
         self.request.prompt.ids.len()
     }
 
+    /// Where the Prompt has its first end Token, which in a chat closes the first message. 0 if it has none.
+    pub fn first_turn_end(&self) -> usize {
+        let ValidatedRequest { prompt, end_tokens, .. } = &self.request;
+        prompt.ids.iter().position(|id| end_tokens.contains(id)).unwrap_or(0)
+    }
+
     pub fn tenant(&self) -> &Tenant {
         &self.request.tenant
     }
@@ -325,16 +331,16 @@ impl Sequence {
         self.positions() - self.cache.len()
     }
 
-    /// The most Tokens that the next pass of the prefill may have, so that a snapshot can serve the next mark.
+    /// The most Tokens that the next pass of the prefill may have, so that a snapshot can serve the next position that is due.
     pub fn next_chunk(&self) -> usize {
-        let allowed = self.marks.first().map(|mark| mark + MOST_UNSETTLED - self.cache.len());
+        let allowed = self.snapshots_due.first().map(|due| due + MOST_UNSETTLED - self.cache.len());
         self.uncached().min(allowed.unwrap_or(usize::MAX))
     }
 
-    /// Where a pass of `count` uncached Tokens leaves the state: after all that cannot be taken back, or at a mark.
+    /// Where a pass of `count` uncached Tokens leaves the state: after all that cannot be taken back, or where a snapshot is due.
     pub fn settles_at(&self, count: usize) -> usize {
         let certain = self.cache.len() + count - self.probe().len();
-        self.marks.first().map_or(certain, |&mark| mark.min(certain))
+        self.snapshots_due.first().map_or(certain, |&due| due.min(certain))
     }
 
     /// Whether the first Token has been generated.

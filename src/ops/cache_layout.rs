@@ -15,7 +15,8 @@ pub(crate) const RING_PANEL: usize = 64;
 /// The value dimensions in one panel of a delta net's state, which is `[key dimension][value dimension]`.
 pub(crate) const STATE_PANEL: usize = 32;
 
-/// If every layer has a window, one in this many keeps all its positions, to fill table 0.
+/// If every layer has a window, one in this many keeps all its positions anyway: the prefix cache
+/// finds a span by its block of table 0, which would otherwise be empty.
 const KEPT_OF_ALL_WINDOWED: usize = 8;
 
 /// Sizes are in words of 32 bits.
@@ -58,7 +59,7 @@ pub(crate) struct StateRegion {
 /// Panels of equal size in a sequence's state blocks. None crosses the end of a block.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Panels {
-    /// The index of the first panel, if all the state blocks were filled with such panels.
+    /// Where the panels start, counted in panels of this size: with 12 to a block, 14 is the third of the second block.
     pub first: usize,
     pub per_block: usize,
     pub words: usize,

@@ -50,11 +50,15 @@ fn refusal(model: &Path, words: &[&str]) {
     run(binary(&["--prompt", "a", "--model"]).arg(model)).fails(1, words);
 }
 
+fn replace(bytes: &mut [u8], old: &[u8], new: &[u8]) {
+    let at = bytes.windows(old.len()).position(|window| window == old).unwrap();
+    bytes[at..at + old.len()].copy_from_slice(new);
+}
+
 /// A copy of a file in which the first `old` is `new`, which has the same length.
 fn edited(name: &str, old: &[u8], new: &[u8]) -> tempfile::NamedTempFile {
     let mut bytes = fs::read(file(name)).unwrap();
-    let at = bytes.windows(old.len()).position(|window| window == old).unwrap();
-    bytes[at..at + old.len()].copy_from_slice(new);
+    replace(&mut bytes, old, new);
     let copy = tempfile::NamedTempFile::with_suffix(".gguf").unwrap();
     fs::write(&copy, bytes).unwrap();
     copy
@@ -98,7 +102,7 @@ fn a_file_of_each_hybrid_gives_the_answers_of_its_safetensors_also_with_an_adapt
                 [file(family), tiny(family)].map(|model| answers(&model, flags));
             // The converter reorders Qwen's value heads, and so one sum.
             for (ours, expected) in
-                ours.iter_mut().zip(&mut expected).filter(|_| family == "qwen3_5")
+                ours.iter_mut().zip(&mut expected).take(usize::from(family == "qwen3_5"))
             {
                 let [a, b] = [ours, expected]
                     .map(|answer| serde_json::from_value::<Vec<f64>>(answer[2].take()).unwrap());
@@ -287,7 +291,16 @@ fn lying_sizes_are_refused_under_a_memory_cap() {
 
 #[test]
 fn schemas_and_tools_shape_a_quantized_files_answers() {
-    let server = Server::spawn(&mut binary(&["--model", &file("quantized")])).ready();
+    // A template that takes tools and does not reason, and a context with room for the tools.
+    let (mut bytes, copy) = (
+        fs::read(file("quantized")).unwrap(),
+        tempfile::NamedTempFile::with_suffix(".gguf").unwrap(),
+    );
+    replace(&mut bytes, b"tools is not none", b"false            ");
+    replace(&mut bytes, b"</think>", b"</other>");
+    replace(&mut bytes, b"context_length\x04\0\0\0\x80\0", b"context_length\x04\0\0\0\0\x04");
+    fs::write(&copy, bytes).unwrap();
+    let server = Server::spawn(binary(&["--model"]).arg(copy.path())).ready();
     let schema =
         json!({"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]});
     let reply = |key: &str, value: Value, tools: Value| {

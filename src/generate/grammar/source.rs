@@ -232,7 +232,8 @@ fn call_rules(Calling { format, tools, is_parallel, .. }: &Calling) -> Vec<Strin
         .map(|at| format!("arguments{at}: @arguments{at} {}", lexemes(format.closing)));
     let mut rules = Vec::from_iter(arguments.chain([format!("call: {lead} ({})", one_of(named))]));
     let mut more = lexemes(format.ending);
-    if let Some((has_newlines, between)) = format.between.filter(|_| *is_parallel) {
+    if let Some(between) = format.between.filter(|_| *is_parallel) {
+        let (has_newlines, between) = (between.starts_with('\n'), between.trim_start_matches('\n'));
         // The tag alone commits the Model to another call.
         let (tag, rest) = between.split_at(between.find('>').map_or(between.len(), |at| at + 1));
         rules.push(format!(

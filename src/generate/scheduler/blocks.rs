@@ -131,6 +131,7 @@ impl Drop for Lease {
 /// The blocks of 16 consecutive positions.
 #[derive(Clone)]
 pub(crate) struct Span {
+    /// The block of the layers that see all positions.
     pub whole: Block,
     /// One for each windowed table, or none while no pass can see these positions through a window.
     pub windowed: Vec<Block>,
@@ -148,7 +149,7 @@ pub(crate) struct KvCache {
     pub(super) spans: Vec<Span>,
     length: usize,
     pub(super) state: Vec<Block>,
-    /// The position that the state is of: see [`StateSlot`]. A draft pass moves it too.
+    /// How many Tokens the stored state has taken in: see [`StateSlot`]. A draft pass moves it too.
     settled: Cell<usize>,
     demand: BlockDemand,
 }

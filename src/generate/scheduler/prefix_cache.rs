@@ -72,9 +72,9 @@ impl PrefixCache {
     pub fn lookup(&mut self, scope: Scope, tokens: &[u32]) -> Hit {
         let chain = self.chain(scope, tokens).map(|entry| (entry.serial, entry.span.clone()));
         let (serials, mut spans): (Vec<u64>, Vec<Span>) = chain.unzip();
-        let (known, demand) = (spans.len() * BLOCK_SIZE, self.demand);
+        let (matched, demand) = (spans.len() * BLOCK_SIZE, self.demand);
         let is_lacking = |span: &Span| span.windowed.len() < demand.windowed_tables;
-        let (mut length, mut settled, mut to_copy) = (known, 0, Vec::new());
+        let (mut length, mut settled, mut to_copy) = (matched, 0, Vec::new());
         if demand.state_blocks == 0 {
             while let Some(at) =
                 (demand.first_seen(length)..length / BLOCK_SIZE).rfind(|&at| is_lacking(&spans[at]))
@@ -94,7 +94,7 @@ impl PrefixCache {
             let Some((served, snapshot)) =
                 best.and_then(|(length, at)| Some((length, self.snapshots.remove(at)?)))
             else {
-                return Hit { known, ..Hit::default() };
+                return Hit { matched, ..Hit::default() };
             };
             (length, settled) = (served, snapshot.settled);
             spans.splice(snapshot.depth().., snapshot.spans.iter().cloned());
@@ -107,7 +107,7 @@ impl PrefixCache {
         }
         spans.truncate(length / BLOCK_SIZE);
         spans.iter_mut().take(demand.first_seen(length)).for_each(|span| span.windowed.clear());
-        Hit { cache: KvCache::resuming(spans, length, settled), to_copy, known }
+        Hit { cache: KvCache::resuming(spans, length, settled), to_copy, matched }
     }
 
     /// Keeps `state` as the state of `cache`, which holds `tokens` and has been published.
@@ -184,9 +184,16 @@ impl PrefixCache {
     pub fn evict(&mut self, least: usize, most: usize) {
         let idle = |span: &Span| span.blocks().filter(|block| !block.is_shared()).count();
         let is_hopeless = || {
-            let all = self.entries.iter().flat_map(|(_, entry)| entry.span.blocks());
-            self.snapshots.is_empty()
-                && all.filter(|block| !block.is_shared()).take(least).count() < least
+            let cached = self.entries.iter().flat_map(|(_, entry)| entry.span.blocks());
+            let sole = cached.filter(|block| !block.is_shared()).map(|_| 1);
+            // A snapshot's spans may be shared with entries alone, so they all count.
+            let size =
+                |one: &Snapshot| one.state.len() + one.spans.iter().flat_map(Span::blocks).count();
+            let mut sizes = self.snapshots.iter().filter(|one| one.is_idle()).map(size).chain(sole);
+            least > 0
+                && sizes
+                    .try_fold(0, |sum, size| Some(sum + size).filter(|&sum| sum < least))
+                    .is_some()
         };
         if most == 0 || is_hopeless() {
             return;
@@ -196,9 +203,13 @@ impl PrefixCache {
         while freed < most {
             let next = entries.peek().map_or(u64::MAX, |(_, entry)| entry.used);
             // A snapshot goes before the entries that it was last used with, since it may hold their blocks.
-            if let Some(snapshot) = self.snapshots.pop_front_if(|snapshot| snapshot.used <= next) {
-                let state = snapshot.state.iter().filter(|block| !block.is_shared()).count();
-                freed += state + snapshot.spans.iter().map(idle).sum::<usize>();
+            let oldest = self
+                .snapshots
+                .iter()
+                .position(Snapshot::is_idle)
+                .filter(|&at| self.snapshots[at].used <= next);
+            if let Some(snapshot) = oldest.and_then(|at| self.snapshots.remove(at)) {
+                freed += snapshot.state.len() + snapshot.spans.iter().map(idle).sum::<usize>();
                 continue;
             }
             let Some((key, Entry { span, .. })) = entries.next() else { break };

@@ -17,6 +17,11 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
+    /// Whether no copy from the state, or into it, is still to be made.
+    pub fn is_idle(&self) -> bool {
+        !self.state[0].is_shared()
+    }
+
     /// How many whole blocks come before the snapshot's own.
     pub fn depth(&self) -> usize {
         self.settled / BLOCK_SIZE
@@ -38,7 +43,7 @@ pub(super) struct Hit {
     /// of the position at which the sequence goes on, if they are partly filled.
     pub to_copy: Vec<Block>,
     /// How far the Tokens equal an earlier sequence's, in whole blocks.
-    pub known: usize,
+    pub matched: usize,
 }
 
 pub(super) fn common_length(a: &[u32], b: &[u32]) -> usize {

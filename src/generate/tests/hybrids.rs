@@ -71,3 +71,41 @@ fn a_windowed_prefix_is_resumed_at_any_block_whose_window_is_still_cached() {
     rig.answer(prompt.clone(), 2, false);
     assert_eq!(cached(&mut rig, "gemma4", &[&prompt[..70], &tokens(2, 9)].concat()), 64);
 }
+
+#[test]
+fn a_request_that_waits_for_room_keeps_the_snapshot_that_it_will_resume() {
+    let model = variant("qwen3_5", fastest());
+    let state_blocks = model.cache_layout(false).demand.state_blocks;
+    // Room for a running sequence and a snapshot, but not for a third state.
+    let (mut rig, prompt) = (Rig::of(model, state_blocks + 12, |_| {}), tokens(1, 22));
+    let answer = rig.answer(prompt.clone(), 20, false).token_ids;
+    let _other = rig.submit(tokens(2, 5), 20, false);
+    rig.core.step();
+    assert_eq!(rig.answer([prompt, answer, tokens(3, 4)].concat(), 2, false).cached_tokens, 41);
+}
+
+#[test]
+fn a_long_prompt_waits_until_its_windows_fit() {
+    let model = variant("gemma4", fastest());
+    let mut rig = Rig::of(model, 24, |options| options.prefix_cache = false);
+    let short = rig.submit(tokens(1, 5), 10, false);
+    rig.core.step();
+    // Enough for the Prompt's table 0 and one pass, but not for the window behind the next pass.
+    let tables = rig.pool.demand().windowed_tables;
+    let held = rig.pool.take(rig.pool.free() - (16 + 9 * tables + 1 + tables)).unwrap();
+    let long = rig.submit(tokens(2, 250), 2, false);
+    rig.core.step();
+    assert_eq!(rig.core.scheduler.running.len(), 1);
+    drop(held);
+    rig.run();
+    assert!(outcome(short).is_ok() && outcome(long).is_ok() && rig.count(is_preemption) == 0);
+}
+
+#[test]
+fn a_system_message_is_computed_once() {
+    const END: u32 = 299;
+    let mut rig = rig("qwen3_5");
+    rig.validator.end_tokens = [END].into();
+    let chat = |seed| [vec![7; 50], vec![END, 8, 9], tokens(seed, 60)].concat();
+    assert_eq!([2, 3].map(|seed| rig.answer(chat(seed), 1, false).cached_tokens), [0, 53]);
+}

@@ -21,8 +21,11 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
         return Err(config.error("experts (enable_moe_block) are not supported: use a dense Model"));
     }
     config.require_unset("attention_k_eq_v")?;
-    // Only image Tokens then see each other.
-    config.choice("use_bidirectional_attention", &["vision"])?;
+    // With "vision", only image Tokens see each other.
+    let key = "use_bidirectional_attention";
+    if config.get::<String>(key)?.is_some_and(|tokens| tokens != "vision") {
+        return Err(config.unsupported(key));
+    }
     let mut gemma = gemma3::sandwiched(config, &GEMMA4)?;
     let count = gemma.layers.len();
     let listed = config.for_each_layer::<String>("layer_types", count)?;

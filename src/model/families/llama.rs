@@ -69,7 +69,11 @@ pub(super) fn taps(config: &Config, key: &str, default: usize) -> Result<usize> 
 
 /// A Llama without ropes. Every layer uses rope 0, which the caller must add.
 pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<Architecture> {
-    config.require_each_of("architectures", &[defaults.class])?;
+    // LFM2 was first published with its class in capitals.
+    let listed: Vec<String> = config.get("architectures")?.unwrap_or_default();
+    if !listed.iter().all(|class| class.eq_ignore_ascii_case(defaults.class)) {
+        config.require_each_of("architectures", &[defaults.class])?;
+    }
     config.require_unset("rope_interleaved")?;
 
     let width = config.size(&["hidden_size"], defaults.width)?;

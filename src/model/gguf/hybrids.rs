@@ -42,6 +42,14 @@ fn windows(keys: &Keys, config: &mut Value) -> Result<()> {
 }
 
 pub(super) fn gemma4(keys: &Keys, config: &mut Value) -> Result<()> {
+    if keys
+        .list("attention.head_count_kv")?
+        .is_some_and(|heads| heads.iter().any(|&one| one != heads[0]))
+    {
+        return Err(keys
+            .metadata
+            .error("key heads that differ by layer are not supported: use Gemma 4 E2B or E4B"));
+    }
     windows(keys, config)?;
     let size = keys.size("attention.key_length_swa", None)?;
     keys.require("rope.dimension_count_swa", size)?;

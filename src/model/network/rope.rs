@@ -66,10 +66,10 @@ impl Frequencies {
         old_key: &str,
         head_size: usize,
     ) -> Result<usize> {
-        let share: f64 =
-            rope.get("partial_rotary_factor")?.or(config.get(old_key)?).unwrap_or(0.25);
+        let share = rope.within("partial_rotary_factor", 0.0..=1.0)?;
+        let share: f64 = share.or(config.within(old_key, 0.0..=1.0)?).unwrap_or(0.25);
         let rotary_size = (head_size as f64 * share) as usize;
-        if !(0.0..=1.0).contains(&share) || !rotary_size.is_multiple_of(2) {
+        if !rotary_size.is_multiple_of(2) {
             let problem = format!(
                 "partial_rotary_factor {share} leaves no whole pairs of {head_size} dimensions"
             );

@@ -9,6 +9,14 @@ use super::simd::{LANES, Line, Simd, prefetch, vectorize};
 use crate::ops::cache_layout::{Panels, RING_PANEL, STATE_PANEL, StateRegion};
 use crate::ops::{DeltaShape, MOST_UNSETTLED, Recurrence, RecurrentKind, SlotMapping, StateSlot};
 
+const RING_LINES: usize = RING_PANEL / LANES;
+
+/// One position of a ring panel.
+type RingRow = [Line; RING_LINES];
+
+/// A task reads a narrow piece of each row, which the CPU does not fetch ahead by itself.
+const ROWS_AHEAD: usize = 6;
+
 /// One key dimension of a state panel.
 type StateRow = [Line; STATE_PANEL / LANES];
 
@@ -88,43 +96,65 @@ impl Recurrent<'_> {
         unsafe { self.pool.get_mut(start / LANES, panels.words / LANES) }
     }
 
-    /// The convolution's input in a `row` of this pass, for 16 channels from `channel` on.
+    /// The convolution's input in a `row` of this pass, for the panel that starts at the channel `first`.
     #[inline(always)]
-    fn input<S: Simd>(&self, s: S, row: usize, channel: usize) -> S::F {
+    fn input<S: Simd>(&self, s: S, row: usize, first: usize) -> RingRow {
         let shape = self.region.layer.shape;
-        let (x, channels) = (&self.x[row * shape.widths()[0]..], shape.channels());
-        let first = s.load_or(&x[channel..channels], 0.0);
-        match shape.kind {
-            RecurrentKind::GatedDelta(_) => first,
-            _ => s.mul(first, s.load_or(&x[2 * channels + channel..3 * channels], 0.0)),
+        let (channels, width) = (shape.channels(), shape.widths()[0]);
+        let part = |index: usize| {
+            let x = &self.x[row * width + index * channels..][first..channels];
+            fetch_later(x, RING_PANEL, width);
+            ring_row(x)
+        };
+        let mut input = part(0);
+        if let RecurrentKind::ShortConvolution { .. } = shape.kind {
+            for (line, other) in input.iter_mut().zip(&part(2)) {
+                *line = s.line(s.mul(s.load(line), s.load(other)));
+            }
         }
+        input
     }
 
     /// Convolves one panel of channels, and then puts the latest inputs into the ring.
     #[inline(always)]
     fn convolve<S: Simd>(&self, s: S, run: Run, panel: usize, out: &Unwritten) {
-        const LINES: usize = RING_PANEL / LANES;
         let Recurrence { shape, taps, bias, .. } = &*self.region.layer;
         let (SlotMapping { positions: new, state, .. }, channels) = (run.mapping, shape.channels());
         // SAFETY: this task alone has this sequence and panel.
-        let ring = unsafe { self.panel(state, self.region.ring, panel) }.as_chunks_mut::<LINES>().0;
-        let starts = (panel * RING_PANEL..channels).step_by(LANES).take(LINES).enumerate();
-        let is_delta = matches!(shape.kind, RecurrentKind::GatedDelta(_));
-        for position in if is_delta { state.from } else { new.start }..new.end {
-            let oldest = (position + 1).saturating_sub(shape.taps);
-            for (line, channel) in starts.clone() {
-                let mut sum = s.load_or(&bias[channel..], 0.0);
-                for earlier in oldest..=position {
-                    let x = match earlier.checked_sub(new.start) {
-                        Some(row) => self.input(s, run.row + row, channel),
-                        None => s.load(&ring[earlier % ring.len()][line]),
-                    };
-                    let tap = earlier + shape.taps - 1 - position;
-                    sum = s.fma(s.load_or(&taps[tap * channels + channel..], 0.0), x, sum);
+        let ring: &mut [RingRow] =
+            unsafe { self.panel(state, self.region.ring, panel) }.as_chunks_mut().0;
+        let (first, is_delta) =
+            (panel * RING_PANEL, matches!(shape.kind, RecurrentKind::GatedDelta(_)));
+        let start = if is_delta { state.from } else { new.start };
+        // The inputs from the first output's oldest tap on. Those before position 0 are zeros.
+        let mut inputs = Vec::with_capacity(new.end - start + shape.taps - 1);
+        inputs.resize((shape.taps - 1).saturating_sub(start), RingRow::default());
+        inputs.extend(
+            ((start + 1).saturating_sub(shape.taps)..new.start).map(|at| ring[at % ring.len()]),
+        );
+        let fresh = inputs.len();
+        for row in run.row..run.row + new.len() {
+            inputs.push(self.input(s, row, first));
+        }
+        let (taps, bias) = (
+            Vec::from_iter(taps.chunks(channels).map(|tap| ring_row(&tap[first..]))),
+            ring_row(&bias[first..]),
+        );
+        for (row, window) in
+            (if is_delta { run.buffered } else { run.row }..).zip(inputs.windows(shape.taps))
+        {
+            let mut sums = [s.splat(0.0); RING_LINES];
+            for line in 0..RING_LINES {
+                sums[line] = s.load(&bias[line]);
+                out.prefetch((row + ROWS_AHEAD) * channels + first + line * LANES);
+            }
+            for (tap, input) in taps.iter().zip(window) {
+                for line in 0..RING_LINES {
+                    sums[line] = s.fma(s.load(&tap[line]), s.load(&input[line]), sums[line]);
                 }
-                let mut row = run.buffered + position - state.from;
+            }
+            for (channel, mut sum) in (first..channels).step_by(LANES).zip(sums) {
                 if !is_delta {
-                    row = run.row + position - new.start;
                     sum = s.mul(sum, s.load_or(&self.x[(3 * row + 1) * channels + channel..], 0.0));
                 }
                 // SAFETY: this task alone has these channels of this sequence's rows.
@@ -133,13 +163,29 @@ impl Recurrent<'_> {
                 };
             }
         }
-        let first = new.start.max((state.to + 1).saturating_sub(shape.taps));
-        for position in first..new.end.min(state.to + MOST_UNSETTLED) {
-            for (line, channel) in starts.clone() {
-                ring[position % ring.len()][line] =
-                    s.line(self.input(s, run.row + position - new.start, channel));
-            }
+        let oldest = new.start.max((state.to + 1).saturating_sub(shape.taps));
+        for position in oldest..new.end.min(state.to + MOST_UNSETTLED) {
+            ring[position % ring.len()] = inputs[fresh + position - new.start];
         }
+    }
+}
+
+/// The first values of `x`, padded with zeros.
+#[inline(always)]
+fn ring_row(x: &[f32]) -> RingRow {
+    if let Some(whole) = x.first_chunk::<RING_PANEL>() {
+        return bytemuck::cast(*whole);
+    }
+    let mut row = RingRow::default();
+    row.as_flattened_mut()[..x.len()].copy_from_slice(x);
+    row
+}
+
+/// Prefetches `count` values like the first of `x`, in a later row. Rows are `width` values apart.
+#[inline(always)]
+fn fetch_later(x: &[f32], count: usize, width: usize) {
+    for at in (0..count).step_by(LANES) {
+        prefetch(x.as_ptr().wrapping_add(ROWS_AHEAD * width + at).cast());
     }
 }
 
@@ -194,7 +240,9 @@ impl Head<'_> {
             norm.row(s, &mixed[..value_size], &mut normed);
             let gates = &self.layer.x[(row + 1) * inputs - outputs + self.head * value_size..];
             let start = row * outputs + self.shape.output_head(self.head) * value_size;
+            fetch_later(gates, value_size, inputs);
             for at in (0..value_size).step_by(LANES) {
+                out.prefetch(start + ROWS_AHEAD * outputs + at);
                 let y = s.mul(s.load_or(&normed[at..], 0.0), s.silu(s.load_or(&gates[at..], 0.0)));
                 // SAFETY: this task alone has this head of this sequence's rows.
                 unsafe { out.write(start + at, &s.line(y), LANES.min(value_size - at)) };
@@ -216,14 +264,17 @@ impl Head<'_> {
             let scales = [1.0 / (key_size as f32).sqrt(), 1.0];
             for (part, out) in [&mut queries, &mut keys].into_iter().enumerate() {
                 let out = &mut out[step * key_size..][..key_size];
-                let squares =
-                    activate(s, &row[part * shape.key_width() + key_head * key_size..], out);
+                let x = &row[part * shape.key_width() + key_head * key_size..];
+                fetch_later(x, key_size, row.len());
+                let squares = activate(s, x, out);
                 let scale = scales[part] / (squares + LENGTH_EPSILON).sqrt();
                 out.iter_mut().for_each(|x| *x *= scale);
             }
             let value = &row[2 * shape.key_width() + head * value_size..];
+            fetch_later(value, value_size, row.len());
             activate(s, value, &mut values[step * padded..][..value_size]);
             let own = &row[shape.convolved() + head..];
+            fetch_later(own, 2 * shape.value_heads, row.len());
             let time = s.softplus(s.splat(own[shape.value_heads] + layer.rate_biases[head]));
             let decay = s.exp(s.mul(s.splat(layer.rates[head]), time));
             gates.push([s.line(decay)[0], s.line(s.sigmoid(s.splat(own[0])))[0]]);

@@ -21,7 +21,7 @@ use crate::ops::HostInput;
 const MOST_GRAPHS: usize = 512;
 
 /// Activation buffers, reused in LRU order: an activation is overwritten after this many others are used.
-const SLOTS: usize = 8;
+const SLOTS: usize = 9;
 
 /// A script's number, and the launches after it.
 type GraphKey = (Option<usize>, Noted);

@@ -2,6 +2,9 @@
 //!
 //! The grammar has shaped the text already, so anything unexpected is skipped, not reported.
 
+use std::ops::{BitAnd, BitOr};
+
+use regex::Regex;
 use serde_json::Value;
 
 use super::syntax::{PYTHON_WORDS, Quote, Syntax, raw_end};
@@ -17,6 +20,8 @@ pub(super) struct ArgumentReader {
     next: Expected,
     /// The latest key.
     key: String,
+    /// What the schema allows for that key, once it is known.
+    types: Option<Types>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +74,7 @@ impl ArgumentReader {
     pub fn new(syntax: &'static Syntax) -> Self {
         let as_it_is = Expected::Json { depth: 0, in_string: false, escaped: false };
         let next = if syntax.is_json() { as_it_is } else { Expected::Value };
-        Self { syntax, open: Vec::new(), next, key: String::new() }
+        Self { syntax, open: Vec::new(), next, key: String::new(), types: None }
     }
 
     pub fn is_done(&self) -> bool {
@@ -114,8 +119,8 @@ impl ArgumentReader {
             }
             Expected::Key => {
                 take(rest, own.around_key[0])?;
-                self.key.clear();
-                for &quote in own.quotes {
+                (self.key, self.types) = (String::new(), None);
+                for &quote in own.of_keys().quotes {
                     if take(rest, quote.open())? {
                         json.push('"');
                         return Some(Expected::Text { quote, is_key: true });
@@ -167,7 +172,7 @@ impl ArgumentReader {
     fn value(&mut self, rest: &mut &str, json: &mut String, schema: &Value) -> Option<Expected> {
         let syntax = self.open.last().map_or(self.syntax, |container| container.syntax.inner());
         if !syntax.terminator.is_empty() {
-            let types = Types::of_property(schema, &self.key);
+            let types = *self.types.get_or_insert_with(|| Types::of_property(schema, &self.key));
             if types != Types::STRING {
                 let (text, after) = rest.split_once(syntax.terminator)?;
                 *rest = after;
@@ -232,7 +237,7 @@ fn string_piece(rest: &mut &str, quote: Quote) -> Option<(String, bool)> {
 }
 
 /// A set of JSON's types, as bits in the order of [`Types::NAMES`].
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Types(u8);
 
 impl Types {
@@ -261,43 +266,46 @@ impl Types {
     /// The types that the `root` schema allows for a property, whose `key` is escaped for JSON.
     fn of_property(root: &Value, key: &str) -> Self {
         let key: String = serde_json::from_str(&format!("\"{key}\"")).unwrap_or_default();
-        Self(Self::allowed(root, root, Some(&key), &mut { MOST_VISITS }))
+        Self(Self::allowed(root, root, Some(&key), &mut { MOST_VISITS }).unwrap_or(Self::ANY))
     }
 
-    /// The types that `schema` allows, or else allows for its property `key`.
-    fn allowed(root: &Value, schema: &Value, key: Option<&str>, visits: &mut usize) -> u8 {
-        let Some(left) = visits.checked_sub(1).filter(|_| schema.is_object()) else {
-            return if schema == false { 0 } else { Self::ANY };
+    /// The types of the value that `schema` describes or, with a `key`, of that property of the value. `None` if
+    /// the schema says nothing about them.
+    fn allowed(root: &Value, schema: &Value, key: Option<&str>, visits: &mut usize) -> Option<u8> {
+        *visits = visits.checked_sub(1).filter(|_| schema.is_object())?;
+        let list = |keyword: &str| schema[keyword].as_array().into_iter().flatten();
+        let mut demands = Vec::new();
+        if let Some(key) = key {
+            let mut patterns = schema["patternProperties"].as_object().into_iter().flatten();
+            let is_match =
+                |pattern: &str| Regex::new(pattern).is_ok_and(|regex| regex.is_match(key));
+            let matching = || patterns.find(|(pattern, _)| is_match(pattern)).map(|(_, own)| own);
+            let own = schema["properties"]
+                .get(key)
+                .or_else(matching)
+                .unwrap_or(&schema["additionalProperties"]);
+            demands.push(Self::allowed(root, own, None, visits));
+        } else {
+            let names = list("type").chain(schema.get("type").filter(|name| name.is_string()));
+            demands.push(names.map(Self::named).reduce(u8::bitor));
+            demands.push(
+                list("enum").chain(schema.get("const")).map(Self::of_value).reduce(u8::bitor),
+            );
+        }
+        // A branch that lacks the property is not the one that the Model has taken.
+        let mut of_branch = |branch| {
+            Self::allowed(root, branch, key, visits).or(key.is_none().then_some(Self::ANY))
         };
-        *visits = left;
-        let union = |values: &Value, one: &mut dyn FnMut(&Value) -> u8| match values {
-            Value::Array(values) => values.iter().fold(0, |types, value| types | one(value)),
-            _ => Self::ANY,
-        };
-        let mut types = match key {
-            Some(key) => {
-                let own = schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
-                // An empty set would mean that this branch lacks the property, which others may have.
-                Some(Self::allowed(root, own, None, visits))
-                    .filter(|&types| types != 0)
-                    .unwrap_or(Self::ANY)
-            }
-            None => {
-                let named = if schema["type"].is_array() {
-                    union(&schema["type"], &mut Self::named)
-                } else {
-                    Self::named(&schema["type"])
-                };
-                named
-                    & union(&schema["enum"], &mut Self::of_value)
-                    & schema.get("const").map_or(Self::ANY, Self::of_value)
-            }
-        };
-        let mut of_part = |part: &Value| Self::allowed(root, part, key, visits);
-        types &= union(&schema["anyOf"], &mut of_part) & union(&schema["oneOf"], &mut of_part);
+        let conditional = ["then", "else"]
+            .into_iter()
+            .filter_map(|keyword| schema.get(keyword))
+            .filter(|_| key.is_some());
+        let branches = list("anyOf").chain(list("oneOf")).chain(conditional);
+        demands.push(branches.filter_map(&mut of_branch).reduce(u8::bitor));
         let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
-        let parts = schema["allOf"].as_array().into_iter().flatten().chain(target);
-        parts.fold(types, |types, part| types & of_part(part))
+        demands
+            .extend(list("allOf").chain(target).map(|part| Self::allowed(root, part, key, visits)));
+        demands.into_iter().flatten().reduce(u8::bitand)
     }
 
     /// Unquoted `text` as JSON: a value of another allowed type if it reads as one, and otherwise a string.
@@ -310,6 +318,30 @@ impl Types {
                 word.into()
             }
             _ => Value::from(text).to_string(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_schema_decides_whether_an_unquoted_5_is_a_number() {
+        let (text, other) =
+            (json!({"properties": {"x": {"type": "string"}}}), json!({"properties": {"y": {}}}));
+        for (schema, expected) in [
+            (json!({"oneOf": [text, other]}), r#""5""#),
+            (json!({"if": other, "then": text}), r#""5""#),
+            (json!({"patternProperties": {"^x": {"enum": ["5"]}}}), r#""5""#),
+            (json!({"$ref": "#/$defs/a", "$defs": {"a": text}}), r#""5""#),
+            (json!({"properties": {"x": {"type": ["string", "null"]}}}), r#""5""#),
+            (json!({"properties": {"x": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}}), "5"),
+            (other, "5"),
+        ] {
+            assert_eq!(Types::of_property(&schema, "x").read("5"), expected, "{schema}");
         }
     }
 }

@@ -25,8 +25,8 @@ pub(crate) struct CallFormat {
     pub middle: &'static str,
     pub syntax: &'static Syntax,
     pub closing: &'static str,
-    /// Up to two newlines, if the flag is set, and then the text. `None` if a reply has only one call.
-    pub between: Option<(bool, &'static str)>,
+    /// `None` if a reply has only one call. A leading newline stands for up to two, or none.
+    pub between: Option<&'static str>,
     pub ending: &'static str,
     /// Whether a little other text may follow the calls. A small Model that was not trained on tools seldom
     /// stops after its calls, and would invent more if only calls were allowed.
@@ -44,7 +44,7 @@ pub(crate) const HERMES: CallFormat = CallFormat {
     middle: r#"", "arguments": "#,
     syntax: &JSON,
     closing: "}\n</tool_call>",
-    between: Some((true, "<tool_call>\n{")),
+    between: Some("\n<tool_call>\n{"),
     ending: "",
     has_trailer: true,
 };
@@ -68,7 +68,7 @@ const FUNCTION_TAGS: CallFormat = CallFormat {
     middle: ">\n",
     syntax: &PARAMETERS,
     closing: "\n</tool_call>",
-    between: Some((true, "<tool_call>")),
+    between: Some("\n<tool_call>"),
     has_trailer: false,
     ..HERMES
 };
@@ -80,7 +80,7 @@ const GEMMA_4: CallFormat = CallFormat {
     middle: "",
     syntax: &GEMMA,
     closing: "<tool_call|>",
-    between: Some((false, "<|tool_call>")),
+    between: Some("<|tool_call>"),
     ..FUNCTION_TAGS
 };
 
@@ -92,7 +92,7 @@ const PYTHON: CallFormat = CallFormat {
     middle: "",
     syntax: &KEYWORDS,
     closing: "",
-    between: Some((false, ", ")),
+    between: Some(", "),
     ending: "]<|tool_call_end|>",
     ..FUNCTION_TAGS
 };
@@ -105,7 +105,7 @@ const GRANITE_3: CallFormat = CallFormat {
     lead: r#"{"name": ""#,
     syntax: &UNORDERED_JSON,
     closing: "}",
-    between: Some((false, ", ")),
+    between: Some(", "),
     ending: "]",
     has_trailer: false,
     ..HERMES
@@ -120,7 +120,7 @@ const MISTRAL: CallFormat = CallFormat {
     before_name: &["[TOOL_CALLS]"],
     middle: "[ARGS]",
     closing: "",
-    between: Some((false, "[TOOL_CALLS]")),
+    between: Some("[TOOL_CALLS]"),
     ending: "",
     ..GRANITE_3
 };
@@ -166,12 +166,11 @@ impl CallFormat {
             let name = &name[1..name.len() - 1];
             format!("{}{name}{middle}{}{closing}", self.lead, self.syntax.write(arguments))
         };
-        let (has_newline, between) = self.between.unwrap_or_default();
-        let between = format!("{}{between}", if has_newline { "\n" } else { "" });
+        let between = self.between.unwrap_or_default();
         format!(
             "{}{}{}",
             self.openings[0],
-            Vec::from_iter(calls.iter().map(call)).join(&between),
+            Vec::from_iter(calls.iter().map(call)).join(between),
             self.ending
         )
     }

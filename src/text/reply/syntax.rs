@@ -148,9 +148,9 @@ impl Syntax {
         Self { is_ordered: true, ..*self } == JSON
     }
 
-    /// The syntax of keys in quotes. A value's terminator does not apply to them.
+    /// The syntax of keys in quotes. An argument that is a raw string may instead be an object, whose keys are not raw.
     pub fn of_keys(&'static self) -> &'static Self {
-        if self.terminator.is_empty() { self } else { self.inner() }
+        if self.has_bare_keys { self } else { self.inner() }
     }
 
     /// The spellings of a key, the usual one first.

@@ -256,7 +256,13 @@ impl<'a> Vocabulary<'a> {
             (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], json!({}));
         for (role, default, place) in [("eos", false, 1), ("bos", starts_by_default, 0)] {
             let is_added = self.header.metadata.get(&format!("tokenizer.ggml.add_{role}_token"))?;
-            if let Some((id, text)) = self.named(role)?.filter(|_| is_added.unwrap_or(default)) {
+            // Early files of Gemma 4 say no, and llama.cpp overrules them too.
+            let is_needed = role == "bos"
+                && architecture(&self.header.metadata)? == "gemma4"
+                && starts_by_default;
+            if let Some((id, text)) =
+                self.named(role)?.filter(|_| is_needed || is_added.unwrap_or(default))
+            {
                 pieces.insert(place, json!({"SpecialToken": {"id": role, "type_id": 0}}));
                 tokens[role] = json!({"id": role, "ids": [id], "tokens": [text]});
             }

@@ -176,8 +176,14 @@ impl<'a> Lowering<'a> {
             }
         } else if let Some(values) = conjunction.literals() {
             self.spend(conjunction.all("enum").map(|values| list(values).len()).sum())?;
-            let (scalars, nested): (Vec<_>, Vec<_>) =
-                values.into_iter().partition(|value| !value.is_array() && !value.is_object());
+            // A string that holds its own closing quote cannot be written in every syntax.
+            let is_writable = |value: &&Value| {
+                value.as_str().is_none_or(|text| !self.syntax.strings(text).is_empty())
+            };
+            let (scalars, nested): (Vec<_>, Vec<_>) = values
+                .into_iter()
+                .filter(is_writable)
+                .partition(|value| !value.is_array() && !value.is_object());
             let syntax = self.syntax;
             let literal = |value| literal(syntax, value);
             outcomes.extend(nested.into_iter().map(literal).map(Ok));

@@ -158,6 +158,11 @@ fn pythons_single_quotes_are_read_with_or_without_escapes() {
     let model = testing::variant("qwen3", fastest());
     for (format, text, json) in [
         (
+            RAW_PYTHON,
+            "'', place={'zone': 1, 'city': 'a'}",
+            r#""", "place": {"zone": 1, "city": "a"}"#,
+        ),
+        (
             WRITTEN[2],
             r#"'it\'s\n\x01"\U0001f600', tags=['\\']"#,
             r#""it's\n\u0001\"😀", "tags": ["\\"]"#,
