@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: build run test-binaries ctest1 ctest3 lint-python imports e2e-tools e2e kernel-test bench gguf-check cuda-check arm-check
+.PHONY: build run test-binaries ctest1 ctest3 lint-python imports e2e-tools e2e kernel-test bench gguf-check shapes-check cuda-check arm-check
 
 # Tools that only development needs are installed here.
 export TOOLS ?= $(HOME)/.cache/vllm_inferencer
@@ -131,6 +131,11 @@ bench: $(TOOLS)/peers/ready $(LLAMA)/ready $(TOOLS)/peers/optimum/ready
 	cargo build --release
 	$(<D)/bin/python benches/run.py $(ARGS)
 
+# Logprobs against transformers', in the shapes of published Models. It needs 20 GB of memory and 10 GB of disk.
+shapes-check: $(TOOLS)/peers/ready
+	cargo build --release
+	$(<D)/bin/python benches/shapes.py $(ARGS)
+
 $(TOOLS)/cuda/ready:
 	$(call conda_env,cuda-version=13.0 cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev cuda-driver-dev \
 	  cuda-nvrtc-dev libcublas-dev libcurand-dev)
@@ -170,7 +175,7 @@ ARM_LINUX := -Zbuild-std --target aarch64-unknown-linux-gnu
 # and the release's fixture. macOS is only type-checked, with no C compiled, since that would need Apple's SDK.
 arm-check: $(TOOLS)/arm/ready
 	for cpu in neoverse-n1 cortex-a72; do \
-	  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(QEMU) -cpu $$cpu" $(ARM_CARGO) test $(ARM_LINUX) $(UNIT) -- ops::cpu ops::tests; \
+	  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(QEMU) -cpu $$cpu" $(ARM_CARGO) test $(ARM_LINUX) $(UNIT) -- ops::cpu ops::tests on_every_machine; \
 	done
 	$(ARM_CARGO) build $(ARM_LINUX)
 	EMULATED="$(QEMU) -cpu neoverse-n1 target/arm/aarch64-unknown-linux-gnu/debug/vllm_inferencer" \

@@ -8,9 +8,14 @@ GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# Seeded weights in this Model's shape.
+QWEN3_5 = "Qwen3.5-0.8B"
 TOOLS = Path(sys.executable).parent
 FOLDER = Path(sys.prefix) / "models"
 OPENVINO_FOLDER = FOLDER / "SmolLM2-360M-Instruct-openvino"
+
+HERE = Path(__file__).parent
+SAVE_SEEDED = "import shapes, sys; shapes.save(*sys.argv[1:])"
 
 LLAMA_CPP = (TOOLS / "llama-quantize").resolve().parents[2] / "vendor/llama.cpp"
 
@@ -20,6 +25,7 @@ GGUF_FORMS = {
     SMOLLM2: ["f32", "f16", "bf16"],
     SMOLLM2_360M: ["f32", "f16", "q8_0", "q4_0", "q4_k_m"],
     SMOLLM2_1_7B: ["bf16", "q8_0", "q4_0", "q4_k_m"],
+    QWEN3_5: ["bf16", "f16", "q4_k_m"],
 }
 
 
@@ -35,7 +41,11 @@ def write_gguf(model: str, forms: list[str]) -> None:
     # Imported here, so that the measuring process stays small.
     from huggingface_hub import snapshot_download
 
-    folder = snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
+    if model == QWEN3_5:
+        folder = str(FOLDER / model)
+        subprocess.run([sys.executable, "-c", SAVE_SEEDED, model, folder], check=True, cwd=HERE)
+    else:
+        folder = snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
     if model == GPT2:
         # The converter refuses the attention masks in GPT-2's file, which transformers drops.
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -45,7 +55,7 @@ def write_gguf(model: str, forms: list[str]) -> None:
         AutoTokenizer.from_pretrained(original).save_pretrained(folder)
     whole = gguf_file(model, forms[0])
     convert = [sys.executable, LLAMA_CPP / "convert_hf_to_gguf.py", folder, "--outfile", whole]
-    commands = [[*convert, "--outtype", forms[0]]]
+    commands = [[*convert, "--outtype", forms[0], *["--no-mtp"] * (model == QWEN3_5)]]
     commands += [[TOOLS / "llama-quantize", whole, gguf_file(model, f), f] for f in forms[1:]]
     for command in commands:
         subprocess.run(list(map(str, command)), check=True, capture_output=True)

@@ -12,6 +12,7 @@ import baseline
 import embedding
 import fairness
 import gguf_race
+import hybrid
 import jobs
 import models
 import real_size
@@ -32,6 +33,7 @@ PARTS: dict[str, Callable[[], None]] = {
     "gguf-long": gguf_race.gguf_long,
     "gguf-start": gguf_race.gguf_start,
     "gguf-quality": gguf_race.gguf_quality,
+    "hybrid": hybrid.hybrid,
     "extraction": structured.extraction,
     "schemas": schemas.coverage,
     "tool-loop": tool_loop.tool_loop,
