@@ -260,7 +260,7 @@ fn only_the_exact_kernels_share_the_cpus_fingerprints() {
 fn an_overwritten_activation_or_a_block_beyond_the_pool_is_an_error() {
     let bench = Bench::cuda(false);
     let (old, norm) = (bench.put(&[1.0], 1), bench.backend().rms_norm(vec![1.0], 0.0).unwrap());
-    (0..8).for_each(|_| _ = bench.put(&[1.0], 1));
+    (0..9).for_each(|_| _ = bench.put(&[1.0], 1));
     assert!(norm.forward(&old).is_err());
     let mut pool = bench
         .backend()
