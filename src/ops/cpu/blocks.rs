@@ -6,7 +6,7 @@
 
 mod activations;
 mod layout;
-mod quantize;
+pub(super) mod quantize;
 mod repack;
 #[cfg(test)]
 mod tests;
@@ -15,7 +15,6 @@ use std::ops::Range;
 
 use self::activations::Rounded;
 use self::layout::{BLOCK, GROUP_BLOCKS, Layout, Levels, QUADS, Scales};
-pub(super) use self::quantize::{Balanced, input_scales};
 use super::Cpu;
 use super::integer::Integers;
 use super::matmul::{Finish, GROUP, Multiply, Operand, Output, matmul_into};

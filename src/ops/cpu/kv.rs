@@ -19,7 +19,7 @@ use super::shared::{Shared, Unwritten};
 use super::simd::{LANES, Line};
 use crate::error::{InferenceError, Result};
 use crate::ops::cache_layout::KvRegion;
-use crate::ops::reference::gather;
+use crate::ops::reference::strict::gather;
 use crate::ops::{
     Attention, AttentionMask, BLOCK_SIZE, CacheLayout, Format, GateFunction, KvStore, Pass,
     SlotMapping,

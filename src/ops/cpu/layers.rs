@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 use candle_core::Tensor;
 
 use super::Cpu;
-use super::blocks::{Balanced, Blocks, input_scales};
+use super::blocks::Blocks;
+use super::blocks::quantize::{Balanced, input_scales};
 use super::custom::{apply, apply_with};
 use super::low_rank::Updates;
 use super::matmul::{Activation, Finish, Multiply};

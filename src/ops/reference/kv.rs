@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Tensor};
 use candle_transformers::utils::build_causal_mask;
 
 use super::recurrence::State;
-use super::{check_size, gather, index, matmul};
+use super::strict::{check_size, gather, index, matmul};
 use crate::error::Result;
 use crate::ops::cache_layout::KvRegion;
 use crate::ops::{
