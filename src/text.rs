@@ -3,6 +3,7 @@
 mod chat;
 mod control;
 mod hermes;
+mod marks;
 pub(crate) mod reply;
 mod template;
 mod tojson;

@@ -8,10 +8,8 @@ use regex::{Captures, Regex, RegexBuilder};
 use serde_json::{Map, Value};
 
 use super::chat::{Chat, Message, is_from};
+use super::marks::{CLOSE, OPEN, is_mark};
 use crate::error::{InferenceError, Result};
-
-const OPEN: char = '\u{f0000}';
-const CLOSE: char = '\u{f0001}';
 
 /// Tokens that open and close reasoning and calls. They are text, even where a Tokenizer calls them special.
 pub(crate) const REPLY_MARKERS: [&str; 18] = [
@@ -35,23 +33,8 @@ pub(crate) const REPLY_MARKERS: [&str; 18] = [
     "[/THINK]",
 ];
 
-pub(crate) fn is_mark(c: char) -> bool {
-    c == OPEN || c == CLOSE
-}
-
 /// Finds the names of a Tokenizer's control Tokens.
 pub(crate) struct ControlTokens(Regex);
-
-/// A template's output for a marked conversation.
-pub(crate) struct MarkedText(pub(crate) String);
-
-/// A stretch of a [`MarkedText`].
-pub(crate) enum Piece<'a> {
-    /// Text in which any control Token is the template's own.
-    Template(&'a str),
-    /// A control Token's name from a message.
-    Quoted(&'a str),
-}
 
 impl ControlTokens {
     pub fn new<'a>(names: impl Iterator<Item = &'a str>) -> Result<Self> {
@@ -105,26 +88,5 @@ impl ControlTokens {
         };
         // A mark in the text itself could forge a piece, or hide a name.
         self.0.replace_all(&text.replace(is_mark, ""), marked).into()
-    }
-}
-
-impl MarkedText {
-    pub fn text(&self) -> String {
-        self.0.replace(is_mark, "")
-    }
-
-    pub fn has_marks(&self) -> bool {
-        self.0.contains(is_mark)
-    }
-
-    /// A template may have cut a name from one of its marks. The remaining mark then only separates two pieces.
-    pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
-        let mut is_open = false;
-        self.0.split_inclusive(is_mark).map(move |piece| {
-            let is_quoted =
-                std::mem::replace(&mut is_open, piece.ends_with(OPEN)) && piece.ends_with(CLOSE);
-            let text = piece.trim_end_matches(is_mark);
-            if is_quoted { Piece::Quoted(text) } else { Piece::Template(text) }
-        })
     }
 }

@@ -4,7 +4,7 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
-use super::control::is_mark;
+use super::marks::is_mark;
 
 /// The most bytes that one rendering of a template may write.
 pub(crate) const LONGEST_OUTPUT: usize = 16 << 20;

@@ -14,7 +14,8 @@ use tokenizers::normalizers::{Lowercase, Sequence};
 use tokenizers::{AddedToken, Decoder, Encoding, Token};
 
 use super::chat::Chat;
-use super::control::{ControlTokens, MarkedText, REPLY_MARKERS};
+use super::control::{ControlTokens, REPLY_MARKERS};
+use super::marks::MarkedText;
 use super::template;
 use super::template::{SpecialTokens, Template};
 use super::tokenizer_class;

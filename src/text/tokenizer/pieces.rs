@@ -4,7 +4,7 @@ use tokenizers::{Model, Normalizer, OffsetType, PreTokenizedString, PreTokenizer
 
 use super::{Tokenizer, guarded};
 use crate::error::Result;
-use crate::text::control::{MarkedText, Piece};
+use crate::text::marks::{MarkedText, Piece};
 
 impl Tokenizer {
     /// The Tokens of a rendered chat, in which only the template's own control Tokens count as such.
