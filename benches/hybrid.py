@@ -18,9 +18,9 @@ FILES = {"bf16": ["f16", "bf16"], "q4_k_m": ["q4_k_m"]}
 
 
 def hybrid() -> None:
-    """Random weights of Qwen3.5-0.8B's shape, without speculation: 4 chats of 32 Tokens, 16 at once,
-    and a Prompt of 512 Tokens twice. Then our decoding after 512 and after 4,096 Tokens. $FORMS
-    names our files."""
+    """Random weights of Qwen3.5-0.8B's shape, without speculation: 4 chats of 32 Tokens, 16 at
+    once, and a Prompt of 512 Tokens twice. Then our decoding after 512 and after 4,096 Tokens.
+    $FORMS names our files."""
     prompts = [chat(line) for line in (FOLDER / "chat_prompts.txt").read_text().splitlines()]
     for form in [form for form in FILES if form in os.environ.get("FORMS", form).split()]:
         every = {OURS: chat_engines.ours("--no-speculation", model=str(gguf_file(QWEN3_5, form)))}
