@@ -24,14 +24,14 @@ mod ops;
 mod runtime;
 mod text;
 
-pub use embed::{EncodeRequest, EncoderEngine, EncoderOptions, PreparedTexts};
+pub use embed::{Classification, EncodeRequest, EncoderEngine, EncoderOptions, PreparedTexts};
 pub use error::{InferenceError, Remedy, Result};
 pub use generate::{
     Allowance, Drafts, Engine, EngineOptions, Event, FinishReason, Generation, Prepared, Progress,
     Prompt, Reply, Request, Response, StructuredOutput, TokenLogprob,
 };
 pub use hub::{DEFAULT_MODEL, DownloadProgress};
-pub use model::{Adapter, Encoder, Model, ModelKind, ModelLoader, ModelSummary};
+pub use model::{Adapter, Encoder, Model, ModelKind, ModelLoader, ModelSummary, ProblemType};
 pub use ops::{Device, Kernels, Precision};
 pub use runtime::{
     EngineHandle, MemoryBudget, MemoryHold, Occupancy, Resources, Tenant, Turn, Turns,

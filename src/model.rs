@@ -9,6 +9,7 @@ mod fingerprint;
 mod generation_config;
 mod generator;
 mod gguf;
+mod head;
 mod kind;
 mod load;
 mod network;
@@ -27,13 +28,17 @@ use std::thread::available_parallelism;
 
 pub(crate) use self::architecture::Limits;
 pub use self::encoder::Encoder;
+pub(crate) use self::encoder::KvNeeds;
 pub(crate) use self::generation_config::RecommendedSampling;
 pub use self::generator::{Adapter, Model};
 pub use self::kind::{ModelKind, ModelSummary};
 use self::load::{ModelSources, NamedAdapter, Target};
-pub(crate) use self::network::forward::{EncoderInput, OutputKind, SequenceInput};
+pub(crate) use self::network::encoder_input::EncoderInput;
+pub(crate) use self::network::forward::{OutputKind, SequenceInput};
 pub(crate) use self::network::lm_head::Output;
-pub(crate) use self::pooling_config::PoolingConfig;
+pub(crate) use self::network::long_text::LongText;
+pub use self::pooling_config::ProblemType;
+pub(crate) use self::pooling_config::{MessageFormat, PoolingConfig, Wanted};
 pub(crate) use self::weights::draft::QuantizeStep;
 use crate::error::Result;
 use crate::hub::{self, DownloadProgress, source};
@@ -174,7 +179,7 @@ impl ModelLoader {
         self.load_as(ModelSources::generator)
     }
 
-    /// [`load`](Self::load) for an embedder or a reranker.
+    /// [`load`](Self::load) for an embedder, a reranker or a classifier.
     pub fn load_encoder(&self) -> Result<Encoder> {
         self.load_as(ModelSources::encoder)
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use sha2::{Digest, Sha256};
 
-use super::scheduler::{Answer, TextGroup};
+use super::group::{Answer, TextGroup};
 use crate::error::Result;
 use crate::runtime::stopped;
 
@@ -26,11 +26,11 @@ impl PreparedTexts {
     /// For each text, a hash of its tenant and of all that can change its vector. Hashes are comparable
     /// only for the same [`Encoder::fingerprint`](crate::Encoder::fingerprint).
     pub fn fingerprints(&self) -> impl Iterator<Item = [u8; 32]> {
-        let TextGroup { inputs, dimensions, permit, .. } = &self.group;
+        let TextGroup { inputs, wanted, permit, .. } = &self.group;
         let tenant = permit.tenant().name();
-        inputs.iter().map(move |(_, input)| {
-            Sha256::digest(format!("{:?}", (tenant, input, dimensions))).into()
-        })
+        inputs
+            .iter()
+            .map(move |(_, input)| Sha256::digest(format!("{:?}", (tenant, input, wanted))).into())
     }
 
     /// Gives the text at `index` a known `vector`, so that the text is not computed.
@@ -46,7 +46,7 @@ impl PreparedTexts {
         self
     }
 
-    /// Calls `observer` with the length of each computed text. The observer runs on the engine thread,
+    /// Calls `observer` with the length of each computed text, or for a long text with each part of it. The observer runs on the engine thread,
     /// so it must not block or panic.
     pub fn on_progress(mut self, observer: impl Fn(usize) + Send + Sync + 'static) -> Self {
         self.group.observer = Some(Box::new(observer));

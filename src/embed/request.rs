@@ -1,14 +1,19 @@
 //! What a caller asks of an encoder.
 
-/// Texts to embed, or a query and the documents to score it with. The limit is 2,048 texts.
+use crate::model::{ModelKind, Wanted};
+
+/// Texts to embed or classify, or a query and the documents to score it with. The limit is 2,048 texts.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EncodeRequest {
+    /// The kind of Model that does this work.
+    pub(super) kind: ModelKind,
     pub(super) inputs: Inputs,
     pub(super) dimensions: Option<usize>,
     /// The length that longer inputs are cut to, if that is less than the Model's.
     pub(super) truncation: Option<usize>,
     pub(super) prompt_name: Option<String>,
+    pub(super) instruction: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -23,19 +28,44 @@ fn strings(texts: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
 }
 
 impl EncodeRequest {
-    fn new(inputs: Inputs) -> Self {
-        Self { inputs, dimensions: None, truncation: None, prompt_name: None }
+    fn new(kind: ModelKind, inputs: Inputs) -> Self {
+        Self {
+            kind,
+            inputs,
+            dimensions: None,
+            truncation: None,
+            prompt_name: None,
+            instruction: None,
+        }
+    }
+
+    pub(super) fn wanted(&self) -> Wanted {
+        match self.kind {
+            ModelKind::Reranker => Wanted::Score,
+            ModelKind::Classifier => Wanted::Probabilities,
+            _ => Wanted::Vector { dimensions: self.dimensions },
+        }
     }
 
     /// A vector for each of the `texts`.
     pub fn embed(texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self::new(Inputs::Texts(strings(texts)))
+        Self::new(ModelKind::Embedder, Inputs::Texts(strings(texts)))
     }
 
     /// A vector for each list of the Model's own Token ids, with the special Tokens around them. No
     /// prompt is put before the ids.
     pub fn embed_tokens(lists: Vec<Vec<u32>>) -> Self {
-        Self::new(Inputs::Tokens(lists))
+        Self::new(ModelKind::Embedder, Inputs::Tokens(lists))
+    }
+
+    /// Each label's probability for each of the `texts`, as transformers' pipeline gives it.
+    pub fn classify(texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::new(ModelKind::Classifier, Inputs::Texts(strings(texts)))
+    }
+
+    /// [`classify`](Self::classify) for Token ids, as [`embed_tokens`](Self::embed_tokens) takes them.
+    pub fn classify_tokens(lists: Vec<Vec<u32>>) -> Self {
+        Self::new(ModelKind::Classifier, Inputs::Tokens(lists))
     }
 
     /// A score for each of the `documents`, as a vector of one number.
@@ -43,7 +73,10 @@ impl EncodeRequest {
         query: impl Into<String>,
         documents: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
-        Self::new(Inputs::Pairs { query: query.into(), documents: strings(documents) })
+        Self::new(
+            ModelKind::Reranker,
+            Inputs::Pairs { query: query.into(), documents: strings(documents) },
+        )
     }
 
     /// Keeps only the first `count` numbers of each vector, normalised again if the Model normalises.
@@ -68,6 +101,13 @@ impl EncodeRequest {
     /// Model names, if any.
     pub fn prompt_name(mut self, name: impl Into<String>) -> Self {
         self.prompt_name = Some(name.into());
+        self
+    }
+
+    /// What a Model with a template, such as Qwen3-Reranker, is to judge by, in place of its own prompt. Other
+    /// Models have no place for an instruction, and run without it.
+    pub fn instruction(mut self, text: impl Into<String>) -> Self {
+        self.instruction = Some(text.into());
         self
     }
 }

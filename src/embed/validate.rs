@@ -1,5 +1,6 @@
 //! Encoding a request's texts and checking them against the Encoder, before the engine thread sees them.
 
+use super::messages::Templated;
 use super::request::{EncodeRequest, Inputs};
 use crate::error::Remedy::Truncate;
 use crate::error::{InferenceError, Result, require_within};
@@ -16,6 +17,8 @@ const LEAST_READ: usize = 128 << 10;
 
 /// A text's Tokens. Of a very long text only the start is encoded, which is more than the Model can take.
 struct Encoded {
+    /// As much of the text as was read.
+    text: String,
     ids: Vec<u32>,
     /// About how many Tokens the whole text has, if `ids` are only its start.
     estimate: Option<usize>,
@@ -35,8 +38,9 @@ struct Shaping<'a> {
     /// The request's field that holds the inputs.
     field: &'static str,
     truncation: Option<usize>,
-    /// How many special Tokens each input gets.
+    /// How many special Tokens each input gets, or how many Tokens the `template` adds.
     special: usize,
+    template: Option<Templated<'a>>,
 }
 
 pub(super) fn check(
@@ -44,13 +48,13 @@ pub(super) fn check(
     engine: &EngineHandle,
     config: &PoolingConfig,
 ) -> Result<Vec<EncoderInput>> {
-    let (field, count, kind) = match &request.inputs {
-        Inputs::Texts(texts) => ("input", texts.len(), ModelKind::Embedder),
-        Inputs::Tokens(lists) => ("input", lists.len(), ModelKind::Embedder),
-        Inputs::Pairs { documents, .. } => ("documents", documents.len(), ModelKind::Reranker),
+    let (field, count) = match &request.inputs {
+        Inputs::Texts(texts) => ("input", texts.len()),
+        Inputs::Tokens(lists) => ("input", lists.len()),
+        Inputs::Pairs { documents, .. } => ("documents", documents.len()),
     };
-    let own = config.kind;
-    if kind != own {
+    let (kind, own) = (request.kind, config.kind);
+    if !config.serves(kind) {
         let message = format!("the Model is {}, not {}", own.with_article(), kind.with_article());
         return Err(InferenceError::refused(Some("model"), "wrong_model_kind", message));
     }
@@ -61,16 +65,47 @@ pub(super) fn check(
     }
     require_within("dimensions", request.dimensions.unwrap_or(1), 1..=config.dimensions)?;
     let (tokenizer, vocabulary) = (engine.tokenizer(), engine.vocabulary_size());
-    let special = tokenizer.frame(&[], (kind == ModelKind::Reranker).then_some(&[]))?.0.len();
-    if let Some(asked) = request.truncation.filter(|&asked| asked <= special) {
+    let (has_pairs, classifies) = (kind == ModelKind::Reranker, kind == ModelKind::Classifier);
+    let special = tokenizer.frame(&[], has_pairs.then_some(&[]))?.0.len();
+    let mut shaping = Shaping {
+        tokenizer,
+        config,
+        vocabulary,
+        field,
+        truncation: request.truncation,
+        special,
+        template: None,
+    };
+    // transformers' pipeline classifies the text alone.
+    let mut prompt = if classifies && request.prompt_name.is_none() {
+        ""
+    } else {
+        shaping.prompt(request.prompt_name.as_ref())?
+    };
+    if let Some(format) = &config.input.messages
+        && !classifies
+        && !matches!(request.inputs, Inputs::Tokens(_))
+    {
+        let instruction =
+            shaping.encode("", request.instruction.as_deref().unwrap_or(prompt), "instruction")?;
+        let template = Templated::new(tokenizer, format, &instruction.text, has_pairs)?;
+        if template.overhead >= config.input.longest {
+            let problem = "the instruction and the Model's template leave no room for a text: shorten the instruction";
+            return Err(InferenceError::too_long(
+                "instruction",
+                problem.into(),
+                config.input.longest,
+            ));
+        }
+        (prompt, shaping.special, shaping.template) = ("", template.overhead, Some(template));
+    }
+    if let Some(asked) = request.truncation.filter(|&asked| asked <= shaping.special) {
         let message = format!(
-            "truncate_prompt_tokens must be over the {special} special Tokens, not {asked}"
+            "truncate_prompt_tokens must be over the {} special Tokens, not {asked}",
+            shaping.special
         );
         return Err(InferenceError::invalid("truncate_prompt_tokens", message));
     }
-    let shaping =
-        Shaping { tokenizer, config, vocabulary, field, truncation: request.truncation, special };
-    let prompt = shaping.prompt(request.prompt_name.as_ref())?;
     match &request.inputs {
         Inputs::Texts(texts) => shaping.texts(prompt, texts),
         Inputs::Tokens(_) if request.prompt_name.is_some() => {
@@ -81,8 +116,8 @@ pub(super) fn check(
     }
 }
 
-impl Shaping<'_> {
-    fn prompt(&self, name: Option<&String>) -> Result<&str> {
+impl<'a> Shaping<'a> {
+    fn prompt(&self, name: Option<&String>) -> Result<&'a str> {
         let PoolingConfig { prompts, default_prompt, .. } = self.config;
         let Some(name) = name.or(default_prompt.as_ref()) else { return Ok("") };
         prompts.get(name).map(String::as_str).ok_or_else(|| {
@@ -119,7 +154,11 @@ impl Shaping<'_> {
             let vocabulary = self.vocabulary;
             let inner = ids.strip_prefix(before).and_then(|rest| rest.strip_suffix(after));
             match inner.filter(|inner| inner.iter().all(|&id| (id as usize) < vocabulary)) {
-                Some(ids) => self.fit(index, &Encoded { ids: ids.into(), estimate: None }, None),
+                Some(ids) => self.fit(
+                    index,
+                    &Encoded { text: String::new(), ids: ids.into(), estimate: None },
+                    None,
+                ),
                 None => Err(InferenceError::invalid(
                     self.field,
                     format!(
@@ -147,7 +186,7 @@ impl Shaping<'_> {
     }
 
     fn encode(&self, prompt: &str, text: &str, place: &str) -> Result<Encoded> {
-        let (text, longest) = ([prompt, text].concat(), self.config.longest);
+        let (mut text, longest) = ([prompt, text].concat(), self.config.input.longest);
         let most = LEAST_READ.max(BYTES_A_TOKEN * longest);
         let (ids, read) = self.tokenizer.encode_start(&text, longest, most)?;
         if read < text.len() && ids.len() < longest {
@@ -157,34 +196,66 @@ impl Shaping<'_> {
             return Err(InferenceError::invalid(place.split('[').next().unwrap_or(place), message));
         }
         let estimate = (read < text.len()).then(|| ids.len() * text.len() / read);
-        Ok(Encoded { ids, estimate })
+        text.truncate(read);
+        Ok(Encoded { text, ids, estimate })
+    }
+
+    /// The most Tokens that an input is left with.
+    fn limit(&self) -> usize {
+        self.truncation.unwrap_or(usize::MAX).min(self.config.input.longest)
+    }
+
+    fn too_long(
+        &self,
+        index: usize,
+        length: usize,
+        (first, second): (&Encoded, Option<&Encoded>),
+    ) -> InferenceError {
+        let about =
+            first.estimate.or(second.and_then(|text| text.estimate)).map_or("", |_| "about ");
+        let with = if second.is_some() { " with the query" } else { "" };
+        let problem = format!(
+            "{} has {about}{length} Tokens{with}: split it, or have its end cut off ({Truncate})",
+            self.place(index)
+        );
+        InferenceError::too_long(self.field, problem, self.config.input.longest)
     }
 
     /// Of a pair, the longer text is cut first, as in transformers.
     fn fit(&self, index: usize, first: &Encoded, second: Option<&Encoded>) -> Result<EncoderInput> {
         let Self { tokenizer, config, vocabulary, .. } = self;
-        let (a, b, longest) = (first.length(), second.map_or(0, Encoded::length), config.longest);
-        let room = self.truncation.unwrap_or(usize::MAX).min(longest) - self.special;
-        if a + b > room && self.truncation.is_none() {
-            let about =
-                first.estimate.or(second.and_then(|text| text.estimate)).map_or("", |_| "about ");
-            let with = if second.is_some() { " with the query" } else { "" };
-            let problem = format!(
-                "{} has {about}{} Tokens{with}: split it, or have its end cut off ({Truncate})",
-                self.place(index),
-                a + b + self.special
-            );
-            return Err(InferenceError::too_long(self.field, problem, longest));
-        }
-        let shorter = a.min(b).min(room / 2);
+        let (a, b, room) =
+            (first.length(), second.map_or(0, Encoded::length), self.limit() - self.special);
+        let (whole, shorter) = (a + b + self.special, a.min(b).min(room / 2));
         let longer = a.max(b).min(room - shorter);
         let (a, b) = if a > b { (longer, shorter) } else { (shorter, longer) };
-        let (ids, segments) =
-            tokenizer.frame(&first.ids[..a], second.map(|text| &text.ids[..b]))?;
+        let (ids, segments) = match &self.template {
+            None if whole > self.limit() && self.truncation.is_none() => {
+                return Err(self.too_long(index, whole, (first, second)));
+            }
+            None => tokenizer.frame(&first.ids[..a], second.map(|text| &text.ids[..b]))?,
+            Some(template) => {
+                // Tokens can merge where a text meets the template, so only the rendered whole has the true length.
+                let is_cut = second.is_some() && a < first.length() && self.truncation.is_some();
+                let text = if is_cut { &tokenizer.decode(&first.ids[..a])? } else { &first.text };
+                let mut ids = template.encode(text, second.map(|document| &*document.text))?;
+                if ids.len() > self.limit() && self.truncation.is_none() {
+                    let is_whole = first.estimate.is_none()
+                        && second.is_none_or(|text| text.estimate.is_none());
+                    return Err(self.too_long(
+                        index,
+                        if is_whole { ids.len() } else { whole },
+                        (first, second),
+                    ));
+                }
+                template.truncate(&mut ids, self.limit());
+                (ids, Vec::new())
+            }
+        };
         let problem = match ids.iter().find(|&&id| id as usize >= *vocabulary) {
             Some(id) => format!("holds Token {id}, but the Model has only {vocabulary} embeddings"),
             None if ids.is_empty() => "has no Tokens".into(),
-            None if !config.has_segments => {
+            None if !config.input.has_segments || segments.is_empty() => {
                 return Ok(EncoderInput { segments: vec![0; ids.len()], ids, skipped: 0 });
             }
             None => return Ok(EncoderInput { ids, segments, skipped: 0 }),

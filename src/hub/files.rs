@@ -5,6 +5,9 @@ use std::path::{Component, Path, PathBuf};
 
 use crate::error::{InferenceError, Result};
 
+/// A WordPiece vocabulary, which stands in for an encoder's `tokenizer.json`.
+pub(crate) const VOCABULARY: &str = "vocab.txt";
+
 /// The files that a Model needs beside `config.json`.
 pub(crate) struct Files {
     pub tokenizer: TokenizerFiles,
@@ -13,7 +16,7 @@ pub(crate) struct Files {
 }
 
 pub(crate) struct TokenizerFiles {
-    /// `tokenizer.json`.
+    /// `tokenizer.json`, or the [`VOCABULARY`].
     pub definition: PathBuf,
     /// `tokenizer_config.json`.
     pub config: Option<PathBuf>,

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::config::Config;
-use super::files::{Files, TokenizerFiles, names_in, stays_inside, unreadable};
+use super::files::{Files, TokenizerFiles, VOCABULARY, names_in, stays_inside, unreadable};
 use super::repository::{DEFAULT_MODEL, Repository};
 use crate::error::Remedy::{MainRevision, RevisionOption};
 use crate::error::{InferenceError, Result};
@@ -99,6 +99,17 @@ impl ModelSource {
         }
     }
 
+    /// The last part of the id or of the folder's path. A snapshot in the Hub's cache has its repository's.
+    pub fn short_name(&self) -> String {
+        let path = match self {
+            Self::Folder(folder) => std::path::absolute(folder).unwrap_or_else(|_| folder.clone()),
+            Self::Hub(repository) => repository.id.clone().into(),
+        };
+        let repository =
+            path.parent().filter(|parent| parent.ends_with("snapshots")).and_then(Path::parent);
+        repository.unwrap_or(&path).file_name().unwrap_or_default().display().to_string()
+    }
+
     /// The commit that the files come from, once one has been fetched. `None` for a folder.
     pub fn revision(&self) -> Option<String> {
         let Self::Hub(repository) = self else { return None };
@@ -167,7 +178,12 @@ impl ModelSource {
 
     /// `None` if there is no `tokenizer.json`, as in most adapters.
     pub fn tokenizer_files(&self, is_generator: bool) -> Result<Option<TokenizerFiles>> {
-        let Some(definition) = self.file("tokenizer.json")? else { return Ok(None) };
+        let definition = match self.file("tokenizer.json")? {
+            // Only a `tokenizer.json` says how added Tokens are matched.
+            None if !is_generator && !self.exists("added_tokens.json")? => self.file(VOCABULARY)?,
+            found => found,
+        };
+        let Some(definition) = definition else { return Ok(None) };
         let named = |name| match is_generator {
             true => self.file_if_known(&format!("additional_chat_templates/{name}.jinja")),
             false => Ok(None),
@@ -268,7 +284,7 @@ impl ModelSource {
 
     /// [`Self::file`] for a file that other tools and earlier releases keep no record of. Once the
     /// weights are cached, such a file counts as absent unless the cache or the Hub's listing has it.
-    fn file_if_known(&self, name: &str) -> Result<Option<PathBuf>> {
+    pub fn file_if_known(&self, name: &str) -> Result<Option<PathBuf>> {
         match self {
             Self::Hub(repository)
                 if !repository.refresh

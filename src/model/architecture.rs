@@ -1,6 +1,6 @@
 //! Everything in which one family's network differs from another's.
 
-use super::kind::ModelKind;
+use super::head::{ClassifierLayout, LmHeadNames};
 use super::network::rope::Frequencies;
 use super::weights::checkpoint::StoredRow;
 use super::weights::reader::{Projection, Reader};
@@ -31,12 +31,16 @@ pub(super) struct Architecture {
     /// One for each layer.
     pub layers: Vec<LayerKind>,
     pub ropes: Vec<Frequencies>,
+    /// Whether an embedder's `max_seq_length` may exceed the context.
+    pub extrapolates: bool,
     pub scales: Scales,
     pub biases: Biases,
     pub embeddings: Embeddings,
     pub per_layer: Option<PerLayerInputs>,
     pub names: Names,
-    pub head: HeadKind,
+    /// `None` for a family of encoders.
+    pub lm_head: Option<LmHeadNames>,
+    pub classifier: ClassifierLayout,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,13 +48,16 @@ pub(super) enum Activation {
     TanhGelu,
     ErfGelu,
     SwiGlu,
+    /// With GELU in its tanh form.
     GeGlu,
+    ErfGeGlu,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum NormKind {
     /// LayerNorm, with a bias.
     Layer,
+    UnbiasedLayer,
     Rms,
     /// An RMS norm whose gains are `1 + weight`.
     ZeroCentredRms,
@@ -194,10 +201,14 @@ pub(super) struct Names {
     /// Whether linear layers are stored inputs by outputs, as GPT-2's `Conv1D` is.
     pub is_transposed: bool,
     pub final_norm: Option<&'static str>,
+    /// MPNet's table of biases for attention's scores, by bucket of distance and by head.
+    pub relative_bias: Option<&'static str>,
     /// The names below follow `{layers}.{index}.`.
     pub layers: &'static str,
     /// The norm of any mixer's input.
     pub attention_norm: &'static str,
+    /// Whether layer 0 lacks that norm.
+    pub skips_first_norm: bool,
     /// One fused projection, or those of queries, keys and values.
     pub qkv: &'static [&'static str],
     /// See [`Projection::stored_row`].
@@ -220,17 +231,6 @@ pub(super) struct Names {
     pub layer_scalar: Option<&'static str>,
 }
 
-/// What reads the backbone's hidden states. Its tensors' names do not take [`Names::root`].
-#[derive(Clone, Copy)]
-pub(super) enum HeadKind {
-    /// Logits. The checkpoint may use any one of the `names`.
-    LanguageModel { names: &'static [&'static str], tied: bool },
-    /// A vector for each text.
-    Pooling,
-    /// A score for each text.
-    Classifier { dense: &'static str, out: &'static str },
-}
-
 impl Architecture {
     /// A plain causal transformer, in which a family overrides what differs. Every layer uses rope 0.
     pub fn new(limits: Limits, shape: KvShape) -> Self {
@@ -248,20 +248,14 @@ impl Architecture {
             residual: Residual::PreNorm,
             layers: vec![LayerKind { mixer: Mixer::Attention(layer), mlp_factor: 1 }; shape.layers],
             ropes: Vec::new(),
+            extrapolates: false,
             scales: Scales { embedding: 1.0, residual: 1.0, logits: 1.0, logit_cap: None },
             biases: Biases { qkv: true, attention_out: true, mlp: true, recurrent: false },
             embeddings: Embeddings::default(),
             per_layer: None,
             names: Names::default(),
-            head: HeadKind::Pooling,
-        }
-    }
-
-    pub fn kind(&self) -> ModelKind {
-        match self.head {
-            HeadKind::LanguageModel { .. } => ModelKind::Generator,
-            HeadKind::Pooling => ModelKind::Embedder,
-            HeadKind::Classifier { .. } => ModelKind::Reranker,
+            lm_head: None,
+            classifier: ClassifierLayout::OF_DECODERS,
         }
     }
 
@@ -281,7 +275,7 @@ impl Architecture {
 
     pub fn is_causal(&self) -> bool {
         let mut layers = self.layers.iter().filter_map(LayerKind::attention);
-        layers.all(|layer| layer.attention.mask != AttentionMask::Bidirectional)
+        layers.all(|layer| layer.attention.mask.is_causal())
     }
 
     /// The number of weights in the linear layers and the Token embeddings, which is nearly all that is loaded.

@@ -51,7 +51,7 @@ impl Contents {
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         match self {
-            Self::Transformers(_) => Tokenizer::read(self.tokenizer_path()),
+            Self::Transformers(files) => Tokenizer::open(&files.tokenizer),
             Self::Gguf(_, header) => Tokenizer::from_gguf(header),
         }
     }

@@ -140,6 +140,7 @@ pub(super) fn describe(header: &Header) -> Result<(Config, Architecture)> {
     }
     let config = Config::new(&metadata.path, serde_json::from_value::<Map<_, _>>(config)?);
     let architecture = families::architecture(&config)?;
+    families::require_causal(&config, &architecture)?;
     Ok((config, architecture))
 }
 

@@ -12,6 +12,8 @@ pub enum ModelKind {
     Embedder,
     /// An [`Encoder`](crate::Encoder) that scores a query with a document: a cross-encoder.
     Reranker,
+    /// An [`Encoder`](crate::Encoder) that gives a text a probability for each of two or more labels.
+    Classifier,
 }
 
 /// What is known of a Model without loading it.
@@ -27,13 +29,13 @@ pub struct ModelSummary {
 }
 
 impl ModelKind {
-    /// For a message: `a generator`, `an embedder` or `a reranker`.
+    /// For a message: `a generator`, `an embedder` and so on.
     pub fn with_article(self) -> String {
         format!("{} {self}", if self == Self::Embedder { "an" } else { "a" })
     }
 }
 
-/// `generator`, `embedder` or `reranker`.
+/// `generator`, `embedder`, `reranker` or `classifier`.
 impl fmt::Display for ModelKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&format!("{self:?}").to_lowercase())

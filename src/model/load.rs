@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 
-use super::architecture::{Architecture, HeadKind};
+use super::architecture::Architecture;
 use super::common::Common;
 use super::contents::Contents;
 use super::encoder::Encoder;
@@ -14,10 +14,11 @@ use super::families;
 use super::fingerprint::Origin;
 use super::generator::{Adapter, Model};
 use super::gguf;
+use super::head::{LmHeadNames, Task};
 use super::kind::{ModelKind, ModelSummary};
 use super::network::backbone::Backbone;
-use super::network::classifier::Classifier;
 use super::network::lm_head::LmHead;
+use super::network::pooled_head::{HeadLayer, PooledHead};
 use super::pooling_config::PoolingConfig;
 use super::weights::checkpoint::Checkpoint;
 use super::weights::draft::QuantizeStep;
@@ -54,10 +55,11 @@ pub(super) struct ModelSources {
     is_adapter: bool,
 }
 
-/// A Model's `config.json`, and the network that it describes.
+/// A Model's `config.json`, the network that it describes, and what the Model is for.
 struct Description {
     config: Config,
     architecture: Architecture,
+    task: Task,
     /// `None` if only the weights will tell.
     is_quantized: Option<bool>,
 }
@@ -69,6 +71,7 @@ struct Loaded {
     tokenizer: Tokenizer,
     checkpoint: Checkpoint,
     config: Config,
+    task: Task,
     contents: Contents,
     loras: Vec<Lora>,
 }
@@ -150,7 +153,12 @@ impl ModelSources {
         if let Some(files) = &self.gguf {
             let header = files.header(&self.base)?;
             let (config, architecture) = gguf::describe(&header)?;
-            return Ok(Description { config, architecture, is_quantized: header.is_quantized() });
+            return Ok(Description {
+                config,
+                architecture,
+                task: Task::GENERATION,
+                is_quantized: header.is_quantized(),
+            });
         }
         let config = self.base.config()?;
         if self.is_adapter && config.require_unset("quantization_config").is_err() {
@@ -163,27 +171,26 @@ impl ModelSources {
             return Err(InferenceError::invalid("model", message));
         }
         let architecture = families::architecture(&config)?;
-        if architecture.kind() != ModelKind::Generator && !self.adapters.is_empty() {
+        let task = Task::read(&self.base, &config, architecture.lm_head.is_some())?;
+        if task.kind == ModelKind::Generator {
+            families::require_causal(&config, &architecture)?;
+        } else if !self.adapters.is_empty() {
             let message = format!(
                 "{} is an encoder, which takes no adapters: merge them with PEFT's merge_and_unload()",
                 self.name
             );
             return Err(InferenceError::invalid("adapters", message));
         }
-        Ok(Description { config, architecture, is_quantized: Some(false) })
+        Ok(Description { config, architecture, task, is_quantized: Some(false) })
     }
 
     pub fn kind(&self) -> Result<ModelKind> {
         // Every GGUF file that loads holds a generator.
-        if self.gguf.is_some() {
-            Ok(ModelKind::Generator)
-        } else {
-            Ok(self.describe()?.architecture.kind())
-        }
+        if self.gguf.is_some() { Ok(ModelKind::Generator) } else { Ok(self.describe()?.task.kind) }
     }
 
     pub fn summary(&self) -> Result<ModelSummary> {
-        let kind = self.describe()?.architecture.kind();
+        let kind = self.describe()?.task.kind;
         let own =
             self.adapters.first().filter(|_| self.is_adapter).map(|adapter| &adapter.location);
         let weights = match (own, &self.gguf) {
@@ -209,7 +216,7 @@ impl ModelSources {
     }
 
     /// The adapters are fetched first, so that a wrong base is not downloaded.
-    fn fetch(&self, kind: ModelKind) -> Result<(Vec<Lora>, Contents)> {
+    fn fetch(&self, with_template: bool) -> Result<(Vec<Lora>, Contents)> {
         let (mut loras, mut tokenizer) = (Vec::new(), None);
         for (at, NamedAdapter { location: source, .. }) in self.adapters.iter().enumerate() {
             let config = LoraConfig::read(source)?;
@@ -225,7 +232,7 @@ impl ModelSources {
             let header = Header::read(&paths[0])?;
             return Ok((loras, Contents::Gguf(paths, header)));
         }
-        let files = self.base.files(kind == ModelKind::Generator)?;
+        let files = self.base.files(with_template)?;
         let tokenizer = tokenizer.unwrap_or(files.tokenizer);
         Ok((loras, Contents::Transformers(Files { tokenizer, ..files })))
     }
@@ -233,11 +240,12 @@ impl ModelSources {
     /// Fetches and verifies every file, and returns the GGUF file, or the folder, of the Model or adapter that was named.
     pub fn download(&self) -> Result<PathBuf> {
         let fetch = || {
-            let Description { config, mut architecture, .. } = self.describe()?;
-            if architecture.kind() != ModelKind::Generator {
-                PoolingConfig::read(&self.base, &config, &architecture)?;
-            }
-            let (_, contents) = self.fetch(architecture.kind())?;
+            let Description { config, mut architecture, task, .. } = self.describe()?;
+            let with_template = task.kind == ModelKind::Generator
+                || PoolingConfig::read(&self.base, &config, &architecture, &task)?
+                    .input
+                    .needs_template();
+            let (_, contents) = self.fetch(with_template)?;
             self.repair()?;
             contents.checkpoint(&mut architecture)?;
             contents.tokenizer()?;
@@ -252,15 +260,15 @@ impl ModelSources {
         self.with_repair(fetch)
     }
 
-    /// The path that every Model takes. `head_files` count towards its fingerprint.
+    /// The path that every Model takes. An encoder comes with its `pooling`.
     fn load_backbone(
         &self,
         description: Description,
         target: Target,
-        head_files: &[Option<PathBuf>],
+        pooling: Option<&PoolingConfig>,
     ) -> Result<Loaded> {
-        let Description { config, mut architecture, is_quantized } = description;
-        let (kind, Resources { ledger, turns, .. }) = (architecture.kind(), target.resources);
+        let Description { config, mut architecture, task, is_quantized } = description;
+        let (kind, Resources { ledger, turns, .. }) = (task.kind, target.resources);
         let backend = target.backend_for(architecture.needs(!self.adapters.is_empty()))?;
         let backend = if is_quantized == Some(true) { self.for_blocks(backend)? } else { backend };
         // The least that a weight may take, in bytes.
@@ -270,9 +278,9 @@ impl ModelSources {
         };
         ledger.require_room(&*backend, least * architecture.parameters())?;
 
-        let (loras, contents) = self.fetch(kind)?;
-        let paths =
-            contents.paths(&config).into_iter().chain(head_files.iter().map(Option::as_ref));
+        let (loras, contents) = self.fetch(pooling.is_none_or(|own| own.input.needs_template()))?;
+        let head_files = pooling.iter().flat_map(|own| &own.paths);
+        let paths = contents.paths(&config).into_iter().chain(head_files.map(Option::as_ref));
         let origin = Origin::note(paths, &self.base);
         let checkpoint = contents.checkpoint(&mut architecture)?;
         let backend = if checkpoint.is_quantized() { self.for_blocks(backend)? } else { backend };
@@ -290,7 +298,7 @@ impl ModelSources {
         let (tokenizer, backbone) = (tokenizer?, backbone?);
         let (name, turns) = (self.name.clone(), Arc::clone(turns));
         let common = Common { name, backend, origin, share, turns };
-        Ok(Loaded { common, backbone, tokenizer, checkpoint, config, contents, loras })
+        Ok(Loaded { common, backbone, tokenizer, checkpoint, config, task, contents, loras })
     }
 
     /// The `backend` as it runs a quantised file.
@@ -307,15 +315,16 @@ impl ModelSources {
 
     pub fn generator(&self, target: Target) -> Result<Model> {
         let description = self.describe()?;
-        let kind = description.architecture.kind();
+        let kind = description.task.kind;
         if kind != ModelKind::Generator {
             return Err(self.wrong_kind(kind, &format!("which generates no text: {RunAsEncoder}")));
         }
-        let Loaded { common, mut backbone, mut tokenizer, checkpoint, config, contents, loras } =
-            self.load_backbone(description, target, &[])?;
+        let Loaded {
+            common, mut backbone, mut tokenizer, checkpoint, config, contents, loras, ..
+        } = self.load_backbone(description, target, None)?;
         let (end_tokens, recommended_sampling) =
             contents.configure_generator(&mut tokenizer, &config)?;
-        let HeadKind::LanguageModel { names, tied } = backbone.architecture.head else {
+        let Some(LmHeadNames { names, tied }) = backbone.architecture.lm_head else {
             unreachable!("a generator has a language-model head")
         };
         let file = Reader::new(&checkpoint, &*common.backend);
@@ -353,21 +362,35 @@ impl ModelSources {
 
     pub fn encoder(&self, target: Target) -> Result<Encoder> {
         let description = self.describe()?;
-        let Description { config, architecture, .. } = &description;
-        if architecture.kind() == ModelKind::Generator {
+        let Description { config, architecture, task, .. } = &description;
+        if task.kind == ModelKind::Generator {
             let remedy = "not an encoder: name one, such as sentence-transformers/all-MiniLM-L6-v2";
             return Err(self.wrong_kind(ModelKind::Generator, remedy));
         }
-        let mut pooling = PoolingConfig::read(&self.base, config, architecture)?;
-        let Loaded { common, backbone, mut tokenizer, checkpoint, config, contents, .. } =
-            self.load_backbone(description, target, &pooling.paths)?;
+        let mut pooling = PoolingConfig::read(&self.base, config, architecture, task)?;
+        let Loaded { common, backbone, mut tokenizer, checkpoint, config, task, contents, .. } =
+            self.load_backbone(description, target, Some(&pooling))?;
         if let Contents::Transformers(files) = &contents {
-            pooling.configure_tokenizer(&mut tokenizer, &files.tokenizer, &config)?;
+            pooling.input.configure_tokenizer(&mut tokenizer, &files.tokenizer, &config, &task)?;
         }
-        let file = Reader::new(&checkpoint, &*common.backend);
-        let classifier = Classifier::load(&backbone.architecture, &file)?;
+        if task.kind == ModelKind::Reranker && pooling.layers.is_empty() {
+            let id = |word| {
+                let known = tokenizer
+                    .id_of(word)
+                    .filter(|&id| (id as usize) < backbone.architecture.limits.vocabulary);
+                known.ok_or_else(|| {
+                    Tokenizer::damaged(contents.tokenizer_path(), format!("it has no Token {word}"))
+                })
+            };
+            pooling.layers.push(HeadLayer::TokenLogits(vec![id("yes")?, id("no")?]));
+        }
+        let head = PooledHead::load(
+            &pooling.layers,
+            &backbone.architecture,
+            &Reader::new(&checkpoint, &*common.backend),
+        )?;
         let (tokenizer, config) = (Arc::new(tokenizer), Arc::new(pooling));
-        Ok(Encoder { common, tokenizer, backbone, classifier, config })
+        Ok(Encoder { common, tokenizer, backbone, head, config })
     }
 
     fn wrong_kind(&self, kind: ModelKind, remedy: &str) -> InferenceError {

@@ -1,49 +1,63 @@
-//! An encoder's sentence-transformers settings: length, prompts, pooling and normalisation.
+//! How an encoder's texts are read and its outputs made: length, prompts, pooling, the head and its activation.
+
+mod input;
+mod modules;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde::Deserialize;
-
+pub(crate) use self::input::{InputFormat, MessageFormat};
 use super::architecture::Architecture;
+use super::head::{HeadActivation, HiddenLayer, MODEL_SETTINGS, Task, class};
 use super::kind::ModelKind;
+use super::network::encoder_input::EncoderInput;
+use super::network::pooled_head::HeadLayer;
 use super::network::pooling::{Pooler, PoolingMode, normalise};
-use crate::error::{InferenceError, Result};
+use super::weights::reader::Projection;
+use crate::error::Result;
 use crate::hub::config::Config;
-use crate::hub::files::{TokenizerFiles, file_error, read_text, stays_inside};
+use crate::hub::files::file_error;
 use crate::hub::source::ModelSource;
-use crate::text::Tokenizer;
-use crate::text::tokenizer_class;
 
 pub(crate) struct PoolingConfig {
     pub kind: ModelKind,
-    /// The most Tokens in an input, special ones included.
-    pub longest: usize,
-    /// Whether `max_seq_length` is set, which overrides the Tokenizer's `model_max_length`.
-    has_own_length: bool,
-    lowers_case: bool,
-    /// Whether the Model gets `token_type_ids`, which tell the two texts of a pair apart.
-    pub has_segments: bool,
+    pub input: InputFormat,
     /// Texts that go before an input, by name.
     pub prompts: BTreeMap<String, String>,
     pub default_prompt: Option<String>,
     /// Whether a prompt's positions are pooled too.
     pub pools_prompt: bool,
     pub(super) pooler: Pooler,
+    pub(super) layers: Vec<HeadLayer>,
     normalises: bool,
-    /// The length that the pooled vector is truncated to.
+    /// The length that the head's output is truncated to.
     pub dimensions: usize,
     /// Whether a reranker's score goes through a sigmoid.
     has_sigmoid: bool,
+    /// Empty without a classification head.
+    pub labels: Vec<String>,
+    pub problem: ProblemType,
     /// The files that these settings came from, for the fingerprint.
     pub(super) paths: Vec<Option<PathBuf>>,
 }
 
-/// An entry of `modules.json`.
-#[derive(Deserialize)]
-struct Module {
-    path: String,
-    r#type: String,
+/// What a classifier's numbers are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProblemType {
+    /// One label is right, and the probabilities add up to 1.
+    SingleLabel,
+    /// Each label has a probability of its own.
+    MultiLabel,
+    /// The numbers are scores, not probabilities.
+    Regression,
+}
+
+/// What a request wants made of the head's output.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Wanted {
+    Vector { dimensions: Option<usize> },
+    Score,
+    Probabilities,
 }
 
 impl PoolingConfig {
@@ -51,47 +65,84 @@ impl PoolingConfig {
         source: &ModelSource,
         config: &Config,
         architecture: &Architecture,
+        task: &Task,
     ) -> Result<Self> {
-        let (kind, limits) = (architecture.kind(), architecture.limits);
-        let mode = if kind == ModelKind::Reranker { PoolingMode::First } else { PoolingMode::Mean };
         let mut this = Self {
-            kind,
-            longest: limits.context,
-            has_own_length: false,
-            lowers_case: false,
-            has_segments: false,
+            kind: task.kind,
+            input: InputFormat::new(architecture, task),
             prompts: BTreeMap::new(),
             default_prompt: None,
             pools_prompt: true,
-            pooler: Pooler(vec![mode]),
+            pooler: Pooler(vec![PoolingMode::Mean]),
+            layers: Vec::new(),
             normalises: false,
-            dimensions: usize::MAX,
+            dimensions: architecture.limits.width,
             has_sigmoid: true,
+            labels: task.labels.clone(),
+            problem: ProblemType::SingleLabel,
             paths: Vec::new(),
         };
         this.read_activation(config, "sbert_ce_default_activation_function")?;
         this.read_activation(&config.part(&["sentence_transformers"])?, "activation_fn")?;
-        if let Some(path) = source.file("modules.json")? {
-            this.read_modules(source, path)?;
-            this.read_transformer_config(source)?;
-            this.read_prompts(source)?;
+        if !task.labels.is_empty() {
+            this.add_classifier(config, architecture)?;
+        }
+        if let Some((path, entries)) = &task.modules {
+            let has_own_head = !task.labels.is_empty();
+            let head =
+                modules::read(source, (path, entries), architecture, task.kind, &mut this.paths)?;
+            if !has_own_head {
+                (this.pooler, this.layers, this.dimensions) =
+                    (head.pooler, head.layers, head.width);
+                (this.pools_prompt, this.normalises) = (head.pools_prompt, head.normalises);
+            }
+            this.input.read_transformer_config(source, config, architecture, &mut this.paths)?;
+            this.read_model_settings(source)?;
         } else if let ModelSource::Folder(folder) = source
             && folder.join("1_Pooling").is_dir()
         {
             let problem = "there is 1_Pooling but no modules.json, which says how to make a vector: \
                            copy the whole folder";
             return Err(file_error(folder, problem));
+        } else if this.kind == ModelKind::Reranker && task.labels.is_empty() {
+            // The loader adds the logits of `yes` and `no`, once there is a Tokenizer.
+            (this.pooler, this.dimensions) = (Pooler(vec![PoolingMode::Last]), 1);
         }
-        let pooled =
-            if kind == ModelKind::Reranker { 1 } else { this.pooler.0.len() * limits.width };
-        this.dimensions = this.dimensions.min(pooled);
+        if task.is_qwen3_reranker {
+            // The name can change the template, and so counts towards the fingerprint.
+            this.paths.push(None);
+        }
         Ok(this)
     }
 
-    fn file(&mut self, source: &ModelSource, name: &str) -> Result<Option<Config>> {
-        let path = source.file(name)?;
-        self.paths.push(path.clone());
-        path.map(|path| Config::read(&path)).transpose()
+    /// The family's classification head, with the activation that transformers' pipeline gives it.
+    fn add_classifier(&mut self, config: &Config, architecture: &Architecture) -> Result<()> {
+        let (layout, width, count) =
+            (architecture.classifier, architecture.limits.width, self.labels.len());
+        let dense = |name, outputs, biased, activation| {
+            let projection = Projection { biased, ..Projection::plain(name, width, outputs) };
+            HeadLayer::Dense { file: None, projection, activation }
+        };
+        if let Some(HiddenLayer { name, is_biased, activation, norm }) = layout.hidden {
+            self.layers.push(dense(name, width, is_biased, activation));
+            self.layers.extend(norm.map(HeadLayer::Norm));
+        }
+        self.layers.push(dense(layout.out, count, layout.is_biased, HeadActivation::Identity));
+        let text = config.part(&["text_config"])?;
+        let padding = if config.mentions("text_config") { &text } else { config }
+            .get::<i64>("pad_token_id")?;
+        let mode = match (layout.pooling, padding.and_then(|id| id.try_into().ok())) {
+            (PoolingMode::Last, Some(id)) => PoolingMode::LastBefore(id),
+            (mode, _) => mode,
+        };
+        let known = ["single_label_classification", "multi_label_classification", "regression"];
+        self.problem = match config.choice("problem_type", &known)?.as_str() {
+            "regression" => ProblemType::Regression,
+            name if name == known[1] || count == 1 => ProblemType::MultiLabel,
+            _ => ProblemType::SingleLabel,
+        };
+        (self.pooler, self.dimensions) = (Pooler(vec![mode]), count);
+        Ok(())
     }
 
     fn read_activation(&mut self, config: &Config, key: &str) -> Result<()> {
@@ -103,67 +154,13 @@ impl PoolingConfig {
         Ok(())
     }
 
-    fn read_modules(&mut self, source: &ModelSource, path: PathBuf) -> Result<()> {
-        let modules: Vec<Module> = serde_json::from_str(&read_text(&path)?).map_err(|error| {
-            file_error(&path, format!("not a list of modules ({error}): copy it again"))
-        })?;
-        let classes: Vec<&str> = modules.iter().map(|module| class(&module.r#type)).collect();
-        let is_here = modules.first().is_some_and(|first| first.path.is_empty());
-        match (self.kind, &classes[..]) {
-            (ModelKind::Reranker, ["Transformer"]) if is_here => {}
-            (ModelKind::Embedder, ["Transformer", "Pooling", rest @ ..])
-                if is_here
-                    && matches!(rest, [] | ["Normalize"])
-                    && stays_inside(&modules[1].path) =>
-            {
-                let name = format!("{}/config.json", modules[1].path);
-                let missing =
-                    || file_error(&path, format!("there is no {name}: copy the whole folder"));
-                let pooling = self.file(source, &name)?.ok_or_else(missing)?;
-                self.pooler = Pooler::read(&pooling)?;
-                self.pools_prompt = pooling.get("include_prompt")?.unwrap_or(true);
-                self.normalises = !rest.is_empty();
-            }
-            _ => {
-                return Err(file_error(
-                    &path,
-                    format!(
-                        "the modules {} are not supported: use a Model with a Transformer in its top folder \
-                     and, if it embeds, then Pooling and perhaps Normalize",
-                        classes.join(", ")
-                    ),
-                ));
-            }
-        }
-        self.paths.push(Some(path));
-        Ok(())
-    }
-
-    fn read_transformer_config(&mut self, source: &ModelSource) -> Result<()> {
-        let names = ["bert", "roberta", "xlm-roberta"]
-            .map(|family| format!("sentence_{family}_config.json"));
-        let found = names.iter().find_map(|name| self.file(source, name).transpose());
-        let Some(input) = found.transpose()? else { return Ok(()) };
-        let passed_on = "tokenizer_args processor_kwargs processing_kwargs config_args config_kwargs model_args model_kwargs";
-        for key in
-            passed_on.split(' ').chain(["query_length", "document_length", "query_expansion"])
-        {
-            input.require_unset(key)?;
-        }
-        input.choice("transformer_task", &["feature-extraction", "sequence-classification"])?;
-        self.has_own_length = input.get::<usize>("max_seq_length")?.is_some();
-        self.longest = self.longest.min(input.size(&["max_seq_length"], self.longest)?);
-        self.lowers_case = input.get("do_lower_case")? == Some(true);
-        Ok(())
-    }
-
-    fn read_prompts(&mut self, source: &ModelSource) -> Result<()> {
-        let Some(whole) = self.file(source, "config_sentence_transformers.json")? else {
+    fn read_model_settings(&mut self, source: &ModelSource) -> Result<()> {
+        let Some(whole) = modules::noted_config(source, MODEL_SETTINGS, &mut self.paths)? else {
             return Ok(());
         };
         whole.choice("model_type", &["SentenceTransformer", "CrossEncoder"])?;
         self.read_activation(&whole, "activation_fn")?;
-        self.dimensions = whole.size(&["truncate_dim"], usize::MAX)?;
+        self.dimensions = self.dimensions.min(whole.size(&["truncate_dim"], usize::MAX)?);
         let prompts: BTreeMap<String, Option<String>> = whole.get("prompts")?.unwrap_or_default();
         // These two prompts always exist, and are empty by default.
         self.prompts = ["query", "document"].map(|name| (name.into(), String::new())).into();
@@ -177,48 +174,39 @@ impl PoolingConfig {
         }
     }
 
-    /// Configures the `tokenizer`, and takes its length limit and segment setting.
-    pub(super) fn configure_tokenizer(
-        &mut self,
-        tokenizer: &mut Tokenizer,
-        files: &TokenizerFiles,
-        config: &Config,
-    ) -> Result<()> {
-        let settings = tokenizer.read_settings(files, config)?;
-        self.has_segments = tokenizer_class::gives_segments(config, &settings)?;
-        if self.lowers_case {
-            tokenizer.lower_case()?;
-        }
-        settings.choice("truncation_side", &["right"])?;
-        // Where there is no limit, this is 1e30.
-        let limit = settings.get::<f64>("model_max_length")?.filter(|_| !self.has_own_length);
-        self.longest = self.longest.min(limit.map_or(usize::MAX, |limit| limit as usize));
-        let second = (self.kind == ModelKind::Reranker).then_some(&[][..]);
-        match tokenizer.frame(&[], second)?.0.len() < self.longest {
-            true => Ok(()),
-            false => Err(InferenceError::ModelLoadingError(format!(
-                "the Model's limit of {} Tokens leaves no room for a text: raise max_seq_length or model_max_length",
-                self.longest
-            ))),
-        }
+    /// Whether the Model can do the work of this `kind`. A reranker with a classification head classifies too.
+    pub fn serves(&self, kind: ModelKind) -> bool {
+        kind == self.kind || kind == ModelKind::Classifier && !self.labels.is_empty()
     }
 
-    /// Post-processes a pooled `vector` or a logit. A request's `dimensions` truncate before
-    /// normalising, as OpenAI's do.
-    pub fn finish(&self, mut vector: Vec<f32>, dimensions: Option<usize>) -> Vec<f32> {
-        if self.kind == ModelKind::Reranker && self.has_sigmoid {
-            vector[0] = 1.0 / (1.0 + libm::expf(-vector[0]));
-        }
-        vector.truncate(dimensions.unwrap_or(usize::MAX));
-        if self.normalises {
-            normalise(&mut vector);
-        }
-        vector.truncate(self.dimensions);
-        vector
+    /// The first position of `input` whose hidden state is pooled.
+    pub fn first_pooled(&self, input: &EncoderInput) -> usize {
+        self.pooler.wanted(input).start
     }
-}
 
-/// Python's modules move between releases, so only a class's own name counts.
-fn class(path: &str) -> &str {
-    path.rsplit('.').next().unwrap_or(path)
+    /// Post-processes the head's `output`. A request's `dimensions` truncate before normalising, as OpenAI's do.
+    pub fn finish(&self, mut output: Vec<f32>, wanted: Wanted) -> Vec<f32> {
+        let sigmoid = |output: &mut [f32]| {
+            output.iter_mut().for_each(|x| *x = HeadActivation::Sigmoid.apply(*x))
+        };
+        match (wanted, self.problem) {
+            (Wanted::Vector { dimensions }, _) => {
+                output.truncate(dimensions.unwrap_or(usize::MAX));
+                if self.normalises {
+                    normalise(&mut output);
+                }
+                output.truncate(self.dimensions);
+            }
+            (Wanted::Score, _) if self.has_sigmoid => sigmoid(&mut output),
+            (Wanted::Score, _) | (_, ProblemType::Regression) => {}
+            (_, ProblemType::MultiLabel) => sigmoid(&mut output),
+            (_, ProblemType::SingleLabel) => {
+                let largest = output.iter().copied().fold(f32::MIN, f32::max);
+                output.iter_mut().for_each(|x| *x = libm::expf(*x - largest));
+                let total: f64 = output.iter().map(|&x| f64::from(x)).sum();
+                output.iter_mut().for_each(|x| *x /= total as f32);
+            }
+        }
+        output
+    }
 }

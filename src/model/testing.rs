@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use candle_core::Tensor;
 
 use super::load::{ModelSources, NamedAdapter, Target};
-use super::{Encoder, EncoderInput, Model, OutputKind, SequenceInput};
+use super::{Encoder, Model, OutputKind, SequenceInput};
 use crate::error::Result;
 use crate::generate::scheduler::blocks::{BlockPool, KvCache};
 use crate::hub;
@@ -47,18 +47,6 @@ pub(crate) fn try_load(name: &str, backend: Box<dyn Backend>) -> Result<Model> {
 
 pub(crate) fn encoder(variant: &str, backend: Box<dyn Backend>) -> Encoder {
     load_as(ModelSources::encoder, &format!("{TINY}/{variant}"), &[], backend).unwrap()
-}
-
-/// An encoder's outputs for seeded texts of these `lengths`, in one pass.
-pub(crate) fn vectors(encoder: &Encoder, lengths: &[usize]) -> Vec<Vec<f32>> {
-    let input = |&length: &usize| {
-        let ids = tokens(1, length).iter().map(|id| id / 2).collect();
-        EncoderInput { ids, segments: vec![0; length], skipped: 0 }
-    };
-    let inputs: Vec<_> = lengths.iter().map(input).collect();
-    encoder
-        .run(&mut *encoder.kv_store().unwrap(), &Vec::from_iter(&inputs), &mut encoder.seat())
-        .unwrap()
 }
 
 /// A copy of a tiny checkpoint with one number of its configuration changed.

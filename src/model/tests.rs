@@ -165,22 +165,6 @@ fn a_row_gets_its_own_adapter_and_the_same_bits_beside_any_others() {
 }
 
 #[test]
-fn a_vector_is_the_same_bits_in_any_batch_and_on_every_machine() {
-    use testing::vectors;
-
-    let hashes = ["bert", "roberta", "xlm_reranker"].map(|variant| {
-        let load = |backend| testing::encoder(variant, backend);
-        let expected = vectors(&load(fastest()), &[23]).remove(0);
-        for encoder in tuned().into_iter().map(load) {
-            assert_eq!(bits(&vectors(&encoder, &[40, 1, 23, 40])[2]), bits(&expected), "{encoder}");
-        }
-        assert_close(&vectors(&load(reference()), &[1, 23, 40])[1], &expected, 1e-4);
-        bits(&expected).iter().fold(0_u64, |hash, &x| hash.wrapping_mul(31).wrapping_add(x.into()))
-    });
-    assert_eq!(hashes, [5_730_907_739_906_861_594, 15_237_734_973_632_221_664, 3_224_777_534]);
-}
-
-#[test]
 fn models_that_share_resources_have_one_pool_and_split_the_memory() {
     let resources = Resources::default();
     let loader = |variant: &str, threads: usize| {

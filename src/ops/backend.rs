@@ -34,6 +34,8 @@ pub(crate) struct Profile {
     pub decoding_beside_others: usize,
     /// Up to this many rows, full logits for all rows cost less than logits for some and argmax for the rest.
     pub free_head_rows: usize,
+    /// Whether an activation stays valid after its pass has ended.
+    pub keeps_activations: bool,
     /// Whether the backend has draft weights. If not, `build_copy` does nothing.
     pub has_copies: bool,
     /// A 16-bit Model with at least this many weights in its layers gets 4-bit draft weights.
@@ -243,5 +245,6 @@ pub(crate) enum Epilogue<'a> {
     Gate(&'a Tensor),
     /// Multiplies by the tanh GELU of these values, which makes GeGLU.
     GeluGate(&'a Tensor),
+    ErfGeluGate(&'a Tensor),
     Add(&'a Tensor),
 }

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::recurrence::{Recurrence, RecurrentKind};
-use super::{BLOCK_SIZE, Format, KvShape};
+use super::{BLOCK_SIZE, Format, KvShape, RelativeBias};
 
 /// The channels in one panel of a ring, which is `[ring row][channel]`.
 pub(crate) const RING_PANEL: usize = 64;
@@ -28,11 +28,13 @@ pub(crate) struct CacheLayout {
     /// One for each recurrent layer.
     pub states: Vec<StateRegion>,
     pub demand: BlockDemand,
+    pub bias: Option<Arc<RelativeBias>>,
 }
 
 /// What a sequence needs beside table 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct BlockDemand {
+    /// In a layout [`by_layer`](CacheLayout::by_layer) these have no window, and nothing here counts their blocks.
     pub windowed_tables: usize,
     /// The longest window of the layers in those tables.
     pub window: usize,
@@ -129,6 +131,32 @@ impl CacheLayout {
             *end += words;
         }
 
+        Self::with_states(block_words, kv, demand, recurrent)
+    }
+
+    /// A table for each of the `layers`, with one layer in a block. Tables may then list the same block, which
+    /// each layer overwrites in turn: that suits keys and values that no later pass reads.
+    pub fn by_layer(layers: &[KvShape], recurrent: &[Arc<Recurrence>], format: Format) -> Self {
+        let region = |(table, &shape): (usize, &KvShape)| KvRegion {
+            shape,
+            table,
+            offset: 0,
+            words: shape.layer_bytes(format) / size_of::<u32>(),
+        };
+        let kv = Vec::from_iter(layers.iter().enumerate().map(region));
+        let panels = recurrent.iter().flat_map(|layer| panel_sizes(layer)).map(|(_, words)| words);
+        let block_words = kv.iter().map(|region| region.words).chain(panels).fold(0, usize::max);
+        let demand =
+            BlockDemand { windowed_tables: kv.len().saturating_sub(1), ..BlockDemand::default() };
+        Self::with_states(block_words, kv, demand, recurrent)
+    }
+
+    fn with_states(
+        block_words: usize,
+        kv: Vec<KvRegion>,
+        mut demand: BlockDemand,
+        recurrent: &[Arc<Recurrence>],
+    ) -> Self {
         let mut next = 0;
         let region = |layer: &Arc<Recurrence>| {
             let [ring, state] =
@@ -137,12 +165,7 @@ impl CacheLayout {
         };
         let states = recurrent.iter().map(region).collect();
         demand.state_blocks = next.div_ceil(block_words);
-        Self { block_words, kv, states, demand }
-    }
-
-    /// `shape.layers` equal layers that keep all their positions.
-    pub fn uniform(shape: KvShape, format: Format) -> Self {
-        Self::new(&vec![(shape, None); shape.layers], &[], format)
+        Self { block_words, kv, states, demand, bias: None }
     }
 
     pub fn block_bytes(&self) -> usize {

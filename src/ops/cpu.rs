@@ -97,6 +97,7 @@ impl Backend for Cpu {
             prefill_beside_decoding: 48,
             decoding_beside_others: 32,
             free_head_rows: tile::TILE_ROWS,
+            keeps_activations: true,
             has_copies: self.precision != Precision::Quantized,
             // A smaller Model loses more accuracy at 4 bits, and spends less of a pass reading its layers.
             four_bit_drafts_from: self.isa.has_byte_products().then_some(200_000_000),

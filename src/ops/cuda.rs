@@ -65,6 +65,7 @@ impl Backend for Gpu {
             prefill_beside_decoding: 128,
             decoding_beside_others: 256,
             free_head_rows: FEW_ROWS,
+            keeps_activations: false,
             has_copies: false,
             four_bit_drafts_from: None,
             // Fitted to the speeds of 1, 16 and 128 streams.

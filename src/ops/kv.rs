@@ -43,10 +43,8 @@ pub(crate) trait Pass {
         Ok(x.flatten_all()?.to_vec1()?)
     }
 
-    /// An activation with the shape of `like`, and these `values`.
-    fn write(&mut self, values: Vec<f32>, like: &Tensor) -> Result<Tensor> {
-        Ok(Tensor::from_vec(values, like.shape(), like.device())?)
-    }
+    /// An activation with these `values`, in rows of `width`.
+    fn write(&mut self, values: Vec<f32>, width: usize) -> Result<Tensor>;
 
     /// Stores the keys and values in `qkv` (`[tokens, qkv_width]`) and attends with its queries. If `qkv` has
     /// only queries, they attend to what this pass has stored for the `layer` already.
@@ -113,6 +111,8 @@ pub(crate) enum AttentionMask {
     /// The window's size in positions, including the query's own.
     SlidingWindow(usize),
     Bidirectional,
+    /// The positions up to this far from the query's, on either side.
+    TwoSidedWindow(usize),
 }
 
 impl AttentionMask {
@@ -122,7 +122,34 @@ impl AttentionMask {
             Self::Causal => 0..position + 1,
             Self::SlidingWindow(size) => (position + 1).saturating_sub(size)..position + 1,
             Self::Bidirectional => 0..length,
+            Self::TwoSidedWindow(radius) => {
+                position.saturating_sub(radius)..length.min(position + radius + 1)
+            }
         }
+    }
+
+    /// Whether no query sees a later position.
+    pub fn is_causal(self) -> bool {
+        matches!(self, Self::Causal | Self::SlidingWindow(_))
+    }
+}
+
+/// What every layer adds to a scaled score, by the query's head and the key's position minus the query's.
+#[derive(Debug)]
+pub(crate) struct RelativeBias {
+    /// `[head][2 × REACH]`, from the distance `−REACH` on. A farther key has the bias at its end of the row.
+    pub values: Vec<f32>,
+}
+
+impl RelativeBias {
+    /// The bias must be constant over the outermost block of distances on each side.
+    pub const REACH: usize = 144;
+
+    /// A `head`'s biases for a block of keys, of which the first is at `distance` from the query.
+    #[inline(always)]
+    pub fn block(&self, head: usize, distance: isize) -> &[f32] {
+        let first = Self::REACH.saturating_add_signed(distance).min(2 * Self::REACH - BLOCK_SIZE);
+        &self.values[head * 2 * Self::REACH + first..][..BLOCK_SIZE]
     }
 }
 
@@ -131,9 +158,12 @@ impl AttentionMask {
 pub(crate) struct SlotMapping {
     /// The positions that this pass writes. All earlier ones are only read.
     pub positions: Range<usize>,
+    /// How many later positions earlier passes have stored, for a mask that sees them. Only for a backend
+    /// that [`keeps_activations`](super::Profile::keeps_activations).
+    pub stored_later: usize,
     /// The block table: position `p` is slot `p % BLOCK_SIZE` of `blocks[p / BLOCK_SIZE]`.
     pub blocks: Vec<u32>,
-    /// The tables of the layers with a window, in which blocks that no new position sees may be [`RELEASED`].
+    /// Tables 1 and up. In that of layers with a window, blocks that no new position sees may be [`RELEASED`].
     pub windowed: Vec<Vec<u32>>,
     pub state: StateSlot,
 }
@@ -144,10 +174,15 @@ impl SlotMapping {
         Self { positions, blocks, ..Self::default() }
     }
 
+    /// The positions that have keys and values once the pass has stored its own.
+    pub fn length(&self) -> usize {
+        self.positions.end + self.stored_later
+    }
+
     /// The part of a table that this pass uses. See [`KvRegion::table`](super::cache_layout::KvRegion).
     pub fn table(&self, index: usize) -> &[u32] {
         let table = index.checked_sub(1).map_or(&self.blocks, |index| &self.windowed[index]);
-        &table[..self.positions.end.div_ceil(BLOCK_SIZE)]
+        &table[..self.length().div_ceil(BLOCK_SIZE)]
     }
 }
 

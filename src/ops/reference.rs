@@ -65,6 +65,7 @@ impl Backend for Reference {
             prefill_beside_decoding: 48,
             decoding_beside_others: 32,
             free_head_rows: usize::MAX,
+            keeps_activations: true,
             has_copies: false,
             four_bit_drafts_from: None,
             pass_cost: None,
@@ -225,6 +226,7 @@ impl Linear for Dense {
             Epilogue::ErfGelu => y.gelu_erf()?,
             Epilogue::Gate(gate) => (y * gate.silu()?)?,
             Epilogue::GeluGate(gate) => (y * gate.gelu()?)?,
+            Epilogue::ErfGeluGate(gate) => (y * gate.gelu_erf()?)?,
             Epilogue::Add(residual) => (y + residual)?,
         })
     }

@@ -3,7 +3,10 @@
 use proptest::test_runner::{Config, RngSeed};
 
 use super::reference::Reference;
-use super::{Backend, Format, Precision, Quantization, Stored, cpu};
+use super::{
+    BLOCK_SIZE, Backend, CacheLayout, Format, KvShape, Precision, Quantization, RelativeBias,
+    Stored, cpu,
+};
 use crate::error::Result;
 
 pub(crate) fn reference() -> Box<dyn Backend> {
@@ -136,6 +139,15 @@ pub(crate) fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-pub(crate) fn uniform(shape: super::KvShape) -> super::CacheLayout {
-    super::CacheLayout::uniform(shape, super::Format::F32)
+pub(crate) fn uniform(shape: KvShape) -> CacheLayout {
+    CacheLayout::new(&vec![(shape, None); shape.layers], &[], Format::F32)
+}
+
+/// [`uniform`], with a seeded bias by distance.
+pub(crate) fn biased(shape: KvShape) -> CacheLayout {
+    let row = 2 * RelativeBias::REACH;
+    let drawn = noise(7, shape.heads * row);
+    let value = |at: usize| drawn[at / row * row + (at % row).clamp(BLOCK_SIZE, row - BLOCK_SIZE)];
+    let bias = RelativeBias { values: (0..drawn.len()).map(value).collect() };
+    CacheLayout { bias: Some(bias.into()), ..uniform(shape) }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::Tensor;
 
 use super::testing::{
-    Narrow, assert_close, bits, fastest, noise, reference, tuned, tuned_at, uniform,
+    Narrow, assert_close, biased, bits, fastest, noise, reference, tuned, tuned_at, uniform,
 };
 use super::*;
 
@@ -61,6 +61,7 @@ fn linear_with_each_epilogue_order_and_awkward_shape() {
                         Epilogue::Gate(&residual),
                         Epilogue::ErfGelu,
                         Epilogue::GeluGate(&residual),
+                        Epilogue::ErfGeluGate(&residual),
                     ][epilogue];
                     let linear = backend.linear(matrix, Some(noise(4, outputs))).unwrap();
                     values(linear.forward(&cut(&x, inputs, &rows), then, Weights::Exact))
@@ -270,9 +271,45 @@ fn attention_in_a_sliding_window_and_in_both_directions() {
             check(41, |backend, rows| attend_under(mask, backend, shape, &qkv, rows));
         }
         for length in [1, 16, 41] {
-            let both = AttentionMask::Bidirectional;
-            check(1, |backend, _| attend_under(both, backend, shape, &qkv, 0..length));
+            for mask in [0, 5, 16]
+                .map(AttentionMask::TwoSidedWindow)
+                .into_iter()
+                .chain([AttentionMask::Bidirectional])
+            {
+                check(1, |backend, _| attend_under(mask, backend, shape, &qkv, 0..length));
+            }
         }
+    }
+}
+
+#[test]
+fn some_queries_attend_to_a_whole_stored_text_with_a_relative_bias() {
+    const LENGTH: usize = 330;
+    let shape = KvShape { layers: 1, heads: 4, kv_heads: 2, head_size: 8 };
+    let (width, layout) = (shape.qkv_width(), biased(shape));
+    let qkv = noise(1, LENGTH * width);
+    for mask in [AttentionMask::Bidirectional, AttentionMask::TwoSidedWindow(20)] {
+        // The rows stand for positions around the middle, from where both ends are beyond the bias's reach.
+        check(20, |backend, rows| {
+            let mut pool = backend.kv_store(&layout, 21).unwrap();
+            let mut pass = |positions: Range<usize>| {
+                let (x, stored_later) = (cut(&qkv, width, &positions), LENGTH - positions.end);
+                let mapping = SlotMapping {
+                    stored_later,
+                    ..SlotMapping::new(positions, (0..21).rev().collect())
+                };
+                values(pool.begin(vec![mapping]).unwrap().attend(
+                    0,
+                    &x,
+                    Attention { scale: 0.4, mask },
+                ))
+            };
+            let (whole, rows) = (pass(0..LENGTH), rows.start + 155..rows.end + 155);
+            let part = pass(rows.clone());
+            let expected = &whole[rows.start * shape.width()..rows.end * shape.width()];
+            assert!(part.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5));
+            part
+        });
     }
 }
 

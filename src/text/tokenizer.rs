@@ -2,6 +2,7 @@
 
 mod gguf;
 mod pieces;
+mod word_piece;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -22,7 +23,7 @@ use super::tokenizer_class;
 use super::tools::Calling;
 use crate::error::{InferenceError, Result};
 use crate::hub::config::Config;
-use crate::hub::files::{TokenizerFiles, file_error, read_text};
+use crate::hub::files::{TokenizerFiles, VOCABULARY, file_error, read_text};
 
 /// How many Tokens before a cut in a text can depend on what follows the cut.
 const MARGIN: usize = 256;
@@ -47,8 +48,19 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    pub(crate) fn open(files: &TokenizerFiles) -> Result<Self> {
+        if files.definition.ends_with(VOCABULARY) {
+            Self::from_vocabulary(files)
+        } else {
+            Self::read(&files.definition)
+        }
+    }
+
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let text = read_text(path)?;
+        Self::parse(&read_text(path)?, path)
+    }
+
+    fn parse(text: &str, path: &Path) -> Result<Self> {
         let inner = guarded(|| {
             // The generic `from_bytes` would be compiled here, and add a quarter to the build.
             let mut inner: tokenizers::Tokenizer = text.parse()?;
@@ -76,14 +88,14 @@ impl Tokenizer {
         file_error(path, format!("not a valid Tokenizer ({cause}): copy or download it again"))
     }
 
-    /// Configures a generator's Tokenizer. Where `tokenizer_config.json` names no start or end Token, the
+    /// Configures a Tokenizer with its chat template, and returns its settings. Where `tokenizer_config.json` names no start or end Token, the
     /// Model's `config` and `ends` supply them.
     pub(crate) fn configure(
         &mut self,
         files: &TokenizerFiles,
         config: &Config,
         ends: &[u32],
-    ) -> Result<()> {
+    ) -> Result<Config> {
         let settings = self.read_settings(files, config)?;
         self.template = Template::find(files, &settings)?;
         self.add_listed_tokens(&settings)?;
@@ -97,7 +109,7 @@ impl Tokenizer {
         if let Some(text) = ends.first().and_then(|&end| self.inner.id_to_token(end)) {
             self.special.entry("eos_token".into()).or_insert(text);
         }
-        Ok(())
+        Ok(settings)
     }
 
     /// Adds the Tokens that only the `settings` list, in the order of their ids, as transformers does.
@@ -131,8 +143,7 @@ impl Tokenizer {
         files: &TokenizerFiles,
         config: &Config,
     ) -> Result<Config> {
-        let settings =
-            files.config.as_deref().map_or_else(|| Ok(Config::default()), Config::read)?;
+        let settings = settings(files)?;
         tokenizer_class::follow(&mut self.inner, config, &settings)?;
         let extra = settings.get::<Value>("extra_special_tokens")?.unwrap_or_default();
         let named = settings.entries().filter(|(name, _)| name.ends_with("_token"));
@@ -178,8 +189,12 @@ impl Tokenizer {
         self.special.get("eos_token").map(String::as_str)
     }
 
+    pub(crate) fn id_of(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
     pub(crate) fn eos_id(&self) -> Option<u32> {
-        self.inner.token_to_id(self.eos_token()?)
+        self.id_of(self.eos_token()?)
     }
 
     /// The Jinja source of the Model's chat template, if it has one.
@@ -213,9 +228,13 @@ impl Tokenizer {
         template.render(&marked, &self.special).map(MarkedText)
     }
 
+    pub(crate) fn set_template(&mut self, source: String) {
+        (self.template, self.controls) = (Template::of(Some(source), None), OnceLock::new());
+    }
+
     #[cfg(test)]
     pub(crate) fn with_template(mut self, source: String) -> Self {
-        self.template = Template::of(Some(source), None);
+        self.set_template(source);
         self.special
             .extend(["bos_token", "eos_token"].map(|name| (name.into(), "<|endoftext|>".into())));
         self
@@ -331,6 +350,11 @@ impl Tokenizer {
         let measure = || self.inner.get_vocab(true).keys().map(String::len).max().unwrap_or(1);
         *self.longest_token.get_or_init(measure)
     }
+}
+
+/// `tokenizer_config.json`, which is empty if there is no such file.
+fn settings(files: &TokenizerFiles) -> Result<Config> {
+    files.config.as_deref().map_or_else(|| Ok(Config::default()), Config::read)
 }
 
 /// The bytes of a Token that is `<0xE2>` or the like, or is in GPT-2's alphabet of bytes.

@@ -30,7 +30,9 @@ fn family_and_class(config: &Config, settings: &Config) -> Result<(String, Optio
 pub(crate) fn gives_segments(config: &Config, settings: &Config) -> Result<bool> {
     let listed = settings.get::<Vec<String>>("model_input_names")?;
     let (family, class) = family_and_class(config, settings)?;
-    let is_bert = class.map_or(family == "bert", |class| class == "BertTokenizer");
+    let is_bert = class.map_or(["bert", "nomic_bert"].contains(&family.as_str()), |class| {
+        class == "BertTokenizer"
+    });
     Ok(listed.map_or(is_bert, |names| names.iter().any(|name| name == "token_type_ids")))
 }
 
@@ -38,7 +40,8 @@ pub(crate) fn gives_segments(config: &Config, settings: &Config) -> Result<bool>
 pub(crate) fn follow(tokenizer: &mut Tokenizer, config: &Config, settings: &Config) -> Result<()> {
     let flag = |key| settings.get::<bool>(key);
     let (family, class) = family_and_class(config, settings)?;
-    let is_encoder = ["bert", "roberta", "xlm-roberta"].contains(&family.as_str());
+    let is_encoder = ["bert", "roberta", "xlm-roberta", "mpnet", "distilbert", "nomic_bert"]
+        .contains(&family.as_str());
     let prefix_space = flag("add_prefix_space")?;
     let bytes = ByteLevel::default().add_prefix_space(prefix_space == Some(true));
     match (family.as_str(), class.as_deref()) {
@@ -63,7 +66,10 @@ pub(crate) fn follow(tokenizer: &mut Tokenizer, config: &Config, settings: &Conf
             tokenizer.with_post_processor(None::<PostProcessorWrapper>);
             rebuild(tokenizer, Some(NFC.into()), bytes.into())
         }
-        ("bert", None) | (_, Some("BertTokenizer")) if is_encoder => {
+        ("bert" | "mpnet" | "distilbert" | "nomic_bert", None)
+        | (_, Some("BertTokenizer" | "MPNetTokenizer" | "DistilBertTokenizer"))
+            if is_encoder =>
+        {
             let [chinese, lower] = [flag("tokenize_chinese_chars")?, flag("do_lower_case")?]
                 .map(|set| set != Some(false));
             let normalizer = BertNormalizer::new(true, chinese, flag("strip_accents")?, lower);

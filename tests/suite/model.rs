@@ -190,8 +190,8 @@ fn unsupported_or_mismatched_configurations_are_refused_by_name() {
         ("model_type", json!(null), &["model_type is missing"]),
         (
             "architectures",
-            json!(["GPT2ForSequenceClassification"]),
-            &["GPT2ForSequenceClassification"],
+            json!(["GPT2ForTokenClassification"]),
+            &["GPT2ForTokenClassification"],
         ),
         ("activation_function", json!("relu"), &["activation_function \"relu\""]),
         ("add_cross_attention", json!(true), &["add_cross_attention"]),
@@ -219,8 +219,8 @@ fn llama_options_that_are_not_supported_are_refused_by_name() {
         ("model_type", json!("mixtral"), &["\"mixtral\"", "qwen3"]),
         (
             "architectures",
-            json!(["Qwen3ForSequenceClassification"]),
-            &["Qwen3ForSequenceClassification"],
+            json!(["Qwen3ForTokenClassification"]),
+            &["Qwen3ForTokenClassification"],
         ),
         ("hidden_act", json!("gelu"), &["hidden_act \"gelu\""]),
         ("use_sliding_window", json!(true), &["use_sliding_window"]),

@@ -231,6 +231,7 @@ impl KvCache {
                 .collect()
         };
         SlotMapping {
+            stored_later: 0,
             positions,
             blocks: self.spans.iter().map(|span| span.whole.id()).collect(),
             windowed: (0..self.demand.windowed_tables).map(windowed).collect(),

@@ -9,7 +9,7 @@ use crate::model::network::rope::Frequencies;
 use crate::ops::{Attention, AttentionMask};
 
 pub(super) const GEMMA3: Defaults = Defaults {
-    class: "Gemma3ForCausalLM",
+    class: "Gemma3",
     vocabulary: 262_208,
     context: 131_072,
     width: 2304,
@@ -38,19 +38,23 @@ pub(super) fn sandwiched(config: &Config, defaults: &Defaults) -> Result<Archite
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let mut gemma = sandwiched(config, &GEMMA3)?;
-    for key in ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"]
-    {
+    for key in ["attn_logit_softcapping", "final_logit_softcapping"] {
         config.require_unset(key)?;
     }
 
     let listed = config.for_each_layer::<String>("layer_types", gemma.layers.len())?;
     let pattern = config.size(&["sliding_window_pattern"], 6)?;
-    let window = AttentionMask::SlidingWindow(config.size(&["sliding_window"], 4096)?);
+    let size = config.size(&["sliding_window"], 4096)?;
+    // EmbeddingGemma sees both ways.
+    let (window, full) = match config.get("use_bidirectional_attention")? {
+        Some(true) => (AttentionMask::TwoSidedWindow(size / 2), AttentionMask::Bidirectional),
+        _ => (AttentionMask::SlidingWindow(size), AttentionMask::Causal),
+    };
     let scale = 1.0 / config.positive("query_pre_attn_scalar", Some(256.0))?.sqrt();
     for (index, layer) in gemma.attention_layers() {
         let slides =
             listed.as_ref().map_or((index + 1) % pattern != 0, |list| list[index] == SLIDING);
-        let mask = if slides { window } else { AttentionMask::Causal };
+        let mask = if slides { window } else { full };
         (layer.attention, layer.rope) = (Attention { scale, mask }, Some(slides.into()));
     }
 

@@ -13,8 +13,7 @@ use crate::model::architecture::{Architecture, NormKind, PerLayerInputs};
 use crate::model::network::rope::Frequencies;
 use crate::ops::{Attention, AttentionMask};
 
-const GEMMA4: Defaults =
-    Defaults { class: "Gemma4ForCausalLM", vocabulary: 262_144, layers: 30, ..GEMMA3 };
+const GEMMA4: Defaults = Defaults { class: "Gemma4", vocabulary: 262_144, layers: 30, ..GEMMA3 };
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     if config.get("enable_moe_block")? == Some(true) {

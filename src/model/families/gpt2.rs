@@ -1,12 +1,11 @@
 //! GPT-2.
 
+use super::classes::require_class;
 use crate::error::Result;
 use crate::hub::config::Config;
-use crate::model::architecture::{Activation, Architecture, Embeddings, HeadKind, Limits, Names};
+use crate::model::architecture::{Activation, Architecture, Embeddings, Limits, Names};
+use crate::model::head::LmHeadNames;
 use crate::ops::{Attention, KvShape};
-
-/// Classes in transformers whose weights hold a language-model head, or can tie one.
-const CLASSES: [&str; 3] = ["GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model"];
 
 /// Names in transformers for GELU in its tanh form.
 pub(super) const TANH_GELUS: [&str; 3] = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"];
@@ -18,7 +17,7 @@ pub(super) fn gelu(config: &Config, key: &str) -> Result<Activation> {
 }
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
-    config.require_each_of("architectures", &CLASSES)?;
+    require_class(config, "GPT2", &["LMHeadModel", "DoubleHeadsModel"])?;
     config.choice("activation_function", &TANH_GELUS)?;
     config.require_unset("add_cross_attention")?;
     config.require_unset("pruned_heads")?;
@@ -52,7 +51,7 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
             mlp_down: "mlp.c_proj",
             ..Names::default()
         },
-        head: HeadKind::LanguageModel { names: &["lm_head"], tied },
+        lm_head: Some(LmHeadNames { names: &["lm_head"], tied }),
         ..Architecture::new(limits, KvShape { layers, heads, kv_heads: heads, head_size })
     };
     for (index, layer) in gpt2.attention_layers() {

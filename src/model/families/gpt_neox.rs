@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
+use super::classes::require_class;
 use super::gpt2::gelu;
 use crate::error::Result;
 use crate::hub::config::Config;
-use crate::model::architecture::{
-    Architecture, Biases, Embeddings, HeadKind, Limits, Names, Residual,
-};
+use crate::model::architecture::{Architecture, Biases, Embeddings, Limits, Names, Residual};
+use crate::model::head::LmHeadNames;
 use crate::model::network::rope::Frequencies;
 use crate::model::projections::stored_dimension;
 use crate::ops::KvShape;
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
-    config.require_each_of("architectures", &["GPTNeoXForCausalLM"])?;
+    require_class(config, "GPTNeoX", &["ForCausalLM"])?;
     let width = config.size(&["hidden_size"], 6144)?;
     let heads = config.size(&["num_attention_heads"], 64)?;
     let head_size = config.head_size(width, heads)?;
@@ -57,7 +57,7 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
             mlp_down: "mlp.dense_4h_to_h",
             ..Names::default()
         },
-        head: HeadKind::LanguageModel { names: &["embed_out", "lm_head"], tied },
+        lm_head: Some(LmHeadNames { names: &["embed_out", "lm_head"], tied }),
         ..Architecture::new(limits, shape)
     })
 }

@@ -6,7 +6,7 @@ use crate::hub::config::Config;
 use crate::model::architecture::{Architecture, Scales};
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
-    with_multipliers(config, "GraniteForCausalLM")
+    with_multipliers(config, "Granite")
 }
 
 /// Granite 4.0, if it has neither Mamba layers nor experts.
@@ -24,7 +24,7 @@ pub(super) fn hybrid(config: &Config) -> Result<Architecture> {
             config.error("experts (num_local_experts) are not supported: use a dense Model")
         );
     }
-    let mut granite = with_multipliers(config, "GraniteMoeHybridForCausalLM")?;
+    let mut granite = with_multipliers(config, "GraniteMoeHybrid")?;
     let has_rope = config.get::<String>("position_embedding_type")?.as_deref() == Some("rope");
     granite.attention_layers().for_each(|(_, layer)| layer.rope = has_rope.then_some(0));
     granite.inner = config.size(&["shared_intermediate_size"], 1024)?;

@@ -10,7 +10,7 @@ use crate::model::network::rope::Frequencies;
 use crate::ops::{AttentionMask, RecurrentKind, RecurrentShape};
 
 const LFM2: Defaults = Defaults {
-    class: "Lfm2ForCausalLM",
+    class: "Lfm2",
     vocabulary: 65_536,
     context: 128_000,
     width: 2560,
@@ -24,7 +24,7 @@ const LFM2: Defaults = Defaults {
 };
 
 const LFM3: Defaults = Defaults {
-    class: "Lfm3ForCausalLM",
+    class: "Lfm3",
     vocabulary: 128_000,
     width: 2048,
     inner: 7680,

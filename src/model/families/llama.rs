@@ -1,10 +1,12 @@
 //! Llama, and what the families that descend from it have in common.
 
+use super::classes::require_class;
 use crate::error::Result;
 use crate::hub::config::Config;
 use crate::model::architecture::{
-    Activation, Architecture, Biases, Embeddings, HeadKind, Limits, Names, NormKind,
+    Activation, Architecture, Biases, Embeddings, Limits, Names, NormKind,
 };
+use crate::model::head::LmHeadNames;
 use crate::model::network::rope::Frequencies;
 use crate::ops::KvShape;
 
@@ -14,7 +16,7 @@ pub(super) const SLIDING: &str = "sliding_attention";
 /// Real convolutions cover 3 to 7 positions.
 const MOST_TAPS: usize = 64;
 
-/// A family's class in transformers, and its defaults for absent keys.
+/// How the names of a family's classes start in transformers, and its defaults for absent keys.
 pub(super) struct Defaults {
     pub class: &'static str,
     pub vocabulary: usize,
@@ -32,7 +34,7 @@ pub(super) struct Defaults {
 }
 
 pub(super) const LLAMA: Defaults = Defaults {
-    class: "LlamaForCausalLM",
+    class: "Llama",
     vocabulary: 32_000,
     context: 2048,
     width: 4096,
@@ -69,11 +71,7 @@ pub(super) fn taps(config: &Config, key: &str, default: usize) -> Result<usize> 
 
 /// A Llama without ropes. Every layer uses rope 0, which the caller must add.
 pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<Architecture> {
-    // LFM2 was first published with its class in capitals.
-    let listed: Vec<String> = config.get("architectures")?.unwrap_or_default();
-    if !listed.iter().all(|class| class.eq_ignore_ascii_case(defaults.class)) {
-        config.require_each_of("architectures", &[defaults.class])?;
-    }
+    require_class(config, defaults.class, &["ForCausalLM"])?;
     config.require_unset("rope_interleaved")?;
 
     let width = config.size(&["hidden_size"], defaults.width)?;
@@ -123,7 +121,7 @@ pub(super) fn without_positions(config: &Config, defaults: &Defaults) -> Result<
             mlp_down: "mlp.down_proj",
             ..Names::default()
         },
-        head: HeadKind::LanguageModel { names: &["lm_head"], tied },
+        lm_head: Some(LmHeadNames { names: &["lm_head"], tied }),
         ..Architecture::new(limits, shape)
     })
 }

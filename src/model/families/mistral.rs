@@ -6,13 +6,8 @@ use crate::hub::config::Config;
 use crate::model::architecture::{Architecture, Biases};
 use crate::ops::AttentionMask;
 
-const MISTRAL: Defaults = Defaults {
-    class: "MistralForCausalLM",
-    inner: 14_336,
-    context: 131_072,
-    kv_heads: Some(8),
-    ..LLAMA
-};
+const MISTRAL: Defaults =
+    Defaults { class: "Mistral", inner: 14_336, context: 131_072, kv_heads: Some(8), ..LLAMA };
 
 pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     // With `layer_types`, transformers loads the Model as another family.

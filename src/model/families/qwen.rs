@@ -5,14 +5,9 @@ use crate::error::Result;
 use crate::hub::config::Config;
 use crate::model::architecture::{Architecture, Biases};
 
-const QWEN2: Defaults = Defaults {
-    class: "Qwen2ForCausalLM",
-    vocabulary: 151_936,
-    inner: 22_016,
-    context: 32_768,
-    ..LLAMA
-};
-const QWEN3: Defaults = Defaults { class: "Qwen3ForCausalLM", head_size: Some(128), ..QWEN2 };
+const QWEN2: Defaults =
+    Defaults { class: "Qwen2", vocabulary: 151_936, inner: 22_016, context: 32_768, ..LLAMA };
+const QWEN3: Defaults = Defaults { class: "Qwen3", head_size: Some(128), ..QWEN2 };
 
 pub(super) fn qwen2(config: &Config) -> Result<Architecture> {
     let llama = llama::descendant(config, &QWEN2)?;

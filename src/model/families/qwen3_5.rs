@@ -8,7 +8,7 @@ use crate::model::network::rope::Frequencies;
 use crate::ops::{DeltaShape, LARGEST_DELTA_HEAD, RecurrentKind, RecurrentShape};
 
 const QWEN3_5: Defaults = Defaults {
-    class: "Qwen3_5ForCausalLM",
+    class: "Qwen3_5",
     vocabulary: 248_320,
     context: 32_768,
     inner: 12_288,

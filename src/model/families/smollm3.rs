@@ -6,7 +6,7 @@ use crate::hub::config::Config;
 use crate::model::architecture::Architecture;
 
 const SMOLLM3: Defaults = Defaults {
-    class: "SmolLM3ForCausalLM",
+    class: "SmolLM3",
     vocabulary: 128_256,
     context: 32_768,
     width: 2048,

@@ -7,8 +7,10 @@ use super::forward::ForwardBatch;
 use super::layer::{Layer, apply};
 use super::mixer::CacheContents;
 use super::per_layer::PerLayerTable;
+use super::relative_bias;
 use crate::error::Result;
-use crate::model::architecture::{Architecture, HeadKind, Residual};
+use crate::model::architecture::{Architecture, Residual};
+use crate::model::head::LmHeadNames;
 use crate::model::weights::checkpoint::StoredTensor;
 use crate::model::weights::norms::load_norm;
 use crate::model::weights::reader::Reader;
@@ -21,7 +23,7 @@ pub(in crate::model) struct Backbone {
     positions: Option<Box<dyn Table>>,
     embedding_norm: Option<Box<dyn Norm>>,
     per_layer: Option<PerLayerTable>,
-    layers: Vec<Layer>,
+    pub(super) layers: Vec<Layer>,
     pub final_norm: Option<Box<dyn Norm>>,
     pub cached: CacheContents,
 }
@@ -41,6 +43,9 @@ impl Backbone {
         let norm = |name, scale| load_norm(&architecture, &root, name, scale);
         let positions = embeddings.first_position() + limits.context;
         let mut cached = CacheContents::default();
+        if let Some(name) = names.relative_bias {
+            cached.bias = Some(relative_bias::load(&root, name, architecture.shape.heads)?.into());
+        }
         let load = |index| Layer::load(&architecture, index, &root, &mut cached);
         let per_layer = |inputs| PerLayerTable::load(&architecture, inputs, &root);
         Ok(Self {
@@ -93,7 +98,7 @@ impl Backbone {
         Ok(hidden)
     }
 
-    fn angles(&self, positions: &[u32]) -> Vec<Vec<f32>> {
+    pub(super) fn angles(&self, positions: &[u32]) -> Vec<Vec<f32>> {
         self.architecture.ropes.iter().map(|rope| rope.angles(positions)).collect()
     }
 
@@ -102,7 +107,7 @@ impl Backbone {
         if scale == 1.0 { Ok(x) } else { pass.add_scaled(&x, scale, None) }
     }
 
-    fn embed(&self, pass: &mut dyn Pass, batch: &ForwardBatch) -> Result<Tensor> {
+    pub(super) fn embed(&self, pass: &mut dyn Pass, batch: &ForwardBatch) -> Result<Tensor> {
         let mut x = self.embed_tokens(pass, &batch.tokens)?;
         if let Some(table) = &self.segments {
             x = table.embed(&batch.segments, Some(&x))?;
@@ -122,46 +127,79 @@ impl Backbone {
         (first, mut x): (usize, Tensor),
         before_layer: &mut dyn FnMut(),
     ) -> Result<Option<Tensor>> {
-        let Architecture { layers: kinds, activation, residual, .. } = &self.architecture;
-        let (wanted, mut rows) = (&batch.wanted, batch);
-        let read =
-            |tokens| self.per_layer.as_ref().map_or(Ok(Vec::new()), |table| table.read(tokens));
-        let (mut own_rows, kept) = (read(&batch.tokens)?, batch.only_wanted());
+        let (kinds, wanted) = (&self.architecture.layers, &batch.wanted);
+        let own_rows = self.own_rows(&batch.tokens)?;
         let storing = kinds.iter().rposition(|kind| !kind.only_reads()).map_or(0, |last| last + 1);
         for (index, layer) in self.layers.iter().enumerate().skip(first) {
             before_layer();
             // Layers that store nothing matter only for the wanted rows.
-            if index == storing && wanted.len() < batch.tokens.len() && pass.keep_rows(wanted) {
+            let may_drop = wanted.len() < batch.tokens.len() && !batch.wants_inner_rows;
+            if index == storing && may_drop && pass.keep_rows(wanted) {
+                let kept = batch.only_wanted();
                 let (x, angles) = (pass.select_rows(&x, wanted)?, self.angles(&kept.positions));
                 return self.run_layers(pass, &kept, &angles, (index, x), before_layer);
             }
-            let mut mixed =
-                layer.mixer.forward(pass, rows, &layer.around_mixer.input(&x)?, angles)?;
+            let projected = layer.mixer.project(batch, &layer.around_mixer.input(&x)?, angles)?;
+            let mixed = layer.mixer.mix(pass, &projected)?;
+            drop(projected);
             if index + 1 == storing && wanted.is_empty() {
                 return Ok(None);
             }
-            if index + 1 == self.layers.len() {
-                (x, mixed) = (pass.select_rows(&x, wanted)?, pass.select_rows(&mixed, wanted)?);
-                (rows, own_rows) = (&kept, read(&kept.tokens)?);
-            }
-            let attended = layer.around_mixer.output(pass, rows, &mixed, &x)?;
-            let input = if *residual == Residual::Parallel { &x } else { &attended };
-            x = layer.run_mlp(pass, rows, *activation, [input, &attended])?;
-            if let (Some(own), Some(table)) = (&layer.per_layer, &self.per_layer) {
-                // A GPU keeps only the latest activations, so the embeddings are looked up again.
-                let projected = rows.project(
-                    &*own.projection,
-                    &self.embed_tokens(pass, &rows.tokens)?,
-                    Epilogue::Keep,
-                )?;
-                let inputs = table.inputs(pass, &own_rows, index, &projected)?;
-                x = own.forward(pass, rows, &inputs, &x)?;
-            }
-            if let Some(scalar) = layer.scalar {
-                x = pass.add_scaled(&x, scalar, None)?;
-            }
+            x = match index + 1 == self.layers.len() {
+                true => self.after_last_mixer(pass, batch, [x, mixed])?,
+                false => self.after_mixer(pass, index, (batch, &own_rows), [x, mixed])?,
+            };
         }
         apply(self.final_norm.as_deref(), x).map(Some)
+    }
+
+    /// The `tokens`' rows of the per-layer embeddings, if there are any.
+    pub(super) fn own_rows(&self, tokens: &[u32]) -> Result<Vec<f32>> {
+        self.per_layer.as_ref().map_or(Ok(Vec::new()), |table| table.read(tokens))
+    }
+
+    /// The output of layer `index`, from its input `x` and what its mixer gave.
+    pub(super) fn after_mixer(
+        &self,
+        pass: &mut dyn Pass,
+        index: usize,
+        (rows, own_rows): (&ForwardBatch, &[f32]),
+        [x, mixed]: [Tensor; 2],
+    ) -> Result<Tensor> {
+        let (layer, Architecture { activation, residual, .. }) =
+            (&self.layers[index], &self.architecture);
+        let attended = layer.around_mixer.output(pass, rows, &mixed, &x)?;
+        let input = if *residual == Residual::Parallel { &x } else { &attended };
+        let mut x = layer.run_mlp(pass, rows, *activation, [input, &attended])?;
+        if let (Some(own), Some(table)) = (&layer.per_layer, &self.per_layer) {
+            // A GPU keeps only the latest activations, so the embeddings are looked up again.
+            let projected = rows.project(
+                &*own.projection,
+                &self.embed_tokens(pass, &rows.tokens)?,
+                Epilogue::Keep,
+            )?;
+            let inputs = table.inputs(pass, own_rows, index, &projected)?;
+            x = own.forward(pass, rows, &inputs, &x)?;
+        }
+        layer.scalar.map_or(Ok(x.clone()), |scalar| pass.add_scaled(&x, scalar, None))
+    }
+
+    /// [`after_mixer`](Self::after_mixer) for the last layer, and for the wanted rows alone.
+    pub(super) fn after_last_mixer(
+        &self,
+        pass: &mut dyn Pass,
+        batch: &ForwardBatch,
+        [x, mixed]: [Tensor; 2],
+    ) -> Result<Tensor> {
+        let selected =
+            [pass.select_rows(&x, &batch.wanted)?, pass.select_rows(&mixed, &batch.wanted)?];
+        let kept = batch.only_wanted();
+        self.after_mixer(
+            pass,
+            self.layers.len() - 1,
+            (&kept, &self.own_rows(&kept.tokens)?),
+            selected,
+        )
     }
 
     /// Layer by layer, in the order of [`Architecture::projections`].
@@ -175,9 +213,9 @@ pub(super) fn stored_embedding<'a>(
     architecture: &Architecture,
     file: &Reader<'a>,
 ) -> Result<StoredTensor<'a>> {
-    let Architecture { limits, embeddings, head, .. } = architecture;
+    let Architecture { limits, embeddings, lm_head, .. } = architecture;
     let (root, shape) = (architecture.root(file), [limits.vocabulary, limits.width]);
-    if let HeadKind::LanguageModel { names, tied: true } = head
+    if let Some(LmHeadNames { names, tied: true }) = lm_head
         && !root.has(embeddings.tokens)
         && let Some(name) = names.iter().find(|name| file.has(name))
     {

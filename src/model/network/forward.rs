@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
+use super::encoder_input::EncoderInput;
 use crate::error::Result;
 use crate::model::architecture::Embeddings;
-use crate::ops::{BLOCK_SIZE, Epilogue, Linear, SlotMapping, TokenMask, Weights};
+use crate::ops::{Epilogue, Linear, SlotMapping, TokenMask, Weights};
 
 /// One sequence's part of a generator's pass.
 pub(crate) struct SequenceInput {
@@ -28,17 +29,6 @@ pub(crate) enum OutputKind {
     Logits,
 }
 
-/// One text in an encoder's pass, or a query with a document.
-#[derive(Debug)]
-pub(crate) struct EncoderInput {
-    /// Never empty.
-    pub ids: Vec<u32>,
-    /// Each Token's segment.
-    pub segments: Vec<u8>,
-    /// Leading Tokens excluded from pooling. Fewer than `ids.len()`.
-    pub skipped: usize,
-}
-
 /// The inputs of a pass, flattened to a row for each Token.
 #[derive(Default)]
 pub(in crate::model) struct ForwardBatch {
@@ -51,8 +41,8 @@ pub(in crate::model) struct ForwardBatch {
     /// Each row's adapter. Empty if no row has one.
     pub adapters: Vec<Option<usize>>,
     pub weights: Weights,
-    /// Whether each layer overwrites the keys and values of the one before, since no later pass reads them.
-    pub discards_kv: bool,
+    /// Whether a wanted row is followed, in its sequence, by one that is not wanted.
+    pub wants_inner_rows: bool,
     /// Whether each linear layer is to [`calibrate`](crate::ops::Linear::calibrate) on its input.
     pub calibrates: bool,
 }
@@ -102,26 +92,24 @@ impl ForwardBatch {
         (batch, mappings)
     }
 
-    /// Whole texts, end to end with no padding. `wanted` gives the positions that the head reads.
-    pub fn of_texts(
-        inputs: &[&EncoderInput],
+    /// Adds the `rows` of a text, with no padding. The head reads its `wanted` positions.
+    pub fn add_text(
+        &mut self,
+        input: &EncoderInput,
+        rows: Range<usize>,
+        wanted: Range<usize>,
         embeddings: &Embeddings,
-        wanted: impl Fn(&EncoderInput) -> Range<usize>,
-    ) -> (Self, Vec<SlotMapping>) {
-        let (mut batch, mut mappings) = (Self { discards_kv: true, ..Self::default() }, Vec::new());
+    ) {
         let last_segment = embeddings.segment_count.saturating_sub(1) as u32;
-        let mut free_blocks = 0..;
-        for input @ EncoderInput { ids, segments, .. } in inputs {
-            let mut next = embeddings.first_position() as u32..;
-            let position =
-                |&id: &u32| if embeddings.padding == Some(id) { Some(id) } else { next.next() };
-            batch.wanted.extend(wanted(input).map(|at| (batch.tokens.len() + at) as u32));
-            batch.tokens.extend(ids);
-            batch.positions.extend(ids.iter().filter_map(position));
-            batch.segments.extend(segments.iter().map(|&segment| last_segment.min(segment.into())));
-            let blocks = free_blocks.by_ref().take(ids.len().div_ceil(BLOCK_SIZE)).collect();
-            mappings.push(SlotMapping::new(0..ids.len(), blocks));
-        }
-        (batch, mappings)
+        let mut next = embeddings.first_position() as u32..;
+        let position =
+            |&id: &u32| if embeddings.padding == Some(id) { Some(id) } else { next.next() };
+        let here = wanted.start.max(rows.start)..wanted.end.min(rows.end);
+        self.wanted.extend(here.map(|at| (self.tokens.len() + at - rows.start) as u32));
+        self.wants_inner_rows |= wanted.end < rows.end;
+        self.positions.extend(input.ids[..rows.end].iter().filter_map(position).skip(rows.start));
+        self.tokens.extend(&input.ids[rows.clone()]);
+        self.segments
+            .extend(input.segments[rows].iter().map(|&segment| last_segment.min(segment.into())));
     }
 }

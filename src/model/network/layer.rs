@@ -115,7 +115,7 @@ impl Layer {
         Ok(Self {
             mixer: LoadedMixer::load(architecture, index, &projections, reader, contents)?,
             around_mixer: sublayer(
-                Some(names.attention_norm),
+                Some(names.attention_norm).filter(|_| index > 0 || !names.skips_first_norm),
                 &projections.mixer_out,
                 names.attention_out_norm,
             )?,
@@ -140,6 +140,7 @@ impl Layer {
         let gate = self.mlp_gate.as_deref().map(project).transpose()?;
         let then = match (activation, &gate) {
             (Activation::GeGlu, Some(gate)) => Epilogue::GeluGate(gate),
+            (Activation::ErfGeGlu, Some(gate)) => Epilogue::ErfGeluGate(gate),
             (_, Some(gate)) => Epilogue::Gate(gate),
             (Activation::ErfGelu, None) => Epilogue::ErfGelu,
             (_, None) => Epilogue::Gelu,

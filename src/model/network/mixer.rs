@@ -12,7 +12,7 @@ use crate::model::weights::norms::gains;
 use crate::model::weights::reader::Reader;
 use crate::ops::{
     Attention, AttentionMask, CacheLayout, Epilogue, Format, GateFunction, HeadNorms, KvShape,
-    Linear, Pass, Recurrence, RecurrentKind, RecurrentShape, Rotary,
+    Linear, Pass, Recurrence, RecurrentKind, RecurrentShape, RelativeBias, Rotary,
 };
 
 /// What a Model's layers keep in the KV Cache.
@@ -21,6 +21,7 @@ pub(in crate::model) struct CacheContents {
     /// Each layer that stores keys and values, with its window if that is shorter than the context.
     kv: Vec<(KvShape, Option<usize>)>,
     recurrent: Vec<Arc<Recurrence>>,
+    pub bias: Option<Arc<RelativeBias>>,
 }
 
 impl CacheContents {
@@ -29,6 +30,21 @@ impl CacheContents {
         let kv = self.kv.iter().map(|&(shape, window)| (shape, window.filter(|_| !keeps_all)));
         CacheLayout::new(&Vec::from_iter(kv), &self.recurrent, format)
     }
+
+    /// The layout for an encoder, whose layers mostly overwrite each other's keys and values.
+    pub fn layout_by_layer(&self, format: Format) -> CacheLayout {
+        let shapes = Vec::from_iter(self.kv.iter().map(|&(shape, _)| shape));
+        CacheLayout {
+            bias: self.bias.clone(),
+            ..CacheLayout::by_layer(&shapes, &self.recurrent, format)
+        }
+    }
+}
+
+/// A mixer's inputs, and the gates of its output.
+pub(super) struct Projected {
+    inputs: Tensor,
+    gates: Option<Tensor>,
 }
 
 pub(super) struct LoadedMixer {
@@ -99,33 +115,43 @@ impl LoadedMixer {
         Ok(Self { input, gate, operation })
     }
 
-    /// `angles` has the rows' angles for each rope.
-    pub fn forward(
+    /// The part of the mixer that treats each row alone. `angles` has the rows' angles for each rope.
+    pub fn project(
         &self,
-        pass: &mut dyn Pass,
         batch: &ForwardBatch,
         x: &Tensor,
         angles: &[Vec<f32>],
+    ) -> Result<Projected> {
+        let mut inputs = batch.project(&*self.input, x, Epilogue::Keep)?;
+        if let Operation::Attention { rotary: Some((rotary, rope)), .. } = &self.operation {
+            inputs = rotary.forward(&inputs, &angles[*rope])?;
+        }
+        let gates = self.gate.as_deref().map(|gate| batch.project(gate, x, Epilogue::Keep));
+        Ok(Projected { inputs, gates: gates.transpose()? })
+    }
+
+    pub fn mix(
+        &self,
+        pass: &mut dyn Pass,
+        Projected { inputs, gates }: &Projected,
     ) -> Result<Tensor> {
-        let projected = batch.project(&*self.input, x, Epilogue::Keep)?;
-        let mixed = match &self.operation {
-            Operation::Recurrent { cached } => pass.recur(*cached, &projected)?,
-            Operation::Attention { cached, attention, rotary } => {
-                let qkv = match rotary {
-                    Some((rotary, rope)) => rotary.forward(&projected, &angles[*rope])?,
-                    None => projected,
-                };
-                pass.attend(if batch.discards_kv { 0 } else { *cached }, &qkv, *attention)?
+        let mixed = match self.operation {
+            Operation::Recurrent { cached } => pass.recur(cached, inputs)?,
+            Operation::Attention { cached, attention, .. } => {
+                pass.attend(cached, inputs, attention)?
             }
         };
-        match &self.gate {
-            Some(gate) => pass.gate(
-                &mixed,
-                &batch.project(&**gate, x, Epilogue::Keep)?,
-                GateFunction::Sigmoid,
-            ),
+        match gates {
+            Some(gates) => pass.gate(&mixed, gates, GateFunction::Sigmoid),
             None => Ok(mixed),
         }
+    }
+
+    /// Stores the rows' keys and values, by attending within a window so narrow that it costs next to nothing.
+    pub fn store(&self, pass: &mut dyn Pass, projected: &Projected) -> Result<()> {
+        let Operation::Attention { cached, .. } = self.operation else { return Ok(()) };
+        let own_position = Attention { scale: 1.0, mask: AttentionMask::TwoSidedWindow(0) };
+        pass.attend(cached, &projected.inputs, own_position).map(drop)
     }
 }
 

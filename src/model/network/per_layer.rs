@@ -69,7 +69,7 @@ impl PerLayerTable {
     ) -> Result<Tensor> {
         let normed = self.norm.forward(projected)?;
         let own = Vec::from_iter(rows.chunks(self.width).skip(layer).step_by(self.layers)).concat();
-        let own = pass.write(own, &normed)?;
+        let own = pass.write(own, self.width)?;
         pass.add_scaled(&own, 1.0, Some(&normed))
     }
 }

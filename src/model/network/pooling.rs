@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::forward::EncoderInput;
+use super::encoder_input::EncoderInput;
 use crate::error::Result;
 use crate::hub::config::Config;
 
@@ -19,6 +19,8 @@ pub(in crate::model) enum PoolingMode {
     /// Each Token is weighted by its position, counted from 1.
     WeightedMean,
     Last,
+    /// The last Token that is not this padding id, as a decoder's classification head has it.
+    LastBefore(u32),
 }
 
 /// Each mode with its name, and with the flag that older files set instead.
@@ -49,10 +51,15 @@ impl Pooler {
 
     /// The positions of `input` whose hidden states [`run`](Self::run) takes.
     pub fn wanted(&self, input: &EncoderInput) -> Range<usize> {
-        match self.0[..] {
-            [PoolingMode::First] => input.skipped..input.skipped + 1,
-            _ => 0..input.ids.len(),
-        }
+        let only = match self.0[..] {
+            [PoolingMode::First] => input.skipped,
+            [PoolingMode::Last] => input.ids.len() - 1,
+            [PoolingMode::LastBefore(padding)] => {
+                input.ids.iter().rposition(|&id| id != padding).unwrap_or(0)
+            }
+            _ => return 0..input.ids.len(),
+        };
+        only..only + 1
     }
 
     /// A vector for each input, from the inputs' wanted `rows` in order.
@@ -63,8 +70,11 @@ impl Pooler {
     ) -> Vec<Vec<f32>> {
         let pool = |input: &&EncoderInput| {
             let (wanted, skipped) = (self.wanted(input), input.skipped);
-            let own: Vec<_> =
-                rows.by_ref().take(wanted.len()).skip(skipped - wanted.start).collect();
+            let own: Vec<_> = rows
+                .by_ref()
+                .take(wanted.len())
+                .skip(skipped.saturating_sub(wanted.start))
+                .collect();
             self.0.iter().flat_map(|mode| mode.apply(&own, skipped)).collect()
         };
         inputs.iter().map(pool).collect()
@@ -78,7 +88,7 @@ impl PoolingMode {
             |at: usize| if self == Self::WeightedMean { (position + at + 1) as f32 } else { 1.0 };
         let mut pooled = match self {
             Self::First => return rows[0].to_vec(),
-            Self::Last => return rows[rows.len() - 1].to_vec(),
+            Self::Last | Self::LastBefore(_) => return rows[rows.len() - 1].to_vec(),
             Self::Max => {
                 let largest =
                     |column: usize| rows.iter().map(|row| row[column]).max_by(f32::total_cmp);

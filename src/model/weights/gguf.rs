@@ -11,7 +11,7 @@ use super::checkpoint::{Checkpoint, Container, Shard, TensorInfo};
 use crate::error::Result;
 use crate::hub::files::{file_error, unreadable};
 use crate::hub::gguf::Header;
-use crate::model::architecture::{Architecture, Biases, HeadKind, Mixer, NormKind};
+use crate::model::architecture::{Architecture, Biases, Mixer, NormKind};
 use crate::ops::{RecurrentKind, RecurrentShape};
 
 /// Llama 3's divisors of the rotary frequencies.
@@ -49,8 +49,8 @@ pub(in crate::model) fn open(
     if gain_shift != 0.0 {
         architecture.norm = NormKind::Rms;
     }
-    if let HeadKind::LanguageModel { tied, .. } = &mut architecture.head {
-        *tied = !stored.contains_key("output.weight");
+    if let Some(head) = &mut architecture.lm_head {
+        head.tied = !stored.contains_key("output.weight");
     }
 
     let family: String = header.metadata.get("general.architecture")?.unwrap_or_default();

@@ -30,6 +30,7 @@ pub(in crate::model) fn load_norm(
     let gains = gains(architecture, reader, name, width)?;
     Ok(Some(match architecture.norm {
         NormKind::Layer => reader.backend.layer_norm(gains, reader.bias(name, width)?, epsilon)?,
+        NormKind::UnbiasedLayer => reader.backend.layer_norm(gains, vec![0.0; width], epsilon)?,
         _ => reader.backend.rms_norm(gains.iter().map(|gain| gain * scale).collect(), epsilon)?,
     }))
 }

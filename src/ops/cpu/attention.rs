@@ -15,7 +15,7 @@ use super::Cpu;
 use super::simd::{LANES, Line, Simd, vectorize};
 use super::tile::{Ahead, Rows, TILE_ROWS, accumulate, occurs, tiles, two_panels_fit, with_height};
 use super::widen::{F16, F32, Widen};
-use crate::ops::{BLOCK_SIZE, Format};
+use crate::ops::{BLOCK_SIZE, Format, RelativeBias};
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block of keys is one panel");
 
@@ -48,6 +48,8 @@ pub(super) struct Queries<'a> {
     /// The start of each query's visible positions.
     pub passed: &'a [usize],
     pub scale: f32,
+    /// With each query's head, and its distance to the first key.
+    pub bias: Option<(&'a RelativeBias, &'a [(usize, isize)])>,
     pub notes_heed: bool,
 }
 
@@ -126,6 +128,14 @@ impl<W: Widen> Attention<'_, W> {
             self.score::<S, 2>(s, scores, spare.as_flattened_mut())
         } else {
             self.score::<S, 1>(s, scores, spare.as_flattened_mut())
+        }
+        if let Some((bias, places)) = self.queries.bias {
+            for (block, lines) in scores.chunks_exact_mut(seen.len()).enumerate() {
+                for (line, &(head, distance)) in lines.iter_mut().zip(places) {
+                    let added = bias.block(head, distance + (block * BLOCK_SIZE) as isize);
+                    *line = s.line(s.add(s.load(line), s.load_or(added, 0.0)));
+                }
+            }
         }
         let totals = exponentiate(s, scores, self.queries, spare);
         if two {

@@ -59,13 +59,16 @@ impl KvStore for KvPool {
         let (mut written, mut read) = (HashSet::new(), HashSet::new());
         let mut exclusive = true;
         for mapping in &sequences {
+            let mut own = HashSet::new();
             for table in 0..=mapping.windowed.len() {
                 let (old, new) =
                     mapping.table(table).split_at(mapping.positions.start / BLOCK_SIZE);
                 read.extend(old.iter().copied());
-                exclusive &= new.iter().all(|&block| written.insert(block));
+                // Layers run one after another, so a sequence's tables may share a block.
+                own.extend(new.iter().copied());
             }
-            exclusive &= mapping.state.blocks.iter().all(|&block| written.insert(block));
+            exclusive &=
+                own.iter().chain(&mapping.state.blocks).all(|&block| written.insert(block));
         }
         if !exclusive || !written.is_disjoint(&read) {
             return Err(InferenceError::GenerationError(
@@ -104,6 +107,10 @@ impl Pass for PoolPass<'_> {
         apply("attention", qkv, [width, region.shape.width()], |qkv| {
             self.run(region, qkv, stores, attention)
         })
+    }
+
+    fn write(&mut self, values: Vec<f32>, width: usize) -> Result<Tensor> {
+        Ok(Tensor::from_vec(values, ((), width), &candle_core::Device::Cpu)?)
     }
 
     fn recur(&mut self, layer: usize, x: &Tensor) -> Result<Tensor> {
@@ -184,19 +191,19 @@ impl PoolPass<'_> {
         // Keys and values that several tasks share are all written before any is read.
         let alone = tasks.len() == heads.len();
         if stores && !alone {
-            cpu.pool.run(heads.len(), |at| self.write(heads[at], qkv));
+            cpu.pool.run(heads.len(), |at| self.store(heads[at], qkv));
         }
         let fill = |out: Unwritten| {
             cpu.pool.run(tasks.len(), |task| {
                 let (head, numbers) = tasks[task].clone();
                 if stores && alone {
-                    self.write(head, qkv);
+                    self.store(head, qkv);
                 }
                 let (Head { kv_head, row, mapping, .. }, size) = (head, shape.head_size);
                 let at =
                     |width, q| (row + q / group) * width + (kv_head * group + q % group) * size;
                 let new = &mapping.positions;
-                let visible = |q| mask.visible(new.start + q / group, new.end);
+                let visible = |q| mask.visible(new.start + q / group, mapping.length());
                 let first = visible(numbers.start).start / BLOCK_SIZE;
                 let mut blocks =
                     self.blocks(head, first..visible(numbers.end - 1).end.div_ceil(BLOCK_SIZE));
@@ -214,7 +221,17 @@ impl PoolPass<'_> {
                 let (vectors, seen) = (&vectors[..numbers.len()], &seen[..numbers.len()]);
                 let notes_heed =
                     is_causal && !self.rough && numbers.end + group > new.len() * group;
-                let queries = Queries { vectors, seen, passed: &passed, scale, notes_heed };
+                let places = self.layout.bias.as_deref().map(|bias| {
+                    let place = |q| {
+                        (
+                            kv_head * group + q % group,
+                            skipped as isize - (new.start + q / group) as isize,
+                        )
+                    };
+                    (bias, Vec::from_iter(numbers.clone().map(place)))
+                });
+                let bias = places.as_ref().map(|(bias, places)| (*bias, &places[..]));
+                let queries = Queries { vectors, seen, passed: &passed, scale, bias, notes_heed };
                 attention::attend(cpu, &queries, &blocks, |mixed| {
                     for (q, lines) in numbers.zip(mixed.chunks(size.div_ceil(LANES))) {
                         let start = at(shape.width(), q);
@@ -250,15 +267,15 @@ impl PoolPass<'_> {
         indices.map(block).collect()
     }
 
-    fn write(&self, head: Head, qkv: &[f32]) {
+    fn store(&self, head: Head, qkv: &[f32]) {
         match self.cpu.precision.kv_format() {
-            Format::F16 => self.write_as(head, qkv, to_halves),
-            _ => self.write_as(head, qkv, |line| line),
+            Format::F16 => self.store_as(head, qkv, to_halves),
+            _ => self.store_as(head, qkv, |line| line),
         }
     }
 
     /// Stores the head's new keys and values, in the form that `narrow` gives them.
-    fn write_as<T: Pod>(&self, head: Head, qkv: &[f32], narrow: impl Fn(Line) -> [T; LANES]) {
+    fn store_as<T: Pod>(&self, head: Head, qkv: &[f32], narrow: impl Fn(Line) -> [T; LANES]) {
         let (shape, half) = (head.region.shape, head.half());
         let narrow = |part: &[f32]| {
             narrow(part.try_into().unwrap_or_else(|_| {

@@ -99,6 +99,7 @@ impl Linear for Dense {
             Epilogue::ErfGelu => (Some(Activation::ErfGelu), None, None),
             Epilogue::Gate(gate) => (Some(Activation::Silu), Some(gate), None),
             Epilogue::GeluGate(gate) => (Some(Activation::Gelu), Some(gate), None),
+            Epilogue::ErfGeluGate(gate) => (Some(Activation::ErfGelu), Some(gate), None),
             Epilogue::Add(residual) => (None, None, Some(residual)),
         };
         apply_with("linear", x, gate.or(residual), self.weight.widths, |x, second| {

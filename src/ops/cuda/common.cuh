@@ -17,7 +17,7 @@ constexpr int FEW_ROWS = 8;
 constexpr int HELD = 8;
 constexpr int LARGEST_HEAD = 256;
 constexpr int BLOCK_SIZE = 16;
-enum Then { KEEP = 0, GELU = 1, GATE = 2, ADD = 3, ERF_GELU = 4, GELU_GATE = 5 };
+enum Then { KEEP = 0, GELU = 1, GATE = 2, ADD = 3, ERF_GELU = 4, GELU_GATE = 5, ERF_GELU_GATE = 6 };
 
 constexpr int WARPS = THREADS / WARP;
 

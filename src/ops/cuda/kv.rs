@@ -4,7 +4,7 @@ use candle_core::{DType, Tensor};
 
 use super::exact::attention::{Role, Tiles};
 use super::exact::recurrence::{Recurrent, Runs};
-use super::gpu::{Fixed, Gpu};
+use super::gpu::{Fixed, Gpu, or_null};
 use super::launch::{THREADS, Word, bucket, require, row_mappings, words};
 use super::layers::{gather, require_exact};
 use crate::error::Result;
@@ -24,6 +24,7 @@ pub(super) struct KvPool {
     /// Block after block. If all blocks hold the same layers, layer after layer instead, as `kernels.cu` expects.
     memory: Fixed,
     recurrent: Vec<Recurrent>,
+    bias: Option<Fixed>,
     /// The query heads that share a key head.
     group: usize,
 }
@@ -35,7 +36,7 @@ impl KvPool {
         for shape in layout.kv.iter().map(|region| region.shape) {
             require(shape.head_size <= gpu.largest_head() && group_of(shape) == group, "a head")?;
         }
-        if layout.demand != BlockDemand::default() {
+        if layout.demand.window > 0 || layout.demand.state_blocks > 0 || layout.bias.is_some() {
             require_exact(gpu)?;
         }
         let memory = Tensor::zeros(blocks * layout.block_words, DType::F32, &gpu.plain.device)?;
@@ -49,6 +50,7 @@ impl KvPool {
             blocks,
             memory,
             recurrent,
+            bias: layout.bias.as_ref().map(|bias| gpu.vector(bias.values.clone())).transpose()?,
             group,
         })
     }
@@ -144,8 +146,8 @@ impl Pass for PoolPass<'_> {
         Ok(self.pool.gpu.pass().read(x)?.into_iter().map(f32::from_bits).collect())
     }
 
-    fn write(&mut self, values: Vec<f32>, like: &Tensor) -> Result<Tensor> {
-        let (mut pass, (rows, width)) = (self.pool.gpu.pass(), like.dims2()?);
+    fn write(&mut self, values: Vec<f32>, width: usize) -> Result<Tensor> {
+        let (mut pass, rows) = (self.pool.gpu.pass(), values.len() / width);
         let table = pass.input(bytemuck::cast_slice(&values), rows * width);
         gather(&mut pass, (table, None), [rows, width], &Vec::from_iter(0..rows as u32), None)
     }
@@ -217,7 +219,7 @@ impl Pass for PoolPass<'_> {
             }
             Layout::Tiles(ref tiles, at) => tiles.launch(
                 &mut pass,
-                [out, qkv, pool],
+                [out, qkv, pool, or_null(&self.pool.bias)],
                 [at, tables],
                 (shape, stride),
                 (attention, role),

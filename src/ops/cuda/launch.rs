@@ -23,6 +23,7 @@ pub(super) enum Then {
     Add = 3,
     ErfGelu = 4,
     GeluGate = 5,
+    ErfGeluGate = 6,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -86,6 +86,9 @@ impl Dense {
             Epilogue::GeluGate(gate) => {
                 require_exact(&self.gpu).map(|()| (Then::GeluGate, Some(gate)))?
             }
+            Epilogue::ErfGeluGate(gate) => {
+                require_exact(&self.gpu).map(|()| (Then::ErfGeluGate, Some(gate)))?
+            }
         };
         let x = pass.operand(x, [rows, inputs])?;
         let second = second.map_or(Ok(0), |second| pass.operand(second, [rows, outputs]))?;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
 use candle_transformers::utils::build_causal_mask;
@@ -12,7 +13,7 @@ use crate::error::Result;
 use crate::ops::cache_layout::KvRegion;
 use crate::ops::{
     Attention, AttentionMask, BLOCK_SIZE, CacheLayout, GateFunction, KvShape, KvStore, Pass,
-    RELEASED, SlotMapping,
+    RELEASED, RelativeBias, SlotMapping,
 };
 
 pub(super) struct KvPool {
@@ -46,23 +47,51 @@ struct PoolPass<'a>(&'a mut KvPool, Vec<Sequence>);
 
 struct Sequence {
     mapping: SlotMapping,
-    /// For each table, the pool slot of every position up to the last new one.
+    /// For each table, the pool slot of every stored or new position.
     slots: Vec<Tensor>,
     /// `[new positions, all positions]`: 1 where a query would see a later position.
     causal: Tensor,
 }
 
 impl Sequence {
-    /// `[new positions, all positions]`: 1 where `mask` hides a position from a query.
+    /// The positions whose scores are computed. A window on both sides leaves out those that no query sees.
+    fn scored(&self, mask: AttentionMask) -> Range<usize> {
+        let (new, length) = (&self.mapping.positions, self.mapping.length());
+        match mask {
+            AttentionMask::Causal | AttentionMask::SlidingWindow(_) => 0..new.end,
+            _ => mask.visible(new.start, length).start..mask.visible(new.end - 1, length).end,
+        }
+    }
+
+    /// `[new positions, scored positions]`: 1 where `mask` hides a position from a query.
     fn hidden(&self, mask: AttentionMask) -> Result<Tensor> {
         if mask == AttentionMask::Causal {
             return Ok(self.causal.clone());
         }
-        let new = self.mapping.positions.clone();
-        let visible = new.clone().map(|position| mask.visible(position, new.end));
+        let (new, scored) = (self.mapping.positions.clone(), self.scored(mask));
+        let visible = new.clone().map(|position| mask.visible(position, self.mapping.length()));
         let hidden =
-            visible.flat_map(|seen| (0..new.end).map(move |at| u8::from(!seen.contains(&at))));
-        Ok(Tensor::from_vec(hidden.collect(), self.causal.shape(), self.causal.device())?)
+            visible.flat_map(|seen| scored.clone().map(move |at| u8::from(!seen.contains(&at))));
+        Ok(Tensor::from_vec(hidden.collect(), (new.len(), scored.len()), self.causal.device())?)
+    }
+
+    /// `[heads, new positions, scored positions]`.
+    fn biases(&self, bias: &RelativeBias, heads: usize, scored: Range<usize>) -> Result<Tensor> {
+        let (device, reach) = (self.causal.device(), RelativeBias::REACH as isize);
+        let column = |query: usize, key: usize| {
+            (reach + key as isize - query as isize).clamp(0, 2 * reach - 1) as u32
+        };
+        let columns = self
+            .mapping
+            .positions
+            .clone()
+            .flat_map(|query| scored.clone().map(move |key| column(query, key)));
+        let table = Tensor::from_slice(&bias.values, (heads, ()), device)?;
+        Ok(table.index_select(&Tensor::from_iter(columns, device)?, 1)?.reshape((
+            heads,
+            (),
+            scored.len(),
+        ))?)
     }
 }
 
@@ -88,7 +117,8 @@ impl KvStore for KvPool {
                 // A released position is masked, so any slot with finite values can stand in for it.
                 let held =
                     |at: usize| if table[at / BLOCK_SIZE] == RELEASED { new.start } else { at };
-                let rows = Vec::from_iter((0..new.end).map(|at| slot(table, held(at)) as u32));
+                let rows =
+                    Vec::from_iter((0..mapping.length()).map(|at| slot(table, held(at)) as u32));
                 slots.extend(
                     self.tensors.values().next().map(|pool| index(pool, &rows)).transpose()?,
                 );
@@ -108,6 +138,10 @@ impl KvStore for KvPool {
 impl Pass for PoolPass<'_> {
     fn select_rows(&mut self, x: &Tensor, rows: &[u32]) -> Result<Tensor> {
         gather(x, rows)
+    }
+
+    fn write(&mut self, values: Vec<f32>, width: usize) -> Result<Tensor> {
+        Ok(Tensor::from_vec(values, ((), width), &self.0.device)?)
     }
 
     fn add_scaled(&mut self, x: &Tensor, scale: f32, onto: Option<&Tensor>) -> Result<Tensor> {
@@ -158,7 +192,8 @@ impl Pass for PoolPass<'_> {
         let mut outputs = Vec::new();
         let mut row = 0;
         for sequence @ Sequence { mapping, slots, .. } in &*sequences {
-            let (new, mask) = (&mapping.positions, sequence.hidden(mask)?);
+            let (new, scored, mask) =
+                (&mapping.positions, sequence.scored(mask), sequence.hidden(mask)?);
             let own = qkv.narrow(0, row, new.len())?;
             row += new.len();
 
@@ -170,11 +205,15 @@ impl Pass for PoolPass<'_> {
                 at += run;
             }
 
-            let known = pool.index_select(&slots[table], 0)?;
+            let known =
+                pool.index_select(&slots[table].narrow(0, scored.start, scored.len())?, 0)?;
             let (keys, values) =
                 (split_heads(&known, 0, kv_width)?, split_heads(&known, kv_width, kv_width)?);
             let queries = regroup(split_heads(&own, 0, width)?, kv_heads)?;
-            let scores = regroup((matmul(&queries, &keys.t()?)? * f64::from(scale))?, heads)?;
+            let mut scores = regroup((matmul(&queries, &keys.t()?)? * f64::from(scale))?, heads)?;
+            if let Some(bias) = &layout.bias {
+                scores = (scores + sequence.biases(bias, heads, scored)?)?;
+            }
             let shape = scores.shape();
             let scores =
                 mask.broadcast_as(shape)?.where_cond(&hidden.broadcast_as(shape)?, &scores)?;

@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::model::architecture::{
-    Architecture, AttentionGate, AttentionLayer, HeadKind, Mixer, NormKind,
-};
+use crate::model::architecture::{Architecture, AttentionGate, AttentionLayer, Mixer, NormKind};
 use crate::model::weights::checkpoint::{StoredRow, TensorInfo};
 use crate::ops::{DeltaShape, KvShape, RecurrentKind, RecurrentShape};
 
@@ -33,8 +31,8 @@ pub(super) fn roles(family: &str, architecture: &Architecture) -> Vec<Role> {
         names.final_norm,
         if family == "lfm2" { "token_embd_norm" } else { "output_norm" },
     );
-    if let HeadKind::LanguageModel { names, tied: false } = architecture.head {
-        roles.add(names[0], "output", false);
+    if let Some(head) = architecture.lm_head.filter(|head| !head.tied) {
+        roles.add(head.names[0], "output", false);
     }
     roles.add(per_layer.map(|inputs| inputs.table), "per_layer_token_embd", false);
     roles.add(per_layer.map(|inputs| inputs.projection), "per_layer_model_proj", false);

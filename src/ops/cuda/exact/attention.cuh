@@ -15,9 +15,11 @@
 
 // These must equal those in `exact/attention.rs`.
 constexpr int QUERIES = THREADS / LANES;
-constexpr int SEES_ALL = 0;
 constexpr int LARGEST_EXACT_HEAD = 512;
 enum Role { STORES_AND_SCORES = 0, ONLY_STORES = 1, ONLY_SCORES = 2 };
+
+// This must equal `RelativeBias::REACH`.
+constexpr int BIAS_REACH = 144;
 
 // Consecutive queries of one sequence. Queries are numbered across the pass: by row, then by query head
 // within the group that shares a key head.
@@ -29,10 +31,10 @@ struct Tile {
     unsigned table;      // where the sequence's block table starts in `tables`
 };
 
-// One thread block's view of a launch. `window` is how far back a query sees, or SEES_ALL if bidirectional.
+// One thread block's view of a launch. A query sees as far as `behind` and `ahead` of its own position.
 struct Attending {
     Tile tile;
-    int kv_head, part, group, kv_heads, padded, window, span;
+    int kv_head, part, group, kv_heads, padded, behind, ahead, span;
     // The tile's scores for this key head. Per query: `span` scores, then the maximum of each 32 of them.
     float* scores;
     const unsigned* table;
@@ -40,10 +42,10 @@ struct Attending {
 
     // `all_scores` starts at the launch's first tile. `parts` is the number of thread blocks per tile and key head.
     __device__ Attending(float* all_scores, const Tile* tiles, const unsigned* tables, int heads, int kv_heads,
-                         int head_size, int window, int span, int parts, Int stride)
+                         int head_size, int behind, int ahead, int span, int parts, Int stride)
         : tile(tiles[blockIdx.x / parts / kv_heads]), kv_head(blockIdx.x / parts % kv_heads), part(blockIdx.x % parts),
-          group(heads / kv_heads), kv_heads(kv_heads), padded((head_size + LANES - 1) / LANES * LANES), window(window),
-          span(span), scores(all_scores), table(tables + tile.table), stride(stride) {
+          group(heads / kv_heads), kv_heads(kv_heads), padded((head_size + LANES - 1) / LANES * LANES), behind(behind),
+          ahead(ahead), span(span), scores(all_scores), table(tables + tile.table), stride(stride) {
         if (tile.count) scores += (Int(tile.query - tiles[0].query) * kv_heads + kv_head) * (span + span / WARP);
     }
 
@@ -51,8 +53,8 @@ struct Attending {
     __device__ int head(int q) const { return kv_head * group + (tile.query + q) % group; }
     __device__ int position(int q) const { return tile.first + row(q) - tile.first_row; }
     // The positions that a query sees.
-    __device__ int start(int q) const { return window == SEES_ALL ? 0 : max(position(q) + 1 - window, 0); }
-    __device__ int end(int q) const { return window == SEES_ALL ? tile.end : position(q) + 1; }
+    __device__ int start(int q) const { return max(position(q) - behind, 0); }
+    __device__ int end(int q) const { return min(position(q) + ahead + 1, int(tile.end)); }
     __device__ float* scores_of(int q) const { return scores + Int(q) * kv_heads * (span + span / WARP); }
     // Where the keys of a position's block start in the pool, and its values.
     __device__ Int keys(int at) const { return table[at / BLOCK_SIZE] * stride + kv_head * 2 * padded * BLOCK_SIZE; }
@@ -62,7 +64,7 @@ struct Attending {
 // Scores this thread's position against up to MOST of the tile's queries. `key`'s dimensions are `stride` apart.
 template <int MOST>
 __device__ inline void score_position(const Attending& a, const float (*queries)[QUERIES], const float* key, int stride,
-                                      int depth, int position, float scale) {
+                                      int depth, int position, float scale, const float* bias) {
     float sums[MOST] = {};
 #pragma unroll 8
     for (int k = 0; k < depth; k++) {
@@ -73,7 +75,9 @@ __device__ inline void score_position(const Attending& a, const float (*queries)
 #pragma unroll
     for (int q = 0; q < MOST; q++) {
         if (q >= int(a.tile.count)) continue;
-        const float score = position >= a.start(q) && position < a.end(q) ? sums[q] * scale : -INFINITY;
+        float score = sums[q] * scale;
+        if (bias) score = score + bias[a.head(q) * 2 * BIAS_REACH + min(max(BIAS_REACH + position - a.position(q), 0), 2 * BIAS_REACH - 1)];
+        if (position < a.start(q) || position >= a.end(q)) score = -INFINITY;
         const float largest = warp_max(score);
         a.scores_of(q)[position] = score;
         if (position % WARP == 0) a.scores_of(q)[a.span + position / WARP] = largest;
@@ -83,10 +87,12 @@ __device__ inline void score_position(const Attending& a, const float (*queries)
 // A block for each tile, key head and THREADS of the `span` positions. Part 0 also stores the tile's
 // keys and values. That is no race, since positions of this pass are read from `qkv`. With
 // ONLY_SCORES, `qkv` has only queries, and an earlier launch has stored the rest.
-KERNEL score(float* scores, const float* qkv, float* pool, const Tile* tiles, const unsigned* tables, Int heads,
-             Int kv_heads, Int head_size, Int window, Int span, double scale, Int role, Int block_stride) {
+KERNEL score(float* scores, const float* qkv, float* pool, const float* bias, const Tile* tiles, const unsigned* tables,
+             Int heads, Int kv_heads, Int head_size, Int behind, Int ahead, Int span, double scale, Int role,
+             Int block_stride) {
     alignas(16) __shared__ float queries[LARGEST_EXACT_HEAD][QUERIES];
-    const Attending a(scores, tiles, tables, heads, kv_heads, head_size, window, span, int(span) / THREADS, block_stride);
+    const Attending a(scores, tiles, tables, heads, kv_heads, head_size, behind, ahead, span, int(span) / THREADS,
+                      block_stride);
     const int size = head_size, count = a.tile.count, width = (role == ONLY_SCORES ? heads : heads + 2 * kv_heads) * size;
     const auto fresh = [&](int row) { return qkv + Int(row) * width + (heads + a.kv_head) * size; };
     await_earlier_kernels();
@@ -112,24 +118,25 @@ KERNEL score(float* scores, const float* qkv, float* pool, const Tile* tiles, co
                        : is_stored ? pool + a.keys(position) + position % BLOCK_SIZE
                                    : fresh(a.tile.first_row + position - a.tile.first);
     if (count == 1) {
-        score_position<1>(a, queries, key, stride, depth, position, scale);
+        score_position<1>(a, queries, key, stride, depth, position, scale, bias);
     } else if (count <= 4) {
-        score_position<4>(a, queries, key, stride, depth, position, scale);
+        score_position<4>(a, queries, key, stride, depth, position, scale, bias);
     } else {
-        score_position<QUERIES>(a, queries, key, stride, depth, position, scale);
+        score_position<QUERIES>(a, queries, key, stride, depth, position, scale, bias);
     }
 }
 
 // A block for each tile, key head and 16 dimensions, and in it a thread for each query and dimension.
 KERNEL mix(float* out, float* scores, const float* pool, const Tile* tiles, const unsigned* tables, Int heads,
-           Int kv_heads, Int head_size, Int window, Int span, Int block_stride) {
+           Int kv_heads, Int head_size, Int behind, Int ahead, Int span, Int block_stride) {
     // STEP positions per step, so that each thread fetches one quad of weights and one of values.
     constexpr int STEP = 4 * LANES, STAGES = 5;
     __shared__ struct {
         Quad weights[QUERIES][STEP / 4 + 1], values[STEP][LANES / 4];
     } stages[STAGES];
     const int size = head_size, q = threadIdx.x / LANES, lane = threadIdx.x % LANES;
-    const Attending a(scores, tiles, tables, heads, kv_heads, size, window, span, (size + LANES - 1) / LANES, block_stride);
+    const Attending a(scores, tiles, tables, heads, kv_heads, size, behind, ahead, span, (size + LANES - 1) / LANES,
+                      block_stride);
     await_earlier_kernels();
     if (a.tile.count == 0) return;
 

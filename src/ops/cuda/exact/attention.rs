@@ -8,7 +8,6 @@ use crate::ops::{Attention, AttentionMask, BLOCK_SIZE, KvShape, SlotMapping};
 // These constants and a tile's layout must equal those in `attention.cuh`.
 const QUERIES: usize = 16;
 const LANES: usize = 16;
-const SEES_ALL: usize = 0;
 const TILE_WORDS: usize = 6;
 pub(in crate::ops::cuda) const LARGEST_EXACT_HEAD: usize = 512;
 
@@ -60,65 +59,46 @@ impl Tiles {
     }
 
     /// `tiles` is the device address of [`words`](Self::words). Blocks are `stride` words apart.
+    /// `bias` is 0 without a [`RelativeBias`](crate::ops::RelativeBias).
     pub fn launch(
         &self,
         pass: &mut Recorder,
-        [out, qkv, pool]: [u64; 3],
+        [out, qkv, pool, bias]: [u64; 4],
         [tiles, tables]: [Word; 2],
         (shape, stride): (KvShape, usize),
         (Attention { scale, mask }, role): (Attention, Role),
     ) -> Result<()> {
         let (KvShape { heads, kv_heads, head_size, .. }, span, all) =
             (shape, self.span, self.tiles.len());
-        let window = match mask {
-            AttentionMask::Causal => span,
-            AttentionMask::SlidingWindow(size) => size.min(span),
-            AttentionMask::Bidirectional => SEES_ALL,
+        let (behind, ahead) = match mask {
+            AttentionMask::Causal => (span, 0),
+            AttentionMask::SlidingWindow(size) => (span.min(size - 1), 0),
+            AttentionMask::Bidirectional => (span, span),
+            AttentionMask::TwoSidedWindow(radius) => (span.min(radius), span.min(radius)),
         };
         let each_query = kv_heads * (span + span / 32);
         let fitting = (MOST_SCORES / each_query).max(QUERIES);
         let at_once = if self.queries <= fitting { all } else { fitting / QUERIES };
         let (_, scores) = pass.wide_output(1, self.queries.min(fitting) * each_query)?;
-        if window == SEES_ALL && at_once < all {
-            // Early tiles attend to the values of later launches, so store all keys and values first.
+        let score = |pass: &mut Recorder, tiles: Word, teams: usize, span: usize, role: Role| {
+            let role = role as usize;
             let words = words![
-                scores,
-                qkv,
-                pool,
-                tiles,
-                tables,
-                heads,
-                kv_heads,
-                head_size,
-                window,
-                THREADS,
-                scale,
-                Role::OnlyStores as usize,
-                stride
+                scores, qkv, pool, bias, tiles, tables, heads, kv_heads, head_size, behind, ahead,
+                span, scale, role, stride
             ];
-            pass.kernel("score", all * kv_heads, words);
+            pass.kernel("score", teams * (span / THREADS), words);
+        };
+        if ahead > 0 && at_once < all {
+            // Early tiles attend to the values of later launches, so store all keys and values first.
+            score(pass, tiles, all * kv_heads, THREADS, Role::OnlyStores);
         }
         for first in (0..all).step_by(at_once) {
             let (tiles, teams) =
                 (tiles.after(first * TILE_WORDS), at_once.min(all - first) * kv_heads);
+            score(pass, tiles, teams, span, role);
             let words = words![
-                scores,
-                qkv,
-                pool,
-                tiles,
-                tables,
-                heads,
-                kv_heads,
-                head_size,
-                window,
-                span,
-                scale,
-                role as usize,
+                out, scores, pool, tiles, tables, heads, kv_heads, head_size, behind, ahead, span,
                 stride
-            ];
-            pass.kernel("score", teams * (span / THREADS), words);
-            let words = words![
-                out, scores, pool, tiles, tables, heads, kv_heads, head_size, window, span, stride
             ];
             pass.kernel("mix", teams * head_size.div_ceil(LANES), words);
         }

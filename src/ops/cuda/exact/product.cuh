@@ -122,6 +122,7 @@ __device__ inline float activated(float y, float other, int then) {
         case ERF_GELU: return exact_erf_gelu(y);
         case GATE: return y * exact_silu(other);
         case GELU_GATE: return y * exact_gelu(other);
+        case ERF_GELU_GATE: return y * exact_erf_gelu(other);
         case ADD: return y + other;
         default: return y;
     }

@@ -7,11 +7,12 @@ use futures::executor::block_on;
 
 use super::product::tiling;
 use super::weights::lay_out;
-use crate::model::testing::{adapted, adapted_logits, encoder, logits, tokens, variant, vectors};
+use crate::embed::testing::vectors;
+use crate::model::testing::{adapted, adapted_logits, encoder, logits, tokens, variant};
 use crate::ops::cuda::host::{GRAPHS, exact_on_host};
 use crate::ops::cuda::launch::bucket;
 use crate::ops::cuda::testing::Bench;
-use crate::ops::testing::{Narrow, bits, fastest, noise, uniform};
+use crate::ops::testing::{Narrow, biased, bits, fastest, noise, uniform};
 use crate::ops::{
     Attention, AttentionMask, BLOCK_SIZE, Backend, Epilogue, Format, HeadNorms, KvShape, LowRank,
     Matrix, Order, SlotMapping, Stored, Weights,
@@ -87,9 +88,9 @@ fn products_of_every_tiling_format_and_epilogue() {
     }
 }
 
-fn epilogues(second: &candle_core::Tensor) -> [Epilogue<'_>; 6] {
+fn epilogues(second: &candle_core::Tensor) -> [Epilogue<'_>; 7] {
     use Epilogue::*;
-    [Keep, Gelu, ErfGelu, Gate(second), GeluGate(second), Add(second)]
+    [Keep, Gelu, ErfGelu, Gate(second), GeluGate(second), ErfGeluGate(second), Add(second)]
 }
 
 #[test]
@@ -200,13 +201,16 @@ fn attention_under_every_mask_reads_block_tables_and_nothing_uncommitted() {
         (4, 2, 6, 40, SlidingWindow(1)),
         (2, 2, 20, 100, Bidirectional),
         (2, 2, 5, 200, Bidirectional),
+        (4, 2, 5, 300, Bidirectional),
+        (2, 1, 6, 400, TwoSidedWindow(70)),
     ] {
         let shape = KvShape { layers: 2, heads, kv_heads, head_size };
         let (width, blocks) = (shape.qkv_width(), (known + 3_usize).div_ceil(BLOCK_SIZE) as u32);
         let long = |positions| SlotMapping::new(positions, (1..=blocks).rev().collect());
         let short = |positions| SlotMapping::new(positions, vec![0]);
         check((shape, mask), |bench| {
-            let mut pool = bench.backend().kv_store(&uniform(shape), blocks as usize + 1).unwrap();
+            let layout = if known == 300 { biased(shape) } else { uniform(shape) };
+            let mut pool = bench.backend().kv_store(&layout, blocks as usize + 1).unwrap();
             let mut pass = |sequences, qkv: Vec<f32>| {
                 let mut pass = pool.begin(sequences).unwrap();
                 bench.get(pass.attend(1, &bench.put(&qkv, width), Attention { scale: 1.7, mask }))
@@ -248,8 +252,10 @@ fn adapters_and_encoders_have_the_cpus_bits() {
         adapted_logits(&model, &sequences, &[None, Some(0), Some(1)], 1).concat()
     };
     assert_same(&mixed(exact()), &mixed(fastest()), "adapters");
-    for name in ["bert", "roberta", "xlm_reranker"] {
-        let run = |backend| vectors(&encoder(name, backend), &[23, 1, 40]).concat();
+    let others =
+        "mpnet modernbert_classifier nomic_bert embedding_gemma qwen3_reranker qwen3_5_classifier";
+    for name in ["bert", "roberta", "xlm_reranker"].into_iter().chain(others.split(' ')) {
+        let run = |backend| vectors(&encoder(name, backend), &[23, 1, 90]).concat();
         assert_same(&run(exact()), &run(fastest()), name);
     }
 }
