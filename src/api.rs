@@ -1,5 +1,6 @@
 //! What the CLI and the HTTP Server both speak: bodies, errors, and the flags' names.
 
+pub mod classify;
 pub mod clock;
 pub mod conversation;
 pub mod dialect;

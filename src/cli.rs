@@ -2,7 +2,7 @@
 
 pub mod args;
 pub mod chat;
-pub mod embed;
+pub mod encode;
 pub mod form;
 pub mod hints;
 pub mod input;

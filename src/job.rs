@@ -4,7 +4,7 @@ mod bounded;
 mod cells;
 mod corrections;
 mod disguise;
-mod embedding;
+mod encoding;
 mod entry;
 mod generating;
 mod header;
@@ -122,6 +122,11 @@ fn run_to_file(
     let Plan { answerer, model, ahead, settings } =
         Plan::new(args, reading.format, Some(journal.entry.created), chosen_limit)?;
     journal.require(settings)?;
+    if let Layout::Table(sheet) = &mut layout
+        && args.classify
+    {
+        sheet.classify_with(model.encoder()?);
+    }
     let revision = model.loaded()?.provenance.revision.clone();
     journal.entry.model.get_or_insert(ModelName { id: model.root.clone(), revision });
 

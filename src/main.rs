@@ -11,7 +11,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::CommandFactory;
-use vllm_inferencer::{InferenceError, Remedy, Result};
+use vllm_inferencer::{InferenceError, ModelKind, Remedy, Result};
 
 use crate::cli::{Args, Mode, hints};
 use crate::logging::stderr::Stderr;
@@ -73,7 +73,9 @@ fn run(args: &'static Args, server: &ServerOptions) -> Result<()> {
         Mode::Download => cli::download(args),
         Mode::List => cli::list_models(),
         Mode::Completions(shell) => cli::completions(shell, Command::command()),
-        Mode::Generate(prompt) if args.embed => cli::embed::run(args, prompt),
+        Mode::Generate(prompt) if args.model_kind() != ModelKind::Generator => {
+            cli::encode::run(args, prompt)
+        }
         Mode::Generate(prompt) => cli::generate(args, prompt),
         Mode::Chat => cli::chat::run(args),
         Mode::Job(path) => job::run(args, path),

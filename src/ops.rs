@@ -31,7 +31,7 @@ pub(crate) use self::device::GpuMemory;
 pub(crate) use self::format::{Format, Quantization};
 pub(crate) use self::kv::{
     Attention, AttentionMask, BLOCK_SIZE, GateFunction, HostInput, KvShape, KvStore, Pass,
-    RELEASED, SlotMapping, StateSlot,
+    RELEASED, RelativeBias, SlotMapping, StateSlot,
 };
 pub(crate) use self::mask::TokenMask;
 pub use self::options::{Kernels, Precision};

@@ -1,4 +1,4 @@
-//! The body of `POST /v1/embeddings`, and the fields that it shares with reranking.
+//! The body of `POST /v1/embeddings`, and the fields that it shares with reranking and classifying.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -15,6 +15,27 @@ pub enum Prompts {
     Ids(Vec<u32>),
     Texts(Vec<String>),
     IdLists(Vec<Vec<u32>>),
+}
+
+impl Prompts {
+    pub fn into_request(
+        self,
+        of_texts: fn(Vec<String>) -> EncodeRequest,
+        of_ids: fn(Vec<Vec<u32>>) -> EncodeRequest,
+    ) -> Result<EncodeRequest> {
+        Ok(match self {
+            Self::Ids(ids) if ids.is_empty() => {
+                return Err(InferenceError::invalid(
+                    "input",
+                    "input is empty: give at least one text",
+                ));
+            }
+            Self::Text(text) => of_texts(vec![text]),
+            Self::Texts(texts) => of_texts(texts),
+            Self::Ids(ids) => of_ids(vec![ids]),
+            Self::IdLists(lists) => of_ids(lists),
+        })
+    }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -70,7 +91,7 @@ pub struct EmbeddingBody {
     pub model: Option<String>,
     /// Up to 2,048 texts. Token ids must be the Model's own, with its special Tokens around them.
     #[schema(value_type = Prompts, required)]
-    pub input: Option<Prompts>,
+    input: Option<Prompts>,
     /// `float`, or `base64` for little-endian FP32.
     encoding_format: Option<String>,
     #[serde(flatten)]
@@ -79,7 +100,7 @@ pub struct EmbeddingBody {
     truncation: Truncation,
     #[serde(flatten)]
     #[schema(ignore)]
-    pub rest: json::Rest,
+    rest: json::Rest,
 }
 
 impl EmbeddingBody {
@@ -105,18 +126,8 @@ impl EmbeddingBody {
             "embed_dtype": ["float32"], "endianness": ["little", "native"], "truncation_side": ["right"],
         });
         json::refuse_unsupported(&self.rest, &neutral, |_| "leave it out")?;
-        let request = match json::required("input", self.input)? {
-            Prompts::Ids(ids) if ids.is_empty() => {
-                return Err(InferenceError::invalid(
-                    "input",
-                    "input is empty: give at least one text",
-                ));
-            }
-            Prompts::Text(text) => EncodeRequest::embed([text]),
-            Prompts::Texts(texts) => EncodeRequest::embed(texts),
-            Prompts::Ids(ids) => EncodeRequest::embed_tokens(vec![ids]),
-            Prompts::IdLists(lists) => EncodeRequest::embed_tokens(lists),
-        };
+        let request = json::required("input", self.input)?
+            .into_request(EncodeRequest::embed, EncodeRequest::embed_tokens)?;
         let request = request.given(defaults, |request, defaults| defaults.apply(request));
         self.truncation.apply(self.settings.apply(request), truncates)
     }

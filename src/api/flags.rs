@@ -24,7 +24,9 @@ pub fn flag_for(remedy: Remedy) -> &'static str {
         Remedy::QueueTimeout => "--queue-timeout",
         Remedy::ReferenceKernels => "--kernels reference",
         Remedy::RevisionOption => "--revision",
-        Remedy::RunAsEncoder => "serve it, or for an embedder use --embed",
+        Remedy::RunAsEncoder => {
+            "serve it, or use --embed for an embedder and --classify for a classifier"
+        }
         Remedy::ThreadCount => "--threads",
         Remedy::Truncate => "\"truncate\": true, or --truncate",
     }

@@ -8,6 +8,7 @@ use super::dialect::Heading;
 use super::embed::Truncation;
 use super::json::{self, Rest};
 use super::openai::embeddings::InputUsage;
+use super::sampling::Given;
 
 /// Null means absent, and unknown fields are ignored.
 #[derive(Deserialize, ToSchema)]
@@ -19,6 +20,8 @@ pub struct RerankBody {
     /// Up to 2,048.
     #[schema(value_type = Vec<GivenDocument>, required)]
     documents: Option<Vec<GivenDocument>>,
+    /// What a reranker with a template, such as Qwen3-Reranker, is to judge by, in place of its own prompt.
+    instruction: Option<String>,
     /// How many of the best to return. By default, and with 0, all.
     top_n: Option<usize>,
     /// Adds each result's text.
@@ -71,7 +74,9 @@ impl RerankBody {
             return Err(InferenceError::invalid("max_tokens_per_doc", message));
         }
         let truncates = truncates || self.max_tokens_per_doc.is_some();
-        let request = self.truncation.apply(EncodeRequest::rerank(query, &texts), truncates)?;
+        let request = EncodeRequest::rerank(query, &texts)
+            .given(self.instruction, EncodeRequest::instruction);
+        let request = self.truncation.apply(request, truncates)?;
         let texts = if self.return_documents == Some(true) { texts } else { Vec::new() };
         Ok((request, RerankWriter { texts, top_n: self.top_n }))
     }

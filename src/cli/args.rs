@@ -7,7 +7,7 @@ use clap::builder::BoolishValueParser;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgGroup, Parser};
 use clap_complete::Shell;
-use vllm_inferencer::{Request, Result};
+use vllm_inferencer::{ModelKind, Request, Result};
 
 use super::form::{Form, Setting};
 use super::input::TextFile;
@@ -104,15 +104,20 @@ pub struct Args {
     pub sampling: Sampling,
 
     /// Print the vector of the Prompt, or of each line of --input, instead of a continuation
-    #[arg(long, help_heading = "Embedding", requires = "source")]
+    #[arg(long, help_heading = "Embedding and classifying", requires = "source")]
     #[arg(conflicts_with_all = ["chat", "max_tokens", "logprobs", "Form", "Sampling"])]
     pub embed: bool,
 
-    /// Cut the end off texts that are too long for an embedder or a reranker, instead of refusing them
-    #[arg(long, help_heading = "Embedding", env = "INFERENCER_TRUNCATE", value_parser = BoolishValueParser::new())]
+    /// Print a classifier's label and probabilities for the Prompt, or for each row of --input
+    #[arg(long, help_heading = "Embedding and classifying", requires = "source")]
+    #[arg(conflicts_with_all = ["embed", "VectorSettings", "chat", "max_tokens", "logprobs", "Form", "Sampling"])]
+    pub classify: bool,
+
+    /// Cut the end off texts that are too long for an embedder, a reranker or a classifier, instead of refusing them
+    #[arg(long, help_heading = "Embedding and classifying", env = "INFERENCER_TRUNCATE", value_parser = BoolishValueParser::new())]
     pub truncate: bool,
 
-    #[command(flatten, next_help_heading = "Embedding")]
+    #[command(flatten, next_help_heading = "Embedding and classifying")]
     pub vectors: VectorSettings,
 
     #[command(flatten, next_help_heading = "Model")]
@@ -130,6 +135,15 @@ impl Args {
             _ if self.chat => Mode::Chat,
             _ if self.download_only => Mode::Download,
             _ => Mode::Serve,
+        }
+    }
+
+    /// The kind of Model that answers a Prompt or a row.
+    pub fn model_kind(&self) -> ModelKind {
+        match (self.embed, self.classify) {
+            (true, _) => ModelKind::Embedder,
+            (_, true) => ModelKind::Classifier,
+            _ => ModelKind::Generator,
         }
     }
 

@@ -73,8 +73,12 @@ pub fn batch_body(fields: &Rest, routes: &[&str]) -> Result<(Rest, usize), Infer
     }
     let route =
         routes.iter().position(|route| text("url").is_some_and(|url| names_route(url, route)));
-    let expected =
-        || format!("{} for this Model. /v1/embeddings goes with --embed", routes.join(" or "));
+    let expected = || {
+        format!(
+            "{} for this Model. /v1/embeddings goes with --embed, and /v1/classify with --classify",
+            routes.join(" or ")
+        )
+    };
     let route = route.ok_or_else(|| refuse("url", &expected()))?;
     let body = fields.get("body").and_then(|body| body.as_object());
     Ok((body.ok_or_else(|| refuse("body", "an object"))?.clone(), route))

@@ -6,7 +6,7 @@ use futures::executor::block_on;
 use serde_json::{Value, json};
 use vllm_inferencer::{Chat, Engine, InferenceError, ModelKind, Request, Result, StructuredOutput};
 
-use super::embedding::Embedding;
+use super::encoding::Encoding;
 use super::generating::{CHAT_MAX_TOKENS, Generating};
 use super::outcome::Answerer;
 use crate::api::dialect::Defaults;
@@ -14,7 +14,7 @@ use crate::api::json::{self, Rest};
 use crate::api::sampling::Given;
 use crate::cli::args::Args;
 use crate::cli::job_flags::{Format, Quotes};
-use crate::cli::{embed, hints};
+use crate::cli::{encode, hints};
 use crate::service::loading::Hashing;
 use crate::service::registry::{ModelRegistry, ServedModel};
 
@@ -43,7 +43,8 @@ pub fn settings(args: &Args) -> Result<Rest> {
         "json_schema": schema, "regex": regex, "choice": choice, "max_tokens": args.max_tokens,
         "prompt_column": args.job.prompt_column, "prompt_template": args.job.prompt_template,
         "literal_quotes": args.job.quotes == Some(Quotes::Literal),
-        "chat": args.chat, "logprobs": args.logprobs, "embed": args.embed, "truncate": args.embed && args.truncate,
+        "chat": args.chat, "logprobs": args.logprobs, "embed": args.embed, "classify": args.classify,
+        "truncate": (args.embed || args.classify) && args.truncate,
     });
     let mut settings = json::fields_of(&own)?;
     settings.extend(json::fields_of(&args.setting)?);
@@ -63,8 +64,7 @@ impl Plan {
         created: Option<u64>,
         chosen_limit: Option<usize>,
     ) -> Result<Self> {
-        let mut setup =
-            args.models.one(if args.embed { ModelKind::Embedder } else { ModelKind::Generator })?;
+        let mut setup = args.models.one(args.model_kind())?;
         let options = &mut setup.options;
         let ahead = (READ_AHEAD * options.max_batch).min(1 << 16);
         // Up to `ahead` more rows, and a few, are on their way between the threads.
@@ -81,12 +81,12 @@ impl Plan {
             ModelRegistry::load(setup, if is_hashed { Hashing::System } else { Hashing::None })?;
         let model = Arc::clone(models.first());
         let model_fingerprint = model.loaded()?.provenance.system_fingerprint.clone();
-        if args.embed {
-            embed::check_flags(args, model.encoder()?)?;
+        if args.model_kind() != ModelKind::Generator {
+            encode::check_flags(args, model.encoder()?)?;
             let settings =
                 Rest::from_iter([("model_fingerprint".into(), model_fingerprint.into())]);
             return Ok(Self {
-                answerer: Arc::new(Embedding { models, args }),
+                answerer: Arc::new(Encoding { models, args }),
                 model,
                 ahead,
                 settings,

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use csv::{QuoteStyle, StringRecord, WriterBuilder};
 use serde_json::Value;
-use vllm_inferencer::{InferenceError, Result};
+use vllm_inferencer::{EncoderEngine, InferenceError, ProblemType, Result};
 
 use super::cells::{Cells, ColumnNames};
 use super::header::{self, MOST_COLUMNS};
@@ -21,6 +21,8 @@ pub struct Sheet {
     /// The JSON schema's top-level properties.
     properties: Vec<String>,
     labels: Vec<String>,
+    /// The name of the answer's column, and what goes before a label in the name of its column.
+    headings: [&'static str; 2],
 }
 
 impl Sheet {
@@ -44,25 +46,33 @@ impl Sheet {
                 schema["$ref"].as_str().and_then(|uri| schema.pointer(uri.strip_prefix('#')?));
             referred.unwrap_or(schema)["properties"].as_object()
         });
-        let mut seen = HashSet::new();
         let input_separator = survey.separator.filter(|&own| own != b'\t');
         Ok(Self {
             separator: if has_tabs { b'\t' } else { input_separator.unwrap_or(b',') },
             has_bom,
             inputs: survey.columns.clone(),
             properties: properties.into_iter().flatten().map(|(name, _)| name.clone()).collect(),
-            labels: labels.iter().filter(|&label| seen.insert(label)).cloned().collect(),
+            labels: distinct(labels),
+            headings: ["answer", "p"],
         })
+    }
+
+    /// Makes the columns those of a `classifier`.
+    pub fn classify_with(&mut self, classifier: &EncoderEngine) {
+        let is_regression = classifier.problem_type() == ProblemType::Regression;
+        (self.labels, self.headings) =
+            (distinct(classifier.labels()), ["label", if is_regression { "score" } else { "p" }]);
     }
 
     pub fn header(&self) -> Result<String> {
         let mut unique = ColumnNames::default();
         let mut names = Vec::from_iter(self.inputs.iter().map(|name| unique.take(name)));
         // Reserved first, so that a property of the same name gets the suffix.
-        let [answer, error] = ["answer", "error"].map(|name| unique.take(name));
+        let [answer, number] = self.headings;
+        let [answer, error] = [answer, "error"].map(|name| unique.take(name));
         names.push(answer);
         names.extend(self.properties.iter().map(|name| unique.take(name)));
-        names.extend(self.labels.iter().map(|label| unique.take(&format!("p({label})"))));
+        names.extend(self.labels.iter().map(|label| unique.take(&format!("{number}({label})"))));
         names.push(error);
         Ok(format!("{}{}", if self.has_bom { "\u{feff}" } else { "" }, self.line(names)?))
     }
@@ -121,6 +131,11 @@ impl Sheet {
         drop(writer);
         Ok(String::from_utf8_lossy(&line).into())
     }
+}
+
+fn distinct(labels: &[String]) -> Vec<String> {
+    let mut seen = HashSet::new();
+    labels.iter().filter(|&label| seen.insert(label)).cloned().collect()
 }
 
 /// Whether a spreadsheet would evaluate the `cell`. Plain numbers do not count.

@@ -36,6 +36,7 @@ fn operation_of(route: &str) -> Option<&'static str> {
         "/v1/chat/completions" => Some("chat"),
         "/v1/embeddings" => Some("embeddings"),
         "/v1/rerank" | "/v2/rerank" | "/rerank" => Some("rerank"),
+        "/classify" | "/v1/classify" => Some("classify"),
         _ => None,
     }
 }
@@ -51,6 +52,7 @@ fn operation_of(route: &str) -> Option<&'static str> {
         generate::chat,
         encode::embed,
         encode::rerank,
+        encode::classify,
         models::list,
         models::one,
         tokenize::tokenize,
@@ -77,6 +79,8 @@ pub fn router(
         .route("/v1/rerank", post(encode::rerank))
         .route("/v2/rerank", post(encode::rerank))
         .route("/rerank", post(encode::rerank))
+        .route("/classify", post(encode::classify))
+        .route("/v1/classify", post(encode::classify))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::one))
         .route("/tokenize", post(tokenize::tokenize))

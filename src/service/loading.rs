@@ -33,6 +33,14 @@ impl AnyEngine {
     pub fn kind(&self) -> ModelKind {
         if let Self::Encoder(engine) = self { engine.kind() } else { ModelKind::Generator }
     }
+
+    pub fn serves(&self, kind: ModelKind) -> bool {
+        if let Self::Encoder(engine) = self {
+            engine.serves(kind)
+        } else {
+            kind == ModelKind::Generator
+        }
+    }
 }
 
 /// Which fingerprints to compute. Hashing the weights takes as long as loading them.

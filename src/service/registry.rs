@@ -61,6 +61,7 @@ impl ServedModel {
         let routes = match kind {
             ModelKind::Embedder => "/v1/embeddings",
             ModelKind::Reranker => "/v1/rerank",
+            ModelKind::Classifier => "/classify",
             _ => "/generate, /v1/completions or /v1/chat/completions",
         };
         let (name, kind, wanted) = (&self.name, kind.with_article(), wanted.with_article());
@@ -138,14 +139,15 @@ impl ModelRegistry {
 
     /// As [`find`](Self::find), for a Model that must be of this `kind`. Without a name, the first such Model.
     pub fn choose(&self, name: Option<&str>, kind: ModelKind) -> Result<&Arc<ServedModel>> {
-        let fits = |model: &&Arc<ServedModel>| {
-            model.loaded.get().is_some_and(|loaded| loaded.engine.kind() == kind)
+        let first = |fits: &dyn Fn(&AnyEngine) -> bool| {
+            self.all().find(|model| model.loaded.get().is_some_and(|loaded| fits(&loaded.engine)))
         };
-        let model =
-            self.all().find(fits).filter(|_| name.is_none()).map_or_else(|| self.find(name), Ok)?;
-        match model.loaded()?.engine.kind() {
-            own if own == kind => Ok(model),
-            own => Err(model.wrong_kind(own, kind)),
+        let default =
+            first(&|engine| engine.kind() == kind).or_else(|| first(&|engine| engine.serves(kind)));
+        let model = default.filter(|_| name.is_none()).map_or_else(|| self.find(name), Ok)?;
+        match &model.loaded()?.engine {
+            engine if engine.serves(kind) => Ok(model),
+            engine => Err(model.wrong_kind(engine.kind(), kind)),
         }
     }
 }

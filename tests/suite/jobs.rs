@@ -17,7 +17,7 @@ pub fn job(
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join(name), bytes).unwrap();
     let mut command = binary(&["--model", &tiny(model), "--input", name]);
-    if !flags.contains(&"--embed") {
+    if !flags.contains(&"--embed") && !flags.contains(&"--classify") {
         command.args(["--max-tokens", "4"]);
     }
     command.args(["--output", output].iter().filter(|_| !output.is_empty()));

@@ -8,6 +8,7 @@ mod adapters;
 mod bounds;
 mod chat;
 mod choice;
+mod classifying;
 mod cli;
 mod encoders;
 mod fields;

@@ -1,9 +1,11 @@
-//! The routes that run an encoder: `POST /v1/embeddings` and `/v1/rerank`.
+//! The routes that run an encoder: `POST /v1/embeddings`, `/v1/rerank` and `/classify`.
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
+use serde::Serialize;
 use vllm_inferencer::ModelKind;
 
+use crate::api::classify::{Classifications, ClassifyBody};
 use crate::api::embed::EmbeddingBody;
 use crate::api::error::ApiError;
 use crate::api::openai::embeddings::Embeddings;
@@ -27,9 +29,7 @@ pub async fn embed(mut request: AdmittedRequest) -> Result<Response, ApiError> {
     let Vectors { each, tokens } = Vectors::of(&mut request, &model, asked).await?;
 
     let heading = model.heading(request.stamp())?;
-    let is_small = each.len() <= FEW_VECTORS;
-    let write = move || Json(Embeddings::new(each, tokens, is_base64, heading)).into_response();
-    Ok(if is_small { write() } else { off_thread(write).await? })
+    respond(each.len(), move || Embeddings::new(each, tokens, is_base64, heading)).await
 }
 
 /// Order documents by how well they answer a query. `/v2/rerank` and `/rerank` are the same route.
@@ -44,4 +44,29 @@ pub async fn rerank(mut request: AdmittedRequest) -> Result<Json<Reranking>, Api
     let (asked, writer) = body.into_request(longest, request.state.truncates)?;
     let Vectors { each, tokens } = Vectors::of(&mut request, &model, asked).await?;
     Ok(Json(writer.whole(each.concat(), tokens, model.heading(request.stamp())?)))
+}
+
+/// Each text's label and probabilities, from a classifier. `/v1/classify` is the same route.
+#[utoipa::path(post, path = "/classify", tag = "classify", request_body = ClassifyBody, responses(
+    (status = OK, description = "The labels, in the order of the texts", body = Classifications),
+    ApiError,
+))]
+pub async fn classify(mut request: AdmittedRequest) -> Result<Response, ApiError> {
+    let body: ClassifyBody = request.parse().await?;
+    let model = request.choose(body.model.as_deref(), ModelKind::Classifier)?;
+    let asked = body.into_request(request.state.truncates)?;
+    let Vectors { each, tokens } = Vectors::of(&mut request, &model, asked).await?;
+
+    let (engine, heading, count) =
+        (model.encoder()?.clone(), model.heading(request.stamp())?, each.len());
+    respond(count, move || Classifications::new(each, engine.labels(), tokens, heading)).await
+}
+
+/// The JSON of an `answer` for `count` texts.
+async fn respond<T: Serialize>(
+    count: usize,
+    answer: impl FnOnce() -> T + Send + 'static,
+) -> Result<Response, ApiError> {
+    let write = move || Json(answer()).into_response();
+    Ok(if count <= FEW_VECTORS { write() } else { off_thread(write).await? })
 }

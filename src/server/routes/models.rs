@@ -30,7 +30,7 @@ pub struct ModelCard {
     /// An adapter's base.
     #[serde(skip_serializing_if = "Option::is_none")]
     parent: Option<String>,
-    /// `generator`, `embedder` or `reranker`.
+    /// `generator`, `embedder`, `reranker` or `classifier`.
     kind: String,
     /// The longest Sequence Length.
     max_model_len: usize,

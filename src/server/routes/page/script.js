@@ -500,7 +500,7 @@ function offerModels(generators) {
 // Offers the Models that generate, and the modes of the chosen Model. Returns the reason why no run can start, or null.
 async function listModels() {
   offerModels((await fetchJson("v1/models")).data.filter(({ kind }) => kind === "generator"));
-  if (!model) return "No Model here generates text. Call POST /v1/embeddings or /v1/rerank.";
+  if (!model) return "No Model here generates text. Call POST /v1/embeddings, /v1/rerank or /classify.";
   const { chat_template } = await fetchJson(`tokenizer_info?${new URLSearchParams({ model: model.id })}`);
   $("modes").hidden = !chat_template;
   $("mode").value = chat_template ? (work.mode ?? "Chat") : "Text";
