@@ -71,9 +71,8 @@ impl Encoder {
 
     /// The Token budget of a pass. A longer text is a [`LongText`].
     pub(crate) fn pass_rows(&self) -> usize {
-        // It takes more rows of a narrow encoder to outweigh each operation's fixed cost.
-        std::env::var("ROWS")
-            .map_or(self.common.backend.profile().prefill_alone.max(384), |x| x.parse().unwrap())
+        // Encoders are narrow, so it takes more rows to outweigh each operation's fixed cost.
+        self.common.backend.profile().prefill_alone.max(384)
     }
 
     fn layout(&self) -> CacheLayout {

@@ -197,11 +197,14 @@ impl<W: Widen> Attention<'_, W> {
         let Queries { vectors, seen, scale, .. } = self.queries;
         let (depth, last) = (vectors[0].len(), self.blocks.len() - 1);
         for tile in self.tiles {
-            for (r, vector) in vectors[tile.clone()].iter().enumerate() {
-                for (k, &value) in vector.iter().enumerate() {
-                    packed[tile.start * depth + k * tile.len() + r] = value;
+            let packed = &mut packed[tile.start * depth..][..tile.len() * depth];
+            with_height!(tile.len(), R => {
+                for (r, vector) in vectors[tile.clone()].iter().enumerate().take(R) {
+                    for (values, &value) in packed.as_chunks_mut::<R>().0.iter_mut().zip(*vector) {
+                        values[r] = value;
+                    }
                 }
-            }
+            });
         }
         for first in (0..=last).step_by(P) {
             let (mut keys, mut next): ([&[Line]; P], _) = ([&[]; P], [std::ptr::null(); P]);

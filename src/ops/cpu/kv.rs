@@ -16,7 +16,7 @@ use super::gate::gated;
 use super::memory::Buffer;
 use super::recurrence::Recurrent;
 use super::shared::{Shared, Unwritten};
-use super::simd::{LANES, Line};
+use super::simd::{LANES, Line, prefetch};
 use crate::error::{InferenceError, Result};
 use crate::ops::cache_layout::KvRegion;
 use crate::ops::reference::strict::gather;
@@ -215,6 +215,11 @@ impl PoolPass<'_> {
                 let [mut seen, mut passed] = [[0; MOST_QUERIES]; 2];
                 for (index, q) in numbers.clone().enumerate() {
                     vectors[index] = &qkv[at(qkv_width, q)..][..size];
+                    // The next task's queries are too far apart for the CPU to foresee.
+                    prefetch_head(
+                        vectors[index].as_ptr().wrapping_add(most / group * qkv_width),
+                        size,
+                    );
                     let Range { start, end } = visible(q);
                     (passed[index], seen[index]) = (start.saturating_sub(skipped), end - skipped);
                 }
@@ -299,6 +304,12 @@ impl PoolPass<'_> {
             }
         }
     }
+}
+
+/// Prefetches the `size` values from `start` on, which need not begin a cache line.
+#[inline(always)]
+fn prefetch_head(start: *const f32, size: usize) {
+    (0..=size).step_by(LANES).for_each(|at| prefetch(start.wrapping_add(at).cast()));
 }
 
 /// The nearest F16 values. One beyond F16's range becomes the largest, not infinity.

@@ -18,6 +18,9 @@ use super::stack::Stack;
 use crate::error::Result;
 use crate::ops::{Epilogue, Linear, LowRank, Matrix, Precision, Table, TokenMask, Weights, argmax};
 
+/// Consecutive positions share a panel of 16.
+const IDS_PER_TASK: usize = 16;
+
 /// A matrix's exact and quantised forms. At least one is present: [`Precision::Int8`] drops the exact one,
 /// and a quantised file has none.
 struct Forms<C> {
@@ -219,13 +222,19 @@ impl Table for StackTable {
 impl Table for Vectors {
     fn embed(&self, ids: &[u32], onto: Option<&Tensor>) -> Result<Tensor> {
         let [width, _] = self.forms.widths;
-        let mut rows = Vec::with_capacity(ids.len() * width);
-        for &id in ids {
-            match self.forms.pick(Weights::Exact) {
-                Form::Exact(exact) => rows.extend(exact.output(id as usize)),
-                Form::Copy(screen) => rows.extend(screen.output(id as usize)),
+        let (mut rows, form) = (vec![0.0; ids.len() * width], self.forms.pick(Weights::Exact));
+        self.forms.cpu.pool.for_chunks(&mut rows, IDS_PER_TASK * width, |task, rows| {
+            for (&id, row) in ids[task * IDS_PER_TASK..].iter().zip(rows.chunks_mut(width)) {
+                match form {
+                    Form::Exact(exact) => {
+                        row.iter_mut().zip(exact.output(id as usize)).for_each(|(out, x)| *out = x)
+                    }
+                    Form::Copy(screen) => {
+                        row.iter_mut().zip(screen.output(id as usize)).for_each(|(out, x)| *out = x)
+                    }
+                }
             }
-        }
+        });
         embedded(rows, width, onto)
     }
 

@@ -171,39 +171,60 @@ impl Output<'_> {
     /// # Safety
     /// No other thread may store the same rows of the same panel.
     #[inline(always)]
-    unsafe fn store<S: Simd>(&self, s: S, sums: &[Line], first_row: usize, panel: usize) {
+    unsafe fn store<S: Simd>(&self, s: S, sums: &mut [Line], first_row: usize, panel: usize) {
         let column = self.columns.start + panel * LANES;
         if column >= self.columns.end {
             return;
         }
         let count = LANES.min(self.columns.end - column);
         let Finish { row_scales, bias, update, activation, gate, residual } = self.finish;
-        for (row, sum) in (first_row..).zip(sums) {
-            let at = row * self.width + column;
-            let mut y = s.load(sum);
-            if let Some(scales) = row_scales {
-                y = s.mul(y, s.splat(scales[row]));
+        let (first, width) = (first_row * self.width + column, self.width);
+        // Each step is a loop of its own, so that no row has a branch and the rows' long chains overlap.
+        macro_rules! each_row {
+            (|$row:pat_param, $y:pat_param| $body:expr) => {
+                for ($row, sum) in sums.iter_mut().enumerate() {
+                    let $y = s.load(sum);
+                    *sum = s.line($body);
+                }
+            };
+        }
+        macro_rules! activate {
+            ($function:ident) => {
+                match gate {
+                    Some(gate) => each_row!(|row, y| s
+                        .mul(y, s.$function(s.load_or(&gate[first + row * width..], 0.0)))),
+                    None => each_row!(|_, y| s.$function(y)),
+                }
+            };
+        }
+        if let Some(scales) = row_scales {
+            each_row!(|row, y| s.mul(y, s.splat(scales[first_row + row])));
+        }
+        if let Some(bias) = bias {
+            let bias = s.load_or(&bias[column..], 0.0);
+            each_row!(|_, y| s.add(y, bias));
+        }
+        if let Some(update) = update {
+            each_row!(|row, y| s.add(y, s.load_or(&update[first + row * width..], 0.0)));
+        }
+        match activation {
+            Some(Activation::Gelu) => activate!(gelu),
+            Some(Activation::ErfGelu) => activate!(erf_gelu),
+            Some(Activation::Silu) => activate!(silu),
+            None => {}
+        }
+        if let Some(residual) = residual {
+            each_row!(|row, y| s.add(y, s.load_or(&residual[first + row * width..], 0.0)));
+        }
+        // SAFETY, for both loops: the caller's promise. With a constant count, a copy is one instruction.
+        if count == LANES {
+            for (row, sum) in sums.iter().enumerate() {
+                unsafe { self.values.write(first + row * width, sum, LANES) };
             }
-            if let Some(bias) = bias {
-                y = s.add(y, s.load_or(&bias[column..], 0.0));
+        } else {
+            for (row, sum) in sums.iter().enumerate() {
+                unsafe { self.values.write(first + row * width, sum, count) };
             }
-            if let Some(update) = update {
-                y = s.add(y, s.load_or(&update[at..], 0.0));
-            }
-            if let Some(activation) = activation {
-                let x = if let Some(gate) = gate { s.load_or(&gate[at..], 0.0) } else { y };
-                let active = match activation {
-                    Activation::Gelu => s.gelu(x),
-                    Activation::ErfGelu => s.erf_gelu(x),
-                    Activation::Silu => s.silu(x),
-                };
-                y = if gate.is_some() { s.mul(y, active) } else { active };
-            }
-            if let Some(residual) = residual {
-                y = s.add(y, s.load_or(&residual[at..], 0.0));
-            }
-            // SAFETY: the caller's promise.
-            unsafe { self.values.write(at, &s.line(y), count) };
         }
     }
 }
@@ -269,9 +290,9 @@ impl<W: Operand> Product<'_, W> {
                         unreachable!()
                     });
                 }
-                for (panel, sums) in (first..).zip(&sums) {
+                for (panel, sums) in (first..).zip(&mut sums) {
                     // SAFETY: each band and group belongs to one task.
-                    unsafe { self.out.store(s, &sums[..rows.len()], rows.start, panel) };
+                    unsafe { self.out.store(s, &mut sums[..rows.len()], rows.start, panel) };
                 }
             }
         }

@@ -43,7 +43,11 @@ pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
     for panel in panels {
         assert!(panel.len() * W::INPUTS_PER_LINE >= depth);
     }
-    let mut held = *sums;
+    let (mut held, mut starts) = (*sums, [0; R]);
+    for (r, start) in starts.iter_mut().enumerate() {
+        *start = start_of(r);
+    }
+    // Indices wrap, since in a build with overflow checks each check would push sums out of their registers.
     macro_rules! step {
         ($k:expr) => {
             let mut weights = [s.splat(0.0); P];
@@ -57,7 +61,9 @@ pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
             }
             for r in 0..R {
                 // SAFETY: as above.
-                let x = s.splat(unsafe { *values.as_ptr().add(start_of(r)).add($k * depth_step) });
+                let x = s.splat(unsafe {
+                    *values.as_ptr().add(starts[r]).add($k.wrapping_mul(depth_step))
+                });
                 for p in 0..P {
                     held[r][p] = s.fma(x, weights[p], held[r][p]);
                 }
@@ -66,7 +72,7 @@ pub(super) fn accumulate<S: Simd, W: Widen, const R: usize, const P: usize>(
     }
     for first in 0..depth / UNROLL {
         for k in 0..UNROLL {
-            let k = first * UNROLL + k;
+            let k = first.wrapping_mul(UNROLL).wrapping_add(k);
             step!(k);
         }
     }

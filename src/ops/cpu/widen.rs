@@ -97,6 +97,7 @@ pub(super) fn pack(format: Format, line: &mut Line, input: usize, values: &Line)
 }
 
 /// One `lane` of the values that [`pack`] put in.
+#[inline(always)]
 pub(super) fn unpack(format: Format, line: &Line, lane: usize, input: usize) -> f32 {
     match format {
         Format::F32 => line[lane],
