@@ -10,6 +10,8 @@ SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # Seeded weights in this Model's shape.
 QWEN3_5 = "Qwen3.5-0.8B"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
 TOOLS = Path(sys.executable).parent
 FOLDER = Path(sys.prefix) / "models"
 OPENVINO_FOLDER = FOLDER / "SmolLM2-360M-Instruct-openvino"
@@ -35,6 +37,23 @@ def gguf_file(model: str, precision: str) -> Path:
 
 def ctranslate2_folder(model: str) -> Path:
     return FOLDER / f"{Path(model).name}-ct2"
+
+
+def onnx_file(model: str) -> Path:
+    return FOLDER / f"{Path(model).name}.onnx"
+
+
+def write_onnx(model: str) -> None:
+    import torch
+    from transformers import AutoModel
+
+    ids = torch.full((2, 200), 5)
+    mask = torch.ones_like(ids)
+    mask[1, 150:] = 0
+    inputs, sizes = {"input_ids": ids, "attention_mask": mask}, {0: "texts", 1: "tokens"}
+    network = AutoModel.from_pretrained(model, attn_implementation="eager").eval()
+    shapes = dict.fromkeys(inputs, sizes)
+    torch.onnx.export(network, (), onnx_file(model), kwargs=inputs, dynamic_shapes=shapes)
 
 
 def write_gguf(model: str, forms: list[str]) -> None:
@@ -82,6 +101,9 @@ def main() -> None:
             write_gguf(model, forms)
             export(model)
             done.touch()
+    for model in (MPNET, MODERNBERT):
+        if not onnx_file(model).exists():
+            write_onnx(model)
 
 
 if __name__ == "__main__":

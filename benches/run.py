@@ -38,6 +38,8 @@ PARTS: dict[str, Callable[[], None]] = {
     "schemas": schemas.coverage,
     "tool-loop": tool_loop.tool_loop,
     "embedding": embedding.embedding,
+    "larger-encoders": embedding.larger_encoders,
+    "long-text": embedding.long_text,
     "adapters": adapters.adapters,
     "jobs": jobs.jobs,
     "job-memory": jobs.job_memory,

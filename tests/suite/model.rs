@@ -188,11 +188,7 @@ fn unsupported_or_mismatched_configurations_are_refused_by_name() {
     let table: &[(&str, Value, &[&str])] = &[
         ("model_type", json!("t5"), &["model_type \"t5\"", "gpt2"]),
         ("model_type", json!(null), &["model_type is missing"]),
-        (
-            "architectures",
-            json!(["GPT2ForTokenClassification"]),
-            &["GPT2ForTokenClassification"],
-        ),
+        ("architectures", json!(["GPT2ForTokenClassification"]), &["GPT2ForTokenClassification"]),
         ("activation_function", json!("relu"), &["activation_function \"relu\""]),
         ("add_cross_attention", json!(true), &["add_cross_attention"]),
         ("pruned_heads", json!({"0": [1]}), &["pruned_heads"]),
@@ -217,11 +213,7 @@ fn unsupported_or_mismatched_configurations_are_refused_by_name() {
 fn llama_options_that_are_not_supported_are_refused_by_name() {
     let table: &[(&str, Value, &[&str])] = &[
         ("model_type", json!("mixtral"), &["\"mixtral\"", "qwen3"]),
-        (
-            "architectures",
-            json!(["Qwen3ForTokenClassification"]),
-            &["Qwen3ForTokenClassification"],
-        ),
+        ("architectures", json!(["Qwen3ForTokenClassification"]), &["Qwen3ForTokenClassification"]),
         ("hidden_act", json!("gelu"), &["hidden_act \"gelu\""]),
         ("use_sliding_window", json!(true), &["use_sliding_window"]),
         ("layer_types", json!(["sliding_attention"]), &["sliding_attention"]),
