@@ -52,9 +52,9 @@ define conda_env
 	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge $(1)
 endef
 
-$(TOOLS)/e2e/ready: tests/e2e/requirements.txt
+$(TOOLS)/e2e/ready: tests/e2e/requirements.txt tests/e2e/overrides.txt
 	$(call conda_env,python=3.12 uv pytorch-cpu)
-	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --requirement $<
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --requirement $< --overrides tests/e2e/overrides.txt
 	touch $@
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)

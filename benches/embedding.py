@@ -123,13 +123,14 @@ def race(model: str, count: int, least: dict[str, float]) -> dict[str, float]:
                 runs[name, size] = partial(in_process, worker, partial(embed, model, size))
         speeds: dict[tuple[str, int], list[float]] = {key: [] for key in runs}
         waits: dict[str, list[float]] = {name: [] for name, _ in runs}
-        expected = runs[OURS, 0]([texts])[1]
+        expected = runs[TORCH, 16]([texts])[1]
+        difference = abs(runs[OURS, 0]([texts])[1] - expected).max()
         for _ in range(ROUNDS):
             for key, run in runs.items():
                 time.sleep(SETTLE_SECONDS)
                 waits[key[0]] += run(queries)[0]
                 [seconds], vectors = run([texts])
-                if abs(vectors - expected).max() > 1e-4:
+                if abs(vectors - expected).max() > 1e-3:
                     raise RuntimeError(f"{key[0]} gives other vectors")
                 speeds[key].append(len(texts) / seconds)
     best = {name: max(median(s) for key, s in speeds.items() if key[0] == name) for name in waits}
@@ -141,6 +142,7 @@ def race(model: str, count: int, least: dict[str, float]) -> dict[str, float]:
     table([Path(model).name, "Texts/s", "Ours ÷ this", "One query, ms"], rows)
     for name, ratio in least.items():
         target(f"times {name}", best[OURS] / best[name], least=ratio)
+    target(f"largest difference from {TORCH}, in millionths", 1e6 * difference, most=100)
     return wait
 
 

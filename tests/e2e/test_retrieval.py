@@ -1,7 +1,8 @@
-"""Embed, rerank and answer against one server, through the stock OpenAI clients."""
+"""Embed, rerank and answer against one server, through stock clients."""
 
 import re
 
+import cohere
 import openai
 import pytest
 from conftest import ROOT, serve
@@ -25,6 +26,24 @@ def test_the_manuals_langchain_example_finds_and_uses_the_right_note(url, capsys
     exec(code.replace("http://localhost:3000", url), names)
     assert len(names["found"]) == 3 and "Thursday" in names["best"]
     assert "Thursday" in capsys.readouterr().out
+
+
+def test_the_manuals_llamaindex_example_finds_and_uses_the_right_note(url, capsys):
+    code = re.findall(r"```python\n(.*?)```", PAGE, re.S)[1]
+    names = {}
+    exec(code.replace("http://localhost:3000", url), names)
+    [source] = names["answer"].source_nodes
+    assert "Thursday" in source.text and "Thursday" in capsys.readouterr().out
+
+
+def test_coheres_client_reranks(url):
+    documents = ["Rates rose.", "A cat sleeps on the sill.", "Dogs bark."]
+    for client in [cohere.ClientV2, cohere.Client]:
+        rerank = client(api_key="unused", base_url=url).rerank
+        best, second = rerank(
+            model="reranker", query="Where does the cat sleep?", documents=documents, top_n=2
+        ).results
+        assert best.index == 1 and best.relevance_score > second.relevance_score
 
 
 def test_openais_default_base64_has_the_bits_of_floats(url):

@@ -15,7 +15,8 @@ CHECKS = [
 
 
 def test_no_request_gets_a_5xx_or_an_undescribed_answer(tmp_path):
-    models = [f"--model={FIXTURES}/tiny/{name}" for name in ("llama", "bert", "xlm_reranker")]
+    names = ["llama", "bert", "qwen3_reranker", "modernbert_classifier"]
+    models = [f"--model={FIXTURES}/tiny/{name}" for name in names]
     with serve(tmp_path, *models) as url:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json"]
         command += ["--checks", ",".join(CHECKS), "--max-examples", "100", "--seed", "1"]
