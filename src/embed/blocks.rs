@@ -74,6 +74,7 @@ impl BlockPool {
         (self.longest / rows).ilog2()
     }
 
+    /// See [`KvNeeds::lanes`].
     fn lanes(&self) -> usize {
         self.needs.lanes.iter().max().map_or(1, |last| last + 1)
     }
@@ -97,7 +98,7 @@ impl BlockPool {
         }
     }
 
-    /// The slots of a text of `length` Tokens. The text starts after a computed `prefix`, and fills any other.
+    /// The slots of a text of `length` Tokens. The text skips a `prefix` that is computed, and otherwise computes it.
     pub fn place(&self, length: usize, prefix: Option<&Prefix>) -> (SlotMapping, Lease) {
         let (shared, prefix_blocks) =
             prefix.map_or((0, &[][..]), |prefix| (prefix.length, &prefix.blocks.blocks));

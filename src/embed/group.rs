@@ -22,7 +22,7 @@ pub(super) struct TextGroup {
     pub observer: Option<Box<dyn Fn(usize) + Send + Sync>>,
     pub permit: Permit,
     pub failure: Option<InferenceError>,
-    /// How many leading Tokens all the texts have in common, and none pools.
+    /// How many leading Tokens all the texts have in common, up to the first position that pooling reads.
     pub common: usize,
     pub prefix: Option<Prefix>,
     /// While a long text runs, the request's other texts wait.

@@ -61,7 +61,11 @@ impl Scheduler {
     /// Starts the requests that have room, and fails those that have lost their permit or waited too long.
     fn admit(&mut self) {
         let mut counts = HashMap::<Tenant, usize>::new();
-        self.running.iter().for_each(|one| *counts.entry(one.tenant().clone()).or_default() += 1);
+        // A request that waits behind a long text must not keep short requests out.
+        self.running
+            .iter()
+            .filter(|one| self.is_ready(one))
+            .for_each(|one| *counts.entry(one.tenant().clone()).or_default() += 1);
         let (mut waiting, most) = (std::mem::take(&mut self.waiting), self.max_batch);
         waiting.sort_by_cached_key(|group| self.shares.served(group.tenant()));
         for mut group in waiting {
@@ -228,8 +232,11 @@ mod tests {
     #[test]
     fn short_texts_and_long_ones_of_other_sizes_get_past_a_long_text() {
         let scheduler = &mut scheduler(64, None);
+        scheduler.max_batch = 8;
         let (first, _second) = (submit(scheduler, &[4000]), submit(scheduler, &[3000]));
         assert_eq!([next_pass(scheduler), next_pass(scheduler)], [[4000], [4000]]);
+        let _blocked = [3500; 6].map(|length| submit(scheduler, &[length]));
+        assert_eq!(next_pass(scheduler), [4000]);
         let _others = [7, 2000, 1000, 500, 250, 125].map(|length| submit(scheduler, &[length]));
         assert_eq!(
             Vec::from_iter((0..8).flat_map(|_| next_pass(scheduler))),

@@ -10,6 +10,9 @@ use crate::text::Tokenizer;
 
 const MOST_TEXTS: usize = 2048;
 
+/// A template's output is tokenized whole, so the query is tokenized again for each document.
+const MOST_REPEATED_BYTES: usize = 4 << 20;
+
 /// The most bytes that are read of a text, for each Token that it may have, and in any case. Whitespace and
 /// unknown words have few Tokens or none, so a text's bytes alone do not say that it is too long.
 const BYTES_A_TOKEN: usize = 64;
@@ -96,6 +99,14 @@ pub(super) fn check(
                 problem.into(),
                 config.input.longest,
             ));
+        }
+        let query = if let Inputs::Pairs { query, .. } = &request.inputs { query.len() } else { 0 };
+        if (query + instruction.text.len()) * count > MOST_REPEATED_BYTES {
+            let message = format!(
+                "the query and the instruction, once for each of {count} texts, are over {} MiB: split the request",
+                MOST_REPEATED_BYTES >> 20
+            );
+            return Err(InferenceError::invalid(field, message));
         }
         (prompt, shaping.special, shaping.template) = ("", template.overhead, Some(template));
     }
@@ -221,7 +232,7 @@ impl<'a> Shaping<'a> {
         InferenceError::too_long(self.field, problem, self.config.input.longest)
     }
 
-    /// Of a pair, the longer text is cut first, as in transformers.
+    /// Of a pair without a template, the longer text is cut first, as in transformers.
     fn fit(&self, index: usize, first: &Encoded, second: Option<&Encoded>) -> Result<EncoderInput> {
         let Self { tokenizer, config, vocabulary, .. } = self;
         let (a, b, room) =
@@ -235,6 +246,8 @@ impl<'a> Shaping<'a> {
             }
             None => tokenizer.frame(&first.ids[..a], second.map(|text| &text.ids[..b]))?,
             Some(template) => {
+                // The document is cut, as in sentence-transformers, but a query must leave it an eighth of the room.
+                let a = first.length().min(room - b.min(room / 8));
                 // Tokens can merge where a text meets the template, so only the rendered whole has the true length.
                 let is_cut = second.is_some() && a < first.length() && self.truncation.is_some();
                 let text = if is_cut { &tokenizer.decode(&first.ids[..a])? } else { &first.text };

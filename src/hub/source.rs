@@ -176,30 +176,32 @@ impl ModelSource {
         self.settle().map(|()| path)
     }
 
-    /// `None` if there is no `tokenizer.json`, as in most adapters.
-    pub fn tokenizer_files(&self, is_generator: bool) -> Result<Option<TokenizerFiles>> {
+    /// `None` if there is no Tokenizer, as in most adapters. `with_template` is for a Model that may use a chat template.
+    pub fn tokenizer_files(&self, with_template: bool) -> Result<Option<TokenizerFiles>> {
         let definition = match self.file("tokenizer.json")? {
             // Only a `tokenizer.json` says how added Tokens are matched.
-            None if !is_generator && !self.exists("added_tokens.json")? => self.file(VOCABULARY)?,
+            None if !with_template && !self.exists("added_tokens.json")? => {
+                self.file(VOCABULARY)?
+            }
             found => found,
         };
         let Some(definition) = definition else { return Ok(None) };
-        let named = |name| match is_generator {
+        let named = |name| match with_template {
             true => self.file_if_known(&format!("additional_chat_templates/{name}.jinja")),
             false => Ok(None),
         };
         Ok(Some(TokenizerFiles {
             definition,
             config: self.file("tokenizer_config.json")?,
-            chat_template: self.generator_file(CHAT_TEMPLATE, is_generator)?,
+            chat_template: self.template_file(CHAT_TEMPLATE, with_template)?,
             default_template: named("default")?,
             tool_use_template: named("tool_use")?,
         }))
     }
 
-    /// A file that only a generator reads. For an encoder it merely counts towards the fingerprint.
-    fn generator_file(&self, name: &str, is_generator: bool) -> Result<Option<PathBuf>> {
-        if is_generator { self.file(name) } else { self.file_if_known(name) }
+    /// A file that is read only `with_template`. Otherwise it merely counts towards the fingerprint.
+    fn template_file(&self, name: &str, with_template: bool) -> Result<Option<PathBuf>> {
+        if with_template { self.file(name) } else { self.file_if_known(name) }
     }
 
     pub(super) fn settle(&self) -> Result<()> {
@@ -207,13 +209,13 @@ impl ModelSource {
     }
 
     /// The weights are fetched last, so that cached weights show that the other files were looked for.
-    pub fn files(&self, is_generator: bool) -> Result<Files> {
+    pub fn files(&self, with_template: bool) -> Result<Files> {
         let remedy = "save the Tokenizer beside the weights with \
                       AutoTokenizer.from_pretrained(...).save_pretrained(folder)";
-        let tokenizer = self.tokenizer_files(is_generator)?;
+        let tokenizer = self.tokenizer_files(with_template)?;
         let files = Files {
             tokenizer: tokenizer.ok_or_else(|| self.lacks("tokenizer.json", remedy))?,
-            generation_config: self.generator_file(GENERATION_CONFIG, is_generator)?,
+            generation_config: self.template_file(GENERATION_CONFIG, with_template)?,
             weights: self.weights()?,
         };
         self.settle().map(|()| files)

@@ -108,7 +108,7 @@ impl Task {
         let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
         let classifies = classes.iter().any(|class| class.ends_with(CLASSIFIER_CLASS));
         let family: String = config.get("model_type")?.unwrap_or_default();
-        // A `GPT2Model` has always been taken with its tied head.
+        // GPT-2's classes all end in `Model`, and generate with the tied head.
         let is_bare = |class: &String| family != "gpt2" && class.ends_with("Model");
         let generates = is_decoder && !classifies && !classes.iter().any(is_bare);
         let found = if generates { source.file_if_known(MODULES) } else { source.file(MODULES) }?;

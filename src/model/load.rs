@@ -317,7 +317,16 @@ impl ModelSources {
         let description = self.describe()?;
         let kind = description.task.kind;
         if kind != ModelKind::Generator {
-            return Err(self.wrong_kind(kind, &format!("which generates no text: {RunAsEncoder}")));
+            let is_by_name =
+                description.task.is_qwen3_reranker && description.task.modules.is_none();
+            let other = if is_by_name {
+                ". Its name decides that: to generate, load a copy with another name"
+            } else {
+                ""
+            };
+            return Err(
+                self.wrong_kind(kind, &format!("which generates no text: {RunAsEncoder}{other}"))
+            );
         }
         let Loaded {
             common, mut backbone, mut tokenizer, checkpoint, config, contents, loras, ..

@@ -109,7 +109,7 @@ impl PoolingConfig {
             (this.pooler, this.dimensions) = (Pooler(vec![PoolingMode::Last]), 1);
         }
         if task.is_qwen3_reranker {
-            // The name can change the template, and so counts towards the fingerprint.
+            // An extra entry, so that the fingerprint differs from that of the same files under another name.
             this.paths.push(None);
         }
         Ok(this)

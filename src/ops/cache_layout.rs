@@ -34,7 +34,7 @@ pub(crate) struct CacheLayout {
 /// What a sequence needs beside table 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct BlockDemand {
-    /// In a layout [`by_layer`](CacheLayout::by_layer) these have no window, and nothing here counts their blocks.
+    /// Tables beyond table 0. They are for layers with a window, except in a layout [`by_layer`](CacheLayout::by_layer).
     pub windowed_tables: usize,
     /// The longest window of the layers in those tables.
     pub window: usize,

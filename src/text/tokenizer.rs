@@ -145,6 +145,10 @@ impl Tokenizer {
     ) -> Result<Config> {
         let settings = settings(files)?;
         tokenizer_class::follow(&mut self.inner, config, &settings)?;
+        if files.definition.ends_with(VOCABULARY) && self.inner.get_pre_tokenizer().is_none() {
+            let problem = "this Model's Tokenizer is not BERT's, and needs a tokenizer.json: save one with save_pretrained()";
+            return Err(file_error(&files.definition, problem));
+        }
         let extra = settings.get::<Value>("extra_special_tokens")?.unwrap_or_default();
         let named = settings.entries().filter(|(name, _)| name.ends_with("_token"));
         for (name, token) in named.chain(extra.as_object().into_iter().flatten()) {

@@ -30,8 +30,9 @@ pub(super) fn architecture(config: &Config) -> Result<Architecture> {
     let attention_bias = is_set("attention_bias")?;
     let mut bert = Architecture {
         inner: config.size(&["intermediate_size"], 1152)?,
-        activation: match gelu(config, "hidden_activation")? {
-            Activation::ErfGelu => Activation::ErfGeGlu,
+        activation: match config.get::<String>("hidden_activation")?.as_deref() {
+            Some("silu" | "swish") => Activation::SwiGlu,
+            _ if gelu(config, "hidden_activation")? == Activation::ErfGelu => Activation::ErfGeGlu,
             _ => Activation::GeGlu,
         },
         norm: if is_set("norm_bias")? { NormKind::Layer } else { NormKind::UnbiasedLayer },

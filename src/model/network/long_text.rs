@@ -30,7 +30,7 @@ struct Chunk {
     angles: Vec<Vec<f32>>,
     /// The next layer's input. `None` before the first layer.
     x: Option<Tensor>,
-    /// From a step that only stored.
+    /// The projections of a step that only stored, kept for the step that attends.
     projected: Option<Projected>,
 }
 
