@@ -7,13 +7,15 @@ const STOPPED = "Stopped.", LEFT = "Stopped, because the page was reloaded or le
 // This page's label for each API field.
 const NAMES = {
   max_tokens: "Max Tokens", temperature: "Temperature", seed: "Seed", prompt: "The Prompt", messages: "The chat",
-  structured_outputs: "The JSON Schema",
+  structured_outputs: "The JSON Schema", state: "The text",
 };
 
 // The Model's card from /v1/models, the current run's AbortController, and the reason why no run can start.
 let model = null, running = null, obstacle = UNREACHABLE;
 
 const mode = () => $("mode").value;
+// questions.js has the rest of this mode.
+const isAsking = () => mode() === "Questions";
 const plural = (count, thing) => `${count} ${thing}${count === 1 ? "" : "s"}`;
 const joined = (pieces) => pieces.map(({ text }) => text).join("");
 const content = ({ pieces }) => joined(pieces.filter(({ isReasoning }) => !isReasoning));
@@ -249,19 +251,29 @@ function showTurn(turn) {
 function showGist() {
   const isChat = mode() === "Chat", isSet = (id) => $(id).value.trim();
   const gist = [mode(), isChat && isSet("system") && "system message", isSet("schema") && "JSON Schema", isSet("seed") && "seed"];
-  $("gist").textContent = gist.filter(Boolean).join(", ");
+  $("gist").textContent = isAsking() ? mode() : gist.filter(Boolean).join(", ");
+}
+
+function showAction() {
+  $("go").textContent = running ? "Stop" : isAsking() ? "Ask" : "Generate";
 }
 
 // Draws the current mode's controls and turns, and the earlier results.
 function render() {
-  const isChat = mode() === "Chat", { sample, temperature } = MODES[mode()];
+  const isChat = mode() === "Chat", { sample, temperature } = isAsking() ? { sample: SAMPLE_TEXT } : MODES[mode()];
   select(null);
   showGist();
+  showAction();
+  $("asking").hidden = !isAsking();
+  $("prompt-label").textContent = isAsking() ? "Text to ask about" : "Prompt";
+  for (const part of document.querySelectorAll(".generating")) part.hidden = isAsking();
+  // A wrong value in a hidden field would otherwise block the form.
+  for (const field of document.querySelectorAll(".generating input")) field.disabled = isAsking();
   $("restart").hidden = $("system-box").hidden = !isChat;
   $("temperature").placeholder = temperature ?? "Model's own";
   if (!("prompt" in work.fields) && $("prompt").value !== sample) $("prompt").value = sample;
   $("output").replaceChildren();
-  for (const turn of work[mode()]) {
+  for (const turn of isAsking() ? [] : work[mode()]) {
     const box = add($("output"), "div", "", "turn");
     if (isChat) add(box, "div", turn.asked, "user");
     const answer = add(box, "div", isChat ? "" : turn.asked, "answer");
@@ -273,12 +285,12 @@ function render() {
   // If the chosen Model cannot chat, the chat is shown among the earlier results.
   const earlier = [...($("modes").hidden && !isChat ? transcript("Chat") : []), ...work.earlier];
   for (const text of earlier) add($("results"), "div", text);
-  $("earlier").hidden = !earlier.length;
+  $("earlier").hidden = isAsking() || !earlier.length;
   $("earlier").firstChild.textContent = plural(earlier.length, "earlier result");
 }
 
 function follow() {
-  if (isFollowing) $("sheet").scrollTop = $("sheet").scrollHeight;
+  if (isFollowing && !isAsking()) $("sheet").scrollTop = $("sheet").scrollHeight;
   placeTip();
 }
 
@@ -426,10 +438,11 @@ function begin(name, asked, author) {
 // Requests an answer and shows it as it streams. `run` gets the turn and the meter, so the caller has them after an error.
 async function answer(run, signal) {
   const asked = (work.fields.prompt = $("prompt").value), schema = $("schema").value.trim();
-  const warning = schema && checkSchema(schema);
+  const isForQuestions = isAsking(), warning = !isForQuestions && schema && checkSchema(schema);
   // Since the last poll, the user may have typed a key, or the server may have been restarted with another Model.
   await new Promise((resolve, reject) => refresh(true).then(resolve, (signal.onabort = reject)));
   if (obstacle) throw new Error(obstacle);
+  if (isForQuestions || isAsking()) return decide(asked, signal);
   const name = mode(), card = model, { path, body, read } = MODES[name], sent = { ...settings(name), ...body(asked) };
   const meter = (run.meter = new Meter());
   const response = await call(path, { body: sent, signal }).catch(async (error) => {
@@ -461,8 +474,8 @@ async function answer(run, signal) {
 
 async function generate() {
   const { signal } = (running = new AbortController()), run = { turn: null, meter: null };
-  $("go").textContent = "Stop";
-  say("Waiting for the first Token…");
+  showAction();
+  say(isAsking() ? "Waiting for the answers…" : "Waiting for the first Token…");
   $("status").ariaBusy = true;
   const { verdict, note, hasFailed = false } = await answer(run, signal).then(
     (note) => ({ verdict: "Done.", note }),
@@ -472,7 +485,7 @@ async function generate() {
   running.abort();
   running = null;
   $("status").ariaBusy = false;
-  $("go").textContent = "Generate";
+  showAction();
   if (!run.turn) return say(note, hasFailed);
   showTurn(Object.assign(run.turn, { note, hasFailed }));
   say(sentences(verdict, `${run.meter}`, !save() && "The browser cannot store this answer, so a reload would lose the answer."), hasFailed);
@@ -611,9 +624,14 @@ onbeforeunload = () => void running?.abort(LEFT);
 // A phone may drop a hidden page without another event.
 onpagehide = document.onvisibilitychange = save;
 
+function watch() {
+  refresh().then(() => setTimeout(watch, obstacle ? 1000 : 3000));
+}
+
 WIDE.onchange();
 restore();
-render();
-(function watch() {
-  refresh().then(() => setTimeout(watch, obstacle ? 1000 : 3000));
-})();
+// The first drawing waits for questions.js, which follows this file in the same script.
+queueMicrotask(() => {
+  render();
+  watch();
+});
