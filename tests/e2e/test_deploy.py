@@ -145,6 +145,28 @@ def test_the_pod_is_confined_and_gets_time_to_drain():
     assert pod["terminationGracePeriodSeconds"] > delay + 60
 
 
+def test_the_indexed_job_fits_the_schemas_and_is_confined_like_the_chart():
+    document = yaml.safe_load((ROOT / "deploy/job.yaml").read_text())
+    kubernetes_validate.validate(document, "1.37", strict=True)
+    job, served = document["spec"], spec(render(), "Deployment")["template"]["spec"]
+    pod = job["template"]["spec"]
+    [shard], [server] = pod["containers"], served["containers"]
+    for setting in ("securityContext", "enableServiceLinks", "automountServiceAccountToken"):
+        assert pod[setting] == served[setting]
+    for setting in ("image", "securityContext"):
+        assert shard[setting] == server[setting]
+
+    flags = dict(flag.split("=") for flag in shard["args"])
+    assert flags["--shard"] == f"$(JOB_COMPLETION_INDEX)/{job['completions']}"
+    assert "$(JOB_COMPLETION_INDEX)" in flags["--output"]
+    # The API server refuses FailIndex without these three, which the schemas do not check.
+    assert job["completionMode"] == "Indexed" and pod["restartPolicy"] == "Never"
+    assert job["backoffLimitPerIndex"] > 0
+    bad_input = {"containerName": shard["name"], "operator": "In", "values": [2]}
+    assert {"action": "FailIndex", "onExitCodes": bad_input} in job["podFailurePolicy"]["rules"]
+    assert "maxFailedIndexes" not in job
+
+
 def test_a_canary_shares_traffic_but_not_metrics():
     stable, canary = render(EVERYTHING), render(EVERYTHING + ",canaryOf=llm", "new")
 
