@@ -9,6 +9,7 @@ from pathlib import Path
 
 import adapters
 import baseline
+import decisions
 import embedding
 import fairness
 import gguf_race
@@ -40,6 +41,7 @@ PARTS: dict[str, Callable[[], None]] = {
     "embedding": embedding.embedding,
     "larger-encoders": embedding.larger_encoders,
     "long-text": embedding.long_text,
+    "decisions": decisions.decisions,
     "adapters": adapters.adapters,
     "jobs": jobs.jobs,
     "job-memory": jobs.job_memory,
