@@ -28,7 +28,7 @@ fn hash(variant: &str) -> u64 {
 fn a_vector_is_the_same_bits_in_any_batch_and_on_every_machine() {
     let hashes = ["bert", "roberta", "xlm_reranker"].map(hash);
     assert_eq!(hashes, [5_730_907_739_906_861_594, 15_237_734_973_632_221_664, 3_224_777_534]);
-    assert_eq!(LONG.map(hash).into_iter().fold(0, u64::wrapping_add), 0);
+    assert_eq!(LONG.map(hash).into_iter().fold(0, u64::wrapping_add), 14_204_126_366_888_625_707);
 }
 
 #[test]
