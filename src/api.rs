@@ -3,6 +3,7 @@
 pub mod classify;
 pub mod clock;
 pub mod conversation;
+pub mod decisions;
 pub mod dialect;
 pub mod embed;
 pub mod error;

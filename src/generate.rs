@@ -1,6 +1,7 @@
 //! The coordinator: a thread that owns the Model and turns requests into Generations.
 
 mod allowance;
+mod deciding;
 mod event;
 mod grammar;
 mod options;
@@ -16,12 +17,16 @@ mod tests;
 mod validate;
 mod wakeup;
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use sha2::{Digest, Sha256};
+
 pub use self::allowance::Allowance;
+use self::deciding::Deciders;
 pub use self::event::{Event, FinishReason, Generation, Progress, Reply, Response, TokenLogprob};
 pub use self::grammar::structured::StructuredOutput;
 pub use self::options::{Drafts, EngineOptions};
@@ -37,9 +42,10 @@ use self::speculation::policy::SpeculationPolicy;
 use self::speculation::warmup::QuantizeQueue;
 use self::validate::Validator;
 use self::wakeup::Wakeup;
+use crate::decision::{Decision, DecisionReader, DecisionRequest};
 use crate::error::Remedy::AdapterOption;
 use crate::error::{InferenceError, Result};
-use crate::model::{Model, Output};
+use crate::model::{DecisionConfig, Model, Output};
 use crate::ops::{GpuMemory, KvStore, Weights};
 use crate::runtime::{EngineHandle, ModelFacts, Seat, Tenant};
 
@@ -58,6 +64,7 @@ pub struct Engine {
     handle: EngineHandle,
     inbox: Inbox,
     validator: Arc<Validator>,
+    deciders: Arc<Deciders>,
     drafts: Drafts,
     gpu_memory: Option<GpuMemory>,
     /// The number of the adapter that this handle's requests get.
@@ -81,6 +88,7 @@ impl Engine {
         let layout = model.cache_layout(!options.kv_cache);
         let pool = options.kv_pool(&model, &layout)?;
         let validator = Arc::new(Validator::new(&model, &options, pool.tokens));
+        let deciders = Arc::new(Deciders::of(&model));
         let facts = ModelFacts {
             device: model.device(),
             tokenizer: Arc::clone(model.tokenizer()),
@@ -102,7 +110,7 @@ impl Engine {
         };
         let handle = EngineHandle::spawn(facts, load, set_up, EngineCore::run)?;
         let adapters = adapters.into();
-        Ok(Self { handle, inbox, validator, drafts, gpu_memory, adapter, adapters })
+        Ok(Self { handle, inbox, validator, deciders, drafts, gpu_memory, adapter, adapters })
     }
 
     /// A handle to the same Engine whose requests get the [`Adapter`](crate::Adapter) of this `name`. Requests
@@ -160,6 +168,43 @@ impl Engine {
         request.check_without_model(&self.validator.options)?;
         request.params.adapter = self.adapter;
         Prepared::new(request, choices, &self.validator, self.admit()?, &self.inbox)
+    }
+
+    /// As [`prepare`](Self::prepare), with a sequence for each question. The reader takes their [`Event::Labels`].
+    pub fn prepare_decisions(
+        &self,
+        request: DecisionRequest,
+    ) -> Result<(Prepared, DecisionReader)> {
+        let (request, reader) = self.deciders.request(request, self.adapter, &self.validator)?;
+        Ok((self.prepare(request, 1)?, reader))
+    }
+
+    /// Answers each question of the `request`, in order. The state is computed once, if the prefix cache is on.
+    pub fn decide(&self, request: DecisionRequest) -> Result<Vec<Decision>> {
+        let (prepared, reader) = self.prepare_decisions(request)?;
+        let mut decisions = BTreeMap::new();
+        for next in prepared.start()? {
+            if let (index, Event::Labels { logits }) = next? {
+                decisions.insert(index, reader.read(index, &logits)?);
+            }
+        }
+        Ok(decisions.into_values().collect())
+    }
+
+    /// A hash of the checkpoint's `decision.json` and decision template, which its fingerprint does not cover.
+    pub fn decision_fingerprint(&self) -> Result<String> {
+        let config = &self.deciders.prompter(self.adapter, &self.validator)?.config;
+        let DecisionConfig {
+            labels,
+            temperature,
+            template,
+            is_false_first,
+            escapes_itself,
+            adapter: _,
+        } = config;
+        let settings =
+            serde_json::json!([labels, temperature, template, is_false_first, escapes_itself]);
+        Ok(hex::encode(&Sha256::digest(settings.to_string())[..8]))
     }
 
     /// Runs `request` and waits for the whole answer.

@@ -15,6 +15,7 @@
 
 #![warn(missing_docs)]
 
+mod decision;
 mod embed;
 mod error;
 mod generate;
@@ -24,6 +25,9 @@ mod ops;
 mod runtime;
 mod text;
 
+pub use decision::{
+    Calibration, Decision, DecisionReader, DecisionRequest, Question, QuestionKind,
+};
 pub use embed::{Classification, EncodeRequest, EncoderEngine, EncoderOptions, PreparedTexts};
 pub use error::{InferenceError, Remedy, Result};
 pub use generate::{

@@ -3,6 +3,7 @@
 mod architecture;
 mod common;
 mod contents;
+mod decision_config;
 mod encoder;
 mod families;
 mod fingerprint;
@@ -27,6 +28,7 @@ use std::sync::Arc;
 use std::thread::available_parallelism;
 
 pub(crate) use self::architecture::Limits;
+pub(crate) use self::decision_config::DecisionConfig;
 pub use self::encoder::Encoder;
 pub(crate) use self::encoder::KvNeeds;
 pub(crate) use self::generation_config::RecommendedSampling;

@@ -19,6 +19,7 @@ LAYERS = [
     {"service", "logging"},
     {"api"},
     {"generate", "embed"},
+    {"decision"},
     {"model"},
     {"runtime"},
     {"text"},

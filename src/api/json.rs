@@ -11,7 +11,8 @@ use vllm_inferencer::{InferenceError, Result};
 const MOST_CONTAINERS: usize = 1 << 15;
 
 /// Fields that a template prints, where 3.0 and 3 are different Prompts.
-const VERBATIM: [&str; 4] = ["messages", "tools", "documents", "chat_template_kwargs"];
+const VERBATIM: [&str; 7] =
+    ["messages", "tools", "documents", "chat_template_kwargs", "state", "questions", "data"];
 
 /// The fields that a body's type does not have.
 pub type Rest = Map<String, Value>;

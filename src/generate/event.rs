@@ -111,6 +111,12 @@ pub enum Event {
         /// Its id.
         id: u32,
     },
+    /// A question's whole answer, for a [`DecisionReader`](crate::DecisionReader).
+    #[non_exhaustive]
+    Labels {
+        /// One for each of the question's labels.
+        logits: Vec<f32>,
+    },
 }
 
 /// One Token's place in the Model's own distribution, before any bias, penalty, temperature or filter.

@@ -127,6 +127,17 @@ impl OutputProcessor {
         self.say(&piece, false)
     }
 
+    /// Sends the logits of a question's labels, which were read at this `position`.
+    pub fn send_labels(
+        &self,
+        logits: Option<&[f32]>,
+        position: usize,
+    ) -> Result<(), InferenceError> {
+        let logits = logits.filter(|all| all.iter().all(|logit| logit.is_finite()));
+        self.send(Event::Labels { logits: logits.ok_or_else(|| not_finite(position))?.into() });
+        Ok(())
+    }
+
     /// Sends the text that is sure to come before any stop string. True if a stop string has come.
     fn say(&mut self, piece: &str, last: bool) -> bool {
         let (text, stopped) = self.stops.push(&self.params.stop, piece, last);

@@ -57,6 +57,7 @@ impl Prepared {
     ) -> Result<Self> {
         let mut prompts = validator.check(request.prompts, request.params, permit.tenant())?;
         bound_entries(&mut prompts, choices)?;
+        note_shared_start(&mut prompts);
         Ok(Self { inbox: inbox.clone(), permit, prompts, choices, observer: None, allowance: None })
     }
 
@@ -164,6 +165,17 @@ impl Prepared {
         let Self { inbox, permit, prompts, choices, observer, allowance } = self;
         let caller = Caller { events, observer, allowance, wakeup: inbox.wakeup };
         Ok((SequenceGroup::new(prompts, choices, caller, permit)?, generation))
+    }
+}
+
+/// A long question runs before the next is queued, and must leave a snapshot where they part.
+fn note_shared_start(checked: &mut [ValidatedRequest]) {
+    let common = |pair: &[ValidatedRequest]| {
+        pair[0].prompt.ids.iter().zip(&pair[1].prompt.ids).take_while(|(a, b)| a == b).count()
+    };
+    if checked[0].labels.is_some() {
+        let shared = checked.windows(2).map(common).min().unwrap_or(0);
+        checked.iter_mut().for_each(|one| one.shared_start = shared);
     }
 }
 

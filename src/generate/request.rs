@@ -93,6 +93,8 @@ pub(super) struct SamplingParams {
     pub echo: bool,
     /// How many of an echoed Prompt's first Tokens get no score.
     pub unscored: usize,
+    /// For decisions: each Prompt's labels, whose logits are its whole answer.
+    pub labels: Vec<Arc<[u32]>>,
     /// The adapter's number in the Model.
     pub adapter: Option<usize>,
 }

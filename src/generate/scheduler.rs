@@ -305,7 +305,7 @@ impl Scheduler {
         }
         let (length, prompt_end) =
             (next.tokens.len(), next.prompt_length().saturating_sub(PROMPT_TAIL));
-        let first_turn = next.first_turn_end();
+        let (first_turn, shared) = (next.first_turn_end(), next.shared_start().min(prompt_end));
         while let Some(lacking) = self.lack(&mut hit.cache, length) {
             if self.running.is_empty() && !hit.to_copy.is_empty() {
                 // The pool cannot hold both the snapshot and its copy.
@@ -326,7 +326,8 @@ impl Scheduler {
         // A snapshot is due where this Prompt parts from an earlier one, after any system message, and at its end.
         let is_due =
             |due: &usize| has_states && self.prefixes.is_some() && *due >= cache.len() + BLOCK_SIZE;
-        let snapshots_due = [matched, first_turn, prompt_end].into_iter().filter(is_due).collect();
+        let snapshots_due =
+            [matched, first_turn, shared, prompt_end].into_iter().filter(is_due).collect();
         self.running
             .extend(self.waiting.remove(at).map(|sequence| sequence.started(cache, snapshots_due)));
         true

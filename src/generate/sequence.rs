@@ -275,6 +275,10 @@ impl Sequence {
         self.request.prompt.ids.len()
     }
 
+    pub fn shared_start(&self) -> usize {
+        self.request.shared_start
+    }
+
     /// Where the Prompt has its first end Token, which in a chat closes the first message. 0 if it has none.
     pub fn first_turn_end(&self) -> usize {
         let ValidatedRequest { prompt, end_tokens, .. } = &self.request;

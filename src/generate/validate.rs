@@ -38,6 +38,10 @@ pub(super) struct ValidatedRequest {
     pub params: Arc<SamplingParams>,
     pub reply: Arc<ReplyFormat>,
     pub grammar: Option<Arc<Compilation>>,
+    /// See [`SamplingParams::labels`].
+    pub labels: Option<Arc<[u32]>>,
+    /// For decisions: how many first Tokens the Prompts of all questions share. Otherwise 0.
+    pub shared_start: usize,
     /// The end-of-text Tokens. In a chat the Tokenizer's own end Token is among them.
     pub end_tokens: Arc<[u32]>,
     /// The context, which scoring a choice's labels may use beyond Max Tokens.
@@ -141,13 +145,18 @@ impl Validator {
             .token_lists()
             .into_iter()
             .try_for_each(|(name, ids)| self.require_known(name, ids))?;
+        self.require_known("model", params.labels.iter().flat_map(|ids| ids.iter()))?;
         let params = Arc::new(params);
         let mut last: Option<(Arc<ReplyFormat>, _)> = None;
-        let mut check = |prompt| {
+        let mut check = |prompt, labels: Option<Arc<[u32]>>| {
             let is_chat = matches!(prompt, Prompt::Chat(_));
             let end_tokens =
                 Arc::clone(if is_chat { &self.chat_end_tokens } else { &self.end_tokens });
-            let (prompt, reply) = self.encode(prompt, &params)?;
+            let (mut prompt, reply) = self.encode(prompt, &params)?;
+            if labels.is_some() {
+                // A response would repeat the state for each question.
+                prompt.text = String::new();
+            }
             let max_tokens = self.max_tokens(prompt.ids.len(), params.length)?;
             // The Prompts of a request nearly always have one grammar, which may be large.
             let (reply, grammar) = match last.take().filter(|(known, _)| **known == reply) {
@@ -165,6 +174,8 @@ impl Validator {
                 prompt: Arc::new(prompt),
                 reply,
                 grammar,
+                labels,
+                shared_start: 0,
                 end_tokens,
                 context: self.context(),
                 params: Arc::clone(&params),
@@ -174,13 +185,15 @@ impl Validator {
             })
         };
         let count = prompts.len();
-        let numbered = |(index, prompt)| match check(prompt) {
-            Err(InferenceError::InvalidInput { param, code, message }) if count > 1 => {
-                let message = format!("{message} (the Prompt at index {index})");
-                Err(InferenceError::InvalidInput { param, code, message })
-            }
-            outcome => outcome,
-        };
+        let numbered =
+            |(index, prompt): (usize, _)| match check(prompt, params.labels.get(index).cloned()) {
+                Err(InferenceError::InvalidInput { param, code, message }) if count > 1 => {
+                    let noun = if params.labels.is_empty() { "Prompt" } else { "question" };
+                    let message = format!("{message} (the {noun} at index {index})");
+                    Err(InferenceError::InvalidInput { param, code, message })
+                }
+                outcome => outcome,
+            };
         prompts.into_iter().enumerate().map(numbered).collect()
     }
 
@@ -289,7 +302,7 @@ impl Validator {
     }
 
     /// Encoding megabytes takes seconds, so a `text` that cannot fit is refused by its size or its start.
-    fn require_fitting(&self, text: &str) -> Result<()> {
+    pub fn require_fitting(&self, text: &str) -> Result<()> {
         let (bytes, context) = (text.len(), self.context());
         if bytes > context && bytes > context * self.tokenizer.longest_token() {
             let limit = self.describe_context();

@@ -300,7 +300,7 @@ impl ModelSource {
     }
 
     /// Whether the Model has the file, if that is known without a request for the file.
-    fn has(&self, name: &str) -> Option<bool> {
+    pub fn has(&self, name: &str) -> Option<bool> {
         match self {
             Self::Folder(_) => Some(self.local_file(name).is_some()),
             Self::Hub(repository) => repository.has(name),

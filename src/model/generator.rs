@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::architecture::Limits;
 use super::common::Common;
+use super::decision_config::DecisionConfig;
 use super::fingerprint::Origin;
 use super::generation_config::RecommendedSampling;
 use super::network::backbone::Backbone;
@@ -28,6 +29,8 @@ pub struct Model {
     pub(super) head: LmHead,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) recommended_sampling: RecommendedSampling,
+    /// The Model's, and then each adapter's.
+    pub(crate) decision_configs: Vec<Result<DecisionConfig>>,
     /// Indexed by [`SequenceInput::adapter`].
     pub(super) adapters: Vec<Adapter>,
     /// Whether the Model was named by an adapter. That adapter comes first, and is the default for requests.

@@ -9,6 +9,7 @@ use std::thread;
 use super::architecture::Architecture;
 use super::common::Common;
 use super::contents::Contents;
+use super::decision_config::DecisionConfig;
 use super::encoder::Encoder;
 use super::families;
 use super::fingerprint::Origin;
@@ -249,6 +250,9 @@ impl ModelSources {
             self.repair()?;
             contents.checkpoint(&mut architecture)?;
             contents.tokenizer()?;
+            if task.kind == ModelKind::Generator {
+                self.decision_configs();
+            }
             Ok(match contents {
                 Contents::Gguf(paths, _) => paths[0].clone(),
                 _ if self.is_adapter => {
@@ -299,6 +303,17 @@ impl ModelSources {
         let (name, turns) = (self.name.clone(), Arc::clone(turns));
         let common = Common { name, backend, origin, share, turns };
         Ok(Loaded { common, backbone, tokenizer, checkpoint, config, task, contents, loras })
+    }
+
+    /// The Model's settings for decisions, and then each adapter's, which by default are the Model's.
+    fn decision_configs(&self) -> Vec<Result<DecisionConfig>> {
+        // A GGUF file is a whole Model, whatever lies beside it.
+        let own = if self.gguf.is_some() { Ok(None) } else { DecisionConfig::read(&self.base) }
+            .map(Option::unwrap_or_default);
+        let of_adapter = |adapter: &NamedAdapter<ModelSource>| {
+            DecisionConfig::read(&adapter.location)?.map_or_else(|| own.clone(), Ok)
+        };
+        [own.clone()].into_iter().chain(self.adapters.iter().map(of_adapter)).collect()
     }
 
     /// The `backend` as it runs a quantised file.
@@ -364,6 +379,7 @@ impl ModelSources {
             head,
             end_tokens,
             recommended_sampling,
+            decision_configs: self.decision_configs(),
             adapters,
             is_adapter: self.is_adapter,
         })
@@ -373,7 +389,8 @@ impl ModelSources {
         let description = self.describe()?;
         let Description { config, architecture, task, .. } = &description;
         if task.kind == ModelKind::Generator {
-            let remedy = "not an encoder: name one, such as sentence-transformers/all-MiniLM-L6-v2";
+            let remedy = "not an encoder: name one, such as sentence-transformers/all-MiniLM-L6-v2 to embed, or \
+                          distilbert/distilbert-base-uncased-finetuned-sst-2-english to classify";
             return Err(self.wrong_kind(ModelKind::Generator, remedy));
         }
         let mut pooling = PoolingConfig::read(&self.base, config, architecture, task)?;

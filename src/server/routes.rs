@@ -37,6 +37,7 @@ fn operation_of(route: &str) -> Option<&'static str> {
         "/v1/embeddings" => Some("embeddings"),
         "/v1/rerank" | "/v2/rerank" | "/rerank" => Some("rerank"),
         "/classify" | "/v1/classify" => Some("classify"),
+        "/v1/systemone" | "/v1/decisions" => Some("decide"),
         _ => None,
     }
 }
@@ -50,6 +51,8 @@ fn operation_of(route: &str) -> Option<&'static str> {
         health::metrics,
         generate::complete,
         generate::chat,
+        generate::system_one,
+        generate::decide,
         encode::embed,
         encode::rerank,
         encode::classify,
@@ -75,6 +78,8 @@ pub fn router(
         .route("/generate", post(generate::generate))
         .route("/v1/completions", post(generate::complete))
         .route("/v1/chat/completions", post(generate::chat))
+        .route("/v1/systemone", post(generate::system_one))
+        .route("/v1/decisions", post(generate::decide))
         .route("/v1/embeddings", post(encode::embed))
         .route("/v1/rerank", post(encode::rerank))
         .route("/v2/rerank", post(encode::rerank))
@@ -118,6 +123,7 @@ async fn page() -> impl IntoResponse {
         include_str!("routes/page/style.css"),
         "</style><script>",
         include_str!("routes/page/script.js"),
+        include_str!("routes/page/questions.js"),
         "</script>"
     );
     ([(CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(PAGE))

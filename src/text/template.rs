@@ -81,7 +81,7 @@ impl Template {
     }
 
     /// Sets Jinja up as transformers does.
-    fn new(source: String) -> Self {
+    pub fn new(source: String) -> Self {
         let compile = || {
             let mut jinja = Environment::new();
             jinja
@@ -113,6 +113,12 @@ impl Template {
     pub fn mentions(&self, text: &str) -> bool {
         self.source.contains(text)
             || self.for_tools.as_ref().is_some_and(|other| other.mentions(text))
+    }
+
+    /// Whether the template uses this `variable` without setting it.
+    pub fn reads(&self, variable: &str) -> bool {
+        let template = self.compiled.as_ref().ok().and_then(|jinja| jinja.get_template(NAME).ok());
+        template.is_some_and(|template| template.undeclared_variables(false).contains(variable))
     }
 
     fn variant(&self, chat: &Chat) -> &Self {

@@ -217,17 +217,30 @@ impl Tokenizer {
         self.encode_marked(&self.render_marked(chat)?, add_special_tokens)
     }
 
-    pub(crate) fn render_marked(&self, chat: &Chat) -> Result<MarkedText> {
-        let template = self.template()?;
+    /// The names of the Tokens that only the `template` may write.
+    pub(super) fn control_names(&self, template: &Template) -> Vec<&str> {
         let is_control = |token: &&AddedToken| match &self.listed_controls {
             _ if token.special => true,
             Some(listed) => listed.contains(&token.content),
             None => !token.content.trim().is_empty() && template.mentions(&token.content),
         };
-        let controls = self.controls.get_or_init(|| {
-            let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
-            ControlTokens::new(added.filter(is_control).map(|token| token.content.as_str()))
-        });
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+        added.filter(is_control).map(|token| token.content.as_str()).collect()
+    }
+
+    pub(super) fn special_tokens(&self) -> &SpecialTokens {
+        &self.special
+    }
+
+    pub(crate) fn unknown_id(&self) -> Option<u32> {
+        self.id_of(self.special.get("unk_token")?)
+    }
+
+    pub(crate) fn render_marked(&self, chat: &Chat) -> Result<MarkedText> {
+        let template = self.template()?;
+        let controls = self
+            .controls
+            .get_or_init(|| ControlTokens::new(self.control_names(template).into_iter()));
         let marked = controls.as_ref().map_err(Clone::clone)?.mark(chat);
         template.render(&marked, &self.special).map(MarkedText)
     }

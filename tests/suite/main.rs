@@ -10,6 +10,7 @@ mod chat;
 mod choice;
 mod classifying;
 mod cli;
+mod decisions;
 mod encoders;
 mod fields;
 mod first_run;

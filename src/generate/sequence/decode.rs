@@ -34,9 +34,10 @@ impl Sequence {
         };
         let needs_logits =
             self.is_scored() || matches!(self.choice, Choice::Awaited(_) | Choice::Searching(_));
-        let kind = |drafted| match needs_logits {
-            true => OutputKind::Logits,
-            false => self.request.picks_from(self.mask_after(&drafts[..drafted])),
+        let kind = |drafted| match &self.request.labels {
+            Some(ids) => OutputKind::Labels(Arc::clone(ids)),
+            None if needs_logits => OutputKind::Logits,
+            None => self.request.picks_from(self.mask_after(&drafts[..drafted])),
         };
         SequenceInput {
             tokens: [&self.tokens[start..][..count - probe.len()], probe, drafts].concat(),
@@ -61,6 +62,11 @@ impl Sequence {
         let (mut accepted, mut end) = (0, None);
         while let Some(output) = outputs.next() {
             self.status = Status::Decoding;
+            if self.request.labels.is_some() {
+                self.output.send_labels(output.logits(), known - 1)?;
+                end = Some((FinishReason::Stop, None));
+                break;
+            }
             if self.is_choosing(&output, model)? {
                 end = self.choose([output].into_iter().chain(outputs), model)?;
                 break;

@@ -27,6 +27,8 @@ pub(crate) enum OutputKind {
     Argmax { allowed: Option<Arc<TokenMask>> },
     /// Every Token's logit, unmasked, as logprobs need them.
     Logits,
+    /// The logits of only these Tokens.
+    Labels(Arc<[u32]>),
 }
 
 /// The inputs of a pass, flattened to a row for each Token.

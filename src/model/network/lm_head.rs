@@ -24,7 +24,7 @@ impl OutputKind {
 
     fn take_from(&self, logits: Logits) -> Output {
         match self {
-            Self::Logits => Output::Logits(logits),
+            Self::Logits | Self::Labels(_) => Output::Logits(logits),
             Self::Argmax { allowed: None } => Output::Argmax(ops::argmax(&logits)),
             Self::Argmax { allowed: Some(mask) } => {
                 let mut logits = logits.to_vec();
@@ -106,20 +106,33 @@ impl LmHead {
         free_rows: usize,
     ) -> Result<Vec<Output>> {
         let table = self.untied.as_ref().unwrap_or(&backbone.embedding);
+        let cap = backbone.architecture.scales.logit_cap;
+        let mut outputs: Vec<Output> =
+            kinds.iter().map(|kind| Output::Argmax(kind.forced())).collect();
+        for (row, kind) in kinds.iter().enumerate() {
+            if let OutputKind::Labels(ids) = kind {
+                let state = pass.select_rows(hidden, &[row as u32])?;
+                let state = pass.read(&state)?;
+                let mut logits = label_logits(&state, &pass.read(&table.embed(ids, None)?)?);
+                cap.inspect(|&cap| ops::soft_cap(&mut logits, cap));
+                outputs[row] =
+                    Output::Logits(Logits { row: 0..logits.len(), all: Rc::new(logits) });
+            }
+        }
         let mut select = |rows: &[u32]| match rows.len() == kinds.len() {
             true => Ok(hidden.clone()),
             false => pass.select_rows(hidden, rows),
         };
-        let open = (0..kinds.len() as u32).filter(|&row| kinds[row as usize].forced().is_none());
+        let open = (0..kinds.len() as u32).filter(|&row| {
+            !matches!(kinds[row as usize], OutputKind::Labels(_))
+                && kinds[row as usize].forced().is_none()
+        });
         let (mut greedy, mut rest): (Vec<u32>, Vec<u32>) =
             open.partition(|&row| kinds[row as usize] != OutputKind::Logits);
-        let cap = backbone.architecture.scales.logit_cap;
         // A cap can round two logits to one value, and a tie goes to the lower id.
         if cap.is_some() || !rest.is_empty() && kinds.len() <= free_rows {
             rest.append(&mut greedy);
         }
-        let mut outputs: Vec<Output> =
-            kinds.iter().map(|kind| Output::Argmax(kind.forced())).collect();
         if !greedy.is_empty() {
             let masks: Vec<_> = greedy.iter().map(|&row| kinds[row as usize].mask()).collect();
             let winners = table.argmax_among(&select(&greedy)?, weights, &masks)?;
@@ -141,4 +154,13 @@ impl LmHead {
         }
         Ok(outputs)
     }
+}
+
+/// The products of a hidden `state` with some `rows` of the head. They are summed in order, and in FP64, where
+/// each term is exact. So every backend and platform gets the same bits from the same state.
+fn label_logits(state: &[f32], rows: &[f32]) -> Vec<f32> {
+    let product = |row: &[f32]| {
+        row.iter().zip(state).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
+    };
+    rows.chunks(state.len()).map(product).collect()
 }

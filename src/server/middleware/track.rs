@@ -16,6 +16,9 @@ use crate::server::traces::request::{RequestSpan, parent, trace_id};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub const CACHE: HeaderName = HeaderName::from_static("x-cache");
+/// TypeSafe's SDK sends this header, and has its own name for the request's id.
+pub const TYPESAFE_SDK: &str = "x-typesafe-sdk";
+const TYPESAFE_ID: HeaderName = HeaderName::from_static("x-typesafe-request-id");
 
 /// The routes of probes and scrapers, which get no span.
 const UNTRACED: [&str; 3] = ["/health", "/livez", "/metrics"];
@@ -35,6 +38,7 @@ pub async fn track(
 ) -> Response {
     let context = Arc::new(tracker.context_of(&request));
     request.extensions_mut().insert(Arc::clone(&context));
+    let is_typesafe = request.headers().contains_key(TYPESAFE_SDK);
     let mut response = next.run(request).await;
     // Only a stream has no known size, and a stream finishes the context at its own end.
     if response.size_hint().exact().is_some() {
@@ -43,6 +47,9 @@ pub async fn track(
     }
     let headers = response.headers_mut();
     headers.extend(HeaderValue::from_str(&context.id).map(|id| (REQUEST_ID, id)));
+    if is_typesafe {
+        headers.extend(HeaderValue::from_str(&context.id).map(|id| (TYPESAFE_ID, id)));
+    }
     headers.extend(context.record().cache.map(|result| (CACHE, HeaderValue::from_static(result))));
     response
 }

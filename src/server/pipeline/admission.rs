@@ -31,6 +31,7 @@ pub struct AdmittedRequest {
     pub(super) context: Arc<RequestContext>,
     pub(super) caller: Caller,
     body: Vec<u8>,
+    is_compressed: bool,
     /// Held from parsing to the end of encoding.
     turn: Option<Turn>,
     /// The chosen Model's metrics, and until then the first Model's.
@@ -56,8 +57,9 @@ impl FromRequest<Arc<AppState>> for AdmittedRequest {
             Err(refusal) => return Err(body::refuse(body, state.client_timeout, refusal).await),
         };
         let body = body::read(body, state.client_timeout, &caller.memory).await?;
+        let is_compressed = body::check_form(&head.headers, &body)?;
         let (state, metrics) = (Arc::clone(state), Arc::clone(&state.metrics.models[0]));
-        Ok(Self { state, context, caller, body, turn: None, metrics, _accepted })
+        Ok(Self { state, context, caller, body, is_compressed, turn: None, metrics, _accepted })
     }
 }
 
@@ -83,16 +85,21 @@ impl AdmittedRequest {
     pub async fn parse<B: DeserializeOwned + ToSchema + Send + 'static>(
         &mut self,
     ) -> Result<B, ApiError> {
-        let turn = self.state.encoding.ask(self.tenant(), self.body.len() > LARGEST_QUICK_BODY);
+        let turn = self
+            .state
+            .encoding
+            .ask(self.tenant(), self.body.len() > LARGEST_QUICK_BODY || self.is_compressed);
         let turn = self.in_time(turn).await?.ok();
         let (body, context) = (std::mem::take(&mut self.body), Arc::clone(&self.context));
+        let (is_compressed, memory) = (self.is_compressed, Arc::clone(&self.caller.memory));
         let parse = move || {
+            let body = if is_compressed { body::decompress(&body, &memory)? } else { body };
             let mut fields = json::object(&body)?;
             context.span.iter().for_each(|span| span.note_settings(&fields));
             // `safety_identifier` is OpenAI's newer name for `user`.
             let names = ["user", "safety_identifier"].map(|field| fields.shift_remove(field));
             let user = names.iter().flatten().find_map(User::named);
-            json::typed(fields).map(|parsed| (parsed, user))
+            Ok::<_, ApiError>((json::typed(fields)?, user))
         };
         let (outcome, turn) = off_thread(move || (parse(), turn)).await?;
         let (parsed, user) = outcome?;

@@ -1,8 +1,10 @@
-//! The routes that generate text, one for each dialect.
+//! The routes that run a language model, one for each dialect.
 
 use axum::response::IntoResponse;
 use vllm_inferencer::Response;
 
+use crate::api::decisions::openai::{DecisionsAnswer, DecisionsBody};
+use crate::api::decisions::system_one::{SystemOneAnswer, SystemOneBody};
 use crate::api::error::ApiError;
 use crate::api::generate::GenerateBody;
 use crate::api::openai::answer::Answer;
@@ -38,4 +40,22 @@ pub async fn chat(request: AdmittedRequest) -> impl IntoResponse {
 ))]
 pub async fn complete(request: AdmittedRequest) -> impl IntoResponse {
     respond::<CompletionBody>(request).await
+}
+
+/// Answer typed questions about a state with probabilities, in the form of the System One API.
+#[utoipa::path(post, path = "/v1/systemone", tag = "decisions", request_body = SystemOneBody, responses(
+    (status = OK, description = "An answer for each question", body = SystemOneAnswer),
+    ApiError,
+))]
+pub async fn system_one(request: AdmittedRequest) -> impl IntoResponse {
+    respond::<SystemOneBody>(request).await
+}
+
+/// Answer typed questions about an input with probabilities, as OpenAI's API does.
+#[utoipa::path(post, path = "/v1/decisions", tag = "decisions", request_body = DecisionsBody, responses(
+    (status = OK, description = "An answer for each question", body = DecisionsAnswer),
+    ApiError,
+))]
+pub async fn decide(request: AdmittedRequest) -> impl IntoResponse {
+    respond::<DecisionsBody>(request).await
 }

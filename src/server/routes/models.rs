@@ -3,11 +3,14 @@
 use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
+use axum::http::HeaderMap;
 use serde::Serialize;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::api::error::ApiError;
 use crate::server::error;
+use crate::server::middleware::track::TYPESAFE_SDK;
 use crate::server::state::Shared;
 use crate::service::loading::Provenance;
 use crate::service::registry::ServedModel;
@@ -16,6 +19,10 @@ use crate::service::registry::ServedModel;
 pub struct ModelList {
     object: &'static str,
     data: Vec<ModelCard>,
+    /// Only for TypeSafe's SDK: the same list in its form.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<Object>>)]
+    models: Option<Vec<Value>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -58,9 +65,13 @@ fn card(state: &Shared, model: &ServedModel) -> Result<ModelCard, ApiError> {
     (status = OK, description = "Each Model, followed by its adapters", body = ModelList),
     ApiError,
 ))]
-pub async fn list(state: Shared) -> Result<Json<ModelList>, ApiError> {
-    let data = state.models.all().map(|model| card(&state, model)).collect::<Result<_, _>>()?;
-    Ok(Json(ModelList { object: "list", data }))
+pub async fn list(state: Shared, headers: HeaderMap) -> Result<Json<ModelList>, ApiError> {
+    let cards = state.models.all().map(|model| card(&state, model));
+    let data = cards.collect::<Result<Vec<_>, _>>()?;
+    let brief =
+        |card: &ModelCard| json!({"name": card.id, "description": card.kind, "release_date": ""});
+    let models = headers.contains_key(TYPESAFE_SDK).then(|| data.iter().map(brief).collect());
+    Ok(Json(ModelList { object: "list", data, models }))
 }
 
 /// A Model, by any of its names.
