@@ -94,7 +94,7 @@ kernel-test: $(SHIM)
 $(TOOLS)/peers/ready:
 	$(call conda_env,python=3.12 pip pytorch-cpu)
 	$(@D)/bin/pip install --quiet ctranslate2 transformers gguf matplotlib cmake jsonschema onnxruntime sentence-transformers \
-	  sentencepiece accelerate mistralrs onnx onnxscript
+	  sentencepiece accelerate mistralrs onnx onnxscript pyarrow xlsxwriter
 	touch $@
 
 # llama.cpp, built for this CPU from the copy of its source in llama-cpp-python. About 8 minutes on 2 cores.

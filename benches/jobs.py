@@ -82,3 +82,33 @@ def job_memory() -> None:
                 raise RuntimeError("the rows are not each there once, in order")
     table(["Rows", "Peak MiB"], [[f"{rows:,}", f"{peak:.0f}"] for rows, peak in peaks.items()])
     target("MiB more for a million rows", peaks[1_000_000] - peaks[20_000], most=16)
+
+
+def typed_memory() -> None:
+    """Peak memory of a job from .xlsx to .xlsx and from Parquet to Parquet, on a tiny Model with a
+    KV pool of 16 MiB. Each row has an id, a short Prompt and 200 bytes of its own text."""
+    import pyarrow.parquet
+    import xlsxwriter
+
+    peaks = {}
+    for rows in (10_000, 100_000):
+        columns: dict[str, list[int] | list[str]] = {
+            "id": list(range(rows)),
+            "prompt": ["the cat sat"] * rows,
+            "note": [f"{n:09} " * 20 for n in range(rows)],
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            pyarrow.parquet.write_table(pyarrow.table(columns), Path(folder, "in.parquet"))
+            with xlsxwriter.Workbook(Path(folder, "in.xlsx")) as workbook:
+                sheet = workbook.add_worksheet()
+                for at, (name, cells) in enumerate(columns.items()):
+                    sheet.write_column(0, at, [name, *cells])
+            for kind in ("xlsx", "parquet"):
+                command = [BINARY, "--model", str(FIXTURES / "tiny/plain"), "--kv-cache-mb", "16"]
+                command += ["--max-tokens", "1", "--input", f"{folder}/in.{kind}"]
+                peaks[kind, rows] = peak_mib([*command, "--output", f"{folder}/out.{kind}"])
+    table(
+        ["Format", "Rows", "Peak MiB"],
+        [[kind, f"{rows:,}", f"{peak:.0f}"] for (kind, rows), peak in peaks.items()],
+    )
+    target("MiB at most", max(peaks.values()), most=128)

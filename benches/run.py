@@ -45,6 +45,7 @@ PARTS: dict[str, Callable[[], None]] = {
     "adapters": adapters.adapters,
     "jobs": jobs.jobs,
     "job-memory": jobs.job_memory,
+    "typed-memory": jobs.typed_memory,
     "fairness": fairness.fairness,
     "one-stream": throughput.one_stream,
     "many-streams": throughput.many_streams,

@@ -2,6 +2,7 @@
 
 pub mod args;
 pub mod chat;
+pub mod decide;
 pub mod encode;
 pub mod form;
 pub mod hints;
@@ -12,6 +13,7 @@ pub mod labels;
 mod models;
 mod models_file;
 mod printer;
+pub mod questions;
 pub mod terminal;
 
 use clap_complete::Shell;

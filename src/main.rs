@@ -22,10 +22,8 @@ const EXAMPLES: &str = r#"Examples:
   vllm_inferencer -m HuggingFaceTB/SmolLM2-360M-Instruct --chat
   vllm_inferencer -m HuggingFaceTB/SmolLM2-360M-Instruct --chat \
       -p "Summarise:" --prompt-file notes.txt
-  vllm_inferencer -m HuggingFaceTB/SmolLM2-360M-Instruct --chat \
-      --input tickets.csv --output answers.csv --choice Payment --choice Delivery \
-      --prompt-template \
-      "Is this ticket about Payment or Delivery? Answer in one word. Ticket: {text}"
+  vllm_inferencer -m HuggingFaceTB/SmolLM2-1.7B-Instruct --questions questions.yaml \
+      --input tickets.xlsx --prompt-column text --output answers.xlsx
   vllm_inferencer -m HuggingFaceTB/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M --port 8080"#;
 
 /// Runs a language model. With a Prompt it prints the continuation; without one it serves
@@ -76,9 +74,13 @@ fn run(args: &'static Args, server: &ServerOptions) -> Result<()> {
         Mode::Generate(prompt) if args.model_kind() != ModelKind::Generator => {
             cli::encode::run(args, prompt)
         }
-        Mode::Generate(prompt) => cli::generate(args, prompt),
+        Mode::Generate(prompt) => match &args.questions {
+            Some(questions) => cli::decide::run(args, questions, prompt),
+            None => cli::generate(args, prompt),
+        },
         Mode::Chat => cli::chat::run(args),
         Mode::Job(path) => job::run(args, path),
+        Mode::Merge(input) => job::merge(args, input),
         Mode::Serve => server::serve(args.models.all()?, args.truncate, server),
     }
 }

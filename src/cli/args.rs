@@ -13,6 +13,7 @@ use super::form::{Form, Setting};
 use super::input::TextFile;
 use super::job_flags::JobFlags;
 use super::models::Models;
+use super::questions::Questions;
 use super::terminal;
 use crate::api::embed::VectorSettings;
 use crate::api::sampling::{Given, Sampling};
@@ -24,6 +25,8 @@ pub enum Mode<'a> {
     Generate(Prompt<'a>),
     Chat,
     Job(&'a Path),
+    /// With the job's input, if it is given.
+    Merge(Option<&'a Path>),
     List,
     Completions(Shell),
     Serve,
@@ -46,6 +49,7 @@ impl Prompt<'_> {
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("generating").args(["prompt", "prompt_file", "input", "chat"]).multiple(true))]
 #[command(group = ArgGroup::new("source").args(["prompt", "prompt_file", "input"]).multiple(true))]
+#[command(group = ArgGroup::new("rows").args(["input", "merge"]).multiple(true))]
 pub struct Args {
     /// The text to continue, taken verbatim
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -55,13 +59,18 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     prompt_file: Option<PathBuf>,
 
-    /// Answer each row of a file, or of stdin with -: a table, JSON, an OpenAI batch file, or a Prompt a line
+    /// Answer each row of a file, or of stdin with -: a table, .xlsx, Parquet, JSON, an OpenAI batch file, or a Prompt a line
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "prompt_file"])]
     input: Option<PathBuf>,
 
     /// Go through the Model's chat template: one turn for each Prompt, or without one a conversation
     #[arg(long)]
     pub chat: bool,
+
+    /// Ask the questions in this JSON or YAML file about the Prompt, or about each row of --input
+    #[arg(long, value_name = "FILE", requires = "source", value_parser = |path: &str| Questions::read(path))]
+    #[arg(conflicts_with_all = ["embed", "classify", "VectorSettings", "chat", "max_tokens", "logprobs", "Form", "Sampling"])]
+    pub questions: Option<Questions>,
 
     /// How many Tokens to generate at most [default: 50, or with --chat until the context is full, up to 2048 for a row of --input]
     #[arg(long, value_name = "N", requires = "generating", allow_negative_numbers = true)]
@@ -129,6 +138,7 @@ impl Args {
         let prompt = Prompt { text: self.prompt.as_deref(), file: self.prompt_file.as_deref() };
         match (&self.input, self.completions) {
             (_, Some(shell)) => Mode::Completions(shell),
+            (input, _) if !self.job.merge.is_empty() => Mode::Merge(input.as_deref()),
             (Some(path), _) => Mode::Job(path),
             _ if prompt.text.is_some() || prompt.file.is_some() => Mode::Generate(prompt),
             _ if self.list_models => Mode::List,

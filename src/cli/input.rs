@@ -6,11 +6,14 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use vllm_inferencer::{InferenceError, Result};
 
 /// In bytes of UTF-8. Far more than any context holds, but an endless pipe cannot fill the memory.
 pub const LARGEST_TEXT: usize = 16 << 20;
+
+pub const NAME_ENCODING: &str = "name the --encoding of --input, such as windows-1252";
 
 const LONGEST_OPENING: usize = 1 << 20;
 
@@ -30,14 +33,21 @@ pub struct Line {
 
 impl TextFile {
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self::of(path, open(path)?))
+        Ok(Self::of(path, open(path)?, None))
     }
 
-    /// Reads from `source`. Errors name `path`.
-    pub fn of(path: &Path, source: impl Read + Send + 'static) -> Self {
+    /// Reads from `source`. Errors name `path`. A byte-order mark overrides the `encoding`.
+    pub fn of(
+        path: &Path,
+        source: impl Read + Send + 'static,
+        encoding: Option<&'static Encoding>,
+    ) -> Self {
         // Without the passthrough, invalid UTF-8 after a byte-order mark would be silently replaced.
+        // With the passthrough, a UTF-8 mark would not override the `encoding`.
         let utf8 = DecodeReaderBytesBuilder::new()
-            .utf8_passthru(true)
+            .encoding(encoding)
+            .bom_override(true)
+            .utf8_passthru(encoding.is_none())
             .strip_bom(true)
             .build(ShortFirstLine { source, awaited: 3, ends_wait: false });
         let bytes = Box::new(BufReader::new(utf8));
@@ -110,10 +120,12 @@ impl TextFile {
         let problem = match str::from_utf8(bytes) {
             // UTF-16 without its mark is valid UTF-8, with a NUL beside each ASCII letter.
             Ok(text) if text.contains('\0') => {
-                "has NUL characters: remove them or save it as UTF-8"
+                "has NUL characters: remove them or save it as UTF-8".into()
             }
             Ok(text) => return Ok(text),
-            Err(_) => "not UTF-8, or UTF-16 with a byte-order mark: save it as UTF-8",
+            Err(_) => format!(
+                "not UTF-8, or UTF-16 with a byte-order mark: save it as UTF-8, or {NAME_ENCODING}"
+            ),
         };
         Err(invalid(&self.path, problem))
     }

@@ -50,6 +50,10 @@ pub fn count(number: usize, thing: &str) -> String {
     format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
 }
 
+pub fn percent(part: usize, whole: usize) -> String {
+    format!("{:.1}%", 100.0 * part as f64 / whole as f64)
+}
+
 /// The closing line: what ran where, and how fast.
 pub fn speed(model: &str, tokens: usize, time: Duration) -> String {
     let seconds = time.as_secs_f64().max(1e-3);

@@ -102,7 +102,7 @@ impl Encoding {
                 }
                 (false, _) => own,
             };
-            Ok(Outcome { fields: fields?, answer, is_cut: false, tokens })
+            Ok(Outcome { fields: fields?, answer, tokens, ..Outcome::default() })
         };
         Ok(running.boxed())
     }

@@ -41,6 +41,14 @@ pub struct ModelName {
     pub revision: Option<String>,
 }
 
+/// Identifies an input's first rows, however their file is saved.
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub struct InputRows {
+    /// Over all shards.
+    pub count: usize,
+    pub sha256: String,
+}
+
 #[derive(Deserialize, Serialize)]
 pub struct Entry {
     pub vllm_inferencer_job: u32,
@@ -52,6 +60,11 @@ pub struct Entry {
     /// Rows written under a version 1 journal, if the job began with one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version_1_rows: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input_rows: Option<InputRows>,
+    /// The hashes that an .xlsx or Parquet output may have, if the job is to replace that file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub written_sha256: Vec<String>,
     #[serde(flatten)]
     pub progress: Progress,
     /// The draft's progress, while `--retry-failed` renames the draft over the output.
@@ -67,6 +80,8 @@ impl Entry {
             model: None,
             settings: Rest::new(),
             version_1_rows: None,
+            input_rows: None,
+            written_sha256: Vec::new(),
             progress: Progress::default(),
             replacement: None,
         }
@@ -125,6 +140,8 @@ impl Entry {
         match (key, &self.model) {
             ("input_sha256", _) => "the input's content".into(),
             ("context_tokens", _) => "the context, which --kv-cache-mb limits".into(),
+            ("typed_input", _) => "the input's kind of file".into(),
+            ("decision_fingerprint", _) => "the Model's decision.json or its template".into(),
             ("literal_quotes", _) => "--quotes".into(),
             ("adapter_fingerprints", _) => "the adapters".into(),
             ("model_fingerprint", model) => {

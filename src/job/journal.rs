@@ -24,7 +24,7 @@ use crate::cli::job_flags::JobFlags;
 /// The settings that `--retry-failed` may change, since a row can fail on them.
 const LIMITS: [&str; 4] = ["max_tokens", "max_tokens_limit", "context_tokens", "truncate"];
 
-const REMEDY: &str = "name another --output, or add --overwrite to start again";
+pub const REMEDY: &str = "name another --output, or add --overwrite to start again";
 
 pub struct Journal {
     path: PathBuf,
@@ -50,7 +50,7 @@ fn draft_path(output: &Path) -> io::Result<PathBuf> {
     Ok(output.canonicalize()?.with_added_extension("job.retry"))
 }
 
-fn refuse(path: &Path, problem: impl Display) -> InferenceError {
+pub fn refuse(path: &Path, problem: impl Display) -> InferenceError {
     InferenceError::invalid("output", format!("{} {problem}", path.display()))
 }
 
@@ -60,20 +60,55 @@ pub fn peek(output: &Path) -> Option<Entry> {
     Entry::parse(&fs::read(journal_path(output)).ok()?)
 }
 
+/// Refuses an `output` that is the `input`, or is no regular file.
+pub fn require_apart(output: &Path, input: &File) -> Result<()> {
+    match output.metadata().and_then(|own| Ok((own, input.metadata()?))) {
+        Ok((own, input)) if (own.dev(), own.ino()) == (input.dev(), input.ino()) => {
+            Err(refuse(output, "is the input: name another --output"))
+        }
+        Ok((own, _)) if !own.is_file() => Err(refuse(
+            output,
+            "is not a regular file: name one, or drop --output to write to stdout",
+        )),
+        _ => Ok(()),
+    }
+}
+
+pub fn require_finished(output: &Path, done: usize, total: usize) -> Result<()> {
+    match done == total {
+        true => Ok(()),
+        false => Err(refuse(
+            output,
+            format_args!("is unfinished, with {done} of {total} rows: run its job's command again"),
+        )),
+    }
+}
+
 impl Journal {
+    /// Opens an output only to read it, and refuses one that does not match its journal.
+    pub fn inspect(path: &Path) -> Result<Self> {
+        let unreadable = |path: &Path, error: io::Error| {
+            refuse(
+                path,
+                format_args!("cannot be read ({error}): keep a job's output and journal together"),
+            )
+        };
+        let output = File::open(path).map_err(|error| unreadable(path, error))?;
+        let beside = &journal_path(path);
+        let entry = Entry::parse(&fs::read(beside).map_err(|error| unreadable(beside, error))?);
+        let entry =
+            entry.ok_or_else(|| refuse(beside, "is not a journal that this release can read"))?;
+        let mut journal = Self::new(path, Readers::of(&output)?, output);
+        journal.resume_from(entry).map_err(|_| refuse(path, "has changed since it was written"))?;
+        match journal.missing.is_empty() {
+            true => Ok(journal),
+            false => Err(refuse(path, "is unfinished: run its job's command again")),
+        }
+    }
+
     /// Locks the output, creating an empty file if there is none. Writes nothing yet.
     pub fn open(path: &Path, input: &File, flags: &JobFlags) -> Result<Self> {
-        if let Ok((own, input)) = path.metadata().and_then(|own| Ok((own, input.metadata()?))) {
-            if (own.dev(), own.ino()) == (input.dev(), input.ino()) {
-                return Err(refuse(path, "is the input: name another --output"));
-            }
-            if !own.is_file() {
-                return Err(refuse(
-                    path,
-                    "is not a regular file: name one, or drop --output to write to stdout",
-                ));
-            }
-        }
+        require_apart(path, input)?;
         if flags.retry_failed && !path.metadata().is_ok_and(|own| own.len() > 0) {
             let problem = "has no rows to retry: name a job's --output, or drop --retry-failed";
             return Err(refuse(path, problem));
@@ -100,7 +135,11 @@ impl Journal {
                 "is being written by another run: wait for that run, or stop it",
             ));
         }
-        Ok(Self {
+        Ok(Self::new(path, readers, output))
+    }
+
+    fn new(path: &Path, readers: Readers, output: File) -> Self {
+        Self {
             path: path.into(),
             output,
             readers,
@@ -109,7 +148,12 @@ impl Journal {
             missing: Vec::new(),
             is_new: true,
             retry_limits: None,
-        })
+        }
+    }
+
+    /// Makes [`begin`](Self::begin) discard what an earlier run wrote.
+    pub fn restart(&mut self) {
+        (self.entry, self.hash, self.is_new) = (Entry::new(), Sha256::new(), true);
     }
 
     /// `None` if no earlier run has written anything.
@@ -223,7 +267,7 @@ impl Journal {
         hex::encode(self.hash.clone().finalize())
     }
 
-    fn save(&self) -> io::Result<()> {
+    pub fn save(&self) -> io::Result<()> {
         let next = self.path.with_added_extension("job.new");
         // The journal holds rows, so it is as private as the output. A leftover file may not be.
         let (readers, _) = (Readers::of(&self.output)?, fs::remove_file(&next));
@@ -276,7 +320,7 @@ impl Journal {
 }
 
 /// Hashes the rest of the `source`, and returns the number of bytes read.
-fn hash_all(hash: &mut Sha256, mut source: impl Read) -> io::Result<u64> {
+pub fn hash_all(hash: &mut Sha256, mut source: impl Read) -> io::Result<u64> {
     let (mut piece, mut total) = (vec![0; 1 << 16], 0);
     while let count @ 1.. = source.read(&mut piece)? {
         hash.update(&piece[..count]);

@@ -1,16 +1,21 @@
 //! How a job's rows are written: as JSON Lines, as OpenAI's output lines, or as a table.
 
 use std::io::{self, BufRead};
+use std::path::Path;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use vllm_inferencer::Result;
+use vllm_inferencer::{Question, Result};
 
 use super::cells::{Cell, Cells};
-use super::outcome::Answered;
+use super::deciding;
+use super::outcome::{Answered, Recorded};
+use super::reading::{TABLES, has_extension};
 use super::row::Task;
 use super::sheet::Sheet;
+use super::typed::Kind;
 use crate::api::json::{self, Rest};
+use crate::cli::job_flags::Format;
 
 #[derive(Clone)]
 pub enum Layout {
@@ -19,7 +24,32 @@ pub enum Layout {
     Table(Sheet),
 }
 
+/// Whether an output of this name is a table.
+pub fn is_table(output: &Path) -> bool {
+    has_extension(output, &TABLES) || Kind::of_name(output).is_some()
+}
+
+/// Reads one record, byte for byte.
+pub fn read_record(output: &mut impl BufRead, is_table: bool) -> io::Result<String> {
+    let (mut record, mut quotes) = (String::new(), 0);
+    loop {
+        let start = record.len();
+        if output.read_line(&mut record)? == 0 {
+            return Err(io::Error::other("the output has fewer rows than its journal says"));
+        }
+        quotes += record[start..].matches('"').count();
+        // An odd number of quotes leaves a table's cell open.
+        if quotes % 2 == 0 || !is_table {
+            return Ok(record);
+        }
+    }
+}
+
 impl Layout {
+    pub fn of_json(format: Format) -> Self {
+        if format == Format::Batch { Self::Batch } else { Self::Lines }
+    }
+
     /// What comes before the first row.
     pub fn opening(&self) -> Result<String> {
         if let Self::Table(sheet) = self { sheet.header() } else { Ok(String::new()) }
@@ -46,18 +76,33 @@ impl Layout {
 
     /// Reads back what [`record`](Self::record) gave, byte for byte.
     pub fn read_record(&self, output: &mut impl BufRead) -> io::Result<String> {
-        let (mut record, mut quotes) = (String::new(), 0);
-        loop {
-            let start = record.len();
-            if output.read_line(&mut record)? == 0 {
-                return Err(io::Error::other("the output has fewer rows than its journal says"));
-            }
-            quotes += record[start..].matches('"').count();
-            // An odd number of quotes leaves a table's cell open.
-            if quotes % 2 == 0 || !matches!(self, Self::Table(_)) {
-                return Ok(record);
-            }
+        read_record(output, matches!(self, Self::Table(_)))
+    }
+
+    /// The answer in a `record`, unless its row failed.
+    pub fn recorded(&self, record: &str, questions: Option<&[Question]>) -> Option<Recorded> {
+        if let Self::Table(sheet) = self {
+            return sheet.recorded(record, questions);
         }
+        let line: Value =
+            serde_json::from_str(record).ok().filter(|line: &Value| line["error"].is_null())?;
+        let Some(questions) = questions else {
+            let body = &line["response"]["body"];
+            let (choice, classified) = (&body["choices"][0], &body["data"][0]);
+            let places = [
+                &line["label"],
+                &line["completion"],
+                &classified["label"],
+                &choice["text"],
+                &choice["message"]["content"],
+            ];
+            let text = places.into_iter().find_map(Value::as_str)?;
+            return Some(Recorded::Text(text.into()));
+        };
+        let each = questions
+            .iter()
+            .map(|question| deciding::probabilities(&line["answers"][&question.name]));
+        each.collect::<Option<_>>().map(Recorded::Probabilities)
     }
 
     /// Whether a `record` is a failed row's. `has_form` says that the row asked for structured output: under

@@ -14,6 +14,8 @@ pub struct Outcome {
     pub fields: Rest,
     /// The row's answer in a table: the reply without any reasoning.
     pub answer: String,
+    /// With `--questions`, the cells that a table has in place of the answer.
+    pub decided: Vec<String>,
     /// Whether the answer ran out of Tokens before it was usable, which fails the row.
     pub is_cut: bool,
     /// The Tokens that count towards the reported speed.
@@ -47,6 +49,13 @@ impl Answered {
             Err(error) => Self { row, outcome: None, error: Some(error) },
         }
     }
+}
+
+/// An answer as an output's record holds it.
+pub enum Recorded {
+    Text(String),
+    /// Those of each question's options.
+    Probabilities(Vec<Vec<f64>>),
 }
 
 /// Starts rows on an Engine.

@@ -16,6 +16,7 @@ use super::layout::Layout;
 use super::outcome::{Answered, Answerer};
 use super::reading::Reading;
 use super::retry::EarlierOutput;
+use super::review::Review;
 use super::source;
 use crate::cli::input::TextFile;
 use crate::cli::interrupt::Interrupts;
@@ -49,11 +50,16 @@ pub struct RowProcessor {
 
 impl RowProcessor {
     /// Answers every row of the `text` on stdout.
-    pub fn print(&mut self, text: TextFile, total: Option<usize>) -> Result<Tally> {
+    pub fn print(
+        &mut self,
+        text: TextFile,
+        total: Option<usize>,
+        review: &mut Review,
+    ) -> Result<Tally> {
         let (mut groups, reader) = self.start_reader(text, 0..usize::MAX, None)?;
         let (mut tally, progress) = (Tally::default(), RowProgress::start(0, total)?);
         while let Some(group) = block_on(groups.next()) {
-            let records = self.lay_out(group, &mut tally)?;
+            let records = self.lay_out(group, &mut tally, Some(review))?;
             progress.bar.suspend(|| terminal::print(records))?;
             progress.bar.set_position(tally.rows as u64);
         }
@@ -81,7 +87,7 @@ impl RowProcessor {
             };
             // The last entry has no pending rows, so that a finished journal holds none.
             let is_last = group.is_none();
-            let records = self.lay_out(group.unwrap_or_default(), &mut tally)?;
+            let records = self.lay_out(group.unwrap_or_default(), &mut tally, None)?;
             journal
                 .append(records, tally.clone())
                 .map_err(|error| unwritable(error, done, total))?;
@@ -137,8 +143,13 @@ impl RowProcessor {
         Ok((groups, thread::Builder::new().name("reader".into()).spawn(read)?))
     }
 
-    /// Formats a `group` of steps as records, and counts them in the `tally`.
-    fn lay_out(&mut self, group: Vec<Step>, tally: &mut Tally) -> Result<String> {
+    /// Formats a `group` of steps as records, and counts them in the `tally` and any `review`.
+    fn lay_out(
+        &mut self,
+        group: Vec<Step>,
+        tally: &mut Tally,
+        mut review: Option<&mut Review>,
+    ) -> Result<String> {
         let mut records = String::new();
         for step in group {
             let answered = match step {
@@ -160,7 +171,12 @@ impl RowProcessor {
                 let describe = || format!("line {}: {}", answered.row.line, error.message());
                 tally.first_failure.get_or_insert_with(describe);
             }
-            records += &self.layout.record(answered)?;
+            let truths = review.as_ref().map(|review| review.truths(&answered.row.cells));
+            let record = self.layout.record(answered)?;
+            if let Some((review, truths)) = review.as_mut().zip(truths) {
+                review.add(&self.layout, &record, &truths);
+            }
+            records += &record;
         }
         tally.guarded_cells += self.layout.guarded_cells(&records);
         Ok(records)

@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use futures::executor::block_on;
 use serde_json::{Value, json};
-use vllm_inferencer::{Chat, Engine, InferenceError, ModelKind, Request, Result, StructuredOutput};
+use vllm_inferencer::{
+    Chat, Drafts, Engine, InferenceError, ModelKind, Request, Result, StructuredOutput,
+};
 
+use super::deciding::Deciding;
 use super::encoding::Encoding;
 use super::generating::{CHAT_MAX_TOKENS, Generating};
 use super::outcome::Answerer;
@@ -25,6 +28,8 @@ pub struct Plan {
     pub answerer: Arc<dyn Answerer>,
     /// The base Model.
     pub model: Arc<ServedModel>,
+    /// The base Model, or the adapter that answers by default.
+    pub answering: Arc<ServedModel>,
     /// How many rows may be under way.
     pub ahead: usize,
     /// As [`settings`], for what only the loaded Model can tell.
@@ -45,6 +50,9 @@ pub fn settings(args: &Args) -> Result<Rest> {
         "literal_quotes": args.job.quotes == Some(Quotes::Literal),
         "chat": args.chat, "logprobs": args.logprobs, "embed": args.embed, "classify": args.classify,
         "truncate": (args.embed || args.classify) && args.truncate,
+        // As text, since the order of questions and options counts.
+        "questions": args.questions.as_ref().map(|questions| questions.json.to_string()),
+        "shard": args.job.shard, "encoding": args.job.encoding().map(|encoding| encoding.name()),
     });
     let mut settings = json::fields_of(&own)?;
     settings.extend(json::fields_of(&args.setting)?);
@@ -76,7 +84,16 @@ impl Plan {
         };
         request.check_without_model(options)?;
         let max_tokens_limit = options.ceiling_limit;
-        let is_hashed = created.is_some() || format == Format::Batch;
+        let mut is_hashed = created.is_some() || format == Format::Batch;
+        if let Some(questions) = &args.questions {
+            if format == Format::Batch {
+                let message =
+                    "--questions cannot be asked of a batch file, whose lines are requests";
+                return Err(InferenceError::invalid("input", message));
+            }
+            options.drafts = Drafts::None;
+            is_hashed |= questions.is_calibrated() || args.job.calibrate.is_some();
+        }
         let models =
             ModelRegistry::load(setup, if is_hashed { Hashing::System } else { Hashing::None })?;
         let model = Arc::clone(models.first());
@@ -87,6 +104,7 @@ impl Plan {
                 Rest::from_iter([("model_fingerprint".into(), model_fingerprint.into())]);
             return Ok(Self {
                 answerer: Arc::new(Encoding { models, args }),
+                answering: Arc::clone(&model),
                 model,
                 ahead,
                 settings,
@@ -94,23 +112,37 @@ impl Plan {
         }
 
         let default_adapter = args.models.default_adapter();
-        let engine = models.find(default_adapter)?.generator()?.clone();
+        let answering = Arc::clone(models.find(default_adapter)?);
+        let engine = answering.generator()?.clone();
         let chat = args.chat.then(|| args.setting.chat());
         check_every_row(&engine, request.clone(), chat.clone())?;
-        if !args.chat && matches!(format, Format::Text | Format::Csv) {
+        if !args.chat && args.questions.is_none() && matches!(format, Format::Text | Format::Csv) {
             hints::if_it_could_chat(&engine, "");
         }
         let fingerprint = |adapter: &Arc<ServedModel>| {
             Ok((adapter.name.clone(), adapter.loaded()?.provenance.system_fingerprint.clone()))
         };
         let adapters: Vec<_> = models.all().skip(1).map(fingerprint).collect::<Result<_>>()?;
-        let settings = json!({
+        let mut settings = json!({
             "model_fingerprint": model_fingerprint,
             "adapter_fingerprints": Some(adapters).filter(|adapters| !adapters.is_empty()),
             "lora": default_adapter,
             "max_tokens_limit": max_tokens_limit,
             "context_tokens": engine.max_sequence_length(),
         });
+        if let Some(questions) = &args.questions {
+            // Reports once a fault that every row would have.
+            questions.decide(&answering, "-".into())?;
+            settings["decision_fingerprint"] = engine.decision_fingerprint()?.into();
+            let answerer = Arc::new(Deciding { model: Arc::clone(&answering), questions });
+            return Ok(Self {
+                answerer,
+                model,
+                answering,
+                ahead,
+                settings: json::fields_of(&settings)?,
+            });
+        }
         let openai_sampling = Some(args.sampling.clone());
         let answerer = Generating {
             models,
@@ -123,6 +155,7 @@ impl Plan {
         Ok(Self {
             answerer: Arc::new(answerer),
             model,
+            answering,
             ahead,
             settings: json::fields_of(&settings)?,
         })

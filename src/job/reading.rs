@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
+use encoding_rs::Encoding;
 use vllm_inferencer::Result;
 
 use super::cells::is_same;
@@ -11,10 +12,10 @@ use super::header::SEPARATORS;
 use super::row::PromptTemplate;
 use crate::api::json::Rest;
 use crate::cli::input::{TextFile, invalid};
-use crate::cli::job_flags::{Format, JobFlags, Quotes};
+use crate::cli::job_flags::{Format, JobFlags, Quotes, Shard};
 
 /// Extensions of binary files.
-pub const WORKBOOKS: [&str; 7] = ["xlsx", "xlsm", "xls", "ods", "numbers", "parquet", "gz"];
+pub const BINARY: [&str; 7] = ["xlsx", "xlsm", "xls", "ods", "numbers", "parquet", "gz"];
 
 pub const TABLES: [&str; 3] = ["csv", "tsv", "tab"];
 
@@ -32,11 +33,41 @@ pub struct Reading {
     /// As `--quotes` gives it.
     pub quotes: Option<Quotes>,
     pub template: Option<PromptTemplate>,
+    pub shard: Option<Shard>,
+    /// As `--encoding` gives it.
+    pub encoding: Option<&'static Encoding>,
+    /// Whether the text was made from an .xlsx or Parquet file. A row's line is then its record's number.
+    pub is_typed: bool,
     /// Whether the job began in a release that accepted ambiguous files. Its reading must not change midway.
     is_settled: bool,
 }
 
 impl Reading {
+    /// For the CSV that an .xlsx or Parquet file was turned into.
+    pub fn of_typed(path: &Path, flags: &JobFlags) -> Result<Self> {
+        let table = Self::of_table(path, flags)?;
+        Ok(Self { quotes: Some(Quotes::Csv), encoding: None, is_typed: true, ..table })
+    }
+
+    fn of_table(path: &Path, flags: &JobFlags) -> Result<Self> {
+        let template = match &flags.prompt_template {
+            Some(template) => Some(PromptTemplate::parse(template)?),
+            None => flags.prompt_column.as_deref().map(PromptTemplate::column),
+        };
+        Ok(Self {
+            path: path.into(),
+            format: Format::Csv,
+            is_guess: false,
+            is_array: false,
+            quotes: flags.quotes,
+            template,
+            shard: flags.shard,
+            encoding: flags.encoding(),
+            is_typed: false,
+            is_settled: false,
+        })
+    }
+
     /// The format comes from `--input-format`, or else the file's extension, or else the start of the `text`.
     /// `version_1_format` is how a job with a version 1 journal has been reading this input.
     pub fn detect(
@@ -45,17 +76,15 @@ impl Reading {
         flags: &JobFlags,
         version_1_format: Option<Format>,
     ) -> Result<Self> {
-        let template = match &flags.prompt_template {
-            Some(template) => Some(PromptTemplate::parse(template)?),
-            None => flags.prompt_column.as_deref().map(PromptTemplate::column),
-        };
+        let table = Self::of_table(path, flags)?;
+        let template = &table.template;
         let opening = &text.opening()?;
-        let is_binary = opening.contains(['\0', char::REPLACEMENT_CHARACTER])
-            && has_extension(path, &WORKBOOKS);
-        if is_binary || opening.starts_with("PK\u{3}\u{4}") {
+        let is_binary =
+            opening.contains(['\0', char::REPLACEMENT_CHARACTER]) && has_extension(path, &BINARY);
+        if is_binary || opening.starts_with("PK\u{3}\u{4}") || opening.starts_with("PAR1\u{15}") {
             return Err(invalid(
                 path,
-                "this is not a text file: save it as CSV UTF-8, or unpack it",
+                "this is not a text file: save it as .xlsx or CSV UTF-8, or unpack it. From a pipe, .xlsx and Parquet need --output",
             ));
         }
         let is_table = has_extension(path, &TABLES)
@@ -77,13 +106,11 @@ impl Reading {
             format = Format::Batch;
         }
         Ok(Self {
-            path: path.into(),
             format,
             is_guess: known.is_none(),
             is_array: matches!(format, Format::Json | Format::Batch) && opening.starts_with('['),
-            quotes: flags.quotes,
-            template,
             is_settled: version_1_format.is_some(),
+            ..table
         })
     }
 

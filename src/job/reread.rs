@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
-use std::io::{self, Cursor, Read, Seek};
+use std::io::{self, BufWriter, Cursor, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,7 +13,10 @@ use encoding_rs::Encoding;
 use sha2::{Digest, Sha256};
 use vllm_inferencer::Result;
 
-use crate::cli::input::{TextFile, unreadable};
+use super::reading::Reading;
+use super::typed::{Kind, Source};
+use crate::cli::input::{TextFile, invalid, unreadable};
+use crate::cli::job_flags::{Format, JobFlags};
 
 /// A block's checksum is verified before its rows are parsed. Each block costs 8 bytes of memory.
 const BLOCK_BYTES: usize = 64 << 10;
@@ -24,8 +27,11 @@ pub struct Rereadable {
     is_named: bool,
     content: Arc<Content>,
     pub sha256: String,
-    /// Whether the file starts with a byte-order mark, which an output table then gets too.
-    pub has_bom: bool,
+    /// Whether an output table gets a byte-order mark, without which Excel does not read UTF-8.
+    pub wants_bom: bool,
+    encoding: Option<&'static Encoding>,
+    /// The typed cells of an .xlsx or Parquet file. The content is then those cells as CSV.
+    pub source: Option<Source>,
 }
 
 struct Content {
@@ -38,16 +44,28 @@ struct Content {
 }
 
 impl Rereadable {
-    /// Reads the `file` once. Anything but a regular file is first copied to a temporary one.
-    pub fn new(path: &Path, mut file: File) -> Result<Self> {
-        let read = || {
-            let is_regular = file.metadata()?.is_file();
-            let start = if is_regular { file.stream_position()? } else { 0 };
-            if !is_regular {
-                let mut copy = tempfile::tempfile()?;
-                io::copy(&mut file, &mut copy)?;
-                file = copy;
+    /// Reads the `file` once. Anything but a regular text file is first copied to a temporary one.
+    pub fn new(path: &Path, mut file: File, flags: &JobFlags) -> Result<Self> {
+        let mut copy_if_needed = || {
+            if file.metadata()?.is_file() && Kind::of_content(&file)?.is_none() {
+                return Ok((true, file.stream_position()?, None));
             }
+            let mut copy = tempfile::tempfile()?;
+            io::copy(&mut file, &mut copy)?;
+            file = copy;
+            Ok((false, 0, Kind::of_content(&file)?))
+        };
+        let (is_regular, start, kind) =
+            copy_if_needed().map_err(|error| unreadable(path, error))?;
+        let source = match kind {
+            Some(kind) => {
+                Some(convert(kind, &mut file, flags).map_err(|error| invalid(path, error))?)
+            }
+            None if flags.sheet.is_some() => Err(invalid(path, "is no workbook: drop --sheet"))?,
+            None => None,
+        };
+        let encoding = flags.encoding().filter(|_| source.is_none());
+        let read = || {
             let (mut hash, mut checksums) = (Sha256::new(), Vec::new());
             for index in 0.. {
                 let block = read_block(&file, start, index)?;
@@ -60,7 +78,11 @@ impl Rereadable {
             Ok(Self {
                 path: path.into(),
                 is_named: is_regular && path != "-" && start == 0,
-                has_bom: Encoding::for_bom(&read_block(&file, start, 0)?).is_some(),
+                wants_bom: kind == Some(Kind::Xlsx)
+                    || encoding.is_some()
+                    || Encoding::for_bom(&read_block(&file, start, 0)?).is_some(),
+                encoding,
+                source,
                 content: Arc::new(Content { file, start, checksums, has_changed: false.into() }),
                 sha256: hex::encode(hash.finalize()),
             })
@@ -71,7 +93,19 @@ impl Rereadable {
     /// The text from its start. Reading it fails at the first block that has changed.
     pub fn text(&self) -> TextFile {
         let content = Arc::clone(&self.content);
-        TextFile::of(&self.path, Checked { content, next_block: 0, block: Cursor::default() })
+        TextFile::of(
+            &self.path,
+            Checked { content, next_block: 0, block: Cursor::default() },
+            self.encoding,
+        )
+    }
+
+    /// How to read the [`text`](Self::text). See [`Reading::detect`].
+    pub fn reading(&self, flags: &JobFlags, version_1_format: Option<Format>) -> Result<Reading> {
+        match self.source {
+            Some(_) => Reading::of_typed(&self.path, flags),
+            None => Reading::detect(&self.path, &mut self.text(), flags, version_1_format),
+        }
     }
 
     /// Whether any read has found a changed block.
@@ -88,6 +122,16 @@ impl Rereadable {
         };
         self.is_named && self.path.is_file() && File::open(&self.path).is_ok_and(differs)
     }
+}
+
+/// Opens an .xlsx or Parquet `file`, and puts a temporary file of CSV in its place.
+fn convert(kind: Kind, file: &mut File, flags: &JobFlags) -> io::Result<Source> {
+    file.rewind()?;
+    let typed = std::mem::replace(file, tempfile::tempfile()?);
+    let (source, mut csv) =
+        (Source::open(kind, typed, flags.sheet.as_deref())?, BufWriter::new(file));
+    source.write_csv(&mut csv)?;
+    csv.flush().map(|()| source)
 }
 
 fn read_block(file: &File, start: u64, index: usize) -> io::Result<Vec<u8>> {

@@ -4,13 +4,15 @@ use std::collections::HashSet;
 
 use csv::{QuoteStyle, StringRecord, WriterBuilder};
 use serde_json::Value;
-use vllm_inferencer::{EncoderEngine, InferenceError, ProblemType, Result};
+use vllm_inferencer::{EncoderEngine, InferenceError, ProblemType, Question, Result};
 
 use super::cells::{Cells, ColumnNames};
 use super::header::{self, MOST_COLUMNS};
-use super::outcome::Answered;
+use super::outcome::{Answered, Recorded};
 use super::row::as_text;
 use super::survey::Survey;
+use super::typed::Holds;
+use super::{deciding, staging};
 use crate::cli::job_flags::Quotes;
 
 #[derive(Clone)]
@@ -23,6 +25,10 @@ pub struct Sheet {
     labels: Vec<String>,
     /// The name of the answer's column, and what goes before a label in the name of its column.
     headings: [&'static str; 2],
+    /// The questions' columns, which replace the answer's.
+    decided: Vec<(String, Holds)>,
+    /// Whether the table is only [staged](staging) for another kind of file. Its first column is then the row's line.
+    is_staged: bool,
 }
 
 impl Sheet {
@@ -54,7 +60,17 @@ impl Sheet {
             properties: properties.into_iter().flatten().map(|(name, _)| name.clone()).collect(),
             labels: distinct(labels),
             headings: ["answer", "p"],
+            decided: Vec::new(),
+            is_staged: false,
         })
+    }
+
+    pub fn ask(&mut self, questions: &[Question]) {
+        self.decided = questions.iter().flat_map(deciding::columns).collect();
+    }
+
+    pub fn stage(&mut self) {
+        (self.separator, self.has_bom, self.is_staged) = (b',', false, true);
     }
 
     /// Makes the columns those of a `classifier`.
@@ -64,16 +80,30 @@ impl Sheet {
             (distinct(classifier.labels()), ["label", if is_regression { "score" } else { "p" }]);
     }
 
-    pub fn header(&self) -> Result<String> {
+    pub fn columns(&self) -> Vec<(String, Holds)> {
         let mut unique = ColumnNames::default();
-        let mut names = Vec::from_iter(self.inputs.iter().map(|name| unique.take(name)));
+        let mut take = |name: &str, holds| (unique.take(name), holds);
+        let mut all = Vec::from_iter(self.inputs.iter().map(|name| take(name, Holds::Input)));
         // Reserved first, so that a property of the same name gets the suffix.
         let [answer, number] = self.headings;
-        let [answer, error] = [answer, "error"].map(|name| unique.take(name));
-        names.push(answer);
-        names.extend(self.properties.iter().map(|name| unique.take(name)));
-        names.extend(self.labels.iter().map(|label| unique.take(&format!("{number}({label})"))));
-        names.push(error);
+        all.extend(self.decided.is_empty().then(|| take(answer, Holds::Text)));
+        let error = take("error", Holds::Text);
+        all.extend(self.decided.iter().map(|(name, holds)| take(name, *holds)));
+        all.extend(self.properties.iter().map(|name| take(name, Holds::Text)));
+        all.extend(
+            self.labels.iter().map(|label| take(&format!("{number}({label})"), Holds::Number)),
+        );
+        all.push(error);
+        all
+    }
+
+    pub fn header(&self) -> Result<String> {
+        let heading = |(name, holds): (String, Holds)| match self.is_staged {
+            true => staging::heading(&name, holds),
+            false => name,
+        };
+        let line = self.is_staged.then(|| "line".into());
+        let names = line.into_iter().chain(self.columns().into_iter().map(heading)).collect();
         Ok(format!("{}{}", if self.has_bom { "\u{feff}" } else { "" }, self.line(names)?))
     }
 
@@ -87,7 +117,7 @@ impl Sheet {
     }
 
     pub fn record(&self, Answered { row, outcome, error }: Answered) -> Result<String> {
-        let outcome = outcome.unwrap_or_default();
+        let mut outcome = outcome.unwrap_or_default();
         let object = (!self.properties.is_empty()).then(|| serde_json::from_str(&outcome.answer));
         let properties = match object {
             Some(Ok(fields)) => Cells::of_object(&outcome.answer, &fields)?,
@@ -95,11 +125,27 @@ impl Sheet {
         };
         let shares = outcome.fields.get("probabilities").unwrap_or(&Value::Null);
         let mut cells = row.cells.texts(&self.inputs);
-        cells.push(outcome.answer);
+        outcome.decided.resize(self.decided.len(), String::new());
+        cells.extend(self.decided.is_empty().then_some(outcome.answer));
+        cells.extend(outcome.decided);
         cells.extend(properties.texts(&self.properties));
         cells.extend(self.labels.iter().map(|label| as_text(&shares[label])));
         cells.push(error.map(|error| error.message().into()).unwrap_or_default());
-        self.line(cells)
+        self.line(self.is_staged.then(|| row.line.to_string()).into_iter().chain(cells).collect())
+    }
+
+    /// The answer in a `record`, unless its row failed.
+    pub fn recorded(&self, record: &str, questions: Option<&[Question]>) -> Option<Recorded> {
+        let cells =
+            self.parse(record).next().filter(|cells| cells.iter().next_back() == Some(""))?;
+        let mut cells = cells.iter().skip(usize::from(self.is_staged) + self.inputs.len());
+        let Some(questions) = questions else { return Some(Recorded::Text(cells.next()?.into())) };
+        let each = questions.iter().map(|question| {
+            let own = Vec::from_iter(cells.by_ref().take(deciding::columns(question).len()));
+            let shares = own.get(deciding::LEADING_COLUMNS..)?.get(..question.options.len())?;
+            shares.iter().map(|share| share.parse().ok()).collect()
+        });
+        each.collect::<Option<_>>().map(Recorded::Probabilities)
     }
 
     /// The last column holds the error.
@@ -108,7 +154,8 @@ impl Sheet {
     }
 
     pub fn guarded_cells(&self, records: &str) -> usize {
-        let is_guarded = |cell: &&str| cell.strip_prefix('\'').is_some_and(is_formula);
+        let is_guarded =
+            |cell: &&str| !self.is_staged && cell.strip_prefix('\'').is_some_and(is_formula);
         self.parse(records).map(|cells| cells.iter().filter(is_guarded).count()).sum()
     }
 
@@ -118,7 +165,10 @@ impl Sheet {
 
     fn line(&self, mut cells: Vec<String>) -> Result<String> {
         // An apostrophe makes a spreadsheet show the cell as text.
-        cells.iter_mut().filter(|cell| is_formula(cell)).for_each(|cell| cell.insert(0, '\''));
+        cells
+            .iter_mut()
+            .filter(|cell| !self.is_staged && is_formula(cell))
+            .for_each(|cell| cell.insert(0, '\''));
         // A spreadsheet that expects another separator would split an unquoted cell there.
         let is_safe = !cells.iter().any(|cell| cell.contains([',', ';', '\t']));
         let quotes = if is_safe { QuoteStyle::Necessary } else { QuoteStyle::NonNumeric };

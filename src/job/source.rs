@@ -21,8 +21,26 @@ use crate::cli::job_flags::Format;
 
 type Visit<'a> = &'a mut dyn FnMut(Row) -> Result<()>;
 
-/// Gives `visit` each row of the `file` that is not blank. Returns a table's separator.
+/// Gives `visit` each row of the `file` that is not blank and is in the shard. Returns a table's separator.
 pub fn read(reading: &Reading, file: TextFile, visit: Visit) -> Result<Option<u8>> {
+    let mut index = 0;
+    read_every_shard(reading, file, &mut |mut row| {
+        index += 1;
+        if reading.shard.is_some_and(|shard| (index - 1) % shard.count != shard.index) {
+            return Ok(());
+        }
+        // The decoder puts this character in place of bytes that the encoding lacks.
+        if let Some(encoding) = reading.encoding
+            && row.cells.0.iter().any(|(_, cell)| cell.text().contains(char::REPLACEMENT_CHARACTER))
+        {
+            let message = format!("this row is not {}: name another --encoding", encoding.name());
+            row.task = Err(InferenceError::invalid("input", message));
+        }
+        visit(row)
+    })
+}
+
+pub fn read_every_shard(reading: &Reading, file: TextFile, visit: Visit) -> Result<Option<u8>> {
     match reading.format {
         Format::Csv => table::read(reading, file.into_utf8(), visit).map(Some),
         _ if reading.is_array => read_array(reading, file, visit).map(|()| None),

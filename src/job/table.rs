@@ -12,7 +12,7 @@ use super::header::{self, Header, MOST_COLUMNS, count_filled};
 use super::quotes::StrictQuotes;
 use super::reading::{Reading, has_extension};
 use super::row::{PromptTemplate, Row, Task, no_prompts};
-use crate::cli::input::{Newlines, invalid, unreadable};
+use crate::cli::input::{NAME_ENCODING, Newlines, invalid, unreadable};
 use crate::cli::job_flags::Quotes;
 use crate::cli::terminal;
 
@@ -57,7 +57,10 @@ pub fn read(
         }
         taken.set(0);
         let feeds = record.as_slice().iter().filter(|&&byte| byte == b'\n').count();
-        let line = reader.position().line() as usize - feeds - 1 + lone_returns;
+        let line = match reading.is_typed {
+            true => index + 1,
+            false => reader.position().line() as usize - feeds - 1 + lone_returns,
+        };
         lone_returns += record.iter().map(count_lone_returns).sum::<usize>();
         let filled = count_filled(&record);
         if index < header.index && filled > 0 {
@@ -86,7 +89,7 @@ pub fn read(
         let refuse = |problem| Err(InferenceError::invalid("input", format!("this row {problem}")));
         let task = match filled {
             _ if record.iter().any(|cell| str::from_utf8(cell).is_err()) => {
-                refuse("is not UTF-8: save the file as CSV UTF-8".into())
+                refuse(format!("is not UTF-8: save the file as CSV UTF-8, or {NAME_ENCODING}"))
             }
             count if count > header.width.min(MOST_COLUMNS) => refuse(format!(
                 "has {count} cells under {} names: name each column, and quote cells that hold the separator",
