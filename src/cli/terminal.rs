@@ -1,13 +1,13 @@
 //! Results on stdout; remarks and progress on stderr.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressState, ProgressStyle};
 use vllm_inferencer::{DownloadProgress, InferenceError, Result};
 
 use crate::logging::is_json;
@@ -90,14 +90,17 @@ impl RowProgress {
     /// `done` counts the rows of earlier runs. A pipe has no `total`.
     pub fn start(done: usize, total: Option<usize>) -> Result<Self> {
         let bar = match total {
-            Some(total) => styled(
-                ProgressBar::new(total as u64),
-                "{pos} of {len} rows [{wide_bar}] {eta} left",
-            ),
+            Some(total) => {
+                styled(ProgressBar::new(total as u64), "{pos} of {len} rows [{wide_bar}] {left}")
+            }
             None => styled(ProgressBar::no_length(), "{pos} rows in {elapsed}"),
         };
         let bar = bar.with_position(done as u64);
-        bar.reset_eta();
+        let eta = move |state: &ProgressState, text: &mut dyn fmt::Write| {
+            let left = time_left(state.elapsed(), done as u64, state.pos(), state.len());
+            let _ = left.map_or(Ok(()), |left| write!(text, "{left:#} left"));
+        };
+        bar.set_style(bar.style().with_key("left", eta));
         bar.tick();
         let (stops_lines, stopped) = mpsc::channel();
         if bar.is_hidden() {
@@ -119,19 +122,37 @@ impl Drop for RowProgress {
     }
 }
 
-/// Shows the time left only once this run has finished a row, beyond those `done` by earlier runs.
+/// At this run's mean speed, once it has finished a row beyond those `done` by earlier runs. Rows finish in
+/// bursts, between which indicatif's own estimate grows to years.
+fn time_left(elapsed: Duration, done: u64, rows: u64, total: Option<u64>) -> Option<HumanDuration> {
+    let ratio = total?.saturating_sub(rows) as f64 / rows.saturating_sub(done) as f64;
+    Duration::try_from_secs_f64(elapsed.as_secs_f64() * ratio).ok().map(HumanDuration)
+}
+
 fn progress_line(bar: &ProgressBar, done: u64) -> String {
     let (rows, seconds) = (bar.position(), bar.elapsed().as_secs());
-    match bar.length() {
-        Some(total) if rows > done => {
-            format!("{rows} of {total} rows after {seconds} s, {} left", HumanDuration(bar.eta()))
+    match (bar.length(), time_left(bar.elapsed(), done, rows, bar.length())) {
+        (Some(total), Some(left)) => {
+            format!("{rows} of {total} rows after {seconds} s, {left} left")
         }
-        Some(total) => format!("{rows} of {total} rows after {seconds} s"),
-        None => format!("{} after {seconds} s", count(rows as usize, "row")),
+        (Some(total), None) => format!("{rows} of {total} rows after {seconds} s"),
+        (None, _) => format!("{} after {seconds} s", count(rows as usize, "row")),
     }
 }
 
 fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).unwrap_or_else(|_| bar.style());
     bar.with_style(style.progress_chars("=> "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_left_follows_the_mean_speed_of_this_run() {
+        let left =
+            |rows| time_left(Duration::from_secs(200), 10, rows, Some(120)).map(|left| left.0);
+        assert_eq!([10, 20].map(left), [None, Some(Duration::from_secs(2000))]);
+    }
 }

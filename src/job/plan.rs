@@ -74,7 +74,13 @@ impl Plan {
     ) -> Result<Self> {
         let mut setup = args.models.one(args.model_kind())?;
         let options = &mut setup.options;
-        let ahead = (READ_AHEAD * options.max_batch).min(1 << 16);
+        let ahead = match args.questions {
+            // A few rows' Prompts fill every pass. With more, each question would queue behind all other rows,
+            // and its state could leave the prefix cache meanwhile.
+            Some(_) => (options.max_batch / 8).max(2),
+            None => READ_AHEAD * options.max_batch,
+        };
+        let ahead = ahead.min(1 << 16);
         // Up to `ahead` more rows, and a few, are on their way between the threads.
         (options.max_queue, options.queue_timeout) = (2 * ahead + 4, None);
         let max_tokens = args.max_tokens.or(chosen_limit);

@@ -84,7 +84,7 @@ impl Reading {
         if is_binary || opening.starts_with("PK\u{3}\u{4}") || opening.starts_with("PAR1\u{15}") {
             return Err(invalid(
                 path,
-                "this is not a text file: save it as .xlsx or CSV UTF-8, or unpack it. From a pipe, .xlsx and Parquet need --output",
+                "this is not a text file: save it as CSV UTF-8 or .xlsx, or unpack it. From a pipe, .xlsx and Parquet need --output",
             ));
         }
         let is_table = has_extension(path, &TABLES)

@@ -51,7 +51,7 @@ fn cached_models_are_listed_and_offered_for_a_typo() {
 
 #[test]
 fn help_has_examples_and_fails_if_it_cannot_be_written() {
-    assert_mentions(&run(&mut binary(&["--help"])).ok(), &["Examples:", "--output answers.csv"]);
+    assert_mentions(&run(&mut binary(&["--help"])).ok(), &["Examples:", "--output answers.xlsx"]);
     let Ok(full) = File::options().write(true).open("/dev/full") else {
         return crate::common::skip("there is no /dev/full");
     };

@@ -1,12 +1,13 @@
 //! `--questions`, and the counts, accuracy and calibration at the end of a labelling job.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::common::server::Server;
-use crate::common::{Run, assert_mentions, binary, run, tiny};
+use crate::common::{Run, assert_mentions, binary, run, tiny_copy};
 use crate::jobs::{job, records, table};
 
 const QUESTIONS: &str = "
@@ -15,12 +16,13 @@ sat: {type: noul, instructions: 'sat?', criteria: {true: a, false: b}}
 size: {type: score, instructions: 'big?', criteria: [low, high]}
 ";
 
-/// A folder with `q.yaml`, and `in.csv` whose rows have a `prompt` and a `gold` column.
+/// A tiny Model's folder with `q.yaml`, and `in.csv` whose rows have a `prompt` and a `gold` column.
 pub struct Desk(pub TempDir);
 
 impl Desk {
     pub fn new(truths: &[&str]) -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
+        let desk = Self(tiny_copy("qwen3"));
+        desk.write("decision.json", r#"{"labels": {"noul": ["Y", "N"]}}"#);
         let row = |(at, truth)| format!("\"the cat\n{at}\",{truth}\n");
         let rows = String::from_iter(truths.iter().enumerate().map(row));
         desk.write("in.csv", format!("prompt,gold\n{rows}"));
@@ -36,10 +38,15 @@ impl Desk {
         fs::read_to_string(self.0.path().join(name)).unwrap()
     }
 
-    /// The binary with a tiny Model and these `flags`, which are split at spaces.
+    fn binary(&self) -> Command {
+        let mut command = binary(&["--device", "cpu", "--model"]);
+        command.arg(self.0.path()).current_dir(&self.0);
+        command
+    }
+
+    /// The `flags` are split at spaces.
     pub fn run(&self, flags: &str) -> Run {
-        let mut command = binary(&["--device", "cpu", "--model", &tiny("qwen3")]);
-        run(command.args(flags.split_whitespace()).current_dir(&self.0))
+        run(self.binary().args(flags.split_whitespace()))
     }
 
     pub fn ask(&self, flags: &str) -> Run {
@@ -59,8 +66,7 @@ fn a_prompt_a_line_and_a_table_get_the_routes_answers() {
     let desk = Desk::new(&["", ""]);
     let questions: Value = yaml_serde::from_str(QUESTIONS).unwrap();
     let body = json!({"state": "the cat\n1", "questions": questions});
-    let server =
-        Server::spawn(&mut binary(&["--device", "cpu", "--model", &tiny("qwen3")])).ready();
+    let server = Server::spawn(&mut desk.binary()).ready();
     let expected = &server.post("/v1/systemone", &body).ok()["answers"];
     desk.write("state.txt", "the cat\n1");
     desk.write("body.json", body.to_string());

@@ -292,7 +292,8 @@ fn the_description_keeps_its_tags_and_operation_ids() {
     names.sort();
     assert_eq!(
         names.join(" "),
-        "chat.chat completions.complete embeddings.embed generate.generate health.health health.livez metrics.metrics \
+        "chat.chat classify.classify completions.complete decisions.decide decisions.system_one embeddings.embed \
+         generate.generate health.health health.livez metrics.metrics \
          models.get_model models.list_models rerank.rerank tokens.detokenize tokens.info tokens.tokenize"
     );
 }
