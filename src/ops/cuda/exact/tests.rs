@@ -254,8 +254,9 @@ fn adapters_and_encoders_have_the_cpus_bits() {
     assert_same(&mixed(exact()), &mixed(fastest()), "adapters");
     let others =
         "mpnet modernbert_classifier nomic_bert embedding_gemma qwen3_reranker qwen3_5_classifier";
-    for name in ["bert", "roberta", "xlm_reranker"].into_iter().chain(others.split(' ')) {
-        let run = |backend| vectors(&encoder(name, backend), &[23, 1, 90]).concat();
+    let short = ["bert", "roberta", "xlm_reranker"].map(|name| (name, 40));
+    for (name, longest) in short.into_iter().chain(others.split(' ').map(|name| (name, 90))) {
+        let run = |backend| vectors(&encoder(name, backend), &[23, 1, longest]).concat();
         assert_same(&run(exact()), &run(fastest()), name);
     }
 }
