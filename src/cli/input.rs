@@ -13,7 +13,8 @@ use vllm_inferencer::{InferenceError, Result};
 /// In bytes of UTF-8. Far more than any context holds, but an endless pipe cannot fill the memory.
 pub const LARGEST_TEXT: usize = 16 << 20;
 
-pub const NAME_ENCODING: &str = "name the --encoding of --input, such as windows-1252";
+pub const NAME_ENCODING: &str =
+    "name the --encoding of --input, such as windows-1252, and --overwrite any --output";
 
 const LONGEST_OPENING: usize = 1 << 20;
 

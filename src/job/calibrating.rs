@@ -70,7 +70,11 @@ pub fn write<'a>(
     spell(path, &json).and_then(|text| fs::write(path, text)).map_err(|error| {
         InferenceError::IoError(format!("cannot write {} ({error})", path.display()))
     })?;
-    say(format_args!("wrote {}: give it to --questions", path.display()));
+    let advice = match json == questions.json {
+        true => ", with no new correction",
+        false => ": give it to --questions, with a new --output",
+    };
+    say(format_args!("wrote {}{advice}", path.display()));
     Ok(())
 }
 

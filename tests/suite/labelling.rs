@@ -155,7 +155,8 @@ fn a_calibration_is_kept_only_if_it_helps_and_then_changes_the_answers() {
     desk.run(&format!("{flags} --kernels reference")).fails(2, &["was fitted to the Model"]);
 
     let few = Desk::new(&[favourite; 9]);
-    few.ask("--truth pet=gold --calibrate c.yaml").fails(0, &["fewer than 10 rows"]);
+    few.ask("--truth pet=gold --calibrate c.yaml")
+        .fails(0, &["fewer than 10 rows", "no new correction"]);
     for (name, cause) in [("in.csv", "does not hold these"), ("q.yaml", "is the --questions file")]
     {
         let before = few.read(name);
