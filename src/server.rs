@@ -11,9 +11,12 @@ mod middleware;
 mod options;
 mod pipeline;
 mod redis;
+mod reload;
 mod response_cache;
+mod response_store;
 mod routes;
 mod state;
+mod store;
 mod tenants;
 mod traces;
 
@@ -81,7 +84,7 @@ async fn run(
         return Err(InferenceError::invalid("host", message));
     }
     tracing::info!("listening on http://{address}");
-    let routes = routes::router(&state, &options.cors_origin, open && loopback, traces);
+    let routes = routes::router(&state, options, open && loopback, traces);
     let (patience, memory) = (options.client_timeout, Arc::clone(&state.memory));
     let host = Host { routes, patience, memory, cut: 0.into() };
     let mut connections = Connections::accept(listener, host);

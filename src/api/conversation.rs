@@ -114,11 +114,7 @@ fn read_call(call: &mut Value) -> Result<(), String> {
     *arguments = match &*arguments {
         Value::Object(_) => return Ok(()),
         Value::Null => Rest::new().into(),
-        Value::String(text) if text.trim().is_empty() => Rest::new().into(),
-        // A call that Max Tokens cut comes back as it was sent.
-        Value::String(text) => {
-            serde_json::from_str(text).unwrap_or_else(|_| json!({"unparsed": text}))
-        }
+        Value::String(text) => parse_arguments(text),
         other => other.clone(),
     };
     arguments
@@ -127,7 +123,35 @@ fn read_call(call: &mut Value) -> Result<(), String> {
         .ok_or("has one of tool_calls whose arguments are not a JSON object".into())
 }
 
-fn tool_choice(choice: Value) -> Result<ToolChoice> {
+/// A call's arguments as a template wants them. A call that Max Tokens cut comes back as it was sent.
+pub fn parse_arguments(text: &str) -> Value {
+    match text.trim().is_empty() {
+        true => Rest::new().into(),
+        false => serde_json::from_str(text).unwrap_or_else(|_| json!({"unparsed": text})),
+    }
+}
+
+/// Passes the `effort` in the body's `field` to the template.
+pub fn with_effort(chat: Chat, field: &str, effort: Option<String>) -> Result<Chat> {
+    match effort {
+        Some(effort) if EFFORTS.contains(&effort.as_str()) => Ok(chat
+            .variable("enable_thinking", effort != "none")
+            .variable("reasoning_effort", effort)),
+        Some(effort) => {
+            let message =
+                format!("{field} must be one of {}, not \"{effort:.60}\"", EFFORTS.join(", "));
+            Err(InferenceError::invalid(field, message))
+        }
+        None => Ok(chat),
+    }
+}
+
+/// Passes a body's `chat_template_kwargs` to the template.
+pub fn with_variables(chat: Chat, variables: Option<Rest>) -> Chat {
+    variables.into_iter().flatten().fold(chat, |chat, (name, value)| chat.variable(name, value))
+}
+
+pub fn tool_choice(choice: Value) -> Result<ToolChoice> {
     Ok(match (choice.as_str(), choice["type"].as_str(), choice["function"]["name"].as_str()) {
         (Some("auto"), ..) => ToolChoice::Auto,
         (Some("none"), ..) => ToolChoice::None,
@@ -162,21 +186,8 @@ impl Conversation {
             .given(self.parallel_tool_calls, Chat::parallel_tool_calls)
             .given(self.add_generation_prompt, Chat::add_generation_prompt)
             .given(self.continue_final_message, Chat::continue_final_message);
-        if let Some(effort) = self.reasoning_effort {
-            if !EFFORTS.contains(&effort.as_str()) {
-                let message = format!(
-                    "reasoning_effort must be one of {}, not \"{effort:.60}\"",
-                    EFFORTS.join(", ")
-                );
-                return Err(InferenceError::invalid("reasoning_effort", message));
-            }
-            chat = chat
-                .variable("enable_thinking", effort != "none")
-                .variable("reasoning_effort", effort);
-        }
-        for (name, value) in self.chat_template_kwargs.into_iter().flatten() {
-            chat = chat.variable(name, value);
-        }
+        chat = with_effort(chat, "reasoning_effort", self.reasoning_effort)?;
+        chat = with_variables(chat, self.chat_template_kwargs);
         for (index, message) in json::required("messages", self.messages)?.into_iter().enumerate() {
             let refusal = |problem| {
                 InferenceError::invalid("messages", format!("messages[{index}] {problem}"))

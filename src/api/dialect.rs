@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 use vllm_inferencer::{Chat, Engine, Event, Prepared, Request, Response, Result};
 
 use super::error::ApiError;
+use super::frames::Frames;
 use super::sampling::Sampling;
 
 /// The body of a request to generate.
@@ -33,31 +34,40 @@ pub struct Routing<'a> {
 /// Spells a request's events as one whole answer, or as a stream of chunks.
 pub trait Writer: Send + 'static {
     type Whole: Serialize;
-    type Chunk: Serialize + Send;
-
-    /// The data of the event that closes a stream.
-    const CLOSING: Option<&str> = None;
 
     /// Takes an event of the sequence at `index`. True if a stream should now send that sequence's chunk.
     fn push(&mut self, index: usize, event: Event) -> bool;
 
     /// What has not been sent of the sequence at `index`.
-    fn chunk(&mut self, index: usize) -> Result<Self::Chunk>;
+    fn chunk(&mut self, index: usize) -> Result<Frames>;
 
-    /// A chunk to send after every sequence has ended. Called until it gives `None`.
-    fn trailer(&mut self) -> Option<Self::Chunk> {
-        None
+    /// What a stream sends after every sequence has ended.
+    fn trailer(&mut self) -> Result<Frames> {
+        Ok(Frames::default())
+    }
+
+    /// What ends a stream that fails after its first chunk.
+    fn failure(&mut self, error: &ApiError) -> Result<Frames> {
+        Frames::of(error)
     }
 
     fn whole(self) -> Result<Self::Whole>;
 
-    /// The first sequence's answer as a table's cell has it.
-    fn cell(whole: &Self::Whole) -> Result<String>;
+    /// Once every sequence has ended: the names and values that the response store is to keep.
+    fn stored(&mut self) -> Result<Vec<(String, Vec<u8>)>> {
+        Ok(Vec::new())
+    }
 
     /// About how many bytes the answer takes that no event accounts for.
     fn extra_bytes(&self) -> usize {
         0
     }
+}
+
+/// A writer whose answers a job can put in a table.
+pub trait CellWriter: Writer {
+    /// The first sequence's answer as a table's cell has it.
+    fn cell(whole: &Self::Whole) -> Result<String>;
 }
 
 /// Settings for the fields that a body leaves out.

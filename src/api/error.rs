@@ -7,7 +7,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use vllm_inferencer::InferenceError;
 
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Serialize, ToSchema)]
 pub struct ApiError {
     #[serde(skip)]
     pub status: StatusCode,
@@ -21,12 +21,12 @@ pub struct ApiError {
     error: Details,
 }
 
-#[derive(Serialize, ToSchema)]
-struct Details {
-    message: String,
-    r#type: &'static str,
-    param: Option<String>,
-    code: &'static str,
+#[derive(Clone, Serialize, ToSchema)]
+pub struct Details {
+    pub message: String,
+    pub r#type: &'static str,
+    pub param: Option<String>,
+    pub code: &'static str,
 }
 
 /// What the log and the metrics learn of an error. The message is left out, since it may quote the request.
@@ -63,6 +63,15 @@ impl ApiError {
         let retry_after = (status == StatusCode::SERVICE_UNAVAILABLE).then_some(1);
         let error = Details { message: message.to_string(), r#type, param: None, code };
         Self { status, retry_after, is_final: false, error }
+    }
+
+    pub fn with_param(mut self, param: Option<&str>) -> Self {
+        self.error.param = param.map(str::to_owned);
+        self
+    }
+
+    pub fn details(&self) -> &Details {
+        &self.error
     }
 
     pub fn message(&self) -> &str {

@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vllm_inferencer::{Engine, Event, InferenceError, Prepared, Prompt, Request, Response, Result};
 
-use super::dialect::{Defaults, Dialect, Heading, Routing, Writer};
+use super::dialect::{CellWriter, Defaults, Dialect, Heading, Routing, Writer};
 use super::error::ApiError;
+use super::frames::Frames;
 use super::json::{self, Rest};
 use super::sampling::{Given, Sampling};
 use super::structured::StructuredOutputs;
@@ -67,7 +68,7 @@ impl Dialect for GenerateBody {
 
 #[derive(Serialize)]
 #[serde(untagged)]
-pub enum GenerateChunk {
+enum GenerateChunk {
     Text { delta: String },
     Done(Response),
 }
@@ -77,7 +78,6 @@ pub struct GenerateWriter(Option<GenerateChunk>);
 
 impl Writer for GenerateWriter {
     type Whole = Response;
-    type Chunk = GenerateChunk;
 
     fn push(&mut self, _: usize, event: Event) -> bool {
         self.0 = match event {
@@ -88,8 +88,8 @@ impl Writer for GenerateWriter {
         self.0.is_some()
     }
 
-    fn chunk(&mut self, _: usize) -> Result<GenerateChunk> {
-        self.0.take().ok_or_else(no_answer)
+    fn chunk(&mut self, _: usize) -> Result<Frames> {
+        Frames::of(&self.0.take().ok_or_else(no_answer)?)
     }
 
     fn whole(self) -> Result<Response> {
@@ -99,7 +99,9 @@ impl Writer for GenerateWriter {
             Err(no_answer())
         }
     }
+}
 
+impl CellWriter for GenerateWriter {
     fn cell(response: &Response) -> Result<String> {
         Ok(response.reply.content.clone())
     }

@@ -112,6 +112,20 @@ pub fn refuse_unsupported(rest: &Rest, neutral: &Value, remedy: fn(&str) -> &str
     Ok(())
 }
 
+/// As [`refuse_unsupported`], for objects inside a body. Each comes with its field's name and its `neutral`.
+pub fn refuse_nested<const N: usize>(objects: [(&str, Option<&Rest>, Value); N]) -> Result<()> {
+    for (field, rest, neutral) in objects {
+        let refusal =
+            rest.and_then(|rest| refuse_unsupported(rest, &neutral, |_| "leave it out").err());
+        if let Some(InferenceError::InvalidInput { param: Some(name), code, message, .. }) = refusal
+        {
+            let place = format!("{field}.{name}");
+            return Err(InferenceError::refused(Some(&place), code, format!("{field}.{message}")));
+        }
+    }
+    Ok(())
+}
+
 /// How many objects and arrays `json` closes.
 fn containers(json: &[u8]) -> usize {
     let (mut count, mut in_string, mut bytes) = (0, false, json.iter());

@@ -21,7 +21,7 @@ pub struct Sampling {
     /// Draw from only the likeliest Tokens that hold this share of the probability
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     #[schema(minimum = 0, maximum = 1)]
-    top_p: Option<f64>,
+    pub top_p: Option<f64>,
 
     /// Draw from only the Tokens that are at least this share as likely as the likeliest
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
@@ -42,7 +42,7 @@ pub struct Sampling {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     #[serde(default, deserialize_with = "one_or_many")]
     #[schema(value_type = Option<Stop>)]
-    stop: Option<Vec<String>>,
+    pub stop: Option<Vec<String>>,
 
     /// End at any of these Tokens, as at an end-of-text Token
     #[arg(long, value_name = "IDS", value_delimiter = ',')]

@@ -90,3 +90,21 @@ impl ResponseFormat {
         Err(InferenceError::invalid("response_format", format!("response_format {problem}")))
     }
 }
+
+/// The form in the `field` of a Responses or Messages body, whose schema stands beside its type.
+pub fn read_format(format: &Rest, field: &str) -> Result<Option<StructuredOutput>> {
+    let schema = format.get("schema").filter(|schema| !schema.is_null());
+    match (format.get("type").and_then(Value::as_str), schema) {
+        (Some("text"), None) => Ok(None),
+        (Some("json_object"), None) => Ok(Some(StructuredOutput::JsonObject)),
+        (Some("json_schema"), Some(schema)) => {
+            Ok(Some(StructuredOutput::JsonSchema(schema.clone())))
+        }
+        _ => {
+            let message = format!(
+                r#"{field} must be {{"type": "json_schema", "schema": ...}}, or have only the type text or json_object"#
+            );
+            Err(InferenceError::invalid(field, message))
+        }
+    }
+}

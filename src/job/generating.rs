@@ -9,7 +9,7 @@ use vllm_inferencer::{Event, InferenceError, Response, Tenant};
 use super::cells::is_same;
 use super::outcome::{Answerer, Outcome, Running, batch_body};
 use super::row::{Row, Task, sets, sets_form, sets_limit};
-use crate::api::dialect::{Defaults, Dialect, Routing, Writer};
+use crate::api::dialect::{CellWriter, Defaults, Dialect, Routing, Writer};
 use crate::api::error::ApiError;
 use crate::api::generate::{GenerateBody, no_answer};
 use crate::api::json::{self, Rest};
@@ -94,7 +94,12 @@ impl Generating {
         body
     }
 
-    fn run<D: Dialect>(&self, fields: Rest, row: &Row, is_chat: bool) -> Result<Running, ApiError> {
+    fn run<D: Dialect<Writer: CellWriter>>(
+        &self,
+        fields: Rest,
+        row: &Row,
+        is_chat: bool,
+    ) -> Result<Running, ApiError> {
         let (is_batch, has_own_form) = (matches!(row.task, Ok(Task::Batch(_))), sets_form(&fields));
         let is_structured = self.args.form.is_given() || has_own_form;
         let must_end = is_structured || is_chat && !self.has_chosen_limit && !sets_limit(&fields);

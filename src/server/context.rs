@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use axum::extract::MatchedPath;
 use axum::http::{Method, StatusCode};
-use vllm_inferencer::MemoryHold;
+use vllm_inferencer::{InferenceError, MemoryHold};
 
 use super::meter::Meter;
 use super::metrics::ModelMetrics;
@@ -51,6 +51,11 @@ pub struct Caller {
     pub memory: Arc<MemoryHold>,
 }
 
+/// The error of a route that was set up without its middleware.
+pub fn unguarded() -> InferenceError {
+    InferenceError::HttpError("a route lacks its guard".into())
+}
+
 impl Record {
     fn tokens_used(&self) -> usize {
         self.meter.as_ref().map_or(0, |meter| meter.tally().usage.total())
@@ -60,6 +65,11 @@ impl Record {
 impl RequestContext {
     pub fn record(&self) -> MutexGuard<'_, Record> {
         self.record.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Fails on a route that needs no key.
+    pub fn caller(&self) -> Result<Caller, InferenceError> {
+        self.record().caller.clone().ok_or_else(unguarded)
     }
 
     /// Notes how the request ended, and settles its quota. Await this before the answer's last bytes are

@@ -11,16 +11,18 @@ use axum::response::{IntoResponse, Response};
 use utoipa::openapi::{self, Content, Ref, RefOr};
 use utoipa::{IntoResponses, ToSchema};
 
+use crate::api::anthropic::error::MessagesError;
 use crate::api::error::ApiError;
 
 pub async fn not_found(uri: Uri) -> ApiError {
     let is_for_chat = |name| uri.path().trim_start_matches("/v1").starts_with(name);
-    let remedy = match ["/responses", "/messages", "/chat", "/api/chat"]
-        .into_iter()
-        .any(is_for_chat)
-    {
-        true => "for a chat, use POST /v1/chat/completions, which is OpenAI's Chat Completions API",
-        false => "GET /openapi.json lists them",
+    let is_versioned_once = uri.path().starts_with("/v1/") && !uri.path().starts_with("/v1/v1/");
+    let remedy = if ["/responses", "/messages"].into_iter().any(is_for_chat) && !is_versioned_once {
+        "the base URL ends in /v1 for OpenAI's clients, and has no /v1 for Anthropic's"
+    } else if ["/chat", "/api/chat"].into_iter().any(is_for_chat) {
+        "for a chat, use POST /v1/chat/completions, which is OpenAI's Chat Completions API"
+    } else {
+        "GET /openapi.json lists them"
     };
     let message = format!("there is no route {}: {remedy}", uri.path());
     ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
@@ -37,7 +39,7 @@ pub fn foreign_origin(origin: &str) -> ApiError {
 }
 
 pub fn no_key() -> ApiError {
-    let message = "this server needs an API key: send the header Authorization: Bearer KEY";
+    let message = "this server needs an API key: send the header Authorization: Bearer KEY, or x-api-key: KEY";
     ApiError::new(StatusCode::UNAUTHORIZED, "missing_api_key", message)
 }
 
@@ -74,32 +76,43 @@ pub fn not_ready(status: &'static str) -> ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(&self)).into_response();
-        response.extensions_mut().insert(self.failure());
         let headers = response.headers_mut();
         headers.extend(self.retry_after.map(|seconds| (RETRY_AFTER, HeaderValue::from(seconds))));
         if self.is_final {
-            // OpenAI's clients obey this.
+            // OpenAI's and Anthropic's clients obey this.
             headers.insert("x-should-retry", HeaderValue::from_static("false"));
         }
         if self.status == StatusCode::UNAUTHORIZED {
             headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
+        response.extensions_mut().insert(self);
         response
     }
 }
 
 impl IntoResponses for ApiError {
     fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
-        let response = |(statuses, meaning): (&str, &str)| {
-            let body = Content::new(Some(Ref::from_schema_name(Self::name())));
-            let response = openapi::ResponseBuilder::new().description(meaning);
-            (statuses.to_owned(), response.content("application/json", body).into())
-        };
-        [
-            ("4XX", "The request is wrong, lacks its key, or is over a limit"),
-            ("5XX", "The server is not ready, is full, or failed"),
-        ]
-        .map(response)
-        .into()
+        error_responses::<Self>()
     }
+}
+
+impl IntoResponses for MessagesError {
+    fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
+        error_responses::<Self>()
+    }
+}
+
+/// The description of a route's errors, whose bodies are of the type `E`.
+fn error_responses<E: ToSchema>() -> BTreeMap<String, RefOr<openapi::Response>> {
+    let response = |(statuses, meaning): (&str, &str)| {
+        let body = Content::new(Some(Ref::from_schema_name(E::name())));
+        let response = openapi::ResponseBuilder::new().description(meaning);
+        (statuses.to_owned(), response.content("application/json", body).into())
+    };
+    [
+        ("4XX", "The request is wrong, lacks its key, or is over a limit"),
+        ("5XX", "The server is not ready, is full, or failed"),
+    ]
+    .map(response)
+    .into()
 }

@@ -43,7 +43,7 @@ pub struct ServerOptions {
     #[arg(value_parser = clap::value_parser!(u32).range(8..=1 << 20))]
     pub(super) client_memory_mb: u32,
 
-    /// The key that clients must send as "Authorization: Bearer KEY"
+    /// The key that clients must send as "Authorization: Bearer KEY" or "x-api-key: KEY"
     #[arg(long, env = "INFERENCER_API_KEY", value_name = "KEY", hide_env_values = true)]
     #[arg(allow_hyphen_values = true)]
     pub(super) api_key: Option<String>,
@@ -61,7 +61,7 @@ pub struct ServerOptions {
     #[arg(allow_hyphen_values = true)]
     pub(super) metrics_key: Option<String>,
 
-    /// Redis or Valkey, through which replicas share quotas and the response cache
+    /// Redis or Valkey, through which replicas share quotas, the response cache and stored responses
     #[arg(long, env = "INFERENCER_REDIS_URL", value_name = "URL", hide_env_values = true)]
     pub(super) redis_url: Option<String>,
 
@@ -74,6 +74,21 @@ pub struct ServerOptions {
     #[arg(long, env = "INFERENCER_RESPONSE_CACHE_MB", value_name = "N", default_value_t = 64)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     pub(super) response_cache_mb: u32,
+
+    /// How long /v1/responses keeps a response for later requests
+    #[arg(
+        long,
+        env = "INFERENCER_RESPONSE_STORE_TTL",
+        value_name = "SECONDS",
+        default_value = "86400"
+    )]
+    #[arg(value_parser = seconds)]
+    pub(super) response_store_ttl: Duration,
+
+    /// MiB for stored responses; 0 keeps none
+    #[arg(long, env = "INFERENCER_RESPONSE_STORE_MB", value_name = "N", default_value_t = 128)]
+    #[arg(value_parser = clap::value_parser!(u32).range(0..=1 << 20))]
+    pub(super) response_store_mb: u32,
 }
 
 /// Reads a `--cors-origin` value into the form that browsers send.

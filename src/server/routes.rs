@@ -3,25 +3,28 @@
 mod encode;
 mod generate;
 mod health;
+mod messages;
 mod models;
+mod responses;
 mod tokenize;
 
 use std::sync::Arc;
 
-use axum::http::HeaderValue;
 use axum::http::header::CONTENT_SECURITY_POLICY;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{Html, IntoResponse};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use utoipa::OpenApi;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};
 
 use super::error;
 use super::middleware::track::{Tracker, track};
-use super::middleware::{answers, auth, origin};
+use super::middleware::{answers, anthropic, auth, origin};
+use super::options::ServerOptions;
 use super::state::AppState;
 use super::traces::Traces;
+use crate::api::anthropic::error::MessagesError;
 use crate::api::error::ApiError;
 
 /// The page runs its own script and talks to this server. It may do nothing else.
@@ -33,7 +36,7 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style
 fn operation_of(route: &str) -> Option<&'static str> {
     match route {
         "/generate" | "/v1/completions" => Some("text_completion"),
-        "/v1/chat/completions" => Some("chat"),
+        "/v1/chat/completions" | "/v1/responses" | "/v1/messages" => Some("chat"),
         "/v1/embeddings" => Some("embeddings"),
         "/v1/rerank" | "/v2/rerank" | "/rerank" => Some("rerank"),
         "/classify" | "/v1/classify" => Some("classify"),
@@ -51,6 +54,11 @@ fn operation_of(route: &str) -> Option<&'static str> {
         health::metrics,
         generate::complete,
         generate::chat,
+        responses::create,
+        responses::one,
+        responses::delete,
+        messages::create,
+        messages::count_tokens,
         generate::system_one,
         generate::decide,
         encode::embed,
@@ -62,15 +70,15 @@ fn operation_of(route: &str) -> Option<&'static str> {
         tokenize::detokenize,
         tokenize::info
     ),
-    components(schemas(ApiError)),
-    security((), ("key" = []))
+    components(schemas(ApiError, MessagesError)),
+    security((), ("key" = []), ("x-api-key" = []))
 )]
 struct Description;
 
-/// `origins` and `trusts_loopback` are for [`origin::guard`].
+/// `trusts_loopback` is for [`origin::guard`].
 pub fn router(
     state: &Arc<AppState>,
-    origins: &[HeaderValue],
+    options: &ServerOptions,
     trusts_loopback: bool,
     traces: Option<Traces>,
 ) -> Router {
@@ -78,6 +86,10 @@ pub fn router(
         .route("/generate", post(generate::generate))
         .route("/v1/completions", post(generate::complete))
         .route("/v1/chat/completions", post(generate::chat))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/{id}", get(responses::one).delete(responses::delete))
+        .route("/v1/messages", post(messages::create))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/systemone", post(generate::system_one))
         .route("/v1/decisions", post(generate::decide))
         .route("/v1/embeddings", post(encode::embed))
@@ -102,8 +114,10 @@ pub fn router(
         .method_not_allowed_fallback(error::wrong_method)
         .layer(from_fn_with_state(Arc::clone(state), answers::hold))
         .with_state(Arc::clone(state));
-    let tracker = Tracker { metrics: Arc::clone(&state.metrics.models[0]), operation_of, traces };
-    origin::guard(routes, origins, trusts_loopback)
+    let (metrics, scheme) = (Arc::clone(&state.metrics.models[0]), "http");
+    let tracker = Tracker { metrics, operation_of, traces, scheme };
+    origin::guard(routes, &options.cors_origin, trusts_loopback)
+        .layer(from_fn(anthropic::reshape))
         .layer(from_fn_with_state(Arc::new(tracker), track))
 }
 
@@ -112,7 +126,9 @@ async fn description() -> impl IntoResponse {
     // The manifest names no licence, and an empty licence is not valid OpenAPI.
     description.info.license = None;
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    description.components.get_or_insert_default().add_security_scheme("key", bearer);
+    let header = SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("x-api-key")));
+    let components = description.components.get_or_insert_default();
+    components.add_security_schemes_from_iter([("key", bearer), ("x-api-key", header)]);
     Json(description)
 }
 

@@ -14,7 +14,8 @@ use super::memory::client_budget;
 use super::metrics::Metrics;
 use super::options::ServerOptions;
 use super::redis::RedisClient;
-use super::response_cache::ResponseCache;
+use super::response_store::ResponseStore;
+use super::store::Store;
 use super::tenants::auth::Auth;
 use super::tenants::quota::Quotas;
 use crate::api::clock::now;
@@ -37,7 +38,8 @@ pub struct AppState {
     /// See [`Auth::for_metrics`].
     pub metrics_auth: Option<Auth>,
     pub quotas: Arc<Quotas>,
-    pub response_cache: Option<ResponseCache>,
+    pub response_cache: Option<Store>,
+    pub response_store: ResponseStore,
     pub redis: Option<RedisClient>,
     /// Turns at parsing and encoding.
     pub encoding: Arc<Turns>,
@@ -59,8 +61,7 @@ impl AppState {
         let auth = Auth::new(options, &metrics)?;
         let open = |url| RedisClient::open(url, metrics.redis_down.clone());
         let redis = options.redis_url.as_deref().map(open).transpose()?;
-        let bytes = (options.response_cache_mb as usize) << 20;
-        let cache = |life| ResponseCache::new(life, bytes, redis.clone());
+        let cache = |life| Store::new("cache", life, options.response_cache_mb, redis.clone());
         Ok(Self {
             models,
             started: now(),
@@ -73,6 +74,7 @@ impl AppState {
             metrics_auth: Auth::for_metrics(options)?,
             quotas: Arc::new(Quotas::new(redis.clone())),
             response_cache: options.response_cache_ttl.map(cache),
+            response_store: ResponseStore::new(options, redis.clone()),
             redis,
             encoding: Turns::new(ENCODING_THREADS),
             draining: AtomicBool::new(false),

@@ -129,9 +129,10 @@ fn an_answer_can_be_traced_and_replayed() {
             answer["system_fingerprint"]
         );
     }
-    ["/v1/responses", "/v1/messages"]
-        .iter()
-        .for_each(|path| server.post(path, &json!({})).fails(404, None, &[CHAT]));
+    server.post("/api/chat", &json!({})).fails(404, None, &[CHAT]);
+    for path in ["/responses", "/v1/v1/messages"] {
+        server.post(path, &json!({})).fails(404, None, &["base URL"]);
+    }
 }
 
 #[test]

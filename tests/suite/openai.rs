@@ -293,7 +293,8 @@ fn the_description_keeps_its_tags_and_operation_ids() {
     assert_eq!(
         names.join(" "),
         "chat.chat classify.classify completions.complete decisions.decide decisions.system_one embeddings.embed \
-         generate.generate health.health health.livez metrics.metrics \
-         models.get_model models.list_models rerank.rerank tokens.detokenize tokens.info tokens.tokenize"
+         generate.generate health.health health.livez messages.count_tokens messages.create_message \
+         metrics.metrics models.get_model models.list_models rerank.rerank responses.create_response \
+         responses.delete_response responses.get_response tokens.detokenize tokens.info tokens.tokenize"
     );
 }

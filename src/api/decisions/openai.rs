@@ -8,10 +8,12 @@ use vllm_inferencer::{
 };
 
 use super::{Collector, no_images, routing};
-use crate::api::dialect::{Defaults, Dialect, Heading, Routing, Writer};
+use crate::api::dialect::{Defaults, Dialect, Heading, Routing, Usage, Writer};
 use crate::api::error::ApiError;
+use crate::api::frames::Frames;
 use crate::api::generate::no_answer;
 use crate::api::json;
+use crate::api::responses::answer::ResponseUsage;
 
 /// Null means absent, and unknown fields are ignored.
 #[derive(Deserialize, ToSchema)]
@@ -242,8 +244,7 @@ pub struct DecisionsAnswer {
     #[schema(value_type = Vec<Object>)]
     answers: Vec<Value>,
     /// Each question's whole Prompt counts.
-    #[schema(value_type = Object)]
-    usage: Value,
+    usage: ResponseUsage,
 }
 
 pub struct DecisionsWriter {
@@ -253,14 +254,13 @@ pub struct DecisionsWriter {
 
 impl Writer for DecisionsWriter {
     type Whole = DecisionsAnswer;
-    type Chunk = ();
 
     fn push(&mut self, index: usize, event: Event) -> bool {
         self.collector.push(index, event);
         false
     }
 
-    fn chunk(&mut self, _: usize) -> Result<()> {
+    fn chunk(&mut self, _: usize) -> Result<Frames> {
         Err(no_answer())
     }
 
@@ -277,15 +277,8 @@ impl Writer for DecisionsWriter {
             cached_tokens,
             ..
         } = self.collector;
-        let usage = json!({
-            "input_tokens": input_tokens, "input_tokens_details": {"cached_tokens": cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": 0, "output_tokens_details": {"reasoning_tokens": 0}, "total_tokens": input_tokens,
-        });
+        let usage = ResponseUsage::new(Usage { input: input_tokens, output: 0 }, cached_tokens, 0);
         Ok(DecisionsAnswer { model, system_fingerprint, answers, usage })
-    }
-
-    fn cell(whole: &DecisionsAnswer) -> Result<String> {
-        Ok(serde_json::to_string(&whole.answers)?)
     }
 
     fn extra_bytes(&self) -> usize {

@@ -8,6 +8,7 @@ use vllm_inferencer::{Decision, Engine, Event, Prepared, Question, QuestionKind,
 use super::{Collector, no_images, routing};
 use crate::api::dialect::{Defaults, Dialect, Heading, Routing, Writer};
 use crate::api::error::ApiError;
+use crate::api::frames::Frames;
 use crate::api::generate::no_answer;
 use crate::api::json::{self, Rest};
 
@@ -99,14 +100,13 @@ fn spell(question: &Question, decision: &Decision) -> Value {
 
 impl Writer for SystemOneWriter {
     type Whole = SystemOneAnswer;
-    type Chunk = ();
 
     fn push(&mut self, index: usize, event: Event) -> bool {
         self.0.push(index, event);
         false
     }
 
-    fn chunk(&mut self, _: usize) -> Result<()> {
+    fn chunk(&mut self, _: usize) -> Result<Frames> {
         Err(no_answer())
     }
 
@@ -122,10 +122,6 @@ impl Writer for SystemOneWriter {
             answers,
             usage: SystemOneUsage { input_tokens: self.0.input_tokens, output_tokens: 0 },
         })
-    }
-
-    fn cell(whole: &SystemOneAnswer) -> Result<String> {
-        Ok(serde_json::to_string(&whole.answers)?)
     }
 
     fn extra_bytes(&self) -> usize {

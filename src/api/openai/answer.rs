@@ -7,12 +7,17 @@ use utoipa::ToSchema;
 use vllm_inferencer::{Event, Prepared, ReplyPart, Result, TokenLogprob};
 
 use super::options::Options;
-use crate::api::dialect::{Heading, Usage, Writer};
+use crate::api::dialect::{CellWriter, Heading, Usage, Writer};
+use crate::api::error::ApiError;
+use crate::api::frames::Frames;
+
+/// The data of a stream's last event.
+const CLOSING: &str = "[DONE]";
 
 /// How a route spells each choice inside the envelope.
 pub trait ChoiceFormat: Send + 'static {
     type Choice: Serialize;
-    type Chunk: Serialize + Send;
+    type Chunk: Serialize;
 
     const ID_PREFIX: &str;
     /// The `object` of a whole answer.
@@ -22,7 +27,7 @@ pub trait ChoiceFormat: Send + 'static {
     fn choice(&mut self, whole: ChoiceDelta) -> Result<Self::Choice>;
     fn chunk(&mut self, delta: ChoiceDelta) -> Result<Self::Chunk>;
 
-    /// As [`Writer::cell`].
+    /// As [`CellWriter::cell`].
     fn cell(choice: &Self::Choice) -> Result<String>;
 
     /// As [`Writer::extra_bytes`].
@@ -115,8 +120,8 @@ pub struct Envelope<F> {
     unsent: BTreeMap<usize, ChoiceDelta>,
     usage: Usage,
     cached_tokens: usize,
-    /// Whether a stream still owes its chunk of `usage`.
-    is_usage_due: bool,
+    /// Whether a stream ends with a chunk of `usage`.
+    streams_usage: bool,
 }
 
 impl<F: ChoiceFormat> Envelope<F> {
@@ -129,7 +134,7 @@ impl<F: ChoiceFormat> Envelope<F> {
             unsent: BTreeMap::new(),
             usage: Usage::default(),
             cached_tokens: 0,
-            is_usage_due: options.streams_usage(),
+            streams_usage: options.streams_usage(),
         }
     }
 
@@ -155,9 +160,6 @@ impl<F: ChoiceFormat> Envelope<F> {
 
 impl<F: ChoiceFormat> Writer for Envelope<F> {
     type Whole = Answer<F::Choice>;
-    type Chunk = Answer<F::Chunk>;
-
-    const CLOSING: Option<&str> = Some("[DONE]");
 
     fn push(&mut self, index: usize, event: Event) -> bool {
         let delta = self.unsent.entry(index).or_insert(ChoiceDelta { index, ..Default::default() });
@@ -192,16 +194,24 @@ impl<F: ChoiceFormat> Writer for Envelope<F> {
         false
     }
 
-    fn chunk(&mut self, index: usize) -> Result<Self::Chunk> {
+    fn chunk(&mut self, index: usize) -> Result<Frames> {
         let unsent = self.unsent.entry(index).or_default();
         let next =
             ChoiceDelta { index, continues: true, calls: unsent.calls, ..Default::default() };
         let choice = self.format.chunk(std::mem::replace(unsent, next))?;
-        Ok(self.wrap(F::CHUNK_OBJECT, vec![choice], false))
+        Frames::of(&self.wrap(F::CHUNK_OBJECT, vec![choice], false))
     }
 
-    fn trailer(&mut self) -> Option<Self::Chunk> {
-        std::mem::take(&mut self.is_usage_due).then(|| self.wrap(F::CHUNK_OBJECT, Vec::new(), true))
+    fn trailer(&mut self) -> Result<Frames> {
+        let usage = match self.streams_usage {
+            true => Frames::of(&self.wrap::<F::Chunk>(F::CHUNK_OBJECT, Vec::new(), true))?,
+            false => Frames::default(),
+        };
+        Ok(usage.then(CLOSING))
+    }
+
+    fn failure(&mut self, error: &ApiError) -> Result<Frames> {
+        Ok(Frames::of(error)?.then(CLOSING))
     }
 
     fn whole(mut self) -> Result<Self::Whole> {
@@ -210,12 +220,14 @@ impl<F: ChoiceFormat> Writer for Envelope<F> {
         Ok(self.wrap(F::OBJECT, choices, true))
     }
 
-    fn cell(whole: &Self::Whole) -> Result<String> {
-        whole.choices.first().map_or(Ok(String::new()), F::cell)
-    }
-
     fn extra_bytes(&self) -> usize {
         self.format.extra_bytes()
+    }
+}
+
+impl<F: ChoiceFormat> CellWriter for Envelope<F> {
+    fn cell(whole: &Self::Whole) -> Result<String> {
+        whole.choices.first().map_or(Ok(String::new()), F::cell)
     }
 }
 

@@ -1,12 +1,12 @@
 //! The body and the choices of `POST /v1/chat/completions`.
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 use vllm_inferencer::{Engine, InferenceError, Prepared, ReplyPart, Result, TokenLogprob};
 
 use super::answer::{ChoiceDelta, ChoiceFormat, Ending, Envelope, token_key};
 use super::options::{Options, max_tokens};
+use crate::api::call_ids::CallIds;
 use crate::api::conversation::Conversation;
 use crate::api::dialect::{Defaults, Dialect, Heading, Routing};
 use crate::api::error::ApiError;
@@ -145,27 +145,6 @@ struct Function {
     name: Option<String>,
     /// A JSON object.
     arguments: String,
-}
-
-/// Tool calls' ids. They follow from a seed, so that a resumed job has the bytes of an unbroken one.
-struct CallIds {
-    hash: Sha256,
-    issued: u64,
-}
-
-impl CallIds {
-    /// The Prompt is hashed too, so that a conversation's next turn gets other ids from the same `seed`.
-    fn new(seed: u64, prompt_ids: &[u32]) -> Self {
-        let mut hash = Sha256::new_with_prefix(seed.to_le_bytes());
-        prompt_ids.iter().for_each(|id| hash.update(id.to_le_bytes()));
-        Self { hash, issued: 0 }
-    }
-
-    fn issue(&mut self) -> String {
-        let hash = self.hash.clone().chain_update(self.issued.to_le_bytes()).finalize();
-        self.issued += 1;
-        format!("call_{}", hex::encode(&hash[..8]))
-    }
 }
 
 impl ChatMessage {

@@ -9,10 +9,10 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures::channel::mpsc;
 use futures::{FutureExt, Stream, StreamExt};
-use serde::Serialize;
 use vllm_inferencer::{MemoryHold, Result};
 
 use crate::api::error::{ApiError, Failure};
+use crate::api::frames::Frames;
 use crate::server::context::RequestContext;
 use crate::server::memory::{CHUNK_BYTES, until_written};
 
@@ -23,23 +23,23 @@ const HEADERS: [(HeaderName, &str); 3] = [
     (HeaderName::from_static("x-accel-buffering"), "no"),
 ];
 
-fn event(data: &impl Serialize) -> Result<Bytes> {
-    Ok(format!("data: {}\n\n", serde_json::to_string(data)?).into_bytes().into_boxed_slice().into())
+fn bytes_of(frames: Frames) -> Bytes {
+    frames.into_text().into_boxed_bytes().into()
 }
 
-/// Sends each of `events` as JSON, then any `closing` words. The headers wait for the first event, so
-/// a request that fails before that event gets a real status.
+/// Sends the `chunks`. The headers wait for the first chunk, so a request that fails before that chunk gets a
+/// real status. A later error is sent as `spell_failure` has it.
 ///
 /// Events are taken as they come, however the client reads, so that unread events count in the `memory`.
-pub async fn respond<T: Serialize + Send + 'static>(
-    events: impl Stream<Item = Result<T>> + Send + 'static,
-    closing: Option<&'static str>,
+pub async fn respond(
+    chunks: impl Stream<Item = Result<Frames>> + Send + 'static,
+    spell_failure: impl FnOnce(&ApiError) -> Result<Frames> + Send + 'static,
     memory: Arc<MemoryHold>,
     context: Arc<RequestContext>,
 ) -> Result<Response> {
     let counting = Arc::clone(&memory);
-    let mut events = Box::pin(events.fuse().map(move |data| {
-        let bytes = event(&data?)?;
+    let mut events = Box::pin(chunks.fuse().map(move |frames| {
+        let bytes = bytes_of(frames?);
         counting.grow(bytes.len() + CHUNK_BYTES).map(|()| until_written(&counting, bytes))
     }));
     let ((sender, unread), mut next) =
@@ -57,9 +57,8 @@ pub async fn respond<T: Serialize + Send + 'static>(
         }
         drop(context);
         let failure =
-            next.and_then(Result::err).and_then(|error| event(&ApiError::from(error)).ok());
-        let closing = closing.map(|words| format!("data: {words}\n\n").into());
-        failure.into_iter().chain(closing).for_each(|bytes| _ = sender.unbounded_send(bytes));
+            next.and_then(Result::err).and_then(|error| spell_failure(&error.into()).ok());
+        failure.into_iter().for_each(|frames| _ = sender.unbounded_send(bytes_of(frames)));
     };
     // When the client leaves, the body drops the handle, which cancels the task and so the request.
     let (task, handle) = pump.remote_handle();

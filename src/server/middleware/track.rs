@@ -9,6 +9,7 @@ use axum::http::{HeaderName, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::Response;
 
+use crate::api::error::ApiError;
 use crate::server::context::RequestContext;
 use crate::server::metrics::ModelMetrics;
 use crate::server::traces::Traces;
@@ -29,6 +30,8 @@ pub struct Tracker {
     /// For a route that runs a Model, OpenTelemetry's name for what the route does.
     pub operation_of: fn(&str) -> Option<&'static str>,
     pub traces: Option<Traces>,
+    /// `http` or `https`.
+    pub scheme: &'static str,
 }
 
 pub async fn track(
@@ -42,7 +45,7 @@ pub async fn track(
     let mut response = next.run(request).await;
     // Only a stream has no known size, and a stream finishes the context at its own end.
     if response.size_hint().exact().is_some() {
-        let failure = response.extensions().get().copied();
+        let failure = response.extensions().get().map(ApiError::failure);
         context.finish(failure.map_or(Ok(response.status()), Err)).await;
     }
     let headers = response.headers_mut();
@@ -68,7 +71,7 @@ impl Tracker {
         let operation = path.and_then(self.operation_of);
         let traced = self.traces.as_ref().zip(path.filter(|path| !UNTRACED.contains(path)));
         let span = traced.map(|(traces, path)| {
-            RequestSpan::start(&traces.tracer, &parent, method, path, operation, &id)
+            RequestSpan::start(&traces.tracer, &parent, self.scheme, method, path, operation, &id)
         });
         let is_counted = method == Method::POST && operation.is_some();
         RequestContext {

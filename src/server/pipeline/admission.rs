@@ -11,9 +11,9 @@ use vllm_inferencer::{InferenceError, ModelKind, Result, Tenant, Turn};
 use crate::api::clock::now;
 use crate::api::dialect::Stamp;
 use crate::api::error::ApiError;
-use crate::api::json;
+use crate::api::{anthropic, json};
 use crate::server::blocking::off_thread;
-use crate::server::context::{Caller, RequestContext};
+use crate::server::context::{Caller, RequestContext, unguarded};
 use crate::server::http::body;
 use crate::server::memory::Cost;
 use crate::server::meter::Meter;
@@ -29,7 +29,7 @@ const LARGEST_QUICK_BODY: usize = 64 << 10;
 pub struct AdmittedRequest {
     pub state: Arc<AppState>,
     pub(super) context: Arc<RequestContext>,
-    pub(super) caller: Caller,
+    pub caller: Caller,
     body: Vec<u8>,
     is_compressed: bool,
     /// Held from parsing to the end of encoding.
@@ -45,9 +45,8 @@ impl FromRequest<Arc<AppState>> for AdmittedRequest {
     async fn from_request(request: Request, state: &Arc<AppState>) -> Result<Self, ApiError> {
         let (mut head, body) = request.into_parts();
         let context: Option<Arc<RequestContext>> = head.extensions.remove();
-        let caller = context.as_ref().and_then(|context| context.record().caller.clone());
-        let (context, caller) = (context.zip(caller))
-            .ok_or_else(|| InferenceError::HttpError("a route lacks its guard".into()))?;
+        let context = context.ok_or_else(unguarded)?;
+        let caller = context.caller()?;
         let admit = async {
             let accepted = state.accept()?;
             caller.quota.enter().await.map(|()| accepted)
@@ -98,7 +97,16 @@ impl AdmittedRequest {
             context.span.iter().for_each(|span| span.note_settings(&fields));
             // `safety_identifier` is OpenAI's newer name for `user`.
             let names = ["user", "safety_identifier"].map(|field| fields.shift_remove(field));
-            let user = names.iter().flatten().find_map(User::named);
+            let is_anthropic = context
+                .route
+                .as_ref()
+                .is_some_and(|route| route.as_str().starts_with(anthropic::PATH));
+            let metadata = fields.get("metadata").filter(|_| is_anthropic);
+            let user = names
+                .iter()
+                .flatten()
+                .chain(metadata.map(|metadata| &metadata["user_id"]))
+                .find_map(User::named);
             Ok::<_, ApiError>((json::typed(fields)?, user))
         };
         let (outcome, turn) = off_thread(move || (parse(), turn)).await?;

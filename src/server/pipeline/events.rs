@@ -12,7 +12,8 @@ use crate::api::error::ApiError;
 use crate::server::blocking::off_thread;
 use crate::server::memory::Cost;
 use crate::server::meter::Meter;
-use crate::server::response_cache::{Key, Transcript};
+use crate::server::response_cache::Transcript;
+use crate::server::store::Key;
 
 pub struct EventStream {
     events: Events,
@@ -112,7 +113,7 @@ async fn replay(
 ) -> Result<Option<(Vec<(usize, Event)>, Usage)>> {
     let Some(cache) = &request.state.response_cache else { return Ok(None) };
     let (sequences, mut found, mut usage) = (prepared.sequences(), None, Usage::default());
-    if let Some(transcript) = cache.get(key).await.map(Transcript) {
+    if let Some(transcript) = cache.get(key).await.ok().flatten().map(Transcript) {
         found = off_thread(move || transcript.events(sequences)).await?;
     }
     for (index, event) in found.iter_mut().flatten() {

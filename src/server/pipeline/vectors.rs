@@ -8,11 +8,9 @@ use crate::api::dialect::Usage;
 use crate::api::error::ApiError;
 use crate::api::openai::embeddings::to_bytes;
 use crate::server::memory::Cost;
-use crate::server::response_cache::{Key, cache_key};
+use crate::server::response_cache::cache_key;
+use crate::server::store::{IN_FLIGHT, Key};
 use crate::service::registry::ServedModel;
-
-/// How many commands one request has at Redis at a time.
-const IN_FLIGHT: usize = 32;
 
 pub struct Vectors {
     pub each: Vec<Vec<f32>>,
@@ -32,10 +30,10 @@ impl Vectors {
     ) -> Result<Self, ApiError> {
         let engine = model.encoder()?.for_tenant(request.tenant());
         let (dimensions, arrived) = (engine.dimensions(), request.context.arrived);
-        let fingerprint = model.loaded()?.cache_fingerprint;
+        let (tenant, fingerprint) = (request.tenant().clone(), model.loaded()?.cache_fingerprint);
         let work = move || {
             let prepared = engine.prepare(&asked)?.arrived_at(arrived);
-            let key = |text| Some(cache_key(fingerprint?, text));
+            let key = |text| Some(cache_key(&tenant, fingerprint?, text));
             let keys: Vec<Key> = prepared.fingerprints().map_while(key).collect();
             Ok((prepared, keys))
         };
@@ -50,7 +48,7 @@ impl Vectors {
         if let Some(cache) = cache {
             let found = stream::iter(keys.clone()).map(|key| cache.get(key)).buffered(IN_FLIGHT);
             for (index, bytes) in found.collect::<Vec<_>>().await.into_iter().enumerate() {
-                match bytes {
+                match bytes.ok().flatten() {
                     Some(bytes) => {
                         prepared.supply(index, from_bytes(&bytes));
                         bill(lengths[index]);

@@ -5,7 +5,7 @@ use axum::extract::Query;
 use axum::extract::rejection::QueryRejection;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use vllm_inferencer::InferenceError;
+use vllm_inferencer::{Chat, InferenceError, Tokenizer};
 
 use crate::api::conversation::Conversation;
 use crate::api::error::ApiError;
@@ -51,11 +51,7 @@ pub async fn tokenize(mut request: AdmittedRequest) -> Result<Json<Tokenized>, A
             (Some(_), true) => {
                 Err(InferenceError::invalid("prompt", "give prompt or messages, not both"))?
             }
-            (None, true) => {
-                let chat = body.conversation.into_chat()?;
-                check_length("messages", tokenizer.render(&chat)?.len(), "bytes")?;
-                tokenizer.encode_chat(&chat, add_special.unwrap_or(false))?
-            }
+            (None, true) => encode_chat(tokenizer, &body.conversation.into_chat()?, add_special)?,
             (prompt, false) => {
                 let prompt = json::required("prompt", prompt)?;
                 check_length("prompt", prompt.len(), "bytes")?;
@@ -65,6 +61,16 @@ pub async fn tokenize(mut request: AdmittedRequest) -> Result<Json<Tokenized>, A
         Ok(Tokenized { count: tokens.len(), tokens, max_model_len: engine.max_sequence_length() })
     });
     Ok(Json(encode.await?))
+}
+
+/// The Prompt of a `chat`, which need not fit the context.
+pub fn encode_chat(
+    tokenizer: &Tokenizer,
+    chat: &Chat,
+    add_special: Option<bool>,
+) -> Result<Vec<u32>, InferenceError> {
+    check_length("messages", tokenizer.render(chat)?.len(), "bytes")?;
+    tokenizer.encode_chat(chat, add_special.unwrap_or(false))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -1,13 +1,10 @@
 //! Authentication: maps a request's API key to its tenant, and reloads the tenants file.
 
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
-use std::time::Duration;
-use std::{fs, thread};
+use std::path::Path;
+use std::sync::Arc;
 
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
-use tokio::signal::unix::{SignalKind, signal};
 use vllm_inferencer::{InferenceError, Result};
 
 use super::file::{self, Account, Tenants};
@@ -15,16 +12,11 @@ use crate::api::error::ApiError;
 use crate::server::error;
 use crate::server::metrics::Metrics;
 use crate::server::options::ServerOptions;
-
-const LARGEST_FILE: u64 = 16 << 20;
-
-/// How often the tenants file is read. Its content is compared, because Kubernetes changes a mounted
-/// file by swapping a link.
-const POLL: Duration = Duration::from_millis(500);
+use crate::server::reload::{NamedFile, Problem, Reloaded};
 
 pub enum Auth {
     Open(Arc<Account>),
-    Keyed(Arc<RwLock<Tenants>>),
+    Keyed(Reloaded<Tenants>),
 }
 
 impl Auth {
@@ -65,74 +57,36 @@ impl Auth {
             );
             return Err(InferenceError::invalid(option, message));
         }
-        Ok(Self::Keyed(Arc::new(Tenants::single(key).into())))
+        Ok(Self::Keyed(Reloaded::fixed(Tenants::single(key))))
     }
 
     fn following(path: &Path, metrics: Arc<Metrics>) -> Result<Self> {
-        let refuse = |problem| {
-            let message = format!("cannot use --tenants {}: {problem}", path.display());
-            InferenceError::invalid("tenants", message)
+        let (file, rejected) = (
+            NamedFile { option: "tenants", path: path.into() },
+            metrics.tenants_file_rejected.clone(),
+        );
+        let load = move |[content]: &[Vec<u8>; 1]| {
+            let tenants = Tenants::parse(content).map_err(|problem| Problem(0, problem))?;
+            tenants.names().for_each(|name| metrics.start_tenant(name));
+            Ok(tenants)
         };
-        let content = read(path).map_err(refuse)?;
-        let tenants = Arc::new(RwLock::new(load(&content, &metrics).map_err(refuse)?));
-        let (path, current) = (path.to_owned(), Arc::clone(&tenants));
-        thread::Builder::new()
-            .name("tenants".into())
-            .spawn(move || follow(path, content, &current, &metrics))?;
-        // Ignore SIGHUP. Operators send it to reload a file, and by default it kills the process.
-        drop(signal(SignalKind::hangup())?);
-        Ok(Self::Keyed(tenants))
+        Reloaded::follow("tenants", [file], rejected, load).map(Self::Keyed)
     }
 
+    /// The account of the bearer token, or else of `x-api-key`. A client may send a placeholder in the other header.
     pub fn identify(&self, headers: &HeaderMap) -> Result<Arc<Account>, ApiError> {
         let tenants = match self {
             Self::Open(everyone) => return Ok(Arc::clone(everyone)),
-            Self::Keyed(tenants) => tenants.read().unwrap_or_else(PoisonError::into_inner),
+            Self::Keyed(tenants) => tenants.get(),
         };
-        let given =
-            headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        match given {
-            Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => {
-                tenants.find(key.trim_ascii()).ok_or_else(error::wrong_key)
-            }
-            _ => Err(error::no_key()),
-        }
-    }
-}
-
-fn load(content: &[u8], metrics: &Metrics) -> Result<Tenants, String> {
-    Tenants::parse(content)
-        .inspect(|tenants| tenants.names().for_each(|name| metrics.start_tenant(name)))
-}
-
-fn read(path: &Path) -> Result<Vec<u8>, String> {
-    match fs::metadata(path).map_err(|error| error.to_string())? {
-        file if !file.is_file() => Err("it is not a regular file".into()),
-        file if file.len() > LARGEST_FILE => Err(format!("it is over {} MiB", LARGEST_FILE >> 20)),
-        _ => fs::read(path).map_err(|error| error.to_string()),
-    }
-}
-
-fn follow(path: PathBuf, content: Vec<u8>, tenants: &RwLock<Tenants>, metrics: &Metrics) {
-    let (mut judged, mut last) = (Ok(content.clone()), Ok(content));
-    loop {
-        thread::sleep(POLL);
-        let earlier = std::mem::replace(&mut last, read(&path));
-        // Wait for two equal reads: a half-written file may parse and yet lack its limits.
-        if last != earlier || last == judged {
-            continue;
-        }
-        judged = earlier;
-        let outcome = judged.as_deref().map_err(String::clone).and_then(|new| load(new, metrics));
-        metrics.tenants_file_rejected.set(outcome.is_err().into());
-        match outcome {
-            Ok(new) => {
-                *tenants.write().unwrap_or_else(PoisonError::into_inner) = new;
-                tracing::info!("reloaded the tenants from {}", path.display());
-            }
-            Err(problem) => {
-                tracing::error!("keeping the old tenants, as {} is bad: {problem}", path.display())
-            }
+        let bearer = (headers.get(AUTHORIZATION))
+            .and_then(|value| value.as_bytes().split_at_checked(7))
+            .and_then(|(scheme, key)| scheme.eq_ignore_ascii_case(b"bearer ").then_some(key));
+        match [bearer, headers.get("x-api-key").map(|value| value.as_bytes())] {
+            [None, None] => Err(error::no_key()),
+            keys => (keys.into_iter().flatten())
+                .find_map(|key| tenants.find(key.trim_ascii()))
+                .ok_or_else(error::wrong_key),
         }
     }
 }

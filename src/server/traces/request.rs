@@ -14,9 +14,10 @@ use crate::api::json::Rest;
 use crate::server::meter::{Phases, Tally};
 
 /// Fields of a body, each with its name below `gen_ai.request`. A later field wins.
-const COUNTS: [(&str, &str); 5] = [
+const COUNTS: [(&str, &str); 6] = [
     ("max_tokens", "max_tokens"),
     ("max_completion_tokens", "max_tokens"),
+    ("max_output_tokens", "max_tokens"),
     ("n", "choice.count"),
     ("seed", "seed"),
     ("top_k", "top_k"),
@@ -72,17 +73,21 @@ impl RequestSpan {
     pub fn start(
         tracer: &SdkTracer,
         parent: &Context,
+        scheme: &str,
         method: &Method,
         route: &str,
         operation: Option<&'static str>,
         id: &str,
     ) -> Self {
-        let method =
-            if [Method::GET, Method::POST].contains(method) { method.as_str() } else { "_OTHER" };
+        let method = if [Method::GET, Method::POST, Method::DELETE].contains(method) {
+            method.as_str()
+        } else {
+            "_OTHER"
+        };
         let attributes = text_attributes([
             ("http.request.method", Some(method)),
             ("http.route", Some(route)),
-            ("url.scheme", Some("http")),
+            ("url.scheme", Some(scheme)),
             ("vllm_inferencer.request_id", Some(id)),
             ("gen_ai.operation.name", operation),
             ("gen_ai.provider.name", operation.map(|_| env!("CARGO_PKG_NAME"))),

@@ -1,0 +1,7 @@
+//! OpenAI's Responses API.
+
+pub mod answer;
+pub mod body;
+mod input;
+pub mod stored;
+pub mod writer;
