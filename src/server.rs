@@ -31,6 +31,7 @@ use vllm_inferencer::{InferenceError, Result};
 use self::blocking::BLOCKING_THREADS;
 use self::http::connection::Host;
 use self::http::listener::{self, Connections};
+use self::http::tls::Tls;
 pub use self::options::ServerOptions;
 use self::state::AppState;
 use self::tenants::auth::Auth;
@@ -72,6 +73,9 @@ async fn run(
         }
     };
     let state = Arc::new(AppState::new(&setups, truncates, options)?);
+    let files = options.tls_cert.as_ref().zip(options.tls_key.as_ref());
+    let rejected = state.metrics.tls_files_rejected.clone();
+    let tls = files.map(|(certificate, key)| Tls::new(certificate, key, rejected)).transpose()?;
     let listener = listener::bind(&options.host, options.port).await?;
     let address = listener.local_addr()?;
     let (open, loopback) =
@@ -83,10 +87,10 @@ async fn run(
         );
         return Err(InferenceError::invalid("host", message));
     }
-    tracing::info!("listening on http://{address}");
+    tracing::info!("listening on {}://{address}", options.scheme());
     let routes = routes::router(&state, options, open && loopback, traces);
     let (patience, memory) = (options.client_timeout, Arc::clone(&state.memory));
-    let host = Host { routes, patience, memory, cut: 0.into() };
+    let host = Host { routes, tls, patience, memory, cut: 0.into() };
     let mut connections = Connections::accept(listener, host);
 
     let work = async {

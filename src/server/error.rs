@@ -38,6 +38,11 @@ pub fn foreign_origin(origin: &str) -> ApiError {
     ApiError::new(StatusCode::FORBIDDEN, "origin_not_allowed", message)
 }
 
+pub fn not_https() -> ApiError {
+    let message = "this port takes only HTTPS: start the URL with https://";
+    ApiError::new(StatusCode::BAD_REQUEST, "https_required", message)
+}
+
 pub fn no_key() -> ApiError {
     let message = "this server needs an API key: send the header Authorization: Bearer KEY, or x-api-key: KEY";
     ApiError::new(StatusCode::UNAUTHORIZED, "missing_api_key", message)

@@ -4,3 +4,4 @@ pub mod body;
 pub mod connection;
 pub mod listener;
 pub mod sse;
+pub mod tls;

@@ -31,6 +31,7 @@ pub struct Metrics {
     pub client_memory: IntGauge,
     pub redis_down: IntGauge,
     pub tenants_file_rejected: IntGauge,
+    pub tls_files_rejected: IntGauge,
 }
 
 /// The metrics of one Model or adapter.
@@ -79,6 +80,10 @@ impl Metrics {
             tenants_file_rejected: gauge(
                 "tenants_file_rejected",
                 "1 while the tenants file is bad and an older one is in force.",
+            )?,
+            tls_files_rejected: gauge(
+                "tls_files_rejected",
+                "1 while the certificate or its key is bad and an older pair is in force.",
             )?,
             registry: registry.clone(),
         })

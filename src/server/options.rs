@@ -18,6 +18,14 @@ pub struct ServerOptions {
     #[arg(long, env = "INFERENCER_PORT", default_value_t = 3000)]
     pub(super) port: u16,
 
+    /// Serve HTTPS with this PEM file: the server's certificate, then any intermediates. A renewed file applies without a restart
+    #[arg(long, env = "INFERENCER_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub(super) tls_cert: Option<PathBuf>,
+
+    /// The PEM file with the certificate's private key
+    #[arg(long, env = "INFERENCER_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub(super) tls_key: Option<PathBuf>,
+
     /// The first Model's name in requests and answers [default: its id or folder]
     #[arg(long, env = "INFERENCER_SERVED_MODEL_NAME", value_name = "NAME")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
@@ -89,6 +97,12 @@ pub struct ServerOptions {
     #[arg(long, env = "INFERENCER_RESPONSE_STORE_MB", value_name = "N", default_value_t = 128)]
     #[arg(value_parser = clap::value_parser!(u32).range(0..=1 << 20))]
     pub(super) response_store_mb: u32,
+}
+
+impl ServerOptions {
+    pub(super) fn scheme(&self) -> &'static str {
+        if self.tls_cert.is_some() { "https" } else { "http" }
+    }
 }
 
 /// Reads a `--cors-origin` value into the form that browsers send.

@@ -114,7 +114,7 @@ pub fn router(
         .method_not_allowed_fallback(error::wrong_method)
         .layer(from_fn_with_state(Arc::clone(state), answers::hold))
         .with_state(Arc::clone(state));
-    let (metrics, scheme) = (Arc::clone(&state.metrics.models[0]), "http");
+    let (metrics, scheme) = (Arc::clone(&state.metrics.models[0]), options.scheme());
     let tracker = Tracker { metrics, operation_of, traces, scheme };
     origin::guard(routes, &options.cors_origin, trusts_loopback)
         .layer(from_fn(anthropic::reshape))
