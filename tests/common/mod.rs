@@ -52,6 +52,29 @@ pub fn set(path: &Path, key: &str, value: serde_json::Value) {
     fs::write(path, object.to_string()).unwrap();
 }
 
+/// A tiny Model with a long context, and with this template, or that of the fixtures, or else a plain one. Its
+/// Token 300 is `<tool_call>`.
+pub fn tiny_for_chat(template: Option<&str>) -> TempDir {
+    let folder = tiny_copy("qwen2");
+    set(&folder.path().join("config.json"), "max_position_embeddings", 4096.into());
+    let opener = serde_json::json!([{"id": 300, "content": "<tool_call>", "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false}]);
+    set(&folder.path().join("tokenizer.json"), "added_tokens", opener);
+    let plain = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    let source = template.map_or(plain.into(), |name| match name.ends_with(".jinja") {
+        true => fs::read_to_string(fixture("templates").join(name)).unwrap(),
+        false => name.to_owned(),
+    });
+    fs::write(folder.path().join("chat_template.jinja"), source).unwrap();
+    folder
+}
+
+/// The `body` with these `fields` in place of its own.
+pub fn with(body: &serde_json::Value, fields: serde_json::Value) -> serde_json::Value {
+    let mut body = body.clone();
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
+}
+
 /// Rewrites the tensors of the single-file checkpoint in `folder`.
 pub fn edit_weights(
     folder: &Path,
@@ -165,9 +188,13 @@ impl Case {
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_vllm_inferencer");
 
-/// The binary with `args`, and none of the caller's own `INFERENCER_` settings.
+/// The binary with `args`, and none of the caller's own `INFERENCER_` settings. The variable `BINARY` may name
+/// another build, with an emulator and its flags before the path.
 pub fn binary(args: &[&str]) -> Command {
-    let mut command = Command::new(BINARY);
+    let other = std::env::var("BINARY").unwrap_or_default();
+    let mut words = other.split_whitespace();
+    let mut command = Command::new(words.next().unwrap_or(BINARY));
+    command.args(words);
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("INFERENCER_")) {
         command.env_remove(name);
     }

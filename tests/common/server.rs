@@ -208,7 +208,7 @@ impl Reply {
         self.json()
     }
 
-    /// The data of each server-sent event.
+    /// The data of each server-sent event. An event whose data has a `type` must have that name.
     pub fn events(&self) -> Vec<Value> {
         self.events_before("")
     }
@@ -223,8 +223,13 @@ impl Reply {
             (self.status, self.headers["content-type"].to_str().unwrap()),
             (200, "text/event-stream")
         );
-        let data =
-            |event: &str| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap();
+        let data = |event: &str| {
+            let (head, data) = event.split_once("data: ").unwrap();
+            let data: Value = serde_json::from_str(data).unwrap();
+            let named = data["type"].as_str().map(|name| format!("event: {name}\n"));
+            assert_eq!(head, named.unwrap_or_default());
+            data
+        };
         self.body.strip_suffix(closing).unwrap().split_terminator("\n\n").map(data).collect()
     }
 

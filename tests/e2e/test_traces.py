@@ -44,13 +44,13 @@ def attributes(owner):
     return {one.key: plain(one.value) for one in owner.attributes}
 
 
-def traced(collector, tmp_path, calls, **variables):
+def traced(collector, tmp_path, calls, path="/v1/chat/completions", **variables):
     """The resources, spans and log of a server that gets these calls and is then stopped."""
     log = tmp_path / "log"
     with start(log, *TINY, variables=collector.variables | variables) as (server, url):
         requests.get(f"{url}/health")
         for body, headers in calls:
-            requests.post(f"{url}/v1/chat/completions", json=body, headers=headers)
+            requests.post(url + path, json=body, headers=headers)
         server.terminate()
         assert server.wait() == 0
     sent = [ExportTraceServiceRequest.FromString(body) for *_, body in collector.posts]
@@ -61,9 +61,13 @@ def traced(collector, tmp_path, calls, **variables):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_request_joins_its_callers_trace_with_its_phases(collector, tmp_path, stream):
-    call = (CHAT | {"stream": stream}, {"traceparent": f"00-{TRACE}-{PARENT}-01"})
-    [resource], spans, log = traced(collector, tmp_path, [call])
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_a_request_joins_its_callers_trace_with_its_phases(collector, tmp_path, route, stream):
+    body = CHAT | {"stream": stream}
+    if route == "/v1/responses":
+        body["input"], body["max_output_tokens"] = body.pop("messages"), body.pop("max_tokens")
+    call = (body, {"traceparent": f"00-{TRACE}-{PARENT}-01"})
+    [resource], spans, log = traced(collector, tmp_path, [call], route)
     *phases, root = spans
     assert [span.name for span in spans] == ["queue", "prefill", "decode", "chat m"]
     assert {span.trace_id.hex() for span in spans} == {TRACE}

@@ -1,7 +1,7 @@
 //! The promise across releases: on the CPU, the same logprobs, seeded texts, vectors, scores and
 //! fingerprints. Models files, tenants files and caches of earlier releases stay valid.
 
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -19,14 +19,6 @@ struct Recorded {
     settings: Value,
     completion: String,
     logprob_bits: Vec<u32>,
-}
-
-/// Our own binary, or the command in `EMULATED` that runs one for another CPU.
-fn under_test() -> Command {
-    let Ok(emulated) = std::env::var("EMULATED") else { return binary(&[]) };
-    let mut command = Command::new("env");
-    command.args(emulated.split_whitespace()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    command
 }
 
 fn gives_the_recorded_answers(model: &str) {
@@ -48,7 +40,7 @@ fn gives_the_recorded_answers(model: &str) {
     let batches = if std::env::var("EMULATED").is_ok() { &["1"][..] } else { &["1", "16"] };
     for &batch in batches {
         let flags = ["--model", model, "--device", "cpu", "--max-batch", batch, "--input", "-"];
-        let output = run_with_stdin(under_test().args(flags), input.as_bytes()).ok();
+        let output = run_with_stdin(&mut binary(&flags), input.as_bytes()).ok();
         let answers: Vec<Value> = output.lines().map(|line| line.parse().unwrap()).collect();
         assert_eq!(answers.len(), 2 * all.len());
         for (recorded, [scored, plain]) in all.iter().zip(answers.as_chunks().0) {

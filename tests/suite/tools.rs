@@ -3,23 +3,12 @@
 use serde_json::{Value, json};
 
 use crate::common::server::Server;
-use crate::common::{assert_mentions, binary, fixture, set, tiny_copy};
+use crate::common::{assert_mentions, binary, tiny_for_chat};
 
 const CHAT: &str = "/v1/chat/completions";
 
-/// A tiny Model with a long context, and with this template, or that of the fixtures, or else a plain one.
 fn serve(template: Option<&str>) -> Server {
-    let folder = tiny_copy("qwen2");
-    set(&folder.path().join("config.json"), "max_position_embeddings", json!(4096));
-    let opener = json!([{"id": 300, "content": "<tool_call>", "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false}]);
-    set(&folder.path().join("tokenizer.json"), "added_tokens", opener);
-    let plain = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
-    let source = template.map_or(plain.into(), |name| match name.ends_with(".jinja") {
-        true => std::fs::read_to_string(fixture("templates").join(name)).unwrap(),
-        false => name.to_owned(),
-    });
-    std::fs::write(folder.path().join("chat_template.jinja"), source).unwrap();
-    Server::spawn(binary(&["--model"]).arg(folder.path())).ready()
+    Server::spawn(binary(&["--model"]).arg(tiny_for_chat(template).path())).ready()
 }
 
 fn tool(name: &str) -> Value {
