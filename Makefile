@@ -1,10 +1,12 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: build run test-binaries ctest1 ctest3 lint-python imports e2e-tools e2e kernel-test bench gguf-check shapes-check cuda-check arm-check
+.PHONY: build run test-binaries ctest1 ctest3 lint-python imports e2e-tools e2e kernel-test bench gguf-check shapes-check cuda-check arm-check \
+  dist dist-check crate-check
 
 # Tools that only development needs are installed here.
 export TOOLS ?= $(HOME)/.cache/vllm_inferencer
 
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 SECRET := secret/-hf_token.sh
 CARGO := $(if $(wildcard $(SECRET)),set -a && . ./$(SECRET) && set +a &&) cargo
 CUDA := $(if $(shell command -v nvcc),--features cuda)
@@ -15,6 +17,25 @@ build:
 # make run ARGS='--prompt "Once upon a time"'
 run:
 	$(CARGO) run --release $(CUDA) -- $(ARGS)
+
+$(TOOLS)/dist/ready:
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'maturin==1.17.2' 'ziglang==0.17.1; sys_platform == "linux"'
+	touch $@
+
+# A wheel and a tarball of the CPU binary for this machine, with their checksums.
+dist: $(TOOLS)/dist/ready
+	PATH=$(<D)/bin:$$PATH python deploy/dist.py $(TARGET)/dist
+
+# Installs that wheel outside the checkout, generates text, and runs the release fixture on the installed binary.
+dist-check:
+	python3 tests/check_dist.py $(TARGET)/dist cargo test --test suite -- --test-threads 1 release::
+
+# The packaged crate builds, and the last commit installs from git.
+crate-check:
+	cargo package --locked
+	cargo install --locked --debug --force --git file://$(CURDIR) --target-dir $(TARGET) --root $(TARGET)/installed
+	$(TARGET)/installed/bin/vllm_inferencer --prompt "Once upon a time"
 
 TEST := $(if $(shell command -v cargo-nextest),nextest run,test)
 # Debug assertions check the preconditions of unsafe code. The unit tests reach all of that, and real
@@ -42,7 +63,7 @@ $(TOOLS)/lint/ready:
 lint-python: $(TOOLS)/lint/ready
 	$(<D)/bin/ruff check .
 	$(<D)/bin/ruff format --check .
-	$(<D)/bin/mypy benches tests/*.py tests/fixtures/*.py
+	$(<D)/bin/mypy benches deploy tests/*.py tests/fixtures/*.py
 
 imports:
 	python3 tests/check_imports.py
@@ -60,15 +81,20 @@ $(TOOLS)/e2e/ready: tests/e2e/requirements.txt tests/e2e/overrides.txt
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # promtool is not on conda-forge. Debian's is only unpacked, since installing it would start a service.
-$(TOOLS)/servers/ready:
-	$(call conda_env,kubernetes-helm nginx valkey-server)
+$(TOOLS)/servers/ready: tests/e2e/programs.txt
+	$(call conda_env,--file $<)
 	if command -v promtool; then ln -s "$$(command -v promtool)" $(@D)/bin/; else \
 	  cd $(@D) && $(AS_ROOT) apt-get -qq update && \
 	  { apt-get -qq download promtool 2>/dev/null || apt-get -qq download prometheus; } && \
 	  dpkg --extract prom*.deb debian && mv debian/usr/bin/promtool bin/ && rm -r prom*.deb debian; fi
 	touch $@
 
-e2e-tools: $(TOOLS)/e2e/ready $(TOOLS)/servers/ready
+$(TOOLS)/node/ready: tests/e2e/node/package.json | $(TOOLS)/servers/ready
+	mkdir -p $(@D) && cp $< $(@D)
+	cd $(@D) && PATH=$(TOOLS)/servers/bin:$$PATH npm install --loglevel error --ignore-scripts --no-audit --no-fund
+	touch $@
+
+e2e-tools: $(TOOLS)/e2e/ready $(TOOLS)/servers/ready $(TOOLS)/node/ready
 	command -v $${CHROMIUM:-chromium} || { $(AS_ROOT) apt-get -qq update && \
 	  $(AS_ROOT) apt-get -qq install --no-install-recommends chromium fonts-dejavu-core >/dev/null; }
 
@@ -77,7 +103,7 @@ e2e: e2e-tools
 	$(if $(BINARY),,$(CARGO) test --quiet --no-run --test suite)
 	$(TOOLS)/e2e/bin/pytest -p no:cacheprovider -rfEs tests/e2e $(ARGS)
 
-SHIM := $(abspath $(or $(CARGO_TARGET_DIR),target))/kernel-shim.so
+SHIM := $(TARGET)/kernel-shim.so
 SANITIZER := 'env', 'LD_PRELOAD=$(shell g++ -print-file-name=libasan.so 2>/dev/null)', 'ASAN_OPTIONS=detect_leaks=0'
 
 $(SHIM): tests/kernels/shim.cpp $(shell find src/ops/cuda -name '*.cu*')
@@ -178,7 +204,7 @@ arm-check: $(TOOLS)/arm/ready
 	  CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="$(QEMU) -cpu $$cpu" $(ARM_CARGO) test $(ARM_LINUX) $(UNIT) -- ops::cpu ops::tests on_every_machine; \
 	done
 	$(ARM_CARGO) build $(ARM_LINUX)
-	EMULATED="$(QEMU) -cpu neoverse-n1 target/arm/aarch64-unknown-linux-gnu/debug/vllm_inferencer" \
+	EMULATED=1 BINARY="$(QEMU) -cpu neoverse-n1 target/arm/aarch64-unknown-linux-gnu/debug/vllm_inferencer" \
 	  $(CARGO) test --test suite -- release::
 	CC_aarch64_apple_darwin=true CXX_aarch64_apple_darwin=true AR_aarch64_apple_darwin=true \
 	  $(ARM_CARGO) clippy -Zbuild-std --target aarch64-apple-darwin -- -D warnings

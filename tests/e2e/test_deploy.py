@@ -1,4 +1,4 @@
-"""The files under deploy/, and /metrics, against helm, promtool and the Kubernetes schemas."""
+"""deploy/, the release workflow and /metrics, against helm, promtool, actionlint and schemas."""
 
 import json
 import re
@@ -303,3 +303,8 @@ def test_each_alert_fires_for_its_own_cause_alone(tmp_path):
     (tmp_path / "tests.yaml").write_text(yaml.dump(tests))
     passes(tool("promtool"), "check", "rules", tmp_path / "rules.yaml")
     passes(tool("promtool"), "test", "rules", tmp_path / "tests.yaml")
+
+
+def test_the_release_workflow_lints():
+    workflows = sorted((ROOT / ".github/workflows").iterdir())
+    passes(tool("actionlint"), "-shellcheck", tool("shellcheck"), *workflows)
