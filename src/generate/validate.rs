@@ -255,6 +255,8 @@ impl Validator {
                 self.encode_text(text, add_special.unwrap_or(true), with_offsets)?
             }
             Prompt::Chat(chat) => {
+                let chat = chat
+                    .expects_json(params.structured.as_ref().is_some_and(|form| form.is_json()));
                 let rendered = self.tokenizer.render_marked(&chat)?;
                 let (text, add_special) = (rendered.text(), add_special.unwrap_or(false));
                 reply = ReplyFormat::of(&chat, &text, &self.tokenizer, reply.is_structured)?;

@@ -32,6 +32,7 @@ pub struct Chat {
     pub(crate) documents: Vec<Value>,
     pub(crate) generation_prompt: Option<bool>,
     pub(crate) continues: bool,
+    pub(crate) expects_json: bool,
 }
 
 impl Chat {
@@ -94,6 +95,13 @@ impl Chat {
     /// Whether a reply may have several calls, as by default.
     pub fn parallel_tool_calls(mut self, parallel: bool) -> Self {
         self.one_call = !parallel;
+        self
+    }
+
+    /// Whether the reply is to be JSON, which a template without tools is told after a tool's result. A request
+    /// sets this from its structured output.
+    pub fn expects_json(mut self, expects: bool) -> Self {
+        self.expects_json = expects;
         self
     }
 

@@ -1,13 +1,20 @@
-//! Tools, calls and results as plain messages in the Hermes format, for a template that knows none of them.
+//! Tools, calls in the Hermes format, and results as plain messages, for a template that knows none of them.
 
 use serde_json::Value;
 
-use super::chat::{Message, is_from, plain};
+use super::chat::{Chat, Message, is_from, plain};
 use super::reply::calls::{CallFormat, HERMES};
 use super::tojson::dumps;
 
-/// Without this line, a Model that was not trained on results copies their tags or repeats its call.
-const AFTER_RESULTS: &str = "Now answer my request with this result, in a full sentence, unless you need another tool first.";
+/// Without such a line, a Model that was not trained on results repeats its call. The line avoids the word "tool",
+/// and results have no tags, since the smallest Models copy both.
+const AFTER_RESULTS: &str = "Based on this result, what is the answer to my request? Explain it in a full sentence, \
+                             unless you need more information first.";
+
+/// The line for an answer that must be JSON. A Model that wants to write a sentence finds that a call is likelier
+/// than `{`, and so would call for ever.
+const AFTER_RESULTS_FOR_JSON: &str = "Unless you need another tool first, now answer my request with this result. \
+                                      Reply with only JSON, without tags or a code block.";
 
 fn text(message: &Message) -> &str {
     message.get("content").and_then(Value::as_str).unwrap_or_default()
@@ -63,18 +70,19 @@ pub(crate) fn write_calls(message: &mut Message, format: &CallFormat) {
 
 /// Writes calls into their messages, and makes each run of results one user message. Neighbours with the same
 /// role are joined, since some templates insist that the roles alternate.
-pub(crate) fn spell_out(messages: &[Message]) -> Vec<Message> {
+pub(crate) fn spell_out(chat: &Chat) -> Vec<Message> {
+    let closing = if chat.expects_json { AFTER_RESULTS_FOR_JSON } else { AFTER_RESULTS };
     let spell = |run: &[Message]| {
         let mut message = run[0].clone();
         if is_from(&message, "tool") {
-            let result = |one| format!("<tool_response>\n{}\n</tool_response>", text(one));
-            let lines = run.iter().map(result).chain([AFTER_RESULTS.to_owned()]);
-            return plain("user", Vec::from_iter(lines).join("\n"));
+            let result = |one| format!("Result:\n{}", text(one));
+            let lines = run.iter().map(result).chain([closing.to_owned()]);
+            return plain("user", Vec::from_iter(lines).join("\n\n"));
         }
         write_calls(&mut message, &HERMES);
         message
     };
-    let runs = messages.chunk_by(|a, b| is_from(a, "tool") && is_from(b, "tool"));
+    let runs = chat.messages.chunk_by(|a, b| is_from(a, "tool") && is_from(b, "tool"));
     let spelled = Vec::from_iter(runs.map(spell));
     let joined = |run: &[Message]| match run {
         [only] => only.clone(),

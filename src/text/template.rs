@@ -202,7 +202,7 @@ impl Template {
                         .iter_mut()
                         .for_each(|message| hermes::write_calls(message, &format));
                 }
-                (false, _) => adapted.messages = hermes::spell_out(&chat.messages),
+                (false, _) => adapted.messages = hermes::spell_out(chat),
             }
         }
         if !chat.tools.is_empty()

@@ -144,10 +144,15 @@ fn a_template_without_tools_is_told_of_them_and_of_their_results() {
         &[
             "[system]Be brief.\n\nYou can call",
             r#"{"name": "down", "parameters""#,
-            "[assistant]<tool_call>\n{\"name\": \"up\", \"arguments\": {\"n\": 1}}\n</tool_call>[user]<tool_response>\nA\n</tool_response>\n<tool_response>\nB",
+            "[assistant]<tool_call>\n{\"name\": \"up\", \"arguments\": {\"n\": 1}}\n</tool_call>[user]Result:\nA\n\nResult:\nB\n\nBased on",
         ],
     );
     (body["max_tokens"], body["return_token_ids"]) = (1.into(), true.into());
+    assert_eq!(server.post(CHAT, &body).ok()["prompt_token_ids"], tokens);
+
+    body["response_format"] = json!({"type": "json_object"});
+    assert_mentions(&prompt_of(&server, &body), &["Result:\nB\n\nUnless", "only JSON"]);
+    let tokens = server.post("/tokenize", &body).ok()["tokens"].take();
     assert_eq!(server.post(CHAT, &body).ok()["prompt_token_ids"], tokens);
 }
 
@@ -229,7 +234,7 @@ fn tools_work_with_a_template_that_has_no_system_role_and_strict_turns() {
             "[user]You can call",
             "directly.\n\nHi[assistant]Wait.\n\n<tool_call>",
             "The sea",
-            "Now answer",
+            "Based on this result",
             "\n\nAnd?",
         ],
     );

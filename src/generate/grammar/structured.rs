@@ -40,6 +40,11 @@ pub enum StructuredOutput {
 }
 
 impl StructuredOutput {
+    /// Whether the form is a kind of JSON.
+    pub fn is_json(&self) -> bool {
+        matches!(self, Self::JsonObject | Self::JsonSchema(_))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let problem = match self {
             Self::Choice(texts) if texts.is_empty() => "choice is empty: give at least one text",
