@@ -21,4 +21,5 @@ pub mod reply;
 pub mod rerank;
 pub mod responses;
 pub mod sampling;
+pub mod stored;
 pub mod structured;

@@ -29,7 +29,7 @@ secrets:
   apiKey: "" # api-key
   tenants: "" # tenants.toml
   metricsKey: "" # metrics-key, with which Prometheus gets each tenant's use and not only totals
-  redis: "" # url
+  redis: "" # url. Without it, each pod has its own quotas and knows only its own stored responses
   hub: "" # token
   tracing: "" # headers, as OTEL_EXPORTER_OTLP_HEADERS has them
 

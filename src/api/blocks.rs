@@ -44,6 +44,15 @@ pub fn read_each<O, T>(
     objects.into_iter().enumerate().map(read).collect()
 }
 
+/// Fails if the `object` has a field of `neutral`, with any other value than null or the one there.
+pub fn refuse_fields(object: &Value, neutral: &Value) -> Result<()> {
+    let mut fields = neutral.as_object().into_iter().flatten();
+    match fields.find(|(name, neutral)| !object[name].is_null() && object[name] != **neutral) {
+        Some((name, _)) => Err(unsupported(name, "leave it out")),
+        None => Ok(()),
+    }
+}
+
 /// The string that an `object` must have under this `name`.
 pub fn string(object: &Value, name: &str) -> Result<String> {
     let text = object[name].as_str().map(str::to_owned);
@@ -66,6 +75,9 @@ pub fn text_of(content: &Value) -> Result<String> {
     match content {
         Value::String(text) => Ok(text.clone()),
         Value::Array(blocks) => Ok(blocks.iter().map(text).collect::<Result<Vec<_>>>()?.join("\n")),
+        Value::Object(_) => {
+            Err(malformed("has an object in place of text: encode the object as a JSON string"))
+        }
         _ => Err(malformed("needs its text, as a string or an array of blocks")),
     }
 }
@@ -96,27 +108,26 @@ pub fn reasoning_of(block: &Value, shown: String, opaque: &str) -> Result<String
 /// A `tool` in the form of Chat Completions. In its own dialect a function has the type `function_type`, and its
 /// JSON Schema is under `schema_field`.
 pub fn function_tool(tool: &Value, function_type: &str, schema_field: &str) -> Result<Value> {
+    if tool["function"].is_object() {
+        let problem = format!(
+            "has the shape of Chat Completions: here a tool is {{\"type\": \"{function_type}\", \"name\": ..., \
+             \"description\": ..., \"{schema_field}\": ...}}"
+        );
+        return Err(malformed(problem));
+    }
     if let Some(other) = tool["type"].as_str().filter(|&kind| kind != function_type) {
         let remedy =
             format!("the server hosts no tools, so offer only those of type {function_type}");
         return Err(unsupported(&format!("the type \"{other:.60}\""), &remedy));
     }
     string(tool, "name")?;
-    let neutral = [
-        ("defer_loading", json!(false)),
-        ("async", json!(false)),
-        ("allowed_callers", json!(["direct"])),
-        ("input_examples", json!([])),
-        ("output_schema", Value::Null),
-    ];
+    let neutral = json!({
+        "defer_loading": false, "async": false, "allowed_callers": ["direct"], "input_examples": [], "output_schema": null,
+    });
+    refuse_fields(tool, &neutral)?;
     let foreign = ["parameters", "input_schema"].into_iter().find(|&name| name != schema_field);
     if let Some(name) = foreign.filter(|&name| !tool[name].is_null()) {
         return Err(unsupported(name, &format!("name it {schema_field}")));
-    }
-    if let Some((name, _)) =
-        neutral.iter().find(|(name, neutral)| !tool[name].is_null() && tool[name] != *neutral)
-    {
-        return Err(unsupported(name, "leave it out"));
     }
     // Templates print the fields in this order, which is the order that Models were trained on.
     let fields = [

@@ -8,6 +8,7 @@ use vllm_inferencer::{Chat, Engine, Event, Prepared, Request, Response, Result};
 use super::error::ApiError;
 use super::frames::Frames;
 use super::sampling::Sampling;
+use super::stored::Entry;
 
 /// The body of a request to generate.
 pub trait Dialect: DeserializeOwned + ToSchema + Send + 'static {
@@ -53,8 +54,8 @@ pub trait Writer: Send + 'static {
 
     fn whole(self) -> Result<Self::Whole>;
 
-    /// Once every sequence has ended: the names and values that the response store is to keep.
-    fn stored(&mut self) -> Result<Vec<(String, Vec<u8>)>> {
+    /// Once every sequence has ended: what the response store is to keep.
+    fn stored(&mut self) -> Result<Vec<(Entry, Vec<u8>)>> {
         Ok(Vec::new())
     }
 

@@ -126,6 +126,11 @@ pub fn refuse_nested<const N: usize>(objects: [(&str, Option<&Rest>, Value); N])
     Ok(())
 }
 
+/// The `value` as JSON text, which takes far less memory than a parsed value.
+pub fn compact(value: &impl serde::Serialize) -> Result<Box<serde_json::value::RawValue>> {
+    Ok(serde_json::value::to_raw_value(value)?)
+}
+
 /// How many objects and arrays `json` closes.
 fn containers(json: &[u8]) -> usize {
     let (mut count, mut in_string, mut bytes) = (0, false, json.iter());

@@ -9,7 +9,7 @@ use vllm_inferencer::{Engine, InferenceError, Request, Result, StructuredOutput}
 use super::dialect::{Defaults, Routing};
 use super::json::{self, Rest};
 use super::sampling::{Given, Sampling};
-use super::structured::StructuredOutputs;
+use super::structured::{StructuredOutputs, one_form};
 
 const HIGHEST_TEMPERATURE: f64 = 2.0;
 
@@ -32,7 +32,7 @@ pub struct CommonOptions {
     skip_special_tokens: Option<bool>,
     /// Only requests with the same salt share cached Prompts, grammars and answers.
     cache_salt: Option<String>,
-    structured_outputs: Option<StructuredOutputs>,
+    pub structured_outputs: Option<StructuredOutputs>,
     #[serde(flatten)]
     pub sampling: Sampling,
 }
@@ -72,15 +72,7 @@ impl CommonOptions {
             })
         };
         let biases: Vec<_> = self.logit_bias.iter().flatten().map(bias).collect::<Result<_>>()?;
-        let form = match (form, &self.structured_outputs) {
-            (Some(_), Some(_)) => {
-                let message =
-                    format!("{form_field} and structured_outputs are both given: drop one");
-                return Err(InferenceError::invalid(form_field, message));
-            }
-            (None, Some(form)) => Some(form.read()?),
-            (form, None) => form,
-        };
+        let form = one_form(form, form_field, self.structured_outputs.as_ref())?;
         let request = request
             .logit_bias(biases)
             .given(self.presence_penalty, Request::presence_penalty)
@@ -92,6 +84,15 @@ impl CommonOptions {
             .given(self.add_special_tokens, Request::add_special_tokens);
         self.sampling.apply(request)
     }
+}
+
+/// The Tokens that a body's `thinking_token_budget` allows. -1 means no limit.
+pub fn thinking_budget(budget: Option<i64>) -> Result<Option<usize>> {
+    let tokens = |budget: i64| {
+        let message = format!("thinking_token_budget must be at least -1, not {budget}");
+        budget.try_into().map_err(|_| InferenceError::invalid("thinking_token_budget", message))
+    };
+    budget.filter(|&budget| budget != -1).map(tokens).transpose()
 }
 
 /// Fails if the `rest` of a body with so many `choices` has an option that we lack.

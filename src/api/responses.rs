@@ -3,5 +3,4 @@
 pub mod answer;
 pub mod body;
 mod input;
-pub mod stored;
 pub mod writer;

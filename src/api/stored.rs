@@ -3,8 +3,8 @@
 use axum::http::StatusCode;
 use vllm_inferencer::Result;
 
-use crate::api::error::ApiError;
-use crate::api::items::Item;
+use super::error::ApiError;
+use super::items::Item;
 
 /// More than a reply can have: reasoning, a message and 16 calls.
 const MOST_OUTPUT_ITEMS: usize = 32;
@@ -63,7 +63,8 @@ impl Entry {
     }
 
     pub fn not_found(&self) -> ApiError {
-        const RESEND: &str = "send the whole conversation in input, with no references";
+        const RESEND: &str =
+            "send the whole conversation in input, as clients do with store: false";
         let (code, param, noun, id, remedy) = match self {
             Self::Response(id) => {
                 ("response_not_found", None, "response", id, "keep your own copy")
@@ -79,8 +80,8 @@ impl Entry {
         };
         let message = format!(
             "the {noun} \"{id:.100}\" is not stored for this API key. It was not finished, had store: false, was \
-             deleted, outlived --response-store-ttl, did not fit in --response-store-mb, or was lost in a \
-             restart without Redis: {remedy}"
+             deleted, outlived --response-store-ttl, or did not fit in --response-store-mb. Without Redis, it \
+             may also be on another replica or lost in a restart: {remedy}"
         );
         ApiError::new(StatusCode::NOT_FOUND, code, message).with_param(param)
     }

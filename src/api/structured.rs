@@ -108,3 +108,19 @@ pub fn read_format(format: &Rest, field: &str) -> Result<Option<StructuredOutput
         }
     }
 }
+
+/// The form that a body asks for, either as `own` in its dialect's `field`, or in `structured_outputs`.
+pub fn one_form(
+    own: Option<StructuredOutput>,
+    field: &str,
+    structured_outputs: Option<&StructuredOutputs>,
+) -> Result<Option<StructuredOutput>> {
+    match (own, structured_outputs) {
+        (Some(_), Some(_)) => {
+            let message = format!("{field} and structured_outputs are both given: drop one");
+            Err(InferenceError::invalid(field, message))
+        }
+        (None, Some(form)) => form.read().map(Some),
+        (form, None) => Ok(form),
+    }
+}

@@ -15,16 +15,19 @@ use crate::api::anthropic::error::MessagesError;
 use crate::api::error::ApiError;
 
 pub async fn not_found(uri: Uri) -> ApiError {
-    let is_for_chat = |name| uri.path().trim_start_matches("/v1").starts_with(name);
-    let is_versioned_once = uri.path().starts_with("/v1/") && !uri.path().starts_with("/v1/v1/");
-    let remedy = if ["/responses", "/messages"].into_iter().any(is_for_chat) && !is_versioned_once {
-        "the base URL ends in /v1 for OpenAI's clients, and has no /v1 for Anthropic's"
-    } else if ["/chat", "/api/chat"].into_iter().any(is_for_chat) {
+    let (path, bare) = (uri.path(), uri.path().trim_start_matches("/v1"));
+    let remedy = if path.starts_with("/v1/v1/") {
+        "this client adds /v1 itself, so take /v1 off its base URL"
+    } else if ["/responses", "/messages"].iter().any(|name| path.starts_with(name)) {
+        "add /v1 to this client's base URL"
+    } else if bare.starts_with("/conversations") {
+        "continue a conversation with previous_response_id, or keep its items in the client"
+    } else if ["/chat", "/api/chat"].iter().any(|name| bare.starts_with(name)) {
         "for a chat, use POST /v1/chat/completions, which is OpenAI's Chat Completions API"
     } else {
         "GET /openapi.json lists them"
     };
-    let message = format!("there is no route {}: {remedy}", uri.path());
+    let message = format!("there is no route {path}: {remedy}");
     ApiError::new(StatusCode::NOT_FOUND, "not_found", message)
 }
 

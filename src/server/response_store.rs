@@ -8,7 +8,7 @@ use super::options::ServerOptions;
 use super::redis::{NoAnswer, RedisClient};
 use super::store::{IN_FLIGHT, Key, Store, key_of};
 use crate::api::error::ApiError;
-use crate::api::responses::stored::Entry;
+use crate::api::stored::Entry;
 
 /// The most entries that one request refers to.
 const MOST_REFERENCES: usize = 4096;
@@ -19,8 +19,11 @@ const LARGEST_HISTORY: usize = 4 << 20;
 /// `None` if the server keeps no responses.
 pub struct ResponseStore(Option<Store>);
 
+/// Items are small, and some clients need every item of a conversation at every turn. So items have a share of their
+/// own, from which a tenant's large responses evict nothing.
 fn key(tenant: &Tenant, entry: &Entry) -> Key {
-    key_of(tenant, entry.name().as_bytes())
+    let key = key_of(tenant, entry.name().as_bytes());
+    if matches!(entry, Entry::Item(_)) { key.in_second_share() } else { key }
 }
 
 /// Not a 404, since the entry may be there when Redis is back.
@@ -39,16 +42,20 @@ impl ResponseStore {
         self.0.is_some()
     }
 
-    /// Keeps each value under its [name](Entry::name).
-    pub async fn put(&self, tenant: &Tenant, entries: Vec<(String, Vec<u8>)>) {
+    pub async fn put(&self, tenant: &Tenant, entries: Vec<(Entry, Vec<u8>)>) {
         let Some(store) = &self.0 else { return };
-        let put = |(name, value): (String, _)| store.put(key_of(tenant, name.as_bytes()), value);
+        let put = |(entry, value)| store.put(key(tenant, &entry), value);
         stream::iter(entries).for_each_concurrent(IN_FLIGHT, put).await;
     }
 
+    /// An item is renewed, so that a conversation keeps its first items for as long as it goes on.
     pub async fn get(&self, tenant: &Tenant, entry: Entry) -> Result<Vec<u8>, ApiError> {
         let Some(store) = &self.0 else { return Err(entry.not_found()) };
-        store.get(key(tenant, &entry)).await.map_err(unreachable)?.ok_or_else(|| entry.not_found())
+        let found = match entry {
+            Entry::Item(_) => store.get_and_renew(key(tenant, &entry)).await,
+            _ => store.get(key(tenant, &entry)).await,
+        };
+        found.map_err(unreachable)?.ok_or_else(|| entry.not_found())
     }
 
     /// The entries that a request refers to, which are charged to its `memory`.

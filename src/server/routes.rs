@@ -87,7 +87,11 @@ pub fn router(
         .route("/v1/completions", post(generate::complete))
         .route("/v1/chat/completions", post(generate::chat))
         .route("/v1/responses", post(responses::create))
-        .route("/v1/responses/{id}", get(responses::one).delete(responses::delete))
+        // A POST here is for a route that we lack, such as `compact`.
+        .route(
+            "/v1/responses/{id}",
+            get(responses::one).delete(responses::delete).post(error::not_found),
+        )
         .route("/v1/messages", post(messages::create))
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/systemone", post(generate::system_one))

@@ -48,16 +48,26 @@ impl Store {
         let keys = scripts::SUFFIXES.map(|suffix| format!("{{{}}}{suffix}", self.name));
         let mut command =
             script(&[scripts::COMMON, body].concat(), &keys.each_ref().map(|key| &**key));
-        command.arg(OVERHEAD);
+        command.arg(OVERHEAD).arg(self.life.as_millis().max(1) as u64);
         command
     }
 
     /// Fails if only Redis could have the entry, and Redis gives no answer.
     pub async fn get(&self, key: Key) -> Result<Option<Vec<u8>>, NoAnswer> {
+        self.find(key, scripts::GET).await
+    }
+
+    /// As [`Self::get`]. The entry then counts as new, for both expiry and eviction.
+    pub async fn get_and_renew(&self, key: Key) -> Result<Option<Vec<u8>>, NoAnswer> {
+        self.local().renew(key);
+        self.find(key, scripts::GET_AND_RENEW).await
+    }
+
+    async fn find(&self, key: Key, script: &str) -> Result<Option<Vec<u8>>, NoAnswer> {
         let found = self.local().get(key).map(<[u8]>::to_vec);
         match &self.redis {
             Some(redis) if found.is_none() => {
-                redis.ask(self.script(scripts::GET).arg(key.to_hex())).await
+                redis.ask(self.script(script).arg(key.to_hex())).await
             }
             _ => Ok(found),
         }
@@ -70,10 +80,7 @@ impl Store {
         }
         if let Some(redis) = &self.redis {
             let mut put = self.script(scripts::PUT);
-            put.arg(key.to_hex())
-                .arg(&value)
-                .arg(self.life.as_millis().max(1) as u64)
-                .arg(self.most_bytes);
+            put.arg(key.to_hex()).arg(&value).arg(self.most_bytes);
             if redis.ask(&put).await == Ok(true) {
                 return;
             }

@@ -131,7 +131,8 @@ impl ModelRegistry {
         let root = if name == "gpt2" { DEFAULT_MODEL } else { name };
         let by_root = || self.all().find(|model| model.root == name || model.root == root);
         self.all().find(|model| model.name == name).or_else(by_root).ok_or_else(|| {
-            let known = Vec::from_iter(self.all().map(|model| &*model.name)).join(", ");
+            let known =
+                Vec::from_iter(self.all().map(|model| format!("\"{}\"", model.name))).join(", ");
             let message = format!("there is no model \"{name:.200}\" here: the models are {known}");
             InferenceError::refused(Some("model"), "model_not_found", message)
         })

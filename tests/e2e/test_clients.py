@@ -79,7 +79,7 @@ def check(pieces, person, cities, report):
     print("", "".join(pieces), person, cities, report, sep="\n")
     assert len(pieces) > 1 and "Paris" in "".join(pieces)
     assert person == Person(name="Alice", age=36)
-    assert set(cities) == {"Rome"} and "23" in report
+    assert set(cities) == {"Rome"} and "23" in report and "<" not in report
 
 
 def test_openai(weather, cities):
@@ -173,6 +173,21 @@ def test_anthropic(weather, cities):
     second = messages.create(**ask)
     assert (first.stop_reason, second.stop_reason) == ("tool_use", "end_turn")
     check(pieces, person, cities, second.content[0].text)
+
+
+def test_anthropics_tool_runner_and_list_of_models(weather):
+    """The runner first asks for a thread, and goes on without one if the refusal says so."""
+    client, question = anthropic.Anthropic(), [{"role": "user", "content": WEATHER}]
+    runner = client.beta.messages.tool_runner(
+        model="local",
+        max_tokens=1024,
+        messages=question,
+        tools=[anthropic.beta_tool(weather)],
+        tool_choice={"type": "any"},
+    )
+    assert next(iter(runner)).stop_reason == "tool_use"
+    [model] = client.models.list()
+    assert anthropic.types.ModelInfo.model_validate(model.to_dict()).display_name == "local"
 
 
 def test_ai_sdk(tmp_path):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 from conftest import FIXTURES, cases
-from fleet import Fleet, answer_of, await_more, key_of, load, until
+from fleet import Fleet, answer_of, await_more, load, until
 
 CASES = cases("gpt2_greedy.jsonl")
 TINY = ["--model", FIXTURES / "tiny/plain"]
@@ -230,39 +230,3 @@ def test_the_response_cache_is_shared_bounded_and_only_for_the_same_model(tmp_pa
         assert lookup(1, 39)[0] == "miss"
         time.sleep(0.3)
         assert [lookup(1, 39)[0], lookup(0, 39)[0]] == ["miss", "hit"]
-
-
-def test_stored_responses_are_shared_private_bounded_and_outlive_a_replica(tmp_path):
-    flags = ["--model", FIXTURES / "tiny/llama", "--response-store-mb", "1"]
-    with Fleet(tmp_path, {"a": "", "b": ""}, *flags) as fleet:
-
-        def create(tenant, replica, **fields):
-            body = {"input": "Hi", "max_output_tokens": 3} | fields
-            return fleet.post(tenant, body, "/v1/responses", replica)
-
-        def status(tenant, replica, response, method="GET"):
-            url = f"{fleet.urls[replica]}/v1/responses/{response['id']}"
-            return requests.request(method, url, headers=key_of(tenant)).status_code
-
-        create("a", 0, store=False).raise_for_status()
-        assert not fleet.ask_valkey("KEYS", "*responses*")
-        first = create("a", 0).json()
-        user = {"role": "user", "content": "Hi"}
-        reference = {"type": "item_reference", "id": first["output"][0]["id"]}
-        for fields in [{"previous_response_id": first["id"]}, {"input": [user, reference]}]:
-            assert [create(tenant, 1, **fields).status_code for tenant in "ab"] == [200, 404]
-
-        large = [create("b", at % 2, metadata={"a": "a" * 300_000}).json() for at in range(4)]
-        assert [status("b", 0, response) for response in large] == [404, 200, 200, 200]
-        assert int(fleet.ask_valkey("HGET", "vllm_inferencer:{responses}", "bytes")) <= 1 << 20
-        for key in fleet.ask_valkey("KEYS", "*responses*").split():
-            assert 0 < int(fleet.ask_valkey("TTL", key)) <= 86400
-
-        fleet.replicas[0].kill()
-        fleet.replicas[0].wait()
-        fleet.start_replica(0, "--response-store-ttl", "0.2")
-        brief = create("a", 0).json()
-        until(lambda: status("a", 1, brief) == 404)
-        assert status("a", 0, first) == 200
-        assert [status(tenant, 1, first, "DELETE") for tenant in "baa"] == [404, 200, 404]
-        assert status("a", 0, first) == 404

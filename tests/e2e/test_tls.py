@@ -123,7 +123,7 @@ def test_bad_files_are_named_and_never_quoted(files):
     )
     for contents, words in [
         ((key, chain), ["--tls-cert", "BEGIN CERTIFICATE"]),
-        ((chain[:-100], key), ["--tls-cert", "whole blocks"]),
+        ((chain[:-100], key), ["--tls-cert", "no whole PEM block"]),
         ((chain, files.issue()[1]), ["--tls-key", "not the key"]),
         ((chain, locked), ["--tls-key", "passphrase"]),
     ]:

@@ -11,7 +11,11 @@ pub const RESPONSES: &str = "/v1/responses";
 pub const MESSAGES: &str = "/v1/messages";
 
 pub fn serve(flags: &[&str]) -> Server {
-    let folder = tiny_for_chat(Some("hermes.jinja"));
+    serve_with("hermes.jinja", flags)
+}
+
+pub fn serve_with(template: &str, flags: &[&str]) -> Server {
+    let folder = tiny_for_chat(Some(template));
     Server::spawn(binary(flags).arg("--model").arg(folder.path())).ready()
 }
 
@@ -178,7 +182,7 @@ fn conversations() -> [Value; 3] {
                 {"id": "b", "type": "function", "function": {"name": "down", "arguments": "{}"}}]},
             {"role": "tool", "tool_call_id": "a", "content": "é"},
             {"role": "tool", "tool_call_id": "b", "content": "Error: stuck"},
-            {"role": "user", "content": "And?"},
+            {"role": "user", "content": "And\nnow?"},
         ],
     });
     let responses = json!({
@@ -192,7 +196,7 @@ fn conversations() -> [Value; 3] {
             {"type": "function_call", "call_id": "b", "name": "down", "arguments": ""},
             {"type": "function_call_output", "call_id": "a", "output": "é"},
             {"type": "function_call_output", "call_id": "b", "output": [{"type": "input_text", "text": "Error: stuck"}]},
-            {"role": "user", "content": "And?"},
+            {"role": "user", "content": "And\nnow?"},
         ],
     });
     let messages = json!({
@@ -207,8 +211,10 @@ fn conversations() -> [Value; 3] {
                 {"type": "tool_use", "id": "b", "name": "down", "input": {}}]},
             {"role": "user", "content": [
                 {"type": "tool_result", "tool_use_id": "a", "content": "é"},
+                {"type": "text", "text": "And"}]},
+            {"role": "user", "content": [
                 {"type": "tool_result", "tool_use_id": "b", "is_error": true, "content": [{"type": "text", "text": "stuck"}]},
-                {"type": "text", "text": "And?"}]},
+                {"type": "text", "text": "now?"}]},
         ],
     });
     [chat, responses, messages]
@@ -278,16 +284,26 @@ fn bodies(fields: [Value; 3]) -> [Value; 3] {
 
 #[test]
 fn one_conversation_gets_one_answer_in_every_dialect_whole_or_streamed() {
-    let server = serve(&[]);
-    for (fields, is_as_set) in settings() {
+    compare_dialects(&serve(&[]), settings());
+}
+
+#[test]
+fn the_dialects_agree_on_a_template_that_knows_no_tools() {
+    let server =
+        serve_with("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}", &[]);
+    compare_dialects(&server, settings().into_iter().take(5));
+}
+
+fn compare_dialects(server: &Server, settings: impl IntoIterator<Item = Setting>) {
+    for (fields, is_as_set) in settings {
         let [chat, responses, messages] = bodies(fields.clone());
         let said = said_in_chat(&server.post(CHAT, &chat).ok());
         assert!(is_as_set(&said), "{said:?} for {}", fields[0]);
         for other in [
             said_in_response(&server.post(RESPONSES, &responses).ok()),
-            said_in_response(&join_response(&streamed(&server, RESPONSES, &responses))),
+            said_in_response(&join_response(&streamed(server, RESPONSES, &responses))),
             said_in_message(&server.post(MESSAGES, &messages).ok()),
-            said_in_message(&join_message(&streamed(&server, MESSAGES, &messages))),
+            said_in_message(&join_message(&streamed(server, MESSAGES, &messages))),
         ] {
             assert_eq!(other, said, "{}", fields[0]);
         }
@@ -347,6 +363,17 @@ fn a_message_says_why_it_ended_and_may_continue_the_assistants_text() {
             &server.post(CHAT, &with(&body, json!({"continue_final_message": true}))).ok()
         )
     );
+}
+
+#[test]
+fn a_results_failed_status_is_its_error() {
+    let (server, [.., body]) = (serve(&[]), conversations());
+    let length = |mark: &str| {
+        let body: Value = body.to_string().replace(r#""is_error":true"#, mark).parse().unwrap();
+        count(&server.post("/v1/messages/count_tokens", &body).ok()["input_tokens"])
+    };
+    assert_eq!(length(r#""status":"failed""#), length(r#""is_error":true"#));
+    assert!(length(r#""status":"failed""#) > length(r#""status":"completed""#));
 }
 
 #[test]
@@ -482,17 +509,40 @@ fn either_header_carries_the_key_and_every_refusal_under_messages_has_anthropics
             413,
             "request_too_large",
         ),
+        ("POST", "/messages", &[right], b"{}", 404, "not_found_error"),
         ("GET", MESSAGES, &[right], b"", 405, "invalid_request_error"),
     ] {
         assert_anthropic_error(&server.send(method, path, headers, body), status, kind);
     }
 }
 
-/// Each of a response's snapshots repeats the request's `metadata`.
+/// Beside its body, a request holds the settings that its response repeats, and the conversation to be stored.
 #[test]
-fn the_memory_bound_covers_what_a_stream_repeats() {
-    let server = serve(&["--client-memory-mb", "8"]);
-    let body = json!({"input": "Hi", "max_output_tokens": 1, "metadata": {"a": "a".repeat(1_900_000)}, "stream": true});
-    assert_mentions(&server.post(RESPONSES, &body).body, &["--client-memory-mb"]);
+fn the_memory_bound_covers_what_a_response_keeps_of_its_request() {
+    let server = serve_with("{{ messages[-1].content }}", &["--client-memory-mb", "8"]);
+    let user = |text: String| json!({"role": "user", "content": text});
+    let body =
+        json!({"input": [user("a".repeat(1_900_000)), user("Hi".into())], "max_output_tokens": 1});
+    server.post(RESPONSES, &with(&body, json!({"store": false}))).ok();
+    server.post(RESPONSES, &body).fails(503, None, &["--client-memory-mb"]);
     until(|| server.metric("client_memory_bytes") < 100_000.0);
+}
+
+#[test]
+fn each_dialects_switch_for_reasoning_reaches_the_template() {
+    let server = serve_with(
+        "{{ raise_exception('got ' ~ enable_thinking ~ ' ' ~ reasoning_effort ~ '.') }}",
+        &[],
+    );
+    let [responses, messages] = short_requests();
+    for ((path, body), fields, words) in [
+        (&responses, json!({"reasoning": {"effort": "none"}}), "got false none."),
+        (&responses, json!({"reasoning": {"effort": "high"}}), "got true high."),
+        (&messages, json!({"thinking": {"type": "disabled"}}), "got false ."),
+        (&messages, json!({"thinking": {"type": "adaptive"}}), "got true ."),
+        (&messages, json!({"output_config": {"effort": "low"}}), "got true low."),
+        (&messages, json!({}), "got  ."),
+    ] {
+        assert_mentions(&server.post(path, &with(body, fields)).body.to_lowercase(), &[words]);
+    }
 }

@@ -130,8 +130,12 @@ fn an_answer_can_be_traced_and_replayed() {
         );
     }
     server.post("/api/chat", &json!({})).fails(404, None, &[CHAT]);
-    for path in ["/responses", "/v1/v1/messages"] {
-        server.post(path, &json!({})).fails(404, None, &["base URL"]);
+    for (path, words) in [
+        ("/responses", "add /v1"),
+        ("/v1/v1/messages", "take /v1 off"),
+        ("/v1/responses/compact", "no route"),
+    ] {
+        server.post(path, &json!({})).fails(404, None, &[words]);
     }
 }
 

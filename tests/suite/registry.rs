@@ -33,7 +33,7 @@ fn model_routes_and_each_route_has_a_default_of_its_kind() {
             json!({"prompt": "a", "input": "a", "query": "a", "documents": ["a"], "model": model});
         server.post(route, &fields)
     };
-    ask("/v1/completions", "other").fails(404, Some("model"), &[&names.join(", ")]);
+    ask("/v1/completions", "other").fails(404, Some("model"), &[&names.join("\", \"")]);
     ask("/v1/completions", &names[0]).fails(
         400,
         Some("model"),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::common::server::{Reply, Server, until};
 use crate::common::tenants::{Tenants, post_as};
 use crate::common::{tiny, with};
-use crate::dialects::{RESPONSES, serve};
+use crate::dialects::{RESPONSES, serve, serve_with};
 
 fn asking(fields: Value) -> Value {
     let body = json!({"input": "Hi", "max_output_tokens": 8, "seed": 1, "chat_template_kwargs": {"opening": "</think>"}});
@@ -106,7 +106,8 @@ fn nothing_is_kept_with_store_false_or_without_a_store_or_past_the_time_limit() 
     let server = serve(&["--response-store-ttl", "0.2"]);
     let response = server.post(RESPONSES, &asking(json!({}))).ok();
     assert_eq!(response["store"], true);
-    until(|| statuses(&server, "", &response) == [404]);
+    until(|| send_as(&server, "", "GET", &response).status == 404);
+    assert_eq!(statuses(&server, "", &response), [404]);
 }
 
 #[test]
@@ -126,12 +127,51 @@ fn a_tenant_can_neither_read_nor_delete_nor_crowd_out_anothers_response() {
     assert_eq!(statuses(&server, "a", &of_a), [200]);
 }
 
+fn referring(response: &Value) -> Value {
+    asking(json!({"input": [{"id": response["output"][0]["id"]}]}))
+}
+
 #[test]
-fn references_are_limited() {
-    let server = serve(&[]);
-    let item = json!({"id": server.post(RESPONSES, &asking(json!({}))).ok()["output"][0]["id"]});
-    let reply = server.post(RESPONSES, &asking(json!({"input": vec![item; 4097]})));
-    reply.fails(400, Some("input"), &["over 4096"]);
+fn an_item_outlasts_its_tenants_large_responses_and_lives_for_as_long_as_it_is_used() {
+    let server = serve(&["--response-store-mb", "1"]);
+    let first = server.post(RESPONSES, &asking(json!({}))).ok();
+    for _ in 0..4 {
+        server.post(RESPONSES, &asking(json!({"metadata": {"a": "a".repeat(300_000)}}))).ok();
+    }
+    send_as(&server, "", "GET", &first).fails(404, None, &[]);
+    server.post(RESPONSES, &referring(&first)).ok();
+
+    let server = serve(&["--response-store-ttl", "3"]);
+    let [used, unused] = [(); 2].map(|()| server.post(RESPONSES, &asking(json!({}))).ok());
+    let uses = || server.post(RESPONSES, &referring(&used)).status == 200;
+    until(|| uses() && send_as(&server, "", "GET", &unused).status == 404);
+    assert!(uses());
+    server.post(RESPONSES, &referring(&unused)).fails(404, Some("input"), &[]);
+}
+
+/// The template leaves the history out of the Prompt, so the context is no limit.
+#[test]
+fn references_are_limited_in_number_and_in_bytes() {
+    let server = serve_with("{{ messages[-1].content }}", &[]);
+    let mut response = server.post(RESPONSES, &asking(json!({}))).ok();
+    let items = vec![json!({"id": response["output"][0]["id"]}); 4097];
+    server.post(RESPONSES, &asking(json!({"input": items}))).fails(
+        400,
+        Some("input"),
+        &["over 4096"],
+    );
+
+    let input = json!([{"role": "user", "content": "a".repeat(1_500_000)}, {"role": "user", "content": "Hi"}]);
+    let after = |earlier: &Value| {
+        server.post(
+            RESPONSES,
+            &asking(json!({"input": input, "previous_response_id": earlier["id"]})),
+        )
+    };
+    for _ in 0..3 {
+        response = after(&response).ok();
+    }
+    after(&response).fails(400, Some("input"), &["over 4 MiB"]);
 }
 
 #[test]

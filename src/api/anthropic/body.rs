@@ -3,10 +3,12 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
-use vllm_inferencer::{Chat, Engine, InferenceError, Prepared, Request, Result, ToolChoice};
+use vllm_inferencer::{
+    Chat, Engine, InferenceError, Prepared, Request, Result, StructuredOutput, ToolChoice,
+};
 
 use super::answer::MessageWriter;
-use super::messages::InputMessage;
+use super::messages::{InputMessage, items_of};
 use crate::api::blocks::{function_tool, placed, read_each, text_of};
 use crate::api::conversation::{with_effort, with_variables};
 use crate::api::dialect::{Defaults, Dialect, Heading, Routing};
@@ -16,7 +18,7 @@ use crate::api::json::{self, Rest};
 use crate::api::options::{CommonOptions, refuse_other_dialects};
 use crate::api::reply::ReplyItems;
 use crate::api::sampling::Given;
-use crate::api::structured::read_format;
+use crate::api::structured::{one_form, read_format};
 
 const FORM_FIELD: &str = "output_config.format";
 
@@ -136,14 +138,32 @@ impl MessagesBody {
         json::refuse_nested([("output_config", config, json!({"task_budget": []}))])
     }
 
-    /// Takes the conversation out of the body.
-    pub fn take_chat(&mut self) -> Result<Chat> {
+    fn take_form(&mut self) -> Result<Option<StructuredOutput>> {
+        let newer = self.output_config.as_mut().and_then(|config| config.format.take());
+        match (newer, self.output_format.take()) {
+            (Some(_), Some(_)) => {
+                let message = "output_format and output_config.format are both given: drop one";
+                Err(InferenceError::invalid("output_format", message))
+            }
+            (newer, older) => {
+                newer.or(older).map_or(Ok(None), |format| read_format(&format, FORM_FIELD))
+            }
+        }
+    }
+
+    /// Takes all that shapes the Prompt out of the body.
+    pub fn take_prompt(&mut self) -> Result<(Chat, Option<StructuredOutput>)> {
+        let (chat, own) = (self.take_chat()?, self.take_form()?);
+        Ok((chat, one_form(own, FORM_FIELD, self.options.structured_outputs.as_ref())?))
+    }
+
+    fn take_chat(&mut self) -> Result<Chat> {
         self.refuse_unsupported()?;
         let system = self.system.as_ref().map(text_of).transpose();
         let system =
             system.map_err(|error| placed(error, "system", ""))?.filter(|text| !text.is_empty());
         let messages = json::required("messages", self.messages.take())?;
-        let mut items = read_each("messages", messages, InputMessage::read)?.concat();
+        let mut items = items_of(messages)?;
         // An empty last message of the assistant's leaves nothing to continue.
         items.pop_if(
             |last| matches!(last, Item::Message { role: Role::Assistant, text } if text.is_empty()),
@@ -194,20 +214,17 @@ impl Dialect for MessagesBody {
         heading: Heading,
     ) -> Result<(Prepared, MessageWriter), ApiError> {
         let chat = self.take_chat()?;
-        let format = self.output_config.and_then(|config| config.format).or(self.output_format);
-        let form = format.map(|format| read_format(&format, FORM_FIELD));
+        let form = self.take_form()?;
         if let Some(stops) = self.stop_sequences {
             self.options.sampling.stop.get_or_insert_default().extend(stops);
         }
         let (thinking, max_tokens) =
             (self.thinking.as_ref(), self.max_tokens.or(defaults.max_tokens));
         let request =
-            (self.options.request(form.transpose()?.flatten(), FORM_FIELD, engine, defaults)?)
-                .ceiling(max_tokens)
-                .given(
-                    thinking.and_then(|thinking| thinking.budget_tokens),
-                    Request::thinking_token_budget,
-                );
+            (self.options.request(form, FORM_FIELD, engine, defaults)?).ceiling(max_tokens).given(
+                thinking.and_then(|thinking| thinking.budget_tokens),
+                Request::thinking_token_budget,
+            );
         let (prepared, reply) = ReplyItems::prepare(engine, request, chat, &heading.stamp)
             .map_err(|error| {
                 ApiError::from(error)

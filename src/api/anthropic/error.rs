@@ -2,6 +2,7 @@
 
 use axum::http::StatusCode;
 use serde::Serialize;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::api::error::{ApiError, Details};
@@ -11,13 +12,27 @@ pub struct MessagesError {
     /// Always `error`.
     r#type: &'static str,
     #[schema(inline)]
-    error: Details,
+    error: Cause,
     request_id: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Cause {
+    #[serde(flatten)]
+    usual: Details,
+    /// For a refused `thread`: what makes Anthropic's tool runners send the request again without one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    details: Option<Value>,
 }
 
 impl MessagesError {
     pub fn new(error: &ApiError, request_id: &str) -> Self {
-        Self { r#type: "error", error: details(error), request_id: request_id.into() }
+        let usual = details(error);
+        let details = (usual.param.as_deref() == Some("thread")).then(
+            || json!({"error_code": "thread_unsupported_request", "unsupported": ["thread"]}),
+        );
+        Self { r#type: "error", error: Cause { usual, details }, request_id: request_id.into() }
     }
 }
 

@@ -1,12 +1,13 @@
 //! The `messages` of a body, as items.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 use vllm_inferencer::Result;
 
 use crate::api::blocks::{
-    malformed, optional_text_of, reasoning_of, string, text_of, type_of, unsupported,
+    malformed, optional_text_of, read_each, reasoning_of, refuse_fields, string, text_of, type_of,
+    unsupported,
 };
 use crate::api::items::{Item, Role};
 use crate::api::json::Rest;
@@ -28,8 +29,36 @@ pub struct InputMessage {
     rest: Rest,
 }
 
+/// The items of the `messages`. As in Anthropic's API, a user's or an assistant's messages in a row are one turn.
+pub fn items_of(messages: Vec<InputMessage>) -> Result<Vec<Item>> {
+    let mut turns: Vec<(Role, Vec<Item>)> = Vec::new();
+    for (role, blocks) in read_each("messages", messages, InputMessage::read)? {
+        match turns.last_mut() {
+            Some((last, earlier)) if *last == role && role != Role::System => {
+                earlier.extend(blocks)
+            }
+            _ => turns.push((role, blocks)),
+        }
+    }
+    Ok(turns.into_iter().flat_map(|(_, blocks)| tidy(blocks)).collect())
+}
+
+/// Moves a turn's tool results to its start, since nothing may come between calls and their results. Then joins
+/// the texts that are in a row.
+fn tidy(mut blocks: Vec<Item>) -> Vec<Item> {
+    blocks.sort_by_key(|block| !matches!(block, Item::Output { .. }));
+    blocks.dedup_by(|later, earlier| match (later, earlier) {
+        (Item::Message { text: more, .. }, Item::Message { text, .. }) => {
+            text.extend(["\n", more]);
+            true
+        }
+        _ => false,
+    });
+    blocks
+}
+
 impl InputMessage {
-    pub fn read(self) -> Result<Vec<Item>> {
+    fn read(self) -> Result<(Role, Vec<Item>)> {
         let role = match &*self.role {
             "system" => Role::System,
             "user" => Role::User,
@@ -42,23 +71,14 @@ impl InputMessage {
         if self.rest.get("tool_calls").is_some_and(|calls| !calls.is_null()) {
             return Err(unsupported("tool_calls", "send each call as a block of type tool_use"));
         }
+        refuse_fields(&self.rest.into(), &json!({"clear_at": "never", "output_config": {}}))?;
         let blocks = match self.content.as_array() {
-            Some(blocks) if !blocks.is_empty() => blocks,
-            _ => return Ok(vec![Item::Message { role, text: text_of(&self.content)? }]),
-        };
-        let mut items = Vec::new();
-        for block in blocks {
-            match (read_block(block, role)?, items.last_mut()) {
-                (Item::Message { text: more, .. }, Some(Item::Message { text, .. })) => {
-                    text.push('\n');
-                    text.push_str(&more);
-                }
-                (item, _) => items.push(item),
+            Some(blocks) if !blocks.is_empty() => {
+                blocks.iter().map(|block| read_block(block, role)).collect::<Result<_>>()?
             }
-        }
-        // Nothing may come between calls and their results.
-        items.sort_by_key(|item| !matches!(item, Item::Output { .. }));
-        Ok(items)
+            _ => vec![Item::Message { role, text: text_of(&self.content)? }],
+        };
+        Ok((role, blocks))
     }
 }
 
@@ -75,7 +95,16 @@ fn read_block(block: &Value, role: Role) -> Result<Item> {
         },
         ("tool_use", Role::Assistant) => return Err(malformed("needs input, an object")),
         ("tool_result", Role::User) => {
-            let opening = if block["is_error"] == true { FAILED } else { "" };
+            let opening = match block["status"].as_str() {
+                Some("running") => {
+                    return Err(unsupported(
+                        "a tool_result that is running",
+                        "send the final result",
+                    ));
+                }
+                status if status == Some("failed") || block["is_error"] == true => FAILED,
+                _ => "",
+            };
             let text = format!("{opening}{}", optional_text_of(&block["content"])?);
             Item::Output { id: string(block, "tool_use_id")?, text }
         }

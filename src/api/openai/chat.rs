@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vllm_inferencer::{Engine, InferenceError, Prepared, ReplyPart, Result, TokenLogprob};
+use vllm_inferencer::{Engine, InferenceError, Prepared, ReplyPart, Request, Result, TokenLogprob};
 
 use super::answer::{ChoiceDelta, ChoiceFormat, Ending, Envelope, token_key};
 use super::options::{Options, max_tokens};
@@ -11,6 +11,8 @@ use crate::api::conversation::Conversation;
 use crate::api::dialect::{Defaults, Dialect, Heading, Routing};
 use crate::api::error::ApiError;
 use crate::api::json::Rest;
+use crate::api::options::thinking_budget;
+use crate::api::sampling::Given;
 
 /// Null means absent, and unknown fields are ignored. Sampling is the checkpoint's by default, or else at temperature 1.
 #[derive(Deserialize, ToSchema)]
@@ -58,14 +60,8 @@ impl Dialect for ChatBody {
         let (field, max_tokens) = max_tokens(self.max_completion_tokens, self.max_tokens);
         let mut request = options
             .request(&self.rest, engine, defaults)?
-            .ceiling(max_tokens.or(defaults.max_tokens));
-        if let Some(budget) = self.thinking_token_budget.filter(|&budget| budget != -1) {
-            let message = format!("thinking_token_budget must be at least -1, not {budget}");
-            let tokens = budget
-                .try_into()
-                .map_err(|_| InferenceError::invalid("thinking_token_budget", message))?;
-            request = request.thinking_token_budget(tokens);
-        }
+            .ceiling(max_tokens.or(defaults.max_tokens))
+            .given(thinking_budget(self.thinking_token_budget)?, Request::thinking_token_budget);
         if logprobs == Some(true) {
             request = request.scores(top_logprobs.unwrap_or(0));
         } else if top_logprobs > Some(0) {

@@ -1,9 +1,8 @@
 //! The response object and its output items.
 
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use crate::api::blocks::pack_reasoning;
@@ -35,6 +34,7 @@ pub struct ResponseObject {
 }
 
 /// The request's settings, as a response repeats them.
+// Kept as JSON text, since the memory bound counts that text's length.
 #[derive(Serialize, ToSchema)]
 #[schema(as = ResponseSettings)]
 pub struct Echo {
@@ -43,17 +43,19 @@ pub struct Echo {
     /// False too if the server keeps no responses.
     pub store: bool,
     #[schema(value_type = Vec<Object>)]
-    pub tools: Vec<Value>,
-    pub tool_choice: Value,
+    pub tools: Box<RawValue>,
+    #[schema(value_type = Value)]
+    pub tool_choice: Box<RawValue>,
     pub parallel_tool_calls: bool,
     #[schema(value_type = Object)]
-    pub text: Value,
+    pub text: Box<RawValue>,
     #[schema(value_type = Object)]
-    pub reasoning: Value,
+    pub reasoning: Box<RawValue>,
     pub max_output_tokens: Option<usize>,
     pub temperature: Option<f64>,
     pub top_p: Option<f64>,
-    pub metadata: BTreeMap<String, String>,
+    #[schema(value_type = Object)]
+    pub metadata: Box<RawValue>,
 }
 
 #[derive(Clone, Copy, Serialize, ToSchema)]

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 use vllm_inferencer::{Chat, Engine, InferenceError, Prepared, Request, Result, ToolChoice};
 
 use super::answer::{Echo, ReasoningDisplay};
 use super::input::Input;
-use super::stored::{Entry, read_lines, write_lines};
 use super::writer::ResponseWriter;
 use crate::api::blocks::{function_tool, placed, read_each, unsupported};
 use crate::api::conversation::{self, with_effort, with_variables};
@@ -17,9 +16,10 @@ use crate::api::dialect::{Defaults, Dialect, Heading, Routing};
 use crate::api::error::ApiError;
 use crate::api::items::{Item, Role, chat_of};
 use crate::api::json::{self, Rest};
-use crate::api::options::{CommonOptions, refuse_other_dialects};
+use crate::api::options::{CommonOptions, refuse_other_dialects, thinking_budget};
 use crate::api::reply::ReplyItems;
 use crate::api::sampling::Given;
+use crate::api::stored::{Entry, read_lines, write_lines};
 use crate::api::structured::read_format;
 
 const FORM_FIELD: &str = "text.format";
@@ -49,8 +49,9 @@ pub struct ResponsesBody {
     /// A ceiling, which reasoning counts against. By default the reply may go on until the context is full.
     #[schema(minimum = 1)]
     max_output_tokens: Option<usize>,
-    /// The most Tokens of reasoning, after which `</think>` is forced.
-    thinking_token_budget: Option<usize>,
+    /// The most Tokens of reasoning, after which `</think>` is forced. -1 means no limit.
+    #[schema(minimum = -1)]
+    thinking_token_budget: Option<i64>,
     /// With `reasoning.encrypted_content`, a reasoning item also has its text in that field.
     include: Option<Vec<String>>,
     /// Returned as it is.
@@ -78,15 +79,16 @@ struct TextOptions {
     rest: Rest,
 }
 
-#[derive(Default, Deserialize, Serialize, ToSchema)]
+#[derive(Default, Deserialize, ToSchema)]
 struct ReasoningOptions {
     /// As the chat route's `reasoning_effort`.
     #[schema(examples("low"))]
     effort: Option<String>,
     /// With any value, the whole reasoning is given as its item's `summary`, and not as its `content`.
-    #[serde(alias = "generate_summary")]
     summary: Option<String>,
-    #[serde(flatten, skip_serializing)]
+    /// The older name of `summary`.
+    generate_summary: Option<String>,
+    #[serde(flatten)]
     #[schema(ignore)]
     rest: Rest,
 }
@@ -207,31 +209,37 @@ impl Dialect for ResponsesBody {
         let request =
             (self.options.request(form.transpose()?.flatten(), FORM_FIELD, engine, defaults)?)
                 .ceiling(self.max_output_tokens.or(defaults.max_tokens))
-                .given(self.thinking_token_budget, Request::thinking_token_budget);
+                .given(
+                    thinking_budget(self.thinking_token_budget)?,
+                    Request::thinking_token_budget,
+                );
         let (prepared, reply) = ReplyItems::prepare(engine, request, chat, &heading.stamp)
             .map_err(|error| {
                 let error = ApiError::from(error).renaming("max_tokens", "max_output_tokens");
                 error.renaming("prompt", "input").renaming("messages", "input")
             })?;
 
-        let reasoning = self.reasoning.take().unwrap_or_default();
+        let ReasoningOptions { effort, summary, generate_summary, .. } =
+            self.reasoning.take().unwrap_or_default();
+        let summary = summary.or(generate_summary);
         let display = ReasoningDisplay {
-            is_summary: reasoning.summary.is_some(),
+            is_summary: summary.is_some(),
             is_packed: self.includes("reasoning.encrypted_content"),
         };
+        let format = format.map_or(json!({"type": "text"}), Value::Object);
         let echo = Echo {
             instructions: self.instructions,
             previous_response_id: self.previous_response_id,
             store,
-            tools: self.tools.unwrap_or_default(),
-            tool_choice: self.tool_choice.unwrap_or("auto".into()),
+            tools: json::compact(&self.tools.unwrap_or_default())?,
+            tool_choice: json::compact(&self.tool_choice.unwrap_or("auto".into()))?,
             parallel_tool_calls: self.parallel_tool_calls != Some(false),
-            text: json!({"format": format.map_or(json!({"type": "text"}), Value::Object)}),
-            reasoning: json!(reasoning),
+            text: json::compact(&BTreeMap::from([("format", format)]))?,
+            reasoning: json::compact(&json!({"effort": effort, "summary": summary}))?,
             max_output_tokens: self.max_output_tokens,
             temperature: self.options.sampling.temperature,
             top_p: self.options.sampling.top_p,
-            metadata: self.metadata.unwrap_or_default(),
+            metadata: json::compact(&self.metadata.unwrap_or_default())?,
         };
         Ok((prepared, ResponseWriter::new(heading, echo, display, reply, conversation)?))
     }

@@ -5,11 +5,11 @@ use serde_json::Value;
 use utoipa::ToSchema;
 use vllm_inferencer::Result;
 
-use super::stored::read_lines;
 use crate::api::blocks::{
     malformed, optional_text_of, read_each, reasoning_of, string, text_of, unsupported,
 };
 use crate::api::items::{Item, Role};
+use crate::api::stored::read_lines;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged)]

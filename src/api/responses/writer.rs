@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use vllm_inferencer::{Event, Result};
 
 use super::answer::{Echo, OutputItem, ReasoningDisplay, ResponseObject, ResponseUsage, Status};
-use super::stored::{Entry, Stem, write_lines};
 use crate::api::dialect::{Heading, Usage, Writer};
 use crate::api::error::ApiError;
 use crate::api::frames::Frames;
 use crate::api::items::Item;
 use crate::api::reply::{ReplyItems, Step};
+use crate::api::stored::{Entry, Stem, write_lines};
 
 pub struct ResponseWriter {
     stem: Stem,
@@ -233,20 +233,17 @@ impl Writer for ResponseWriter {
         Ok(std::mem::take(&mut self.stream.unsent))
     }
 
-    fn stored(&mut self) -> Result<Vec<(String, Vec<u8>)>> {
+    fn stored(&mut self) -> Result<Vec<(Entry, Vec<u8>)>> {
         let Some(mut conversation) = self.conversation.take() else { return Ok(Vec::new()) };
         self.conclude()?;
         write_lines(&mut conversation, &self.reply.items)?;
         let id = &self.response.id;
         let mut entries = vec![
-            (Entry::Response(id.clone()).name(), serde_json::to_vec(&self.response)?),
-            (Entry::Conversation(id.clone()).name(), conversation),
+            (Entry::Response(id.clone()), serde_json::to_vec(&self.response)?),
+            (Entry::Conversation(id.clone()), conversation),
         ];
         for (index, item) in self.reply.items.iter().enumerate() {
-            entries.push((
-                Entry::Item(self.stem.item_id(index, item)).name(),
-                serde_json::to_vec(item)?,
-            ));
+            entries.push((Entry::Item(self.stem.item_id(index, item)), serde_json::to_vec(item)?));
         }
         Ok(entries)
     }

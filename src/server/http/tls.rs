@@ -60,8 +60,8 @@ fn configure(files: &[Vec<u8>; 2]) -> Result<ServerConfig, Problem> {
     };
     let chain = CertificateDer::pem_slice_iter(&pem(CERTIFICATE)?).collect::<Result<Vec<_>, _>>();
     let chain = chain.ok().filter(|chain| !chain.is_empty()).ok_or_else(|| {
-        let text = "it must be PEM, with whole blocks that start with -----BEGIN CERTIFICATE-----. \
-                    openssl x509 -inform der converts a binary certificate";
+        let text = "it has no whole PEM block that starts with -----BEGIN CERTIFICATE-----. Give the signed \
+                    certificate, not its key or its request. openssl x509 -inform der converts a binary one";
         problem(CERTIFICATE, text)
     })?;
     let key = PrivateKeyDer::from_pem_slice(&pem(KEY)?).map_err(|_| {
@@ -75,10 +75,11 @@ fn configure(files: &[Vec<u8>; 2]) -> Result<ServerConfig, Problem> {
         Error::InconsistentKeys(_) => {
             problem(KEY, "it is not the key of the first certificate in --tls-cert, which must be the server's own")
         }
-        Error::InvalidCertificate(cause) => {
-            Problem(CERTIFICATE, format!("its first certificate is not valid X.509 version 3 ({cause})"))
-        }
-        other => Problem(KEY, format!("it must be RSA of 2,048 bits or more, ECDSA or Ed25519 ({other})")),
+        Error::InvalidCertificate(_) => problem(
+            CERTIFICATE,
+            "its first certificate is not valid X.509 version 3: issue it again, with a subjectAltName",
+        ),
+        _ => problem(KEY, "it must be plain RSA of 2,048 bits or more, ECDSA on P-256, P-384 or P-521, or Ed25519"),
     })?;
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     Ok(config)

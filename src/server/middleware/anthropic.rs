@@ -10,8 +10,8 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 
-use crate::api::anthropic::PATH;
 use crate::api::anthropic::error::MessagesError;
+use crate::api::anthropic::is_for_messages;
 use crate::api::error::ApiError;
 use crate::server::context::RequestContext;
 
@@ -23,7 +23,7 @@ pub async fn reshape(
     request: Request,
     next: Next,
 ) -> Response {
-    let is_anthropic = request.uri().path().starts_with(PATH);
+    let is_anthropic = is_for_messages(request.uri().path());
     let mut response = next.run(request).await;
     if !is_anthropic {
         return response;

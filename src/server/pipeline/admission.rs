@@ -100,7 +100,7 @@ impl AdmittedRequest {
             let is_anthropic = context
                 .route
                 .as_ref()
-                .is_some_and(|route| route.as_str().starts_with(anthropic::PATH));
+                .is_some_and(|route| anthropic::is_for_messages(route.as_str()));
             let metadata = fields.get("metadata").filter(|_| is_anthropic);
             let user = names
                 .iter()

@@ -12,6 +12,7 @@ use super::events::EventStream;
 use crate::api::dialect::{Defaults, Dialect, Routing, Writer};
 use crate::api::error::ApiError;
 use crate::api::frames::Frames;
+use crate::api::stored::Entry;
 use crate::server::blocking::off_thread;
 use crate::server::http::sse;
 use crate::server::memory::Cost;
@@ -97,6 +98,6 @@ async fn next_chunk<W: Writer>(streaming: Streaming<W>) -> Result<Option<(Frames
 }
 
 /// Await this before the answer's last bytes are sent, so that the client's next request finds the `entries`.
-async fn keep(request: &AdmittedRequest, entries: Vec<(String, Vec<u8>)>) {
+async fn keep(request: &AdmittedRequest, entries: Vec<(Entry, Vec<u8>)>) {
     request.state.response_store.put(request.tenant(), entries).await;
 }

@@ -38,9 +38,13 @@ pub async fn count_tokens(mut request: AdmittedRequest) -> Result<Json<TokenCoun
     let mut body: MessagesBody = request.parse().await?;
     let model = request.choose(body.options.model.as_deref(), ModelKind::Generator)?;
     let count = request.encode(move || {
-        let chat = body.take_chat()?;
-        let tokens =
-            encode_chat(model.generator()?.tokenizer(), &chat, body.options.add_special_tokens)?;
+        let (chat, form) = body.take_prompt()?;
+        let tokens = encode_chat(
+            model.generator()?.tokenizer(),
+            chat,
+            form,
+            body.options.add_special_tokens,
+        )?;
         Ok(TokenCount { input_tokens: tokens.len() })
     });
     Ok(Json(count.await?))

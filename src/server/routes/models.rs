@@ -43,10 +43,22 @@ pub struct ModelCard {
     max_model_len: usize,
     #[serde(flatten)]
     provenance: Provenance,
+    /// Only for Anthropic's SDKs: the same facts under their names.
+    #[serde(flatten)]
+    #[schema(ignore)]
+    anthropic: Option<Value>,
 }
 
-fn card(state: &Shared, model: &ServedModel) -> Result<ModelCard, ApiError> {
+fn card(state: &Shared, model: &ServedModel, headers: &HeaderMap) -> Result<ModelCard, ApiError> {
     state.readiness().map_err(error::not_ready)?;
+    let max_model_len = model.loaded()?.engine.max_sequence_length();
+    let anthropic = headers.contains_key("anthropic-version").then(|| {
+        let created_at = jiff::Timestamp::from_second(state.started as i64).unwrap_or_default();
+        json!({
+            "type": "model", "display_name": model.name, "created_at": created_at.to_string(),
+            "lifecycle": "active", "max_input_tokens": max_model_len,
+        })
+    });
     Ok(ModelCard {
         id: model.name.clone(),
         object: "model",
@@ -55,7 +67,8 @@ fn card(state: &Shared, model: &ServedModel) -> Result<ModelCard, ApiError> {
         root: model.root.clone(),
         parent: model.parent.clone(),
         kind: model.loaded()?.engine.kind().to_string(),
-        max_model_len: model.loaded()?.engine.max_sequence_length(),
+        max_model_len,
+        anthropic,
         provenance: model.loaded()?.provenance.clone(),
     })
 }
@@ -66,7 +79,7 @@ fn card(state: &Shared, model: &ServedModel) -> Result<ModelCard, ApiError> {
     ApiError,
 ))]
 pub async fn list(state: Shared, headers: HeaderMap) -> Result<Json<ModelList>, ApiError> {
-    let cards = state.models.all().map(|model| card(&state, model));
+    let cards = state.models.all().map(|model| card(&state, model, &headers));
     let data = cards.collect::<Result<Vec<_>, _>>()?;
     let brief =
         |card: &ModelCard| json!({"name": card.id, "description": card.kind, "release_date": ""});
@@ -81,8 +94,9 @@ pub async fn list(state: Shared, headers: HeaderMap) -> Result<Json<ModelList>, 
 ))]
 pub async fn one(
     state: Shared,
+    headers: HeaderMap,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, ApiError> {
     let model = state.models.find(Some(id.as_ref().map_or("\u{fffd}", |id| id)))?;
-    Ok(Json(card(&state, model)?))
+    Ok(Json(card(&state, model, &headers)?))
 }

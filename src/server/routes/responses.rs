@@ -15,7 +15,7 @@ use vllm_inferencer::InferenceError;
 use crate::api::error::ApiError;
 use crate::api::responses::answer::ResponseObject;
 use crate::api::responses::body::ResponsesBody;
-use crate::api::responses::stored::Entry;
+use crate::api::stored::Entry;
 use crate::server::context::RequestContext;
 use crate::server::pipeline::admission::AdmittedRequest;
 use crate::server::pipeline::answer::respond_to;

@@ -5,11 +5,12 @@ use axum::extract::Query;
 use axum::extract::rejection::QueryRejection;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use vllm_inferencer::{Chat, InferenceError, Tokenizer};
+use vllm_inferencer::{Chat, InferenceError, StructuredOutput, Tokenizer};
 
 use crate::api::conversation::Conversation;
 use crate::api::error::ApiError;
 use crate::api::json;
+use crate::api::structured::{ResponseFormat, StructuredOutputs, one_form};
 use crate::server::error;
 use crate::server::pipeline::admission::AdmittedRequest;
 use crate::server::state::Shared;
@@ -25,6 +26,9 @@ struct TokenizeBody {
     prompt: Option<String>,
     /// Whether to add the Tokens that go around a Prompt, as by default for a text. GPT-2 has none.
     add_special_tokens: Option<bool>,
+    /// As on the chat route, where a form can change the words after a tool's result.
+    response_format: Option<ResponseFormat>,
+    structured_outputs: Option<StructuredOutputs>,
     #[serde(flatten)]
     conversation: Conversation,
 }
@@ -51,7 +55,11 @@ pub async fn tokenize(mut request: AdmittedRequest) -> Result<Json<Tokenized>, A
             (Some(_), true) => {
                 Err(InferenceError::invalid("prompt", "give prompt or messages, not both"))?
             }
-            (None, true) => encode_chat(tokenizer, &body.conversation.into_chat()?, add_special)?,
+            (None, true) => {
+                let own = body.response_format.as_ref().map_or(Ok(None), ResponseFormat::read)?;
+                let form = one_form(own, "response_format", body.structured_outputs.as_ref())?;
+                encode_chat(tokenizer, body.conversation.into_chat()?, form, add_special)?
+            }
             (prompt, false) => {
                 let prompt = json::required("prompt", prompt)?;
                 check_length("prompt", prompt.len(), "bytes")?;
@@ -63,12 +71,14 @@ pub async fn tokenize(mut request: AdmittedRequest) -> Result<Json<Tokenized>, A
     Ok(Json(encode.await?))
 }
 
-/// The Prompt of a `chat`, which need not fit the context.
+/// The Prompt of a `chat` whose reply is to have this `form`. The Prompt need not fit the context.
 pub fn encode_chat(
     tokenizer: &Tokenizer,
-    chat: &Chat,
+    chat: Chat,
+    form: Option<StructuredOutput>,
     add_special: Option<bool>,
 ) -> Result<Vec<u32>, InferenceError> {
+    let chat = &chat.expects_json(form.is_some_and(|form| form.is_json()));
     check_length("messages", tokenizer.render(chat)?.len(), "bytes")?;
     tokenizer.encode_chat(chat, add_special.unwrap_or(false))
 }

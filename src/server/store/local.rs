@@ -10,12 +10,18 @@ pub const OVERHEAD: usize = 512;
 
 #[derive(Clone, Copy)]
 pub struct Key {
-    /// The same for all of a tenant's entries.
+    /// The same for all the entries of one share of the store, which is usually all of a tenant's.
     pub(super) owner: [u8; 8],
     pub(super) entry: [u8; 24],
 }
 
 impl Key {
+    /// The key in a share that is counted, and evicted from, apart from the tenant's other entries.
+    pub fn in_second_share(mut self) -> Self {
+        self.owner[0] ^= 1;
+        self
+    }
+
     pub(super) fn to_hex(self) -> String {
         hex::encode(self.owner) + &hex::encode(self.entry)
     }
@@ -27,7 +33,7 @@ pub struct Local {
     shares: HashMap<[u8; 8], Share>,
 }
 
-/// One owner's entries. They are never promoted, so the first to go is the first to expire.
+/// One owner's entries. Only renewal promotes an entry, so the first to go is the first to expire.
 struct Share {
     entries: LruCache<[u8; 24], (Instant, Box<[u8]>)>,
     bytes: usize,
@@ -55,6 +61,15 @@ impl Local {
     pub fn get(&self, key: Key) -> Option<&[u8]> {
         let (since, value) = self.shares.get(&key.owner)?.entries.peek(&key.entry)?;
         (since.elapsed() < self.life).then_some(value)
+    }
+
+    pub fn renew(&mut self, key: Key) {
+        if self.get(key).is_some()
+            && let Some(share) = self.shares.get_mut(&key.owner)
+            && let Some((since, _)) = share.entries.get_mut(&key.entry)
+        {
+            *since = Instant::now();
+        }
     }
 
     pub fn put(&mut self, key: Key, value: Vec<u8>) {
@@ -113,6 +128,16 @@ mod tests {
         assert_eq!(store.bytes(), store.most_bytes);
         assert!(store.remove(key(9, 1)) && !store.remove(key(9, 1)));
         assert_eq!(store.bytes(), 3 * (1000 + OVERHEAD));
+    }
+
+    #[test]
+    fn a_renewed_entry_is_the_last_to_go() {
+        let mut store = Local::new(Duration::MAX, 2 * (1 + OVERHEAD));
+        for entry in 1..=3 {
+            store.put(key(0, entry), vec![entry]);
+            store.renew(key(0, 1));
+        }
+        assert_eq!([1, 2, 3].map(|entry| store.get(key(0, entry)).is_some()), [true, false, true]);
     }
 
     #[test]
