@@ -11,7 +11,6 @@ mod choice;
 mod classifying;
 mod cli;
 mod decisions;
-mod dialect_fields;
 mod dialects;
 mod encoders;
 mod fields;

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::{MESSAGES, RESPONSES, serve};
 use crate::common::with;
-use crate::dialects::{MESSAGES, RESPONSES, serve};
 
 /// Each of the `refused` is a field, its value, the error's `param`, and words of the error's message.
 fn check(path: &str, body: Value, neutral: Value, refused: Value) {
