@@ -104,7 +104,7 @@ fn model_picks_an_adapter_on_the_server_and_in_a_file() {
     let file = [json!(tiny("llama")), "llama".into(), Value::Null, "other".into()]
         .map(|name| json!({"prompt": PROMPT, "model": name}).to_string());
     let ran = run_with_stdin(binary(&flags).args(["--input", "-"]), file.join("\n").as_bytes());
-    ran.fails(2, &["line 4", "llama, patterns"]);
+    ran.fails(2, &["line 4", r#""llama", "patterns""#]);
     for (line, text) in ran.stdout.lines().zip(&texts) {
         assert_eq!(serde_json::from_str::<Value>(line).unwrap()["text"], text[..text.len() - 1]);
     }
