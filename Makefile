@@ -101,7 +101,7 @@ e2e-tools: $(TOOLS)/e2e/ready $(TOOLS)/servers/ready $(TOOLS)/node/ready
 # Real clients against BINARY, or the one that the Rust tests build. make e2e ARGS='-k page' runs some.
 e2e: e2e-tools
 	$(if $(BINARY),,$(CARGO) test --quiet --no-run --test suite)
-	$(TOOLS)/e2e/bin/pytest -p no:cacheprovider -rfEs tests/e2e $(ARGS)
+	$(TOOLS)/e2e/bin/pytest -p no:cacheprovider -rfEs --durations 10 tests/e2e $(ARGS)
 
 SHIM := $(TARGET)/kernel-shim.so
 SANITIZER := 'env', 'LD_PRELOAD=$(shell g++ -print-file-name=libasan.so 2>/dev/null)', 'ASAN_OPTIONS=detect_leaks=0'
