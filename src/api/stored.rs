@@ -34,7 +34,6 @@ impl Stem {
 }
 
 /// An entry of the store, by the id that clients know.
-#[derive(Clone)]
 pub enum Entry {
     /// The JSON that `GET` gives.
     Response(String),

@@ -20,7 +20,7 @@ const LARGEST_HISTORY: usize = 4 << 20;
 pub struct ResponseStore(Option<Store>);
 
 /// Items are small, and some clients need every item of a conversation at every turn. So items have a share of their
-/// own, from which a tenant's large responses evict nothing.
+/// own, which loses entries only when it is the store's largest.
 fn key(tenant: &Tenant, entry: &Entry) -> Key {
     let key = key_of(tenant, entry.name().as_bytes());
     if matches!(entry, Entry::Item(_)) { key.in_second_share() } else { key }

@@ -5,6 +5,7 @@ mod generate;
 mod health;
 mod messages;
 mod models;
+mod path_id;
 mod responses;
 mod tokenize;
 

@@ -78,7 +78,7 @@ struct Thinking {
     display: Option<String>,
 }
 
-#[derive(Default, Deserialize, ToSchema)]
+#[derive(Deserialize, ToSchema)]
 struct OutputConfig {
     /// `{"type": "json_schema", "schema"}`.
     #[schema(value_type = Option<Object>)]
@@ -189,13 +189,13 @@ impl MessagesBody {
             .continue_final_message(continues)
             .tools(read_each("tools", self.tools.iter().flatten(), tool)?);
         let effort = self.output_config.as_mut().and_then(|config| config.effort.take());
-        let chat = with_effort(chat, "output_config.effort", effort)?;
-        let chat = self
-            .tool_choice
-            .take()
-            .into_iter()
-            .try_fold(chat, |chat, choice| choice.apply(chat))?;
-        let chat = self.thinking.iter().try_fold(chat, |chat, thinking| thinking.apply(chat))?;
+        let mut chat = with_effort(chat, "output_config.effort", effort)?;
+        if let Some(choice) = self.tool_choice.take() {
+            chat = choice.apply(chat)?;
+        }
+        if let Some(thinking) = &self.thinking {
+            chat = thinking.apply(chat)?;
+        }
         Ok(with_variables(chat, self.chat_template_kwargs.take()))
     }
 }

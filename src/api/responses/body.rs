@@ -202,7 +202,9 @@ impl Dialect for ResponsesBody {
         self.refuse_unsupported()?;
         let (items, store) = (self.take_items()?, self.store != Some(false));
         let mut conversation = store.then(Vec::new);
-        conversation.iter_mut().try_for_each(|lines| write_lines(lines, &items))?;
+        if let Some(lines) = &mut conversation {
+            write_lines(lines, &items)?;
+        }
         let chat = self.chat(items)?;
         let format = self.text.take().unwrap_or_default().format;
         let form = format.as_ref().map(|format| read_format(format, FORM_FIELD));

@@ -1,13 +1,12 @@
 //! `GET /v1/models`.
 
 use axum::Json;
-use axum::extract::Path;
-use axum::extract::rejection::PathRejection;
 use axum::http::HeaderMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use super::path_id::PathId;
 use crate::api::error::ApiError;
 use crate::server::error;
 use crate::server::middleware::track::TYPESAFE_SDK;
@@ -95,8 +94,8 @@ pub async fn list(state: Shared, headers: HeaderMap) -> Result<Json<ModelList>, 
 pub async fn one(
     state: Shared,
     headers: HeaderMap,
-    id: Result<Path<String>, PathRejection>,
+    PathId(id): PathId,
 ) -> Result<Json<ModelCard>, ApiError> {
-    let model = state.models.find(Some(id.as_ref().map_or("\u{fffd}", |id| id)))?;
+    let model = state.models.find(Some(&id))?;
     Ok(Json(card(&state, model, &headers)?))
 }

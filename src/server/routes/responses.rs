@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::extract::Path;
-use axum::extract::rejection::PathRejection;
 use axum::http::Uri;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
@@ -12,6 +10,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use vllm_inferencer::InferenceError;
 
+use super::path_id::PathId;
 use crate::api::error::ApiError;
 use crate::api::responses::answer::ResponseObject;
 use crate::api::responses::body::ResponsesBody;
@@ -35,11 +34,6 @@ pub async fn create(mut request: AdmittedRequest) -> Result<Response, ApiError> 
     respond_to(request, body).await
 }
 
-/// An id that is not UTF-8 names no response.
-fn id_in(path: Result<Path<String>, PathRejection>) -> String {
-    path.map_or_else(|_| "\u{fffd}".into(), |Path(id)| id)
-}
-
 /// A stored response.
 #[utoipa::path(get, path = "/v1/responses/{id}", tag = "responses", operation_id = "get_response", params(("id" = String, Path)), responses(
     (status = OK, description = "The response, as it was first given", body = ResponseObject),
@@ -48,7 +42,7 @@ fn id_in(path: Result<Path<String>, PathRejection>) -> String {
 pub async fn one(
     state: Shared,
     Extension(context): Extension<Arc<RequestContext>>,
-    id: Result<Path<String>, PathRejection>,
+    PathId(id): PathId,
     uri: Uri,
 ) -> Result<impl IntoResponse, ApiError> {
     if uri
@@ -62,7 +56,7 @@ pub async fn one(
             InferenceError::refused(Some("stream"), "unsupported_parameter", message).into()
         );
     }
-    let (caller, entry) = (context.caller()?, Entry::Response(id_in(id)));
+    let (caller, entry) = (context.caller()?, Entry::Response(id));
     let response = state.response_store.get(caller.quota.tenant(), entry).await?;
     Ok(([(CONTENT_TYPE, "application/json")], response))
 }
@@ -82,9 +76,9 @@ pub struct DeletedResponse {
 pub async fn delete(
     state: Shared,
     Extension(context): Extension<Arc<RequestContext>>,
-    id: Result<Path<String>, PathRejection>,
+    PathId(id): PathId,
 ) -> Result<Json<DeletedResponse>, ApiError> {
-    let (caller, id) = (context.caller()?, id_in(id));
+    let caller = context.caller()?;
     state.response_store.remove(caller.quota.tenant(), &id).await?;
     Ok(Json(DeletedResponse { id, object: "response.deleted", deleted: true }))
 }
